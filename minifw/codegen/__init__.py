@@ -1,0 +1,1 @@
+"""A small vector language in Python, compiled through LLVM."""

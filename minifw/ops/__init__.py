@@ -1,0 +1,29 @@
+"""What each operator means. Importing this package registers the built-in operators.
+
+The names exported here are all that an operator in a user's own file needs.
+"""
+
+import importlib
+import pkgutil
+
+from minifw.ops.context import Array, Context
+from minifw.ops.errors import OperatorError, Refusal, require
+from minifw.ops.gradient_maker import GradientMaker, GradientSlice
+from minifw.ops.schema import Operator
+from minifw.ops.types import TensorType, float_type
+
+__all__ = [
+    "Array",
+    "Context",
+    "GradientMaker",
+    "GradientSlice",
+    "Operator",
+    "OperatorError",
+    "Refusal",
+    "TensorType",
+    "float_type",
+    "require",
+]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

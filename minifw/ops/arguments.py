@@ -1,0 +1,71 @@
+"""Reading an operator's arguments by the annotations of its class."""
+
+import difflib
+import types
+import typing
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+from minifw.ops.errors import Refusal
+
+# Names from other frameworks, or near relatives of ours, that spelling alone would not match.
+_SYNONYMS = {
+    "padding": "pad",
+    "paddings": "pads",
+    "pad_h": "pad_t",
+    "pad_w": "pad_l",
+    "kernel_size": "kernel",
+    "kernel_shape": "kernels",
+    "ksize": "kernel",
+    "data_format": "order",
+    "output_padding": "adj",
+    "eps": "epsilon",
+    "dim": "axis",
+    "axis": "axes",
+    "axes": "axis",
+}
+_WORDS = {int: "an integer", float: "a number", bool: "0 or 1", str: "a string", bytes: "a string"}
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def convert(name: str, value: Any, annotation: Any) -> Any:
+    """`value`, from an `Argument`, as the annotated type. `Any` takes it as it is."""
+    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is Any:
+        return value
+    if origin in (types.UnionType, typing.Union):
+        *others, last = (option for option in options if option is not types.NoneType)
+        for option in others:
+            try:
+                return convert(name, value, option)
+            except Refusal:
+                continue
+        return convert(name, value, last)
+    if origin is tuple:
+        if is_list(value):
+            return tuple(convert(name, item, options[0]) for item in value)
+        wanted = "a list"
+    elif origin is Literal:
+        if (choice := convert(name, value, type(options[0]))) in options:
+            return choice
+        wanted = "one of " + ", ".join(map(repr, options))
+    elif annotation is str and isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    elif isinstance(value, annotation) or (isinstance(value, int) and annotation in (float, bool)):
+        return annotation(value) if annotation in _WORDS else value
+    else:
+        wanted = _WORDS.get(annotation, annotation.__name__)
+    shown = value.decode(errors="replace") if isinstance(value, bytes) else value
+    raise Refusal(f"argument {name!r} must be {wanted}; got {shown!r:.80}")
+
+
+def refuse_misspelt(given: Collection[str], known: Mapping[str, Any]) -> None:
+    """Refuse an unknown argument that looks like a known one. Any other is a hint for someone else."""
+    for name in given:
+        if name not in known:
+            near = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)
+            if (meant := _SYNONYMS.get(name)) in known or near:
+                raise Refusal(f"there is no argument {name!r}; did you mean {meant if meant in known else near[0]!r}?")

@@ -1,0 +1,78 @@
+"""What a definition is given besides its inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from math import prod
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias
+
+import numpy as np
+
+from minifw.ops.types import FLOAT32, UINT32, Shape, TensorType
+from minifw.proto.caffe2_pb2 import OperatorDef
+
+Array: TypeAlias = Any
+"""A NumPy array, a CuPy array, or the planner's symbolic stand-in for one."""
+
+ArrayModule: TypeAlias = Any
+"""`numpy`, `cupy`, or the planner's symbolic stand-in for them."""
+
+P = ParamSpec("P")
+
+
+class Opaque:
+    """The base of objects that a blob holds as they are, such as a mutex or a database reader."""
+
+
+class Blobs(Protocol):
+    """The workspace, as an operator with side effects sees it."""
+
+    random_streams: dict[str, int]
+    """The next key of each random operator, by its first output. A checkpoint keeps it."""
+
+    def names(self) -> list[str]: ...
+    def fetch(self, name: str) -> Any: ...
+    def feed(self, name: str, value: Any, device_option: Any = None) -> None: ...
+
+
+@dataclass(slots=True)
+class Context:
+    xp: ArrayModule
+    definition: OperatorDef
+    outputs: Sequence[TensorType] = ()
+    """What the shape rule inferred. Empty for an operator with side effects."""
+    key: Array = None
+    """For a random operator, two uint32 that differ from run to run."""
+    blobs: Blobs | None = None
+    """Given to operators with side effects only."""
+
+    def random_bits(self, shape: Shape, draw: int = 0) -> Array:
+        """Uniform uint32, as a hash of (key, draw, position), so that a replay sees the same numbers."""
+        position = self.xp.arange(prod(shape), dtype=UINT32).reshape(shape or (1,))
+        salted = self.key[1:] + np.uint32(draw * 0x9E3779B9 % 2**32)
+        return _scramble(_scramble(position + self.key[:1]) ^ salted).reshape(shape)
+
+    def uniform(self, shape: Shape, draw: int = 0) -> Array:
+        """Uniform float32 in [0, 1). Different values of `draw` are independent."""
+        return (self.random_bits(shape, draw) >> 8).astype(FLOAT32) * 2.0**-24
+
+
+def _scramble(h: Array) -> Array:
+    """A bijection of uint32 in which each input bit flips half of the output bits (Wellons's constants)."""
+    h = (h ^ (h >> 16)) * np.uint32(0x7FEB352D)
+    h = (h ^ (h >> 15)) * np.uint32(0x846CA68B)
+    return h ^ (h >> 16)
+
+
+def primitive(
+    definition: Callable[Concatenate[ArrayModule, P], Array],
+) -> Callable[Concatenate[ArrayModule, P], Array]:
+    """Mark an array function that back ends have kernels for. The planner records a call of it as one node."""
+
+    @wraps(definition)
+    def call(xp: ArrayModule, /, *args: P.args, **kwargs: P.kwargs) -> Array:
+        if record := getattr(xp, "record_primitive", None):
+            return record(definition.__name__, *args, **kwargs)
+        return definition(xp, *args, **kwargs)
+
+    return call

@@ -1,0 +1,55 @@
+"""The helper with which an operator describes its gradient."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minifw.ops.errors import Refusal
+from minifw.proto.arguments import make_argument
+from minifw.proto.caffe2_pb2 import OperatorDef
+
+
+class GradientSlice(NamedTuple):
+    """A sparse gradient: the blob `values` holds the rows that the blob `indices` names."""
+
+    indices: Any
+    values: Any
+
+
+Gradient = str | GradientSlice | None
+
+
+class GradientMaker:
+    """Names the blobs around one forward operator, and records which of them hold its inputs' gradients."""
+
+    def __init__(self, definition: OperatorDef, output_gradients: Sequence[Gradient]) -> None:
+        self.definition = definition
+        self.inputs, self.outputs = list(definition.input), list(definition.output)
+        self.output_gradients = list(output_gradients)
+        self.input_gradients: list[Gradient] = [None] * len(self.inputs)
+
+    def dy(self, output: int = 0) -> str:
+        """The blob with the dense gradient of an output."""
+        gradient = self.output_gradients[output]
+        if not isinstance(gradient, str):
+            state = "none" if gradient is None else "a sparse one"
+            raise Refusal(f"it needs a dense gradient of {self.outputs[output]!r}, which has {state}")
+        return gradient
+
+    def dx(self, index: int = 0) -> str:
+        """The blob to write an input's gradient to. Asking for it declares that the input has one."""
+        self.input_gradients[index] = name = f"{self.inputs[index]}_grad"
+        return name
+
+    def op(
+        self, kind: str, inputs: Sequence[str], outputs: Sequence[str], *, inherit: bool = True, **arguments: Any
+    ) -> OperatorDef:
+        """A gradient operator, on the forward operator's device and engine and by default with its arguments."""
+        op = OperatorDef(type=kind, input=inputs, output=outputs, is_gradient_op=True)
+        op.arg.extend(make_argument(name, value) for name, value in arguments.items())
+        if inherit:
+            op.arg.extend(argument for argument in self.definition.arg if argument.name not in arguments)
+        if self.definition.HasField("device_option"):
+            op.device_option.CopyFrom(self.definition.device_option)
+        if self.definition.engine:
+            op.engine = self.definition.engine
+        return op

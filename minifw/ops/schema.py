@@ -1,0 +1,180 @@
+"""The base class of operators, and the registry that subclassing it fills."""
+
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle, islice
+from typing import Any, ClassVar, Literal
+
+from minifw.ops.arguments import convert, refuse_misspelt
+from minifw.ops.context import Array
+from minifw.ops.errors import OperatorError, Refusal, require, suggest
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.types import TensorType
+from minifw.proto.arguments import argument_value
+from minifw.proto.caffe2_pb2 import OperatorDef
+
+REGISTRY: dict[str, type["Operator"]] = {}
+
+
+class Ports:
+    """The inputs or outputs of a schema, from text such as "X W b?" or "X+ weight+".
+
+    `?` marks an optional port. Ports marked `+` repeat together once or more, and with `*` maybe never.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        words = text.split()
+        self.single = [word.rstrip("?") for word in words if word[-1] not in "+*"]
+        self.repeated = [word[:-1] for word in words if word[-1] in "+*"]
+        self.fewest = sum(word[-1] not in "?*" for word in words)
+
+    def names(self, count: int, kind: str = "ports") -> list[str]:
+        """The port that each of `count` blobs is connected to."""
+        extra = max(count - len(self.single), 0)
+        if count < self.fewest or (extra % len(self.repeated) if self.repeated else extra):
+            raise Refusal(f"takes the {kind} ({', '.join(self.text.split())}); got {count}")
+        return self.single[:count] + list(islice(cycle(self.repeated), extra))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The keywords of an operator's class statement, which subclasses inherit. Strings list port names."""
+
+    inputs: str = ""
+    outputs: str = ""
+    in_place: str = ""
+    """Pairs `input:output` that may be one blob, or must be with `input=output`. `*` allows any."""
+    weights: str = ""
+    """Inputs that seldom change, so that a kernel may prepare them once."""
+    shape_inputs: str = ""
+    """Inputs whose elements the shape rule reads. The definition gets them as NumPy arrays."""
+    constant_outputs: str = ""
+    """Outputs whose elements the shape rule gives. The definition may leave them off the end of its list."""
+    opaque_inputs: str = ""
+    """Inputs that need not be tensors."""
+    host: str = ""
+    """Ports that are on the CPU wherever the operator runs."""
+    any_device: str = ""
+    """Inputs that may be on any device."""
+    gpu_only: bool = False
+    widens: bool = True
+    """float16 inputs reach the definition as float32, and its results are rounded back."""
+    random: bool = False
+    """The definition draws from `Context.uniform` or `Context.random_bits`."""
+    effect: bool = False
+    """It has side effects, or its shapes depend on data. It runs alone, exactly once, with `Context.blobs`."""
+    files: bool = False
+    """It reads or writes files, so a `Predictor` refuses it."""
+
+
+class Operator:
+    """An operator's meaning. A subclass with a public name is registered under it, unless `abstract=True`.
+
+    Annotated attributes are the arguments; those without a default are required. The class keywords are `Traits`.
+    """
+
+    traits: ClassVar[Traits] = Traits()
+    schema: ClassVar["Schema"]
+
+    def __init_subclass__(cls, abstract: bool = False, name: str = "", **traits: Any) -> None:
+        cls.traits = Traits(**vars(cls.traits) | traits)
+        cls.schema = Schema(cls)
+        if not abstract and not (name := name or cls.__name__).startswith("_"):
+            taken = REGISTRY.get(name, cls)
+            if taken.__module__ != cls.__module__:
+                raise ValueError(f"operator {name!r} is already registered by {taken.__module__}")
+            REGISTRY[name] = cls
+
+    def __init__(self, definition: OperatorDef) -> None:
+        self.n_inputs, self.n_outputs = len(definition.input), len(definition.output)
+        self.input_ports = self.schema.inputs.names(self.n_inputs, "inputs")
+        self.output_ports = self.schema.outputs.names(self.n_outputs, "outputs")
+        self.schema.check_in_place(definition, self.input_ports, self.output_ports)
+        vars(self).update(self.schema.read(definition))
+        for name in self.schema.arguments:
+            require(hasattr(self, name), f"argument {name!r} is required")
+        self.check()
+
+    def check(self) -> None:
+        """Refuse arguments that are wrong whatever the inputs are."""
+
+    def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorType]:
+        """The shape rule: one `TensorType` per input, to the outputs' types. It refuses every impossible input."""
+        raise Refusal("its output shapes are known only once it has run")
+
+    def forward(self, *context_and_inputs: Any, **_: Any) -> Sequence[Array]:
+        """The definition: a `Context` and one array per input, to the outputs. It never changes an input."""
+        raise NotImplementedError
+
+    def gradient(self, g: GradientMaker) -> Sequence[OperatorDef]:
+        """Operators that compute the inputs' gradients from the outputs'."""
+        raise Refusal("it has no gradient")
+
+    def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        """Roughly how many arithmetic operations a run takes, with a multiply-add as two."""
+        return max((x.size for x in (*inputs, *outputs)), default=0)
+
+
+Order = Literal["NCHW", "NHWC"]
+
+
+class Schema:
+    """What can be checked about an `OperatorDef` without its inputs."""
+
+    def __init__(self, operator: type[Operator]) -> None:
+        self.operator = operator
+        self.inputs, self.outputs = Ports(operator.traits.inputs), Ports(operator.traits.outputs)
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Each argument's annotation."""
+        hints = typing.get_type_hints(self.operator)
+        return {name: hint for name, hint in hints.items() if typing.get_origin(hint) is not ClassVar}
+
+    def read(self, definition: OperatorDef) -> dict[str, Any]:
+        """The values of the known arguments. Others are ignored, because exported nets carry many."""
+        values: dict[str, Any] = {}
+        for argument in definition.arg:
+            if (name := argument.name) in self.arguments:
+                value = convert(name, argument_value(argument), self.arguments[name])
+                if values.setdefault(name, value) is not value and values[name] != value:
+                    raise Refusal(f"argument {name!r} is given twice: {values[name]!r:.80} and {value!r:.80}")
+        return values
+
+    def check_in_place(self, definition: OperatorDef, inputs: list[str], outputs: list[str]) -> None:
+        rules = self.operator.traits.in_place.split()
+        require(len(set(definition.output)) == len(outputs), "two of its outputs are the same blob")
+        if rules == ["*"]:
+            return
+        readers: dict[str, list[str]] = {}
+        for port, blob in zip(inputs, definition.input, strict=True):
+            readers.setdefault(blob, []).append(port)
+        for port, blob in zip(outputs, definition.output, strict=True):
+            sources = readers.get(blob, [])
+            if sources and not any(f"{source}{mark}{port}" in rules for source in sources for mark in ":="):
+                raise Refusal(f"output {port} cannot overwrite input {sources[0]}, but both are {blob!r}")
+            for source, _, target in (rule.partition("=") for rule in rules):
+                if target == port and source in inputs and source not in sources:
+                    raise Refusal(f"output {port} must be the same blob as input {source}; got {blob!r}")
+
+
+def instantiate(definition: OperatorDef) -> Operator:
+    """The operator that `definition` describes, with its arguments read and checked."""
+    try:
+        if definition.type not in REGISTRY:
+            raise Refusal(f"there is no operator {definition.type!r}{suggest(definition.type, REGISTRY)}")
+        return REGISTRY[definition.type](definition)
+    except Refusal as refusal:
+        raise OperatorError.of(definition, refusal) from None
+
+
+def check_spelling(definition: OperatorDef) -> None:
+    """Refuse, as an operator is built in Python, the arguments that Caffe2 would silently ignore."""
+    if operator := REGISTRY.get(definition.type):
+        try:
+            refuse_misspelt([argument.name for argument in definition.arg], operator.schema.arguments)
+        except Refusal as refusal:
+            raise OperatorError.of(definition, refusal) from None

@@ -1,0 +1,99 @@
+"""The step that runs one operator's definition, on any device."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.errors import Refusal
+from minifw.ops.types import FLOAT16, FLOAT32, OPAQUE, TensorType
+from minifw.planner.backend import DEFINITION, Backends, StepInfo
+from minifw.planner.graph import Node
+from minifw.planner.values import OPAQUE_FORM, Value
+from minifw.proto.devices import CPU
+
+
+def _known(x: TensorType) -> Array:
+    return np.array(x.value, x.dtype).reshape(x.shape)
+
+
+class Definition:
+    """Calls `forward` as the schema's traits promise, and holds its results to the shape rule."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, traits = node, node.call.op.traits
+        self.types = [y.type for y in node.outputs]
+        described = node.call.inputs_in(traits.shape_inputs)
+        self.known = [(i, _known(x.type)) for i, x in enumerate(node.inputs) if described[i]]
+        self.widened = [i for i, x in enumerate(node.inputs) if traits.widens and x.type.dtype == FLOAT16]
+
+    def __call__(self, xp: ArrayModule, arrays: list[Array]) -> list[Array]:
+        """From one array for each of `node.reads`, to one for each output."""
+        call = self.node.call
+        context = Context(xp, call.definition, self.types, xp.asarray(arrays.pop()) if self.node.key else None)
+        for i in self.widened:
+            arrays[i] = arrays[i].astype(FLOAT32)
+        for i, array in self.known:
+            arrays[i] = array
+        results = call.op.forward(context, *arrays)
+        if not isinstance(results, list | tuple):
+            raise Refusal(f"its definition must return a list of arrays; got {type(results).__name__}")
+        return [self._checked(i, results) for i in range(len(self.types))]
+
+    def _checked(self, i: int, results: Sequence[Array]) -> Array:
+        wanted = self.types[i]
+        if wanted.value is not None:
+            return _known(wanted)
+        if i >= len(results):
+            raise Refusal(f"its definition gave {len(results)} outputs; {len(self.types)} are named")
+        y = results[i]
+        if wanted is OPAQUE:
+            return y
+        if not hasattr(y, "shape"):
+            y = np.asarray(y, wanted.dtype)
+        if y.shape != wanted.shape:
+            raise Refusal(f"its definition gave output {i} the shape {y.shape}, but its shape rule {wanted.shape}")
+        return y if y.dtype == wanted.dtype else y.astype(wanted.dtype)
+
+
+def describe(node: Node) -> StepInfo:
+    return StepInfo(
+        (node.call.definition.type,),
+        tuple(node.call.outputs[:1]),
+        DEFINITION,
+        detail="" if node.call.device == CPU else f"CuPy on {node.call.device}",
+        memory=sum(y.type.size * y.type.dtype.itemsize for y in node.outputs),
+        work=node.work,
+    )
+
+
+class DefinitionStep:
+    def __init__(self, node: Node, backends: Backends) -> None:
+        self.node, self.inputs, self.outputs = node, node.reads, node.outputs
+        self.definition = Definition(node)
+        try:
+            self.backend = backends(node.call.device)
+        except RuntimeError as problem:
+            raise node.error(problem) from None
+        self.homes = [None if y.type is OPAQUE else backends(y.device) for y in node.outputs]
+
+    def run(self, inputs: Sequence[Value]) -> list[Value]:
+        try:
+            with self.backend.activate():
+                results = self.definition(self.backend.xp, [x.data for x in inputs])
+                pairs = zip(self.homes, results, strict=True)
+                return [home.adopt(y) if home else Value(y, OPAQUE_FORM) for home, y in pairs]
+        except Refusal as refusal:
+            raise self.node.error(refusal) from None
+        except Exception as problem:
+            raise self.node.error(f"{type(problem).__name__}: {problem}") from problem
+
+    def explain(self) -> list[StepInfo]:
+        return [describe(self.node)]
+
+    def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[float]]:
+        start = time.perf_counter()
+        outputs = self.run(inputs)
+        self.backend.synchronize()
+        return outputs, [time.perf_counter() - start]

@@ -1,0 +1,78 @@
+"""A plan: the steps that take a graph's inputs to the tensors that a run stores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from minifw.planner.backend import Backends, Step, StepInfo
+from minifw.planner.definitions import DefinitionStep
+from minifw.planner.graph import Node, Tensor
+from minifw.planner.values import Value
+
+LARGE_WORK = 4_000_000
+"""Operations from which work that is run only once repays compiling kernels for it."""
+
+
+def deserves_kernels(nodes: Sequence[Node], backends: Backends) -> bool:
+    """Whether one-off work is large, or asks for a tuned algorithm."""
+    return sum(node.work for node in nodes) >= LARGE_WORK or any(
+        getattr(node.call.op, "exhaustive_search", False)
+        or any(engine and engine in backends(node.call.device).algorithms for engine in node.call.engines)
+        for node in nodes
+    )
+
+
+def _choose_steps(nodes: Sequence[Node], outputs: Sequence[Tensor], backends: Backends) -> list[Step]:
+    """Offer each run of nodes on one device to its back end."""
+    runs = [list(run) for _, run in groupby(nodes, lambda node: node.call.device)]
+    last_reader = {x: i for i, run in enumerate(runs) for node in run for x in node.reads}
+    last_reader.update(dict.fromkeys(outputs, len(runs)))
+    steps: list[Step] = []
+    for i, run in enumerate(runs):
+        wanted = dict.fromkeys(y for node in run for y in node.outputs if last_reader.get(y, i) > i)
+        steps += backends(run[0].call.device).tune(run, wanted)
+    return steps
+
+
+class Plan:
+    def __init__(
+        self, nodes: Sequence[Node], inputs: list[Tensor], outputs: list[Tensor], backends: Backends, tuned: bool
+    ) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self.names = [y.name for y in outputs]
+        self.steps: list[Step] = (
+            _choose_steps(nodes, outputs, backends) if tuned else [DefinitionStep(node, backends) for node in nodes]
+        )
+        slots = {x: i for i, x in enumerate([*inputs, *(y for step in self.steps for y in step.outputs)])}
+        last_use = {x: i for i, step in enumerate(self.steps) for x in (*step.inputs, *step.outputs)}
+        self._reads = [[slots[x] for x in step.inputs] for step in self.steps]
+        self._frees: list[list[int]] = [[] for _ in self.steps]
+        for x in last_use.keys() - set(outputs):
+            self._frees[last_use[x]].append(slots[x])
+        self._results = [slots[y] for y in outputs]
+        self.run: Callable[[Sequence[Value]], list[Value]] = self._run
+        if len(self.steps) == 1 and (self.steps[0].inputs, self.steps[0].outputs) == (inputs, outputs):
+            self.run = self.steps[0].run
+
+    def _run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Value]:
+        slots = dict(enumerate(inputs))
+        filled = len(inputs)
+        for step, reads, frees in zip(self.steps, self._reads, self._frees, strict=True):
+            if seconds is None:
+                results = step.run([slots[i] for i in reads])
+            else:
+                results, times = step.profile([slots[i] for i in reads])
+                seconds += times
+            slots.update(enumerate(results, filled))
+            filled += len(results)
+            for i in frees:
+                del slots[i]
+        return [slots[i] for i in self._results]
+
+    def explain(self) -> list[StepInfo]:
+        return [line for step in self.steps for line in step.explain()]
+
+    def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[StepInfo]]:
+        seconds: list[float] = []
+        outputs = self._run(inputs, seconds)
+        return outputs, [replace(line, seconds=time) for line, time in zip(self.explain(), seconds, strict=True)]

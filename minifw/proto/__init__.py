@@ -1,0 +1,1 @@
+"""Messages, and arrays and arguments to and from them."""

@@ -1,0 +1,25 @@
+"""The device that a `DeviceOption` names."""
+
+from typing import NamedTuple
+
+from minifw.proto import caffe2_pb2
+
+
+class Device(NamedTuple):
+    kind: str
+    number: int = 0
+
+    def __str__(self) -> str:
+        return "the CPU" if self == CPU else f"GPU {self.number}"
+
+
+CPU = Device("cpu")
+
+
+def device_of(option: caffe2_pb2.DeviceOption | None) -> Device:
+    # MKLDNN and IDEEP were Caffe2's names for the CPU with faster kernels.
+    if option is None or option.device_type in (caffe2_pb2.CPU, caffe2_pb2.MKLDNN, caffe2_pb2.IDEEP):
+        return CPU
+    if option.device_type == caffe2_pb2.CUDA:
+        return Device("cuda", option.device_id)
+    raise RuntimeError(f"device_type {option.device_type} is not supported; use CPU (0) or CUDA (1)")

@@ -1,0 +1,54 @@
+"""What users feed, as values."""
+
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+
+from minifw.backends import backend_for
+from minifw.ops.context import Opaque
+from minifw.ops.types import STRING
+from minifw.planner.values import OPAQUE_FORM, Value
+from minifw.proto.devices import CPU, Device
+
+
+def _to_bytes(item: object) -> bytes:
+    if not isinstance(item, str | bytes):
+        raise TypeError(f"it holds a {type(item).__name__}, which is neither a number nor a string")
+    return item.encode() if isinstance(item, str) else bytes(item)
+
+
+def to_array(name: str, given: Any) -> np.ndarray[Any, Any]:
+    """`given` as an array of numbers in this machine's byte order, or of bytes objects. It may share memory."""
+    try:
+        array = np.asarray(given)
+        if array.dtype.kind in "OSU":
+            # Through `given` again, because NumPy's own string types drop trailing zero bytes.
+            items = np.asarray(given, STRING)
+            return np.fromiter(map(_to_bytes, items.flat), STRING, items.size).reshape(items.shape)
+        if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+            raise TypeError(f"its type {array.dtype} is not supported")
+    except (TypeError, ValueError) as problem:
+        raise TypeError(f"cannot feed blob {name!r}: {problem}") from None
+    if array.dtype == np.float64 and isinstance(given, float | list | tuple) and not _holds_numpy(given):
+        return array.astype(np.float32)  # Python's floats have no stated width, and nets are float32
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _holds_numpy(given: Any) -> bool:
+    while isinstance(given, list | tuple) and given:
+        given = given[0]
+    return isinstance(given, np.ndarray | np.generic)
+
+
+def to_value(name: str, given: Any, device: Device) -> Value:
+    """A private copy of `given` on a device. Strings, and blobs that are not tensors, stay on the CPU."""
+    if not isinstance(given, np.ndarray):
+        if isinstance(given, Message):
+            given = given.SerializeToString()
+        if isinstance(given, str | bytes):
+            return Value(_to_bytes(given), OPAQUE_FORM)
+        if isinstance(given, Opaque):
+            return Value(given, OPAQUE_FORM)
+    array = to_array(name, given)
+    return backend_for(CPU if array.dtype == STRING else device).upload(array)

@@ -1,0 +1,155 @@
+"""Running a program on a workspace's blobs."""
+
+import hashlib
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minifw.backends import backend_for
+from minifw.ops.context import Context, Opaque
+from minifw.ops.errors import OperatorError, Refusal, require, suggest
+from minifw.planner.backend import DEFINITION, StepInfo
+from minifw.planner.graph import Call
+from minifw.planner.segment import Program, Segment
+from minifw.planner.values import OPAQUE_FORM, Value
+from minifw.proto.devices import CPU
+from minifw.workspace.blob import Blob, Pins, Recipe
+
+if TYPE_CHECKING:
+    from minifw.workspace.workspace import Workspace
+
+import time
+
+
+def _digest(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def missing_input(call: Call, name: str, ws: "Workspace") -> OperatorError:
+    if name in ws.blobs:
+        return OperatorError.of(call.definition, f"blob {name!r} has no value yet")
+    return OperatorError.of(call.definition, f"blob {name!r} does not exist{suggest(name, ws.blobs)}")
+
+
+class RunningNet:
+    """A program and what it remembers between runs in one workspace."""
+
+    def __init__(self, program: Program, ws: "Workspace") -> None:
+        self.program, self.name = program, program.name
+        self.parts = [
+            _Effect(part, ws) if isinstance(part, Call) else _RunningSegment(part, ws, i)
+            for i, part in enumerate(program.parts)
+        ]
+
+    def run(self, profile: list[StepInfo] | None = None) -> None:
+        """Run once. With a list, time each step and append its line."""
+        for part in self.parts:
+            part.run(profile)
+
+
+class _RunningSegment:
+    def __init__(self, segment: Segment, ws: "Workspace", position: int) -> None:
+        self.segment, self.ws, self.position = segment, ws, position
+        self.pins = Pins()
+        self.recipe: Recipe | None = None
+        self.generation = -1  # of the workspace's names, when the blobs below were looked up
+        self.sources: list[Blob] = []
+        self.targets: dict[str, Blob] = {}
+
+    def _inputs(self) -> list[Value]:
+        if self.generation != self.ws.generation:
+            self.generation, self.targets = self.ws.generation, {}
+            self.sources = [self.ws.find(name) or Blob(name) for name in self.segment.inputs]
+        values = [blob.content for blob in self.sources]
+        if all(isinstance(value, Value) for value in values):
+            return values  # type: ignore[return-value]
+        for blob in self.sources:
+            if blob.content is None:
+                self.generation = -1
+                raise missing_input(next(c for c in self.segment.calls if blob.name in c.inputs), blob.name, self.ws)
+        return [blob.value for blob in self.sources]
+
+    def _keys(self) -> list[Value]:
+        """A key for each random operator. With a seed, a one-off run always gets the same ones."""
+        keys, streams = [], self.ws.random_streams
+        for i, call in enumerate(self.segment.random):
+            key = int.from_bytes(os.urandom(8)) if call.seed is None else _digest(call.seed, self.position, i)
+            if not self.segment.one_off:
+                key = streams.get(call.outputs[0], key)
+                streams[call.outputs[0]] = _digest(key)
+            keys.append(backend_for(CPU).adopt(np.array(divmod(key, 1 << 32), np.uint32)))
+        return keys
+
+    def run(self, profile: list[StepInfo] | None) -> None:
+        segment, inputs = self.segment, self._inputs()
+        pinned = self.pins.next_run()
+        plan = segment.plan(inputs, pinned)
+        if segment.random:
+            inputs += self._keys()
+        if self.recipe:
+            self.recipe.drop()  # it keeps the last run's inputs alive, whose memory this run can use
+        if profile is None:
+            outputs = plan.run(inputs)
+        else:
+            outputs, lines = plan.profile(inputs)
+            profile += lines
+        if not self.targets:
+            self.targets = {name: self.ws.create_blob(name) for name in segment.outputs}
+        targets = self.targets
+        contents: dict[str, Value | Recipe] = dict(zip(plan.names, outputs, strict=True))
+        recipe = self.recipe = Recipe(segment, inputs, self.pins) if pinned or len(outputs) < len(targets) else None
+        if recipe:
+            # A pinned value is read through the recipe, which notes that the pin is still of use.
+            recipe.values = {name: outputs[plan.names.index(name)] for name in pinned}
+            contents.update(dict.fromkeys(pinned, recipe))
+        for name, blob in targets.items():
+            blob.content = contents.get(name, recipe)
+
+
+class _Effect:
+    """An operator with side effects. Its outputs' types are whatever it returns."""
+
+    def __init__(self, call: Call, ws: "Workspace") -> None:
+        self.call, self.ws = call, ws
+
+    def run(self, profile: list[StepInfo] | None) -> None:
+        call, start = self.call, time.perf_counter()
+        inputs = []
+        for name in call.inputs:
+            if (blob := self.ws.find(name)) is None or blob.content is None:
+                raise missing_input(call, name, self.ws)
+            inputs.append(blob.value)
+        try:
+            outputs = self._compute(inputs)
+        except Exception as problem:
+            refused = isinstance(problem, Refusal)
+            message = problem if refused else f"{type(problem).__name__}: {problem}"
+            raise OperatorError.of(call.definition, message, [x.form.type for x in inputs]) from (
+                None if refused else problem
+            )
+        for name, value in zip(call.outputs, outputs, strict=True):
+            if value is not None:
+                self.ws.create_blob(name).content = value
+        if profile is not None:
+            profile.append(describe_effect(call, time.perf_counter() - start))
+
+    def _compute(self, inputs: list[Value]) -> list[Value | None]:
+        call, backend = self.call, backend_for(self.call.device)
+        call.check_inputs([x.form for x in inputs])
+        with backend.activate():
+            results = call.op.forward(Context(backend.xp, call.definition, blobs=self.ws), *(x.data for x in inputs))
+            require(len(results) >= len(call.outputs), f"it gave {len(results)} outputs; {len(call.outputs)} are named")
+            outputs: list[Value | None] = []
+            for port, y in zip(call.op.output_ports, results, strict=False):
+                if y is None:  # the operator wrote this blob itself
+                    outputs.append(None)
+                elif isinstance(y, Opaque | bytes):
+                    outputs.append(Value(y, OPAQUE_FORM))
+                else:
+                    outputs.append(backend_for(call.device_at(port)).adopt(y))
+        return outputs
+
+
+def describe_effect(call: Call, seconds: float | None = None) -> StepInfo:
+    return StepInfo((call.definition.type,), tuple(call.outputs[:1]), DEFINITION, "side effect", seconds=seconds)

@@ -1,0 +1,31 @@
+"""Regenerate the protobuf modules, or with --check fail if they are out of date."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from grpc_tools import protoc
+
+ROOT = Path(__file__).resolve().parent.parent
+DEVICE_NAMES = ("CPU", "CUDA", "MKLDNN", "OPENGL", "OPENCL", "IDEEP", "HIP")
+
+
+def generate():
+    """The text of each generated file, by its path."""
+    with tempfile.TemporaryDirectory() as out:
+        sources = map(str, sorted(ROOT.glob("minifw/proto/*.proto")))
+        if protoc.main(["protoc", f"-I{ROOT}", f"--python_out={out}", f"--pyi_out={out}", *sources]):
+            sys.exit("protoc failed")
+        files = {ROOT / path.relative_to(out): path.read_text() for path in Path(out).rglob("*.py*")}
+    # Scripts write caffe2_pb2.CUDA for caffe2_pb2.PROTO_CUDA.
+    for suffix in ("py", "pyi"):
+        files[ROOT / f"minifw/proto/caffe2_pb2.{suffix}"] += "".join(f"{n} = PROTO_{n}\n" for n in DEVICE_NAMES)
+    return files
+
+
+if __name__ == "__main__":
+    for path, text in generate().items():
+        if "--check" not in sys.argv:
+            path.write_text(text)
+        elif path.read_text() != text:
+            sys.exit(f"{path} is out of date: run python tools/generate_protos.py")
