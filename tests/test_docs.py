@@ -1,0 +1,22 @@
+"""The examples in the manual run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLES = {
+    page.name: code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (code := "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run(page, tmp_path):
+    (tmp_path / "page.py").write_text(EXAMPLES[page], encoding="utf-8")
+    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
