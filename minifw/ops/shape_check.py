@@ -1,0 +1,9 @@
+"""The rule for an input whose shape follows from the others'."""
+
+from minifw.ops.errors import Refusal
+from minifw.ops.types import Shape, TensorType
+
+
+def require_shape(port: str, x: TensorType, shape: Shape) -> None:
+    if x.shape != shape:
+        raise Refusal(f"{port} must have the shape {shape}; got {x.shape}")
