@@ -7,6 +7,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from minifw.proto.caffe2_pb2 import Argument, NetDef
+from minifw.proto.tensors import extend_field
 
 _INTEGER = (int, np.integer, np.bool_)
 _NUMBER = (*_INTEGER, float, np.floating)
@@ -31,7 +32,9 @@ def make_argument(name: str, value: Any) -> Argument:
         return Argument(name=name, s=_encode(value))
     if isinstance(value, np.ndarray):
         if value.dtype.kind == "f":
-            return Argument(name=name, floats=value.ravel().tolist())
+            argument = Argument(name=name)
+            extend_field(argument, "floats", value)
+            return argument
         value = value.ravel().tolist()
     if isinstance(value, Iterable):
         items = list(value)

@@ -244,16 +244,22 @@ class BlobProto(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., tensor: _Optional[_Union[TensorProto, _Mapping]] = ..., content: _Optional[bytes] = ...) -> None: ...
 
 class DBReaderProto(_message.Message):
-    __slots__ = ("name", "source", "db_type", "key")
+    __slots__ = ("name", "source", "db_type", "key", "position", "num_shards", "shard_id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DB_TYPE_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: str
     db_type: str
     key: str
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., db_type: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    position: bytes
+    num_shards: int
+    shard_id: int
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., db_type: _Optional[str] = ..., key: _Optional[str] = ..., position: _Optional[bytes] = ..., num_shards: _Optional[int] = ..., shard_id: _Optional[int] = ...) -> None: ...
 CPU = PROTO_CPU
 CUDA = PROTO_CUDA
 MKLDNN = PROTO_MKLDNN

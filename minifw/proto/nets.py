@@ -1,0 +1,78 @@
+"""Nets from files and bytes, in binary or text, and back."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError, EncodeError
+
+from minifw.proto.caffe2_pb2 import NetDef
+from minifw.proto.files import FilePath, FormatError, is_minidb, refuse_foreign
+
+MAX_OPERATORS = 1_000_000
+MAX_NESTING = 100
+"""Messages within messages. It is also protobuf's own limit for binary files."""
+TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt")
+
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x19]")  # the tag of every operator is 0x12
+_OLD_DEVICE_FIELD = re.compile(r"""("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|#.*)|\bcuda_gpu_id\b""")
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _parse_text(data: bytes, label: str) -> NetDef:
+    from google.protobuf import text_format
+
+    text = "\n".join(line.decode("utf-8-sig", "replace") for line in data.splitlines())
+    if "cuda_gpu_id" in text:
+        text = _OLD_DEVICE_FIELD.sub(lambda match: match[1] or "device_id", text)
+    try:
+        return text_format.Parse(text, NetDef(), max_recursion_depth=MAX_NESTING)
+    except (text_format.ParseError, ValueError) as problem:
+        if re.search(r"^layers? *\{", text, re.MULTILINE):
+            raise FormatError(f"{label} is a net of the original Caffe, which is not supported") from None
+        cause = "is truncated" if text.count("{") > text.count("}") else "is not a net in text format"
+        raise FormatError(f"{label} {cause}: {str(problem)!r:.200}") from None
+
+
+def _parse(data: bytes, label: str) -> NetDef:
+    if is_minidb(data) and b"!!META_NET_DEF" in data:
+        raise FormatError(f"{label} is a predictor file; read it with predictor_exporter.prepare_prediction_net")
+    refuse_foreign(data[:256], label)
+    try:
+        net = NetDef.FromString(data) if _BINARY.search(data) else _parse_text(data, label)
+    except DecodeError:
+        cause = "is a minidb file, not a net" if is_minidb(data) else "is truncated or damaged, or is not a net"
+        raise FormatError(f"{label} {cause} ({len(data)} bytes)") from None
+    if len(net.op) > MAX_OPERATORS:
+        raise FormatError(f"{label} has {len(net.op)} operators; the limit is {MAX_OPERATORS}")
+    names = [net.name, *net.external_input, *net.external_output, *(argument.name for argument in net.arg)]
+    for op in net.op:
+        names += [op.type, op.name, op.engine, *op.input, *op.output, *(argument.name for argument in op.arg)]
+    if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for these
+        raise FormatError(f"{label} is damaged: it has names that are not UTF-8")
+    return net
+
+
+def read_net(source: Any, label: str = "the net") -> NetDef:
+    """The net in a file, in bytes or in a `Net`, or a `NetDef` itself. Errors call it by its path, or by `label`."""
+    if is_path(source):
+        return _parse(Path(source).read_bytes(), os.fspath(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), label)
+    if not isinstance(net := source.Proto() if hasattr(type(source), "Proto") else source, NetDef):
+        raise TypeError(f"{label} must be a NetDef, a Net, bytes or a path; got {type(source).__name__}")
+    return net
+
+
+def encode_net(net: NetDef, path: FilePath) -> bytes:
+    """The content of a file of that name: text if its suffix says so, and otherwise binary."""
+    if Path(path).suffix.lower() in TEXT_SUFFIXES:
+        return str(net).encode()
+    try:
+        return net.SerializeToString()
+    except EncodeError:
+        raise FormatError(f"cannot write {path}: a net holds at most 2 GiB; use a predictor minidb") from None
