@@ -1,1 +1,14 @@
 """minifw: Caffe2's nets, operators and workspaces on a current Python."""
+
+import importlib
+from typing import Any
+
+from minifw.aliases import MODULES, add_aliases
+
+add_aliases({f"minifw.{name}": target for name, target in MODULES.items() if target != f"minifw.{name}"})
+
+
+def __getattr__(name: str) -> Any:
+    if name not in MODULES:
+        raise AttributeError(f"module 'minifw' has no attribute {name!r}")
+    return importlib.import_module(MODULES[name])

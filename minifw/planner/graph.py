@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from minifw.ops.errors import OperatorError, Refusal, require
 from minifw.ops.schema import Operator, instantiate
@@ -15,9 +16,12 @@ MAX_BYTES = 1 << 38
 
 
 class Call:
-    """One operator of a net, checked as far as it can be without its inputs."""
+    """One operator of a net, checked as far as it can be without its inputs.
 
-    def __init__(self, definition: OperatorDef, default: DeviceOption | None = None) -> None:
+    `anywhere` ignores its device, for those who only want its shapes.
+    """
+
+    def __init__(self, definition: OperatorDef, default: DeviceOption | None = None, anywhere: bool = False) -> None:
         self.definition = definition
         self.op: Operator = instantiate(definition)
         self.inputs, self.outputs = list(definition.input), list(definition.output)
@@ -28,14 +32,19 @@ class Call:
                 option.MergeFrom(layer)
         self.seed = option.random_seed if option.HasField("random_seed") else None
         try:
-            self.device = device_of(option)
-            require(self.device != CPU or not self.op.traits.gpu_only, "it needs a CUDA device option")
+            self.device = CPU if anywhere else device_of(option)
+            require(anywhere or self.device != CPU or not self.op.traits.gpu_only, "it needs a CUDA device option")
         except (RuntimeError, Refusal) as problem:
             raise OperatorError.of(definition, problem) from None
 
     def inputs_in(self, ports: str) -> list[bool]:
         """For each input, whether it is one of the ports that a trait lists."""
         return [port in ports.split() for port in self.op.input_ports]
+
+    @property
+    def shape_inputs(self) -> list[str]:
+        """The blobs whose elements the shape rule reads."""
+        return list(compress(self.inputs, self.inputs_in(self.op.traits.shape_inputs)))
 
     def device_at(self, port: str) -> Device:
         return CPU if port in self.op.traits.host.split() else self.device

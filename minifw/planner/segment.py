@@ -53,8 +53,8 @@ class Segment:
         self.needed: Collection[str] = ()
         """Outputs that the rest of the net, its next run or its caller reads."""
         self.net_writes: Collection[str] = self.outputs
-        described = {name for call in calls for name in _shape_inputs(call)}
-        self._described = [i for i, name in enumerate(self.inputs) if name in described]
+        self.shape_inputs = {name for call in calls for name in call.shape_inputs}
+        self._described = [i for i, name in enumerate(self.inputs) if name in self.shape_inputs]
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._lock = threading.Lock()
 
@@ -103,17 +103,13 @@ class Segment:
                     yield y.name
 
 
-def _shape_inputs(call: Call) -> list[str]:
-    return [name for name, read in zip(call.inputs, call.inputs_in(call.op.traits.shape_inputs), strict=True) if read]
-
-
 def _split(calls: Sequence[Call]) -> Iterator[list[Call] | Call]:
     """Runs of plannable calls, and between them the calls with side effects."""
     run: list[Call] = []
     computed: set[str] = set()  # written in this run, with elements that no shape rule knows
     for call in calls:
         traits = call.op.traits
-        if run and (traits.effect or computed.intersection(_shape_inputs(call))):
+        if run and (traits.effect or computed.intersection(call.shape_inputs)):
             yield run
             run, computed = [], set()
         if traits.effect:

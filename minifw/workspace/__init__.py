@@ -1,5 +1,53 @@
 """Named blobs and running nets."""
 
+from types import SimpleNamespace
+
+from minifw.core import GlobalInit
+from minifw.core.scope import CurrentNameScope as GetNameScope
+from minifw.proto.caffe2_pb2 import CUDA as GpuDeviceType
+from minifw.workspace.blob import Blob
+from minifw.workspace.current import CurrentWorkspace, SwitchWorkspace, WorkspaceGuard, Workspaces
+from minifw.workspace.functions import (
+    BenchmarkNet,
+    Blobs,
+    CreateBlob,
+    CreateNet,
+    Explain,
+    FeedBlob,
+    FetchBlob,
+    FetchBlobs,
+    HasBlob,
+    InferShapesAndTypes,
+    NumCudaDevices,
+    RegisteredOperators,
+    ResetBlob,
+    ResetWorkspace,
+    RootFolder,
+    RunNet,
+    RunNetOnce,
+    RunOperatorOnce,
+    RunOperatorsOnce,
+    RunPlan,
+    blobs,
+)
 from minifw.workspace.workspace import Workspace
 
-__all__ = ["Workspace"]
+__all__ = [
+    "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet", "CurrentWorkspace", "Explain", "FeedBlob", "FetchBlob",
+    "FetchBlobs", "GetNameScope", "GlobalInit", "GpuDeviceType", "HasBlob", "InferShapesAndTypes", "NumCudaDevices",
+    "NumGpuDevices", "RegisteredOperators", "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce",
+    "RunOperatorOnce", "RunOperatorsOnce", "RunPlan", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces",
+    "blobs", "has_hip_support",
+]  # fmt: skip
+
+C = SimpleNamespace(Workspace=Workspace, Blob=Blob)
+"""The classes that Caffe2 kept in its C++ extension."""
+
+NumGpuDevices = NumCudaDevices
+has_hip_support = False
+
+
+def __getattr__(name: str) -> bool:
+    if name not in ("has_gpu_support", "has_cuda_support"):  # looked up on demand, because CuPy is slow to import
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return NumCudaDevices() > 0

@@ -1,11 +1,14 @@
 """Blobs, and the recipes that stand in for the values that a run did not store."""
 
-import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from minifw.backends import backend_for
-from minifw.planner.segment import Segment
+from minifw.ops.types import OPAQUE
+from minifw.planner.graph import Tensor
+from minifw.planner.plan import Plan
+from minifw.planner.segment import Segment, input_tensor
 from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.caffe2_pb2 import DeviceOption
 from minifw.proto.devices import device_of
@@ -23,11 +26,10 @@ class Pins:
         self.names: frozenset[str] = frozenset()
         self._last_read: dict[str, int] = {}
 
-    def next_run(self) -> frozenset[str]:
+    def count_run(self) -> None:
         self.runs += 1
         if self.names:
-            self.names = frozenset(name for name in self.names if self.runs - self._last_read[name] <= PIN_LIFETIME)
-        return self.names
+            self.names = frozenset(name for name in self.names if self.runs - self._last_read[name] < PIN_LIFETIME)
 
     def note_read(self, name: str, run: int) -> None:
         previous, self._last_read[name] = self._last_read.get(name), run
@@ -39,7 +41,6 @@ class Recipe:
     """One run of a segment: its inputs, from which any of its outputs can be computed again."""
 
     __slots__ = ("inputs", "pins", "run", "segment", "values")
-    _replaying = threading.RLock()
 
     def __init__(self, segment: Segment, inputs: Sequence[Value], pins: Pins) -> None:
         self.segment, self.pins, self.run = segment, pins, pins.runs
@@ -48,13 +49,25 @@ class Recipe:
 
     def value(self, name: str) -> Value:
         self.pins.note_read(name, self.run)
-        with self._replaying:
-            if name not in self.values:
-                if (inputs := self.inputs) is None:
-                    raise RuntimeError(f"blob {name!r} has no value: the last run of its net did not finish")
-                plan = self.segment.plan(inputs, frozenset(self.segment.outputs))
-                self.values, self.inputs = dict(zip(plan.names, plan.run(inputs), strict=True)) | self.values, None
-            return self.values[name]
+        # In this order no lock is needed: threads that meet here both replay, and get equal values.
+        inputs, values = self.inputs, self.values
+        if name not in values:
+            plan = self._replay(name, inputs)
+            self.values = values = dict(zip(plan.names, plan.run(inputs or ()), strict=True)) | values
+            self.inputs = None
+        return values[name]
+
+    def tensor(self, name: str) -> Tensor:
+        """The type of an output, without computing it."""
+        inputs, values = self.inputs, self.values
+        if name in values:
+            return input_tensor(name, values[name], backend_for, with_elements=True)
+        return replace(next(y for y in self._replay(name, inputs).outputs if y.name == name))
+
+    def _replay(self, name: str, inputs: Sequence[Value] | None) -> Plan:
+        if inputs is None:
+            raise RuntimeError(f"blob {name!r} has no value: the last run of its net has not finished")
+        return self.segment.plan(inputs, frozenset(self.segment.outputs))
 
     def drop(self) -> None:
         self.inputs, self.values = None, {}
@@ -78,6 +91,13 @@ class Blob:
             raise RuntimeError(f"blob {self.name!r} has no value yet: feed it, or run the net that writes it")
         return content.value(self.name)
 
+    def tensor(self, with_elements: bool = False) -> Tensor | None:
+        """What is known of the value without computing it, if there is one."""
+        content = self.content
+        if isinstance(content, Value):
+            return input_tensor(self.name, content, backend_for, with_elements)
+        return content.tensor(self.name) if content else None
+
     def feed(self, value: Any, device_option: DeviceOption | None = None) -> bool:
         """Store a copy of an array, a number, a list or a string."""
         self.content = to_value(self.name, value, device_of(device_option))
@@ -89,4 +109,4 @@ class Blob:
         return value.data if value.form is OPAQUE_FORM else backend_for(value.form.device).download(value)
 
     def is_tensor(self) -> bool:
-        return self.content is not None and self.value.form is not OPAQUE_FORM
+        return (x := self.tensor()) is not None and x.type != OPAQUE

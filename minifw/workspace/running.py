@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,14 +21,22 @@ from minifw.workspace.blob import Blob, Pins, Recipe
 if TYPE_CHECKING:
     from minifw.workspace.workspace import Workspace
 
-import time
-
 
 def _digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
-def missing_input(call: Call, name: str, ws: "Workspace") -> OperatorError:
+def _draws(call: Call) -> bool:
+    return call.op.traits.random and not getattr(call.op, "is_test", False)
+
+
+class _Advanced(int):
+    """A random stream's key as a run left it, and not as a checkpoint restored it."""
+
+
+def missing_input(calls: Sequence[Call], name: str, ws: "Workspace") -> OperatorError:
+    """The error for the first of `calls` that reads a blob with no value."""
+    call = next(call for call in calls if name in call.inputs)
     if name in ws.blobs:
         return OperatorError.of(call.definition, f"blob {name!r} has no value yet")
     return OperatorError.of(call.definition, f"blob {name!r} does not exist{suggest(name, ws.blobs)}")
@@ -36,19 +46,24 @@ class RunningNet:
     """A program and what it remembers between runs in one workspace."""
 
     def __init__(self, program: Program, ws: "Workspace") -> None:
-        self.program, self.name = program, program.name
+        self.program, self.name, self._streams = program, program.name, ws.random_streams
+        seeded = [call for call in program.calls if call.seed is not None and _draws(call) and not program.one_off]
+        self._restarted = [call.outputs[0] for call in seeded]
         self.parts = [
-            _Effect(part, ws) if isinstance(part, Call) else _RunningSegment(part, ws, i)
+            _Effect(part, ws) if isinstance(part, Call) else RunningSegment(part, ws, i)
             for i, part in enumerate(program.parts)
         ]
 
     def run(self, profile: list[StepInfo] | None = None) -> None:
         """Run once. With a list, time each step and append its line."""
+        while self._restarted:  # a new net starts from its seeds, whatever an earlier net drew for the same blobs
+            if isinstance(self._streams.get(name := self._restarted.pop()), _Advanced):
+                del self._streams[name]
         for part in self.parts:
             part.run(profile)
 
 
-class _RunningSegment:
+class RunningSegment:
     def __init__(self, segment: Segment, ws: "Workspace", position: int) -> None:
         self.segment, self.ws, self.position = segment, ws, position
         self.pins = Pins()
@@ -58,16 +73,16 @@ class _RunningSegment:
         self.targets: dict[str, Blob] = {}
 
     def _inputs(self) -> list[Value]:
-        if self.generation != self.ws.generation:
-            self.generation, self.targets = self.ws.generation, {}
+        if self.generation != (generation := self.ws.generation()):
+            self.generation, self.targets = generation, {}
             self.sources = [self.ws.find(name) or Blob(name) for name in self.segment.inputs]
-        values = [blob.content for blob in self.sources]
-        if all(isinstance(value, Value) for value in values):
-            return values  # type: ignore[return-value]
+        values = [value for blob in self.sources if type(value := blob.content) is Value]
+        if len(values) == len(self.sources):
+            return values
         for blob in self.sources:
             if blob.content is None:
                 self.generation = -1
-                raise missing_input(next(c for c in self.segment.calls if blob.name in c.inputs), blob.name, self.ws)
+                raise missing_input(self.segment.calls, blob.name, self.ws)
         return [blob.value for blob in self.sources]
 
     def _keys(self) -> list[Value]:
@@ -75,16 +90,15 @@ class _RunningSegment:
         keys, streams = [], self.ws.random_streams
         for i, call in enumerate(self.segment.random):
             key = int.from_bytes(os.urandom(8)) if call.seed is None else _digest(call.seed, self.position, i)
-            if not self.segment.one_off:
+            if not self.segment.one_off and _draws(call):
                 key = streams.get(call.outputs[0], key)
-                streams[call.outputs[0]] = _digest(key)
+                streams[call.outputs[0]] = _Advanced(_digest(key))
             keys.append(backend_for(CPU).adopt(np.array(divmod(key, 1 << 32), np.uint32)))
         return keys
 
     def run(self, profile: list[StepInfo] | None) -> None:
         segment, inputs = self.segment, self._inputs()
-        pinned = self.pins.next_run()
-        plan = segment.plan(inputs, pinned)
+        plan = segment.plan(inputs, pinned := self.pins.names)
         if segment.random:
             inputs += self._keys()
         if self.recipe:
@@ -96,15 +110,18 @@ class _RunningSegment:
             profile += lines
         if not self.targets:
             self.targets = {name: self.ws.create_blob(name) for name in segment.outputs}
-        targets = self.targets
-        contents: dict[str, Value | Recipe] = dict(zip(plan.names, outputs, strict=True))
-        recipe = self.recipe = Recipe(segment, inputs, self.pins) if pinned or len(outputs) < len(targets) else None
-        if recipe:
-            # A pinned value is read through the recipe, which notes that the pin is still of use.
-            recipe.values = {name: outputs[plan.names.index(name)] for name in pinned}
-            contents.update(dict.fromkeys(pinned, recipe))
-        for name, blob in targets.items():
-            blob.content = contents.get(name, recipe)
+        self.pins.count_run()
+        if not pinned and len(outputs) == len(self.targets):
+            self.recipe = None
+            for blob, value in zip(self.targets.values(), outputs, strict=True):
+                blob.content = value
+            return
+        stored = dict(zip(plan.names, outputs, strict=True))
+        recipe = self.recipe = Recipe(segment, inputs, self.pins)
+        # A pinned value is read through the recipe, which notes that the pin is still of use.
+        recipe.values = {name: stored.pop(name) for name in pinned}
+        for name, blob in self.targets.items():
+            blob.content = stored.get(name, recipe)
 
 
 class _Effect:
@@ -118,7 +135,7 @@ class _Effect:
         inputs = []
         for name in call.inputs:
             if (blob := self.ws.find(name)) is None or blob.content is None:
-                raise missing_input(call, name, self.ws)
+                raise missing_input([call], name, self.ws)
             inputs.append(blob.value)
         try:
             outputs = self._compute(inputs)

@@ -1,43 +1,36 @@
 """A workspace: named blobs, and the nets that run on them."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 from minifw.backends import backend_for
+from minifw.core.net import Net
+from minifw.core.plans import ExecutionStep, Plan
+from minifw.core.reference import blob_name
 from minifw.ops.errors import suggest
 from minifw.planner.segment import Program
-from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
+from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, PlanDef
+from minifw.proto.devices import device_of
 from minifw.workspace.blob import Blob
+from minifw.workspace.feeding import to_value
+from minifw.workspace.plans import run_plan
 from minifw.workspace.running import RunningNet, missing_input
 
 MAX_CACHED_BYTES = 1 << 18
 """A one-off net that is larger holds weights, which should not outlive it."""
 MAX_ONE_OFF_NETS = 128
 
-_generations = itertools.count()
-
-
-def blob_name(blob: Any) -> str:
-    """The name in a string, bytes or a `BlobReference`."""
-    if isinstance(blob, str):
-        return blob
-    if isinstance(blob, bytes):
-        return blob.decode()
-    if hasattr(type(blob), "Net"):
-        return str(blob)
-    raise TypeError(f"a blob is named by a string or a BlobReference; got {type(blob).__name__}")
-
 
 def as_message(given: Any, kind: type[NetDef] | type[OperatorDef] = NetDef) -> NetDef | OperatorDef:
     """The message in a `Net`, in serialized bytes, or `given` itself."""
+    if isinstance(given, (OperatorDef, NetDef)):
+        return given
     if isinstance(given, bytes):
         return kind.FromString(given)
-    message = given.Proto() if hasattr(type(given), "Proto") else given
-    if not isinstance(message, NetDef | OperatorDef):
+    if not isinstance(given, Net):
         raise TypeError(f"expected a net or an operator; got {type(given).__name__}")
-    return message
+    return given.Proto()
 
 
 def as_net(given: Any) -> NetDef:
@@ -51,8 +44,8 @@ def as_net(given: Any) -> NetDef:
 
 
 @lru_cache(maxsize=MAX_ONE_OFF_NETS)
-def _one_off_program(kind: type[NetDef] | type[OperatorDef], serialized: bytes) -> Program:
-    return Program(as_net(kind.FromString(serialized)), backend_for, one_off=True)
+def _one_off_program(is_net: bool, serialized: bytes) -> Program:
+    return Program(as_net((NetDef if is_net else OperatorDef).FromString(serialized)), backend_for, one_off=True)
 
 
 class BlobMap(Mapping[str, Blob]):
@@ -78,16 +71,20 @@ class Workspace:
 
     def __init__(self, parent: "Workspace | None" = None) -> None:
         self.parent = parent
+        self.root_folder: str = parent.root_folder if parent else "."
         self.nets: dict[str, RunningNet] = {}
         self.random_streams: dict[str, int] = {}
-        self.generation = next(_generations)
-        """Changes whenever a name stops leading to the blob that it led to."""
+        self._removals = 0
         self._blobs: dict[str, Blob] = {}
         self._one_off: dict[Program, RunningNet] = {}
 
     @property
     def blobs(self) -> BlobMap:
         return BlobMap(self)
+
+    def generation(self) -> int:
+        """A number that changes whenever a name stops leading to the blob that it led to."""
+        return self._removals + (self.parent.generation() if self.parent else 0)
 
     def names(self) -> list[str]:
         return sorted({*self._blobs, *(self.parent.names() if self.parent else ())})
@@ -102,48 +99,68 @@ class Workspace:
 
     def feed(self, name: Any, value: Any, device_option: DeviceOption | None = None) -> None:
         name = blob_name(name)
-        blob = self.find(name) or Blob(name)
-        blob.feed(value, device_option)
-        self.create_blob(name).content = blob.content
+        content = to_value(name, value, device_of(device_option))  # first, so that a refusal creates no blob
+        self.create_blob(name).content = content
 
     def fetch(self, name: Any) -> Any:
         if (blob := self.find(name := blob_name(name))) is None:
             raise RuntimeError(f"blob {name!r} does not exist{suggest(name, self.names())}")
         return blob.fetch()
 
-    fetch_blob = fetch
+    feed_blob, fetch_blob = feed, fetch
+
+    def has_blob(self, name: Any) -> bool:
+        return self.find(blob_name(name)) is not None
+
+    def remove_blob(self, name: Any) -> bool:
+        """Forget a blob of its own, and say whether there was one."""
+        removed = self._blobs.pop(blob_name(name), None) is not None
+        self._removals += 1
+        return removed
 
     def reset(self) -> None:
         """Forget every net, and every blob of its own."""
         for table in (self._blobs, self.nets, self._one_off, self.random_streams):
             table.clear()
-        self.generation = next(_generations)
+        self._removals += 1
+
+    def prepare(self, net: Any) -> RunningNet:
+        """A net for running many times here, which the workspace does not keep."""
+        return RunningNet(Program(as_net(net), backend_for), self)
 
     def create_net(self, net: Any, overwrite: bool = False) -> RunningNet:
         """Check a net and keep it under its name, for running many times on tuned kernels."""
-        program = Program(as_net(net), backend_for)
+        program = (running := self.prepare(net)).program
         if program.name in self.nets and not overwrite:
             raise RuntimeError(f"net {program.name!r} already exists; pass overwrite=True to replace it")
         for name in program.inputs:
             if self.find(name) is None:
-                raise missing_input(next(call for call in program.calls if name in call.inputs), name, self)
+                raise missing_input(program.calls, name, self)
         for call in program.calls:
             for name in call.outputs:
                 self.create_blob(name)
-            if call.op.traits.random and program.name in self.nets:
-                self.random_streams.pop(call.outputs[0], None)
-        self.nets[program.name] = running = RunningNet(program, self)
+        self.nets[program.name] = running
+        return running
+
+    def created_net(self, net: Any) -> RunningNet:
+        """The net that `create_net` keeps under this name, or under this net's name."""
+        name = blob_name(net) if isinstance(net, str | bytes) else as_message(net).name
+        if (running := self.nets.get(name)) is None:
+            raise RuntimeError(f"net {name!r} does not exist{suggest(name, self.nets)}; create it with CreateNet first")
         return running
 
     def run(self, net: Any) -> None:
-        """Run an operator or a net once."""
-        self.one_off(net).run()
+        """Run an operator, a net or a plan once."""
+        if isinstance(net, Plan | ExecutionStep | PlanDef):
+            run_plan(self, net)
+        else:
+            self.one_off(net).run()
 
     def one_off(self, net: Any) -> RunningNet:
         message = as_message(net)
         if len(serialized := message.SerializeToString()) > MAX_CACHED_BYTES:
             return RunningNet(Program(as_net(message), backend_for, one_off=True), self)
-        program = _one_off_program(type(message), serialized)
+        program = _one_off_program(type(message) is NetDef, serialized)
         if (running := self._one_off.get(program)) is None:
             if len(self._one_off) >= MAX_ONE_OFF_NETS:
                 self._one_off.clear()

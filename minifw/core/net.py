@@ -1,0 +1,284 @@
+"""`Net`: a `NetDef` with a method for adding each kind of operator."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from minifw.core.gradients import GradientRegistry
+from minifw.core.operators import CreateOperator, DeviceOption
+from minifw.core.reference import BlobReference, ScopedName, UniqueNames, blob_name
+from minifw.ops.errors import remember_origin, suggest
+from minifw.ops.python import register_functions
+from minifw.ops.schema import REGISTRY
+from minifw.proto import caffe2_pb2
+from minifw.proto.arguments import make_argument
+from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
+
+_net_names = UniqueNames()
+
+_GIVEN_FILLS = {"bool": "Bool", "int32": "Int", "int64": "Int64", "float32": "", "float64": ""}
+
+
+class Net:
+    """A net under construction. `net.Relu("x", "y")` adds an operator, and returns references to its outputs.
+
+    In place of the outputs' names, a count or nothing gives them generated names. No two nets get the same name.
+    """
+
+    def __init__(self, name_or_proto: str | NetDef, inplace: bool = False) -> None:
+        if isinstance(name_or_proto, str):
+            self._net = NetDef(name=name_or_proto)
+        elif not isinstance(name_or_proto, NetDef):
+            raise TypeError(f"a Net is made from a name or a NetDef; got {type(name_or_proto).__name__}")
+        elif inplace:
+            self._net = name_or_proto
+        else:
+            self._net = NetDef()
+            self._net.CopyFrom(name_or_proto)
+        self._net.name = _net_names.claim(self._net.name)
+        self._generated = UniqueNames(first=2)
+        self._auto = UniqueNames("{name}_auto_{number}", first=0)
+        self._handed_out: set[str] = set()
+        self._forget_index()
+
+    def _forget_index(self) -> None:
+        self._defined: set[str] = set()
+        self._indexed_ops = self._indexed_inputs = 0
+        self._maybe_edited = False
+
+    def _index(self) -> set[str]:
+        """The external inputs and the operators' outputs. It only looks at what was appended since the last call."""
+        ops, inputs = self._net.op, self._net.external_input
+        if len(ops) < self._indexed_ops or len(inputs) < self._indexed_inputs:
+            self._forget_index()
+        self._defined.update(inputs[self._indexed_inputs :], *(op.output for op in ops[self._indexed_ops :]))
+        self._indexed_ops, self._indexed_inputs = len(ops), len(inputs)
+        return self._defined
+
+    def Name(self) -> str:
+        return self._net.name
+
+    __str__ = Name
+
+    def Proto(self) -> NetDef:
+        """The message itself, which may be edited."""
+        self._maybe_edited = True
+        return self._net
+
+    def BlobIsDefined(self, blob: Any) -> bool:
+        """Whether the blob is an external input or an operator's output."""
+        if self._maybe_edited:
+            self._forget_index()
+        return blob_name(blob) in self._index()
+
+    def UsedBlobNames(self) -> set[str]:
+        return {*self._net.external_input, *(name for op in self._net.op for name in op.input)}
+
+    def UsesBlob(self, blob: Any) -> bool:
+        return blob_name(blob) in self.UsedBlobNames()
+
+    def GetBlobRef(self, blob_name: Any) -> BlobReference:
+        if not self.BlobIsDefined(blob_name):
+            raise KeyError(f"net {self.Name()!r} has no blob {str(blob_name)!r}{suggest(blob_name, self._defined)}")
+        return BlobReference(blob_name, self)
+
+    def NextName(self, prefix: str | None = None, output_id: int | None = None) -> str:
+        """An unused name, such as "net/Relu_2", or "net/Split:0" with an `output_id`."""
+        suffix, defined = "" if output_id is None else f":{output_id}", self._index()
+
+        def is_taken(name: str) -> bool:
+            return (full := ScopedName(name + suffix)) in defined or full in self._handed_out
+
+        name = self._generated.free(f"{self.Name()}/{prefix or 'blob'}", is_taken) + suffix
+        self._handed_out.add(ScopedName(name))
+        return name
+
+    def NextBlob(self, prefix: str = "unnamed") -> BlobReference:
+        """`prefix`, numbered if it is in use."""
+        defined = self._index()
+        name = self._auto.free(prefix, lambda name: name in defined or name in self._handed_out)
+        self._handed_out.add(name)
+        return BlobReference(name, self)
+
+    def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
+        return self.NextBlob(ScopedName(prefix))
+
+    def _references(self, names: Iterable[str]) -> Any:
+        references = tuple(BlobReference(name, self) for name in names)
+        return references if len(references) > 1 else next(iter(references), None)
+
+    def AddExternalInput(self, *inputs: Any) -> Any:
+        present = set(self._net.external_input) if any(map(self.BlobIsDefined, inputs)) else set()
+        self._net.external_input.extend(name for name in dict.fromkeys(map(blob_name, inputs)) if name not in present)
+        return self._references(inputs)
+
+    def AddExternalOutput(self, *outputs: Any) -> Any:
+        """Declare results of the net, which every run then stores."""
+        names = [self.GetBlobRef(blob_name(blob)) for blob in outputs]
+        present = set(self._net.external_output)
+        self._net.external_output.extend(name for name in dict.fromkeys(names) if name not in present)
+        return self._references(names)
+
+    AddExternalInputs, AddExternalOutputs = AddExternalInput, AddExternalOutput
+
+    def AddScopedExternalInputs(self, *inputs: Any) -> Any:
+        return self.AddExternalInput(*map(ScopedName, inputs))
+
+    def AddScopedExternalOutputs(self, *outputs: Any) -> Any:
+        return self.AddExternalOutput(*map(ScopedName, outputs))
+
+    @property
+    def external_inputs(self) -> list[BlobReference]:
+        return [BlobReference(name, self) for name in self._net.external_input]
+
+    @property
+    def external_outputs(self) -> list[BlobReference]:
+        return [BlobReference(name, self) for name in self._net.external_output]
+
+    def is_external_input(self, blob: Any) -> bool:
+        return blob_name(blob) in self._net.external_input
+
+    def AddArgument(self, arg_name: str, arg_value: Any) -> None:
+        self._net.arg.append(make_argument(arg_name, arg_value))
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        if kind not in REGISTRY:
+            raise AttributeError(f"there is no operator {kind!r}{suggest(kind, [*REGISTRY, *dir(Net)])}")
+        return partial(self._add, kind)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *REGISTRY]
+
+    def _add(self, kind: str, /, inputs: Any = None, outputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if outputs is None:
+            outputs = self.NextName(kind)
+        elif isinstance(outputs, int):
+            outputs = [self.NextName(kind, i) for i in range(outputs)]
+        op = CreateOperator(kind, inputs, outputs, *args, **kwargs)
+        self._append(op)
+        return self._references(op.output)
+
+    def _append(self, op: OperatorDef) -> None:
+        defined = self._index()
+        self._net.external_input.extend(name for name in dict.fromkeys(op.input) if name not in defined)
+        self._net.op.append(op)
+
+    def extend_ops(self, new_ops: Iterable[OperatorDef]) -> None:
+        self._net.op.extend(new_ops)
+
+    def Const(self, array: Any, blob_out: Any = None, dtype: Any = None) -> Any:
+        """A blob that holds `array`. Unless `dtype` says otherwise, floats become float32."""
+        array = np.asarray(array, dtype)
+        fill = "String" if array.dtype.kind in "OSU" else _GIVEN_FILLS.get(array.dtype.name)
+        if fill is None:
+            raise TypeError(f"a constant holds strings or one of {', '.join(_GIVEN_FILLS)}; got {array.dtype}")
+        if dtype is not None and array.dtype == np.float64:
+            fill = "Double"
+        return self._add(f"GivenTensor{fill}Fill", [], blob_out, shape=array.shape, values=array)
+
+    def Python(
+        self,
+        f: Callable[..., Any],
+        grad_f: Callable[..., Any] | None = None,
+        pass_workspace: bool = False,
+        grad_output_indices: Sequence[int] | None = None,
+        grad_input_indices: Sequence[int] | None = None,
+    ) -> Callable[..., Any]:
+        """A method that adds an operator which calls `f(inputs, outputs)`: `net.Python(f)(["x"], ["y"])`.
+
+        `grad_f` gets the inputs, the outputs and the outputs' gradients, and fills the inputs' gradients.
+        The two lists of indices choose among those gradients.
+        """
+        return partial(
+            self._add,
+            "Python",
+            token=register_functions(f, grad_f, pass_workspace),
+            grad_output_indices=grad_output_indices,
+            grad_input_indices=grad_input_indices,
+        )
+
+    def AddGradientOperators(self, ys: Any, skip: int = 0) -> dict[BlobReference, Any]:
+        """Append the backward pass of `ys`: losses, or a map from blobs to their given gradients.
+
+        The result maps each blob that has a gradient to the blob that holds it, or to a `GradientSlice`.
+        """
+        ops, gradients = GradientRegistry.GetBackwardPass(self._net.op, ys, skip)
+        self.extend_ops(ops)
+        return gradients
+
+    def AppendNet(self, net: "Net | NetDef", device_option: caffe2_pb2.DeviceOption | None = None) -> "Net":
+        """Append copies of another net's operators. They keep their devices, unless one is given."""
+        other = net._net if isinstance(net, Net) else net
+        self.AddExternalInput(*(name for name in other.external_input if not self.BlobIsDefined(name)))
+        start = len(self._net.op)
+        self.extend_ops(list(other.op))
+        for op in self._net.op[start:]:
+            if device_option is not None:
+                op.device_option.CopyFrom(device_option)
+            elif other.HasField("device_option"):
+                own = op.device_option.SerializeToString()
+                op.device_option.CopyFrom(other.device_option)
+                op.device_option.MergeFromString(own)
+        self.AddExternalOutput(*other.external_output)
+        return self
+
+    def Clone(
+        self,
+        name: str,
+        blob_remap: Mapping[Any, Any] | None = None,
+        op_id_mask: Iterable[int] | None = None,
+        update_external_list: bool = False,
+    ) -> "Net":
+        """A copy, with blobs renamed by `blob_remap`, of all operators or of those at the positions in `op_id_mask`.
+
+        `update_external_list` leaves out the external blobs that those operators do not touch.
+        """
+        remap = {blob_name(old): blob_name(new) for old, new in (blob_remap or {}).items()}
+        copy = NetDef()
+        copy.CopyFrom(self._net)
+        copy.name = name
+        if op_id_mask is not None:
+            copy.ClearField("op")
+            copy.op.extend(self._net.op[i] for i in op_id_mask)
+        if remap:
+            for names in (copy.external_input, copy.external_output):
+                names[:] = [remap.get(blob, blob) for blob in names]
+            for op in copy.op:
+                for names in (op.input, op.output, op.control_input):
+                    names[:] = [remap.get(blob, blob) for blob in names]
+                remember_origin(op)
+        if not update_external_list:
+            return Net(copy, inplace=True)
+        ops, outputs = list(copy.op), list(copy.external_output)
+        for field in ("op", "external_input", "external_output"):
+            copy.ClearField(field)
+        clone = Net(copy, inplace=True)
+        for op in ops:
+            clone._append(op)
+        clone.AddExternalOutput(*filter(clone.BlobIsDefined, outputs))
+        return clone
+
+    def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
+        """Make a GPU the device of every operator that names none."""
+        self._net.device_option.MergeFrom(DeviceOption(caffe2_pb2.CUDA, gpu_id))
+        if use_cudnn:
+            for op in self._net.op:
+                op.engine = "CUDNN"
+
+    def set_rand_seed(self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False) -> None:
+        """Make the random operators repeatable. Each still draws numbers of its own, whatever the two flags say."""
+        self._net.device_option.random_seed = seed
+
+
+def CreatePythonOperator(
+    f: Callable[..., Any],
+    inputs: Any,
+    outputs: Any,
+    grad_f: Callable[..., Any] | None = None,
+    pass_workspace: bool = False,
+    **kwargs: Any,
+) -> OperatorDef:
+    """The operator that `Net.Python` would add."""
+    return CreateOperator("Python", inputs, outputs, token=register_functions(f, grad_f, pass_workspace), **kwargs)

@@ -1,0 +1,123 @@
+"""Operators that call a user's Python function."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minifw.ops.context import Array, Blobs, Context
+from minifw.ops.errors import Refusal, require
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.schema import Operator
+from minifw.ops.types import FLOAT32
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.proto.tensors import dtype_of
+
+
+class _Functions(NamedTuple):
+    forward: Callable[..., Any]
+    gradient: Callable[..., Any] | None
+    pass_workspace: bool
+
+
+_functions: dict[str, _Functions] = {}
+_PROCESS = secrets.token_hex(8)
+
+
+def register_functions(f: Callable[..., Any], grad_f: Callable[..., Any] | None, pass_workspace: bool) -> str:
+    """The token by which an operator finds these functions. A net from another process cannot guess it."""
+    if not callable(f) or not (grad_f is None or callable(grad_f)):
+        raise TypeError(f"a Python operator needs functions; got {f!r} and {grad_f!r}")
+    token = f"{getattr(f, '__name__', 'function')}:{hash((id(f), id(grad_f), pass_workspace)):x}:{_PROCESS}"
+    _functions[token] = _Functions(f, grad_f, pass_workspace)
+    return token
+
+
+class Tensor:
+    """What the function gets for each blob. `data` is a writable NumPy copy."""
+
+    def __init__(self, name: str, value: Any = None) -> None:
+        self.name, self.value = name, value
+        self.dtype: np.dtype[Any] = FLOAT32
+
+    @property
+    def data(self) -> Any:
+        if self.value is None:
+            self.value = np.zeros(0, self.dtype)
+        return self.value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(np.shape(self.data))
+
+    def fetch(self) -> Any:
+        return self.data
+
+    def feed(self, value: Any) -> None:
+        self.value = value if isinstance(value, str | bytes) else np.array(value)
+
+    def reshape(self, shape: Sequence[int]) -> None:
+        """Make room for a result. The elements stay if their number does."""
+        kept = self.value is not None and self.value.size == np.prod(shape)
+        self.value = self.value.reshape(shape) if kept else np.zeros(shape, getattr(self.value, "dtype", self.dtype))
+
+    def init(self, shape: Sequence[int], data_type: int) -> None:
+        self.value = np.zeros(shape, dtype_of(data_type))
+
+
+class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X", any_device="X", effect=True):
+    """Calls the function that was given to `net.Python`, with a list of inputs and a list of outputs to fill."""
+
+    token: str
+    grad_output_indices: tuple[int, ...] = ()
+    grad_input_indices: tuple[int, ...] = ()
+
+    def check(self) -> None:
+        require(self.token in _functions, "its function is not in this process: a saved net does not hold Python code")
+
+    def forward(self, ctx: Context, *_: Array) -> list[Array]:
+        assert ctx.blobs is not None
+        names = ctx.definition
+        inputs = {name: Tensor(name, ctx.blobs.fetch(name)) for name in names.input}
+        outputs = [inputs.get(name) or Tensor(name) for name in names.output]
+        workspace = [ctx.blobs] if _functions[self.token].pass_workspace else []
+        self.call([inputs[name] for name in names.input], outputs, *workspace)
+        for y in outputs:
+            if y.value is not None:
+                ctx.blobs.feed(y.name, y.value)
+        on_gpu = ctx.xp is not np
+        return [ctx.xp.asarray(y.value) if on_gpu and isinstance(y.value, np.ndarray) else None for y in outputs]
+
+    def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
+        _functions[self.token].forward(inputs, outputs, *workspace)
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        require(_functions[self.token].gradient, "it has no gradient; give net.Python a grad_f")
+        dy = map(g.dy, _chosen(self.grad_output_indices, self.n_outputs))
+        dx = map(g.dx, _chosen(self.grad_input_indices, self.n_inputs))
+        return [g.op("PythonGradient", [*g.inputs, *g.outputs, *dy], list(dx))]
+
+
+def _chosen(indices: tuple[int, ...], count: int) -> Sequence[int]:
+    require(all(0 <= i < count for i in indices), f"the gradient indices {indices} must be below {count}")
+    return indices or range(count)
+
+
+class PythonGradient(Python):
+    """Calls the `grad_f` that was given to `net.Python`. Each gradient must have its input's shape."""
+
+    def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
+        if (gradient := _functions[self.token].gradient) is None:
+            raise Refusal("net.Python was given no grad_f")
+        sources = [inputs[i] for i in self.grad_input_indices or range(len(outputs))]
+        shapes = [x.shape for x in sources]
+        for x, dx in zip(sources, outputs, strict=True):
+            dx.dtype = x.data.dtype if np.asarray(x.data).dtype.kind == "f" else FLOAT32
+        gradient(inputs, outputs, *workspace)
+        for x, shape, dx in zip(sources, shapes, outputs, strict=True):
+            require(dx.value is not None, f"grad_f did not fill the gradient of {x.name!r}")
+            require(dx.shape == shape, f"grad_f gave the shape {dx.shape} for the gradient of {x.name!r}, {shape}")
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        raise Refusal("it has no gradient")
