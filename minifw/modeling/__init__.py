@@ -1,0 +1,1 @@
+"""Models: layers with their parameters, and the operators that train them."""

@@ -1,0 +1,130 @@
+"""`ModelHelper`: a net, the net that initializes its parameters, and the lists of those parameters."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from minifw.core import BlobReference, Net
+from minifw.core.reference import scoped_names
+from minifw.core.scope import CurrentNameScope
+from minifw.modeling.initializers import ExternalInitializer, Initializer, ParameterTags
+from minifw.proto.caffe2_pb2 import NetDef
+
+
+def _in_scope(params: Iterable[BlobReference], namescope: str | None) -> list[BlobReference]:
+    prefix = CurrentNameScope() if namescope is None else namescope and namescope.rstrip("/") + "/"
+    return [param for param in params if param.startswith(prefix)]
+
+
+class ModelHelper:
+    """`brew` adds layers to it, and `model.Relu(...)` is `model.net.Relu(...)`.
+
+    With `init_params=False` it fills no parameters, as suits a test net that uses a training net's.
+    With `param_model` it shares that model's parameters and their initialization.
+    `arg_scope` gives defaults for every `brew` helper, such as `{"order": "NHWC"}`.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        init_params: bool = True,
+        allow_not_known_ops: bool = True,
+        skip_sparse_optim: bool = False,
+        param_model: "ModelHelper | None" = None,
+        arg_scope: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name or "model"
+        self.net = Net(self.name)
+        self.init_params, self.skip_sparse_optim = init_params, skip_sparse_optim
+        self.arg_scope: dict[str, Any] = {"order": "NCHW", **(arg_scope or {})}
+        self.param_init_net: Net = param_model.param_init_net if param_model else Net(f"{self.name}_init")
+        self.params: list[BlobReference] = param_model.params if param_model else []
+        self.computed_params: list[BlobReference] = param_model.computed_params if param_model else []
+        self.weights: list[BlobReference] = param_model.weights if param_model else []
+        self.biases: list[BlobReference] = param_model.biases if param_model else []
+        self.param_shapes: dict[str, tuple[int, ...]] = param_model.param_shapes if param_model else {}
+        self.param_to_grad: dict[BlobReference, Any] = {}
+        self.grad_map: dict[BlobReference, Any] = {}
+        self.gradient_ops_added = False
+        self._used: set[str] = set()
+
+    def get_name(self) -> str:
+        return self.name
+
+    def create_param(
+        self, param_name: Any, shape: Sequence[int], initializer: Initializer, tags: Any = None
+    ) -> BlobReference:
+        """Add a parameter. To use one again under the same name, give an `ExternalInitializer`."""
+        [name], shape = scoped_names(param_name), tuple(shape)
+        param = BlobReference(name, self.net)
+        if param in self._used and not isinstance(initializer, ExternalInitializer):
+            raise ValueError(
+                f"the model already has a parameter {str(param)!r}. Give this layer another name, "
+                "or share the parameter on purpose with an ExternalInitializer"
+            )
+        if param not in self.param_shapes:
+            if self.init_params:
+                initializer.create_param(param, self.param_init_net, shape)
+            self.param_shapes[param] = shape
+            self.AddParameter(param, tags)
+        elif (known := self.param_shapes[param]) != shape:
+            raise ValueError(f"parameter {str(param)!r} has the shape {known}, so it cannot be shared as {shape}")
+        self._used.add(param)
+        return param
+
+    def AddParameter(self, param: Any, tags: Any = None) -> None:
+        """Declare a blob to be a parameter, with none, one or a list of `ParameterTags`."""
+        param, tags = BlobReference(param, self.net), [tags] if isinstance(tags, str) else tags or ()
+        (self.computed_params if ParameterTags.COMPUTED_PARAM in tags else self.params).append(param)
+        for tag, tagged in ((ParameterTags.WEIGHT, self.weights), (ParameterTags.BIAS, self.biases)):
+            if tag in tags:
+                tagged.append(param)
+
+    def GetParams(self, namescope: str | None = None) -> list[BlobReference]:
+        """The learned parameters in a name scope, by default the current one."""
+        return _in_scope(map(BlobReference, self.params), namescope)
+
+    def GetComputedParams(self, namescope: str | None = None) -> list[BlobReference]:
+        return _in_scope(self.computed_params, namescope)
+
+    def GetAllParams(self, namescope: str | None = None) -> list[BlobReference]:
+        return self.GetParams(namescope) + self.GetComputedParams(namescope)
+
+    def AddGradientOperators(self, ys: Any, skip: int = 0) -> dict[BlobReference, Any]:
+        """As on `Net`. It also fills `param_to_grad`."""
+        if self.gradient_ops_added:
+            raise RuntimeError(f"model {self.name!r} already has gradient operators; give all its losses in one call")
+        self.grad_map = self.net.AddGradientOperators(ys, skip)
+        self.gradient_ops_added = True
+        self.param_to_grad = self.get_param_to_grad(self.params)
+        return self.grad_map
+
+    def get_param_to_grad(self, params: Iterable[Any]) -> dict[BlobReference, Any]:
+        if not self.gradient_ops_added:
+            raise RuntimeError(f"model {self.name!r} has no gradients yet; call AddGradientOperators first")
+        return {param: self.grad_map[param] for param in params if param in self.grad_map}
+
+    def Proto(self) -> NetDef:
+        return self.net.Proto()
+
+    def InitProto(self) -> NetDef:
+        return self.param_init_net.Proto()
+
+    def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
+        for net in (self.param_init_net, self.net):
+            net.RunAllOnGPU(gpu_id, use_cudnn)
+
+    def CreateDB(self, blob_out: Any, db: str, db_type: str, **kwargs: Any) -> Any:
+        """Open a database as the parameters are initialized."""
+        return self.param_init_net.CreateDB([], blob_out, db=db, db_type=db_type, **kwargs)
+
+    def TensorProtosDBInput(
+        self, unused_blob_in: Any, blob_out: Any, batch_size: int, db: str, db_type: str, **kwargs: Any
+    ) -> Any:
+        """Read a batch from a database on each run."""
+        reader = self.CreateDB(self.param_init_net.NextScopedBlob(f"dbreader_{db}"), str(db), db_type)
+        return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size, **kwargs)
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        if not kind[0].isupper():
+            raise AttributeError(f"a ModelHelper has no attribute {kind!r}")
+        return self.net.__getattr__(kind)
