@@ -1,10 +1,12 @@
-"""Files of keys and values: minidb, and LMDB for reading."""
+"""Files of keys and values: minidb and LMDB."""
 
 import os
 import struct
 import threading
-from collections.abc import Generator, Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
 
 from minifw.proto.files import FilePath, FormatError, atomic_write, is_minidb, refuse_foreign
 
@@ -24,8 +26,7 @@ class Record(NamedTuple):
 Records = Generator[Record, None, None]
 
 
-def write_minidb(path: FilePath, records: Iterable[tuple[str, bytes]]) -> None:
-    """Write keys and values, all or nothing."""
+def _write_minidb(path: FilePath, records: Iterable[tuple[str, bytes]]) -> None:
     with atomic_write(path) as file:
         for name, value in records:
             key = name.encode()
@@ -50,25 +51,50 @@ def _read_minidb(path: FilePath, start: bytes) -> Records:
             yield Record(file.read(key), file.read(value), b"%d" % offset)
 
 
-def _read_lmdb(path: FilePath, start: bytes) -> Records:
+@contextmanager
+def _open_lmdb(path: FilePath, **options: Any) -> Iterator[Any]:
     try:
         import lmdb
     except ModuleNotFoundError:
-        raise ModuleNotFoundError("reading LMDB needs the lmdb package: pip install 'minifw[lmdb]'") from None
+        raise ModuleNotFoundError("LMDB needs the lmdb package: pip install 'minifw[lmdb]'") from None
     try:
-        with _lmdb_in_use, lmdb.open(os.fspath(path), readonly=True, lock=False) as folder, folder.begin() as reading:
+        with _lmdb_in_use, lmdb.open(os.fspath(path), **options) as database:
             # LMDB maps the file, so touching a page past its end would kill the process.
-            needed = (folder.info()["last_pgno"] + 1) * folder.stat()["psize"]
-            if (size := os.path.getsize(os.path.join(path, "data.mdb"))) < needed:
+            needed = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+            if (size := Path(path, "data.mdb").stat().st_size) < needed:
                 raise FormatError(f"{path} is truncated: data.mdb has {size} of its {needed} bytes")
-            if (cursor := reading.cursor()).set_range(start):
-                yield from (Record(bytes(key), bytes(value), bytes(key)) for key, value in cursor)
+            yield database
     except lmdb.Error as problem:
-        raise FormatError(f"cannot read {path} as LMDB: {problem}") from None
+        raise FormatError(f"cannot use {path} as LMDB: {problem}") from None
+
+
+def _write_lmdb(path: FilePath, records: Iterable[tuple[str, bytes]]) -> None:
+    pairs = [(key.encode(), value) for key, value in records]
+    # The old pages stay until the transaction commits, and a value may fill only half of its pages.
+    room = sum(file.stat().st_size for file in Path(path).glob("data.mdb")) + (1 << 24)
+    room += sum(3 * (len(key) + len(value) + 16) for key, value in pairs)
+    with _open_lmdb(path, map_size=room) as database, database.begin(write=True) as writing:
+        writing.drop(database.open_db(txn=writing), delete=False)
+        writing.cursor().putmulti(pairs)
+
+
+def _read_lmdb(path: FilePath, start: bytes) -> Records:
+    with _open_lmdb(path, readonly=True, lock=False) as database, database.begin() as reading:
+        if (cursor := reading.cursor()).set_range(start):
+            yield from (Record(key, value, key) for key, value in cursor)
+
+
+def _is_lmdb(db_type: str) -> bool:
+    if db_type not in get_args(DatabaseType):
+        raise ValueError(f"db_type must be 'minidb' or 'lmdb'; got {db_type!r}")
+    return db_type.lower() == "lmdb"
+
+
+def write_records(path: FilePath, records: Iterable[tuple[str, bytes]], db_type: str = "minidb") -> None:
+    """Replace a database by these keys and values, all or nothing."""
+    (_write_lmdb if _is_lmdb(db_type) else _write_minidb)(path, records)
 
 
 def read_records(path: FilePath, db_type: str = "minidb", start: bytes = b"") -> Records:
     """The records in their stored order. The database is open until the generator ends or is closed."""
-    if (read := {"minidb": _read_minidb, "lmdb": _read_lmdb}.get(db_type.lower())) is None:
-        raise ValueError(f"db_type must be 'minidb' or 'lmdb'; got {db_type!r}")
-    return read(path, start)
+    return (_read_lmdb if _is_lmdb(db_type) else _read_minidb)(path, start)

@@ -1,5 +1,6 @@
 """The device that a `DeviceOption` names."""
 
+import re
 from typing import NamedTuple
 
 from minifw.proto import caffe2_pb2
@@ -23,3 +24,14 @@ def device_of(option: caffe2_pb2.DeviceOption | None) -> Device:
     if option.device_type == caffe2_pb2.CUDA:
         return Device("cuda", option.device_id)
     raise RuntimeError(f"device_type {option.device_type} is not supported; use CPU (0) or CUDA (1)")
+
+
+def device_option(device: str | caffe2_pb2.DeviceOption) -> caffe2_pb2.DeviceOption:
+    """The option for "cpu", "cuda" or "cuda:1", or a given option itself."""
+    if isinstance(device, caffe2_pb2.DeviceOption):
+        return device
+    if device == "cpu":
+        return caffe2_pb2.DeviceOption()
+    if not (match := re.fullmatch(r"cuda(?::(\d{1,4}))?", device)):
+        raise ValueError(f"a device is 'cpu', 'cuda' or 'cuda:' and a number; got {device!r}")
+    return caffe2_pb2.DeviceOption(device_type=caffe2_pb2.CUDA, device_id=int(match[1] or 0))

@@ -5,9 +5,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 FilePath = str | os.PathLike[str]
+M = TypeVar("M", bound=Message)
 
 _SIGNATURES: dict[tuple[bytes, ...], str] = {
     (b"version https://git-lfs",): "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -31,7 +34,7 @@ def is_onnx(head: bytes) -> bool:
 
 def is_minidb(head: bytes) -> bool:
     """Whether a file starts with the length of a key."""
-    return len(head) > 8 and head[2:4] == b"\0\0" != head[:2]
+    return len(head) > 8 and head[2:4] == b"\0\0" and head[:2] != b"\0\0"
 
 
 def refuse_foreign(head: bytes, label: object) -> None:
@@ -41,6 +44,14 @@ def refuse_foreign(head: bytes, label: object) -> None:
     for starts, kind in _SIGNATURES.items():
         if head.lstrip().startswith(starts):
             raise FormatError(f"{label} is {kind}")
+
+
+def parse_message(kind: type[M], data: bytes, label: object) -> M:
+    """The message that `data` encodes."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise FormatError(f"{label} is truncated or damaged, or is not a {kind.__name__} ({len(data)} bytes)") from None
 
 
 @contextmanager

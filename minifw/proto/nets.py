@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import EncodeError
 
 from minifw.proto.caffe2_pb2 import NetDef
-from minifw.proto.files import FilePath, FormatError, is_minidb, refuse_foreign
+from minifw.proto.files import FilePath, FormatError, is_minidb, parse_message, refuse_foreign
 
 MAX_OPERATORS = 1_000_000
 MAX_NESTING = 100
@@ -39,14 +39,14 @@ def _parse_text(data: bytes, label: str) -> NetDef:
 
 
 def _parse(data: bytes, label: str) -> NetDef:
-    if is_minidb(data) and b"!!META_NET_DEF" in data:
-        raise FormatError(f"{label} is a predictor file; read it with predictor_exporter.prepare_prediction_net")
+    if is_minidb(data):
+        raise FormatError(f"{label} is a minidb file; read it with Load or predictor_exporter.prepare_prediction_net")
     refuse_foreign(data[:256], label)
-    try:
-        net = NetDef.FromString(data) if _BINARY.search(data) else _parse_text(data, label)
-    except DecodeError:
-        cause = "is a minidb file, not a net" if is_minidb(data) else "is truncated or damaged, or is not a net"
-        raise FormatError(f"{label} {cause} ({len(data)} bytes)") from None
+    return check_net(parse_message(NetDef, data, label) if _BINARY.search(data) else _parse_text(data, label), label)
+
+
+def check_net(net: NetDef, label: str) -> NetDef:
+    """Refuse a parsed net that is past the limits or has broken names."""
     if len(net.op) > MAX_OPERATORS:
         raise FormatError(f"{label} has {len(net.op)} operators; the limit is {MAX_OPERATORS}")
     names = [net.name, *net.external_input, *net.external_output, *(argument.name for argument in net.arg)]

@@ -1,0 +1,185 @@
+"""A model: an init net that fills the weights, a predict net, and which of its blobs are inputs and outputs."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from minifw.backends import backend_for
+from minifw.ops.errors import OperatorError, Refusal, suggest
+from minifw.ops.schema import REGISTRY
+from minifw.ops.types import TensorType
+from minifw.planner.segment import Program
+from minifw.proto import caffe2_pb2
+from minifw.proto.arguments import argument_value
+from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorProto
+from minifw.proto.files import FormatError
+from minifw.proto.nets import is_path, read_net
+from minifw.proto.tensors import data_type_of, dtype_of
+from minifw.workspace.running import RunningNet
+from minifw.workspace.workspace import Workspace, as_net, blob_name
+
+FREE = -1
+"""A dimension of a declared input that may have any size."""
+
+_DECLARATION = "model_inputs"  # an argument of the predict net, which Caffe2 ignores
+_PLACEHOLDERS = [("ConstantFill", {"shape": [1]}), ("GivenTensorFill", {"shape": [1, 1], "values": [0]})]
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Names for a message."""
+    items = [repr(name) for name in names]
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "") or "none"
+
+
+def free_blobs(net: NetDef) -> list[str]:
+    """The blobs that a net reads before writing them, in the order of `external_input` and then of use."""
+    written, free = set[str](), dict[str, None]()
+    for op in net.op:
+        free.update((name, None) for name in op.input if name not in written)
+        written.update(op.output)
+    free.update((name, None) for name in net.external_output if name in net.external_input and name not in written)
+    return list(dict.fromkeys([*(name for name in net.external_input if name in free), *free]))
+
+
+def weight_blobs(net: NetDef) -> set[str]:
+    """The blobs that an operator takes as a filter, a bias, statistics or the like."""
+    weights = set[str]()
+    for op in net.op:
+        with suppress(KeyError, Refusal):
+            ports = (operator := REGISTRY[op.type]).schema.inputs.names(len(op.input))
+            weights.update(
+                x for x, port in zip(op.input, ports, strict=True) if port in operator.traits.weights.split()
+            )
+    return weights
+
+
+def results(net: NetDef) -> list[str]:
+    """The net's external outputs, or if it names none, the main outputs that no later operator reads."""
+    unread = dict[str, None]()
+    for op in net.op:
+        for name in (*op.input, *op.output):
+            unread.pop(name, None)
+        unread.update(dict.fromkeys(op.output[:1]))
+    return list(net.external_output or unread)
+
+
+def declare_inputs(net: NetDef, inputs: Mapping[str, TensorType | None]) -> None:
+    """Record in a predict net what its inputs are, with their types where those are known."""
+    tensors = [
+        TensorProto(name=name, dims=x and x.shape, data_type=data_type_of(x.dtype) if x else TensorProto.UNDEFINED)
+        for name, x in inputs.items()
+    ]
+    others = [argument for argument in net.arg if argument.name != _DECLARATION]
+    net.ClearField("arg")
+    net.arg.extend([*others, caffe2_pb2.Argument(name=_DECLARATION, tensors=tensors)])
+
+
+def declared_inputs(net: NetDef) -> dict[str, TensorType | None]:
+    tensors = [x for argument in net.arg if argument.name == _DECLARATION for x in argument.tensors]
+    known = {*net.external_input, *free_blobs(net)}
+    return {
+        x.name: TensorType(tuple(x.dims), dtype_of(x.data_type)) if x.data_type else None
+        for x in tensors
+        if x.name in known
+    }
+
+
+def _is_placeholder(op: OperatorDef) -> bool:
+    """Whether it is the dummy with which Caffe2's exporters make an input exist."""
+    if len(op.arg) > 2 or any(len(argument.floats) > 1 for argument in op.arg):
+        return False
+    return (op.type, {argument.name: argument_value(argument) for argument in op.arg}) in _PLACEHOLDERS
+
+
+def on_device(net: NetDef, option: DeviceOption) -> NetDef:
+    """A copy of a net with every operator on one device."""
+    net = as_net(net)
+    net.device_option.device_type, net.device_option.device_id = option.device_type, option.device_id
+    for op in net.op:
+        if op.HasField("device_option"):
+            op.device_option.ClearField("device_type")
+            op.device_option.ClearField("device_id")
+        if op.type in ("CopyCPUToGPU", "CopyGPUToCPU"):
+            op.type = "Copy"
+    return net
+
+
+def refuse_unsupported(ops: Iterable[OperatorDef], label: str) -> None:
+    """Refuse, all at once, the operators that do not exist, and those that would reach other files."""
+    kinds = sorted({op.type for op in ops})
+    if unknown := [kind for kind in kinds if kind not in REGISTRY]:
+        raise OperatorError(f"{label} uses operators that are not supported: {listed(unknown, 100)}")
+    if reaching := [kind for kind in kinds if REGISTRY[kind].traits.files]:
+        raise OperatorError(f"{label} uses {listed(reaching)}, but a model may not read or write files")
+
+
+class Model:
+    """Two nets, each a message, a `Net`, bytes or a path. Reading them runs nothing.
+
+    Unless they are given or declared, the inputs are the blobs that the predict net needs and the init net does not
+    fill, or else those that it fills with a placeholder, or else the first operator's first input.
+    """
+
+    def __init__(
+        self, init_net: Any, predict_net: Any, inputs: Iterable[Any] | None = None, outputs: Iterable[Any] | None = None
+    ) -> None:
+        self.init_label = os.fspath(init_net) if is_path(init_net) else "the init net"
+        self.label = os.fspath(predict_net) if is_path(predict_net) else "the predict net"
+        self.init_net, self.predict_net = read_net(init_net, self.init_label), read_net(predict_net, self.label)
+        self.needs = free_blobs(net := self.predict_net)
+        fills = {name: op for op in self.init_net.op for name in op.output}
+        self._refuse_mix_ups(fills, is_path(predict_net) and outputs is None)
+        self.outputs = results(net) if outputs is None else [*map(blob_name, outputs)]
+        self.input_types = {name: x for name, x in declared_inputs(net).items() if x}
+        self.inputs = self._find_inputs(fills) if inputs is None else [*map(blob_name, inputs)]
+        self.missing = [name for name in self.needs if name not in fills and name not in self.inputs]
+        """Weights that the init net does not fill."""
+        readable = {*self.needs, *net.external_input}
+        self._require("input", self.inputs, readable)
+        self._require("output", self.outputs, {*self.needs, *(name for op in net.op for name in op.output)})
+        self.needs += [name for name in self.inputs if name not in self.needs]
+
+    def _refuse_mix_ups(self, fills: Collection[str], from_file: bool) -> None:
+        net = self.predict_net
+        if not self.needs and net.op and {*free_blobs(self.init_net)} & {y for op in net.op for y in op.output}:
+            raise FormatError(f"the nets are swapped: {self.label} fills the weights that {self.init_label} reads")
+        if not net.op and not net.external_output:
+            raise FormatError(f"{self.label} has no operators")
+        # The external blobs come last in a file, so one that was cut between two operators has none.
+        if from_file and not net.external_input and not net.external_output and (unused := {*fills} - {*self.needs}):
+            raise FormatError(
+                f"{self.label} seems to be truncated: it names no external blobs, and never reads "
+                f"{listed(sorted(unused))}. If it is whole, name its outputs"
+            )
+
+    def _require(self, kind: str, names: Sequence[str], known: Collection[str]) -> None:
+        if absent := [name for name in names if name not in known]:
+            raise FormatError(f"{self.label} has no {kind} {listed(absent)}{suggest(absent[0], known)}")
+
+    def _find_inputs(self, fills: Mapping[str, OperatorDef]) -> list[str]:
+        weights = weight_blobs(self.predict_net)
+        candidates = [name for name in self.needs if name not in weights]
+        unfilled = [name for name in candidates if name not in fills]
+        return (
+            list(declared_inputs(self.predict_net))
+            or unfilled
+            or [name for name in candidates if _is_placeholder(fills[name])]
+            or [name for op in self.predict_net.op[:1] for name in op.input[:1]]
+        )
+
+    def refuse_incomplete(self) -> None:
+        """Refuse a model that cannot run."""
+        refuse_unsupported([*self.init_net.op, *self.predict_net.op], self.label)
+        if self.missing:
+            raise FormatError(
+                f"{self.init_label} does not fill {listed(self.missing)}, which {self.label} needs: it is truncated "
+                "or from another model. If these are inputs, name the inputs"
+            )
+
+    def load_weights(self) -> Workspace:
+        """A new workspace in which the init net has run, on the CPU."""
+        refuse_unsupported(self.init_net.op, self.init_label)
+        ws = Workspace()
+        RunningNet(Program(on_device(self.init_net, DeviceOption()), backend_for, one_off=True), ws).run()
+        return ws
