@@ -1,8 +1,17 @@
 import os
+import sys
 from pathlib import Path
+from unittest import mock
 
+import cupy_stand_in
 import pytest
 from hypothesis import HealthCheck, settings
+
+from minifw import backends, core, workspace
+from minifw.backends.cuda import gpu_count
+from minifw.proto.caffe2_pb2 import CUDA
+from minifw.proto.devices import CPU
+from minifw.workspace.workspace import _one_off_program
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 """Reference data from other projects, which is not part of this repository."""
@@ -19,3 +28,33 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip(f"needs the reference data in {SHARED}")
     return SHARED
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("needs a GPU")
+
+
+def _forget_gpus():
+    """Drop whatever refers to a GPU's back end. The CPU's stays, because it owns threads."""
+    workspace.ResetWorkspace()
+    _one_off_program.cache_clear()
+    with mock.patch.object(backends, "CpuBackend", return_value=backends.backend_for(CPU)):
+        backends.backend_for.cache_clear()
+        backends.backend_for(CPU)
+
+
+@pytest.fixture
+def use_cupy(monkeypatch):
+    """A function that makes a module this test's `cupy`. With None, CuPy is not installed."""
+    _forget_gpus()
+    yield lambda module: monkeypatch.setitem(sys.modules, "cupy", module)
+    _forget_gpus()
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def cuda(request, use_cupy):
+    """The device option of GPU 0. The test runs on the stand-in for CuPy, and again on a real GPU if there is one."""
+    if request.param == "stand-in":
+        use_cupy(cupy_stand_in)
+    return core.DeviceOption(CUDA)

@@ -22,11 +22,12 @@ def _load_cupy() -> tuple[ArrayModule, int]:
     """CuPy and the number of GPUs, or a `RuntimeError` that says what is missing."""
     try:
         import cupy
+        from cupy import cuda
     except ImportError as problem:
         raise RuntimeError(f"CuPy cannot be imported ({problem}); install minifw[cuda12] or minifw[cuda13]") from None
     try:
-        return cupy, cupy.cuda.runtime.getDeviceCount()
-    except cupy.cuda.runtime.CUDARuntimeError as problem:
+        return cupy, cuda.runtime.getDeviceCount()
+    except cuda.runtime.CUDARuntimeError as problem:
         raise RuntimeError(f"CUDA finds no GPU ({problem})") from None
 
 

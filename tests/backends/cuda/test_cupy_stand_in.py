@@ -1,0 +1,59 @@
+"""The stand-in refuses what CuPy refuses, and offers nothing that CuPy lacks."""
+
+import cupy_stand_in as cp
+import numpy as np
+import pytest
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x + np.ones(3),
+        lambda x: np.ones(3) * x,
+        lambda x: x @ np.ones(3),
+        lambda x: cp.maximum(x, [1, 2, 3]),
+        lambda x: cp.where(x > 0, x, np.zeros(3)),
+        lambda x: cp.concatenate([x, np.ones(3)]),
+        lambda x: cp.sum([1, 2]),
+        lambda x: x.__setitem__(slice(None), np.ones(3)),
+        lambda x: np.asarray(x),
+        lambda x: np.zeros(3).__setitem__(slice(None), x),
+        lambda x: range(x[0].astype(int)),
+        lambda x: x.max(initial=0),
+        lambda x: cp.add(x, x, where=x > 0),
+        lambda x: x.setflags(write=False),
+        lambda x: cp.errstate,
+        lambda x: cp.asarray(np.array([b"text"], object)),
+    ],
+)
+def test_misuse_is_refused(misuse):
+    with pytest.raises(
+        (TypeError, AttributeError, ValueError), match=r"nsupported|conversion|CuPy|no attr|keyword|integer"
+    ):
+        misuse(cp.ones(3))
+
+
+def test_arrays_stay_on_their_gpu():
+    x = cp.ones(3)
+    with cp.cuda.Device(1):
+        assert (cp.asarray(x) + 1).device.id == 1
+        with pytest.raises(ValueError, match="is on GPU 0"):
+            x + 1
+
+
+def test_an_index_that_cupy_would_wrap_fails_the_test():
+    with pytest.raises(pytest.fail.Exception, match="wrap"):
+        cp.ones(3)[cp.asarray([3])]
+
+
+def test_a_reduction_stays_on_the_gpu():
+    total = (np.float32(2) * cp.ones(3, cp.float32)).sum()
+    assert (type(total), total.dtype, total.get()) == (cp.ndarray, np.float32, 6)
+
+
+def test_real_cupy_has_every_name():
+    real = pytest.importorskip("cupy")
+    assert [name for name in f"{cp.FROM_HOST} {cp.ON_DEVICE} {cp.AS_IN_NUMPY}".split() if not hasattr(real, name)] == []
+    operators = [name for name, value in vars(cp.ndarray).items() if name[:2] == "__" and callable(value)]
+    members = {*cp.METHODS.split(), *cp.ATTRIBUTES.split(), *operators} - {"__getattr__"}
+    assert [name for name in members if not hasattr(real.ndarray, name)] == []
