@@ -9,11 +9,12 @@ import pkgutil
 from minifw.ops.context import Array, Context
 from minifw.ops.errors import OperatorError, Refusal, require
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
-from minifw.ops.schema import Operator
+from minifw.ops.schema import Backward, Operator
 from minifw.ops.types import TensorType, float_type
 
 __all__ = [
     "Array",
+    "Backward",
     "Context",
     "GradientMaker",
     "GradientSlice",

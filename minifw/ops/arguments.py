@@ -19,6 +19,7 @@ _SYNONYMS = {
     "ksize": "kernel",
     "data_format": "order",
     "output_padding": "adj",
+    "num_groups": "group",
     "eps": "epsilon",
     "dim": "axis",
     "axis": "axes",

@@ -29,6 +29,8 @@ class Blobs(Protocol):
 
     random_streams: dict[str, int]
     """The next key of each random operator, by its first output. A checkpoint keeps it."""
+    root_folder: str
+    """Where relative paths start."""
 
     def names(self) -> list[str]: ...
     def fetch(self, name: str) -> Any: ...

@@ -35,6 +35,19 @@ class GradientMaker:
             raise Refusal(f"it needs a dense gradient of {self.outputs[output]!r}, which has {state}")
         return gradient
 
+    def sole_dy(self, output: int = 0) -> str:
+        """`dy`, for an operator whose other outputs pass on no gradient."""
+        for i, gradient in enumerate(self.output_gradients):
+            if gradient is not None and i != output:
+                raise Refusal(f"only {self.outputs[output]!r} passes on a gradient, but {self.outputs[i]!r} has one")
+        return self.dy(output)
+
+    def x(self, index: int = 0) -> str:
+        """The blob with the value of an input, which an operator that runs in place has lost."""
+        if (name := self.inputs[index]) in self.outputs:
+            raise Refusal(f"its gradient needs {name!r}, which it overwrites; give the output a name of its own")
+        return name
+
     def dx(self, index: int = 0) -> str:
         """The blob to write an input's gradient to. Asking for it declares that the input has one."""
         self.input_gradients[index] = name = f"{self.inputs[index]}_grad"

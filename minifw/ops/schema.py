@@ -1,8 +1,8 @@
 """The base class of operators, and the registry that subclassing it fills."""
 
 import typing
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, ClassVar, Literal
@@ -21,13 +21,15 @@ REGISTRY: dict[str, type["Operator"]] = {}
 class Ports:
     """The inputs or outputs of a schema, from text such as "X W b?" or "X+ weight+".
 
-    `?` marks an optional port. Ports marked `+` repeat together once or more, and with `*` maybe never.
+    `?` marks an optional port, of which the last are left out first.
+    Ports marked `+` repeat together once or more, and with `*` maybe never.
     """
 
     def __init__(self, text: str) -> None:
         self.text = text
         words = text.split()
         self.single = [word.rstrip("?") for word in words if word[-1] not in "+*"]
+        self.optional = [word[:-1] for word in words if word[-1] == "?"]
         self.repeated = [word[:-1] for word in words if word[-1] in "+*"]
         self.fewest = sum(word[-1] not in "?*" for word in words)
 
@@ -36,7 +38,8 @@ class Ports:
         extra = max(count - len(self.single), 0)
         if count < self.fewest or (extra % len(self.repeated) if self.repeated else extra):
             raise Refusal(f"takes the {kind} ({', '.join(self.text.split())}); got {count}")
-        return self.single[:count] + list(islice(cycle(self.repeated), extra))
+        absent = self.optional[count - self.fewest :]
+        return [port for port in self.single if port not in absent] + list(islice(cycle(self.repeated), extra))
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Traits:
     """It has side effects, or its shapes depend on data. It runs alone, exactly once, with `Context.blobs`."""
     files: bool = False
     """It reads or writes files, so a `Predictor` refuses it."""
+    extra_arguments: tuple[str, ...] = ()
+    """Prefixes of arguments that it reads from the `OperatorDef` by itself."""
 
 
 class Operator:
@@ -93,6 +98,7 @@ class Operator:
         self.input_ports = self.schema.inputs.names(self.n_inputs, "inputs")
         self.output_ports = self.schema.outputs.names(self.n_outputs, "outputs")
         self.schema.check_in_place(definition, self.input_ports, self.output_ports)
+        self.definition = definition
         vars(self).update(self.schema.read(definition))
         for name in self.schema.arguments:
             require(hasattr(self, name), f"argument {name!r} is required")
@@ -100,6 +106,14 @@ class Operator:
 
     def check(self) -> None:
         """Refuse arguments that are wrong whatever the inputs are."""
+
+    @classmethod
+    def check_spelling(cls, given: Mapping[str, Any]) -> None:
+        """Refuse, as the operator is built in Python, known arguments that would have no effect."""
+
+    def specialise(self, **traits: Any) -> None:
+        """Change, from `check`, the traits that depend on this operator's arguments."""
+        vars(self)["traits"] = replace(self.traits, **traits)
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorType]:
         """The shape rule: one `TensorType` per input, to the outputs' types. It refuses every impossible input."""
@@ -161,6 +175,10 @@ class Schema:
                     raise Refusal(f"output {port} must be the same blob as input {source}; got {blob!r}")
 
 
+class Backward(Operator, abstract=True, in_place="*"):
+    """A gradient operator. It may write over its inputs, as it does when the forward operator ran in place."""
+
+
 def instantiate(definition: OperatorDef) -> Operator:
     """The operator that `definition` describes, with its arguments read and checked."""
     try:
@@ -175,6 +193,8 @@ def check_spelling(definition: OperatorDef) -> None:
     """Refuse, as an operator is built in Python, the arguments that Caffe2 would silently ignore."""
     if operator := REGISTRY.get(definition.type):
         try:
-            refuse_misspelt([argument.name for argument in definition.arg], operator.schema.arguments)
+            names = [arg.name for arg in definition.arg if not arg.name.startswith(operator.traits.extra_arguments)]
+            refuse_misspelt(names, operator.schema.arguments)
+            operator.check_spelling(operator.schema.read(definition))
         except Refusal as refusal:
             raise OperatorError.of(definition, refusal) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minifw.ops.errors import require
+from minifw.ops.errors import Refusal, require
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
@@ -46,15 +46,60 @@ OPAQUE = TensorType((), np.dtype("V0"))
 """The type of every blob that is not a tensor, such as a mutex or a plain string."""
 
 
+FLOATS, INTEGERS, NUMBERS, TRUTHS, ANYTHING = "f", "iu", "fiu", "b", "fiubO"
+"""Sets of element types, as NumPy's kind letters."""
+_KIND_NAMES = {FLOATS: "floating-point ", INTEGERS: "integer ", NUMBERS: "numeric ", TRUTHS: "boolean "}
+
+
+def common_type(kinds: str, *inputs: TensorType | None) -> DType:
+    """The one element type, of one of the `kinds`, that the given inputs share."""
+    dtypes = [x.dtype for x in inputs if x is not None]
+    if dtypes[0].kind not in kinds or len(set(dtypes)) > 1:
+        raise Refusal(f"needs inputs of one {_KIND_NAMES.get(kinds, '')}type; got {', '.join(map(str, dtypes))}")
+    return dtypes[0]
+
+
 def float_type(*inputs: TensorType | None) -> DType:
     """The one floating-point type that the given inputs share."""
-    dtypes = [x.dtype for x in inputs if x is not None]
-    if dtypes[0].kind != "f" or len(set(dtypes)) > 1:
-        require(False, f"needs inputs of one floating-point type; got {', '.join(map(str, dtypes))}")
-    return dtypes[0]
+    return common_type(FLOATS, *inputs)
+
+
+def same_type(kinds: str, *inputs: TensorType) -> TensorType:
+    """The shape and element type that the inputs of an elementwise operator share."""
+    if any(x.shape != inputs[0].shape for x in inputs):
+        raise Refusal(f"needs inputs of one shape; got {', '.join(str(x.shape) for x in inputs)}")
+    return TensorType(inputs[0].shape, common_type(kinds, *inputs))
+
+
+def require_kind(port: str, x: TensorType, kinds: str) -> None:
+    if x.dtype.kind not in kinds:
+        raise Refusal(f"{port} must have {_KIND_NAMES[kinds]}elements; got {x}")
+
+
+def require_single(port: str, x: TensorType, kinds: str = FLOATS) -> None:
+    """The rule for a rate, a weight or a counter: one element in any shape, and of any width."""
+    require_kind(port, x, kinds)
+    require(x.size == 1, f"{port} must have one element; got {x}")
+
+
+def integers_in(port: str, x: TensorType) -> Shape:
+    """The elements of one of the `shape_inputs`."""
+    require_kind(port, x, INTEGERS)
+    require(x.ndim <= 1, f"{port} must be a vector; got {x}")
+    return x.elements
 
 
 def resolve_axis(axis: int, ndim: int, name: str = "axis") -> int:
     """`axis` counted from the front."""
     require(-ndim <= axis < ndim, f"{name}={axis} is out of range for {ndim} dimensions")
     return axis % ndim
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with `sizes` in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def along(axis: int, index: int | slice) -> tuple[int | slice, ...]:
+    """The index that applies to one axis only."""
+    return (*[slice(None)] * axis, index)

@@ -1,0 +1,171 @@
+"""Padding and resizing images."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from minifw.ops.channels import Channelwise
+from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.errors import Refusal, require
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.indexing import add_rows
+from minifw.ops.schema import Backward
+from minifw.ops.shape_check import require_shape
+from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, along, float_type, require_kind, resized
+from minifw.ops.window_arguments import WindowOperator
+from minifw.proto.caffe2_pb2 import OperatorDef
+
+
+def _pad_axis(xp: ArrayModule, x: Array, axis: int, head: int, tail: int, value: float = 0) -> Array:
+    return xp.pad(x, [(head, tail) if i == axis else (0, 0) for i in range(x.ndim)], constant_values=value)
+
+
+class _Padding(WindowOperator):
+    mode: Literal["constant", "reflect", "edge"] = "constant"
+    value: float = 0.0
+
+    def check_kernel(self) -> None:
+        unused = {*self.values("kernel"), *self.values("stride"), *self.values("dilation")}
+        require(unused == {1} and not self.legacy_pad, "it takes no kernel, stride, dilation or legacy_pad")
+
+    def sides(self, ndim: int) -> list[tuple[int, ...]]:
+        """For each spatial axis: its number, its leading pad and its trailing pad."""
+        pads, first = self.per_axis("pad", ndim - 2), 2 if self.order == "NCHW" else 1
+        return [(first + i, pads[i], pads[ndim - 2 + i]) for i in range(ndim - 2)]
+
+    def padded_shape(self, x: TensorType, sign: int) -> Shape:
+        """The shape with the pads added, or with a sign of -1 taken off."""
+        self.split(x)
+        shape = x.shape
+        for axis, head, tail in self.sides(x.ndim):
+            shape = resized(shape, axis, shape[axis] + sign * (head + tail))
+            inner, least = min(shape[axis], x.shape[axis]), max(head, tail) + 1 if self.mode == "reflect" else 1
+            require(inner >= least, f"{self.mode} pads of {head} and {tail} need a side of {least}; got {inner}")
+        return shape
+
+    def sources(self, size: int, head: int, tail: int) -> tuple[slice, slice]:
+        """The parts of a side that its two pads repeat, from the first element to the last."""
+        if self.mode == "edge":
+            return slice(0, min(head, 1)), slice(size - min(tail, 1), size)
+        return slice(1, head + 1), slice(size - 1 - tail, size - 1)
+
+
+class PadImage(_Padding, inputs="X", outputs="Y"):
+    """Pads images, with pads given as in Conv. By `mode` a pad holds `value`, a reflection or the edge's pixel."""
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [TensorType(self.padded_shape(x, 1), float_type(x))]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        for axis, *pads in self.sides(x.ndim):
+            if self.mode == "constant":
+                x = _pad_axis(ctx.xp, x, axis, pads[0], pads[1], self.value)
+                continue
+            mirrored = (x[along(axis, part)][along(axis, _BACKWARDS)] for part in self.sources(x.shape[axis], *pads))
+            head, tail = (
+                ctx.xp.broadcast_to(part, resized(x.shape, axis, pad)) for part, pad in zip(mirrored, pads, strict=True)
+            )
+            x = ctx.xp.concatenate([head, x, tail], axis=axis)
+        return [x]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("PadImageGradient", [g.dy()], [g.dx()])]
+
+
+_BACKWARDS = slice(None, None, -1)
+
+
+class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
+    """dY without its pads, which are added to the pixels that they repeat."""
+
+    def infer(self, dy: TensorType) -> list[TensorType]:
+        return [TensorType(self.padded_shape(dy, -1), float_type(dy))]
+
+    def forward(self, ctx: Context, dy: Array) -> list[Array]:
+        for axis, head, tail in self.sides(dy.ndim):
+            size = dy.shape[axis] - head - tail
+            pads = dy[along(axis, slice(head))], dy[along(axis, slice(head + size, None))]
+            dy = dy[along(axis, slice(head, head + size))]
+            for pad, source in zip(pads, self.sources(size, head, tail), strict=True):
+                if self.mode != "constant" and pad.shape[axis]:
+                    folded = pad.sum(axis=axis, keepdims=True) if self.mode == "edge" else pad[along(axis, _BACKWARDS)]
+                    dy = dy + _pad_axis(ctx.xp, folded, axis, source.start, size - source.stop)
+        return [dy]
+
+
+class _Resizing(Channelwise):
+    height_scale: float = 1.0
+    width_scale: float = 1.0
+
+    def factors(self, x: TensorType | Array, scales: Array = None) -> list[float]:
+        """The scale of each of the four axes."""
+        both = (self.height_scale, self.width_scale) if scales is None else np.ravel(scales).tolist()
+        if x.ndim != 4 or len(both) != 2 or not all(0 < scale < 2**24 for scale in both):
+            raise Refusal(f"it needs 4 dimensions and two scales above 0 and below 2^24; got {x.shape} and {both}")
+        return [1, 1, *both] if self.order == "NCHW" else [1, *both, 1]
+
+    def resized_type(self, x: TensorType, scales: TensorType | None) -> TensorType:
+        if scales:
+            require_kind("scales", scales, FLOATS)
+        pairs = zip(x.shape, self.factors(x, scales and scales.elements), strict=True)
+        # Sizes and positions are computed in float32, so that 10 * 0.7 is 7.
+        sizes = (size * int(k) if k == int(k) else math.floor(np.float32(size) * np.float32(k)) for size, k in pairs)
+        return TensorType(tuple(sizes), float_type(x))
+
+    def blocks(self, x: Array, factors: list[float]) -> Shape | None:
+        """At whole scales, the shape of Y with each spatial axis split into pixels and their copies."""
+        if any(k != int(k) for k in factors):
+            return None
+        shape: Shape = x.shape
+        for axis in reversed(self.spatial_axes(x)):
+            shape = resized(shape, axis, x.shape[axis], int(factors[axis]))
+        return shape
+
+    def copy_axes(self, x: Array) -> Shape:
+        height, width = self.spatial_axes(x)
+        return height + 1, width + 2
+
+    def sources(self, xp: ArrayModule, size: int, outputs: int, factor: float) -> Array:
+        return xp.minimum((xp.arange(outputs).astype(FLOAT32) / np.float32(factor)).astype(INT64), size - 1)
+
+
+class ResizeNearest(_Resizing, inputs="X scales?", outputs="Y", shape_inputs="scales", widens=False):
+    """Y[h, w] = X[h / height_scale, w / width_scale], rounded down. The input `scales` may give the two instead."""
+
+    def infer(self, x: TensorType, scales: TensorType | None = None) -> list[TensorType]:
+        return [self.resized_type(x, scales)]
+
+    def forward(self, ctx: Context, x: Array, scales: Array = None) -> list[Array]:
+        factors, shape = self.factors(x, scales), ctx.outputs[0].shape
+        if blocks := self.blocks(x, factors):
+            pixels = tuple(1 if axis in self.copy_axes(x) else size for axis, size in enumerate(blocks))
+            return [ctx.xp.broadcast_to(x.reshape(pixels), blocks).reshape(shape)]
+        if not math.prod(shape):
+            return [ctx.xp.zeros(shape, x.dtype)]
+        for axis in sorted(self.spatial_axes(x), key=factors.__getitem__):  # shrink first
+            x = x.take(self.sources(ctx.xp, x.shape[axis], shape[axis], factors[axis]), axis=axis)
+        return [x]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("ResizeNearestGradient", [g.dy(), *g.inputs], [g.dx()])]
+
+
+class ResizeNearestGradient(Backward, _Resizing, inputs="dY X scales?", outputs="dX", shape_inputs="scales"):
+    """Each pixel of dX is the sum of dY over that pixel's copies."""
+
+    def infer(self, dy: TensorType, x: TensorType, scales: TensorType | None = None) -> list[TensorType]:
+        require_shape("dY", dy, self.resized_type(x, scales).shape)
+        return [TensorType(x.shape, float_type(x, dy))]
+
+    def forward(self, ctx: Context, dy: Array, x: Array, scales: Array = None) -> list[Array]:
+        xp, factors = ctx.xp, self.factors(x, scales)
+        if blocks := self.blocks(x, factors):
+            return [dy.reshape(blocks).sum(axis=self.copy_axes(x))]
+        if not dy.size:
+            return [xp.zeros_like(x)]
+        for axis in sorted(self.spatial_axes(x), key=factors.__getitem__, reverse=True):
+            rows = xp.moveaxis(dy, axis, 0)
+            sources = self.sources(xp, x.shape[axis], len(rows), factors[axis])
+            dy = xp.moveaxis(add_rows(xp, xp.zeros((x.shape[axis], *rows.shape[1:]), dy.dtype), sources, rows), 0, axis)
+        return [dy]

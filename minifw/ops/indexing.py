@@ -1,0 +1,165 @@
+"""Operators that read or write at positions which come from data."""
+
+from math import prod
+
+from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.errors import Refusal, require
+from minifw.ops.gradient_maker import GradientMaker, GradientSlice
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_check import require_shape
+from minifw.ops.sums import scalar, weighted_sum, weighted_type
+from minifw.ops.types import (
+    FLOATS,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    Shape,
+    TensorType,
+    common_type,
+    require_kind,
+    resized,
+    resolve_axis,
+)
+from minifw.proto.caffe2_pb2 import OperatorDef
+
+
+def checked_indices(port: str, indices: Array, size: int, wrap: bool = False) -> Array:
+    """`indices` as int64 in [0, size). With `wrap`, a negative one counts from the end."""
+    least = -size if wrap else 0
+    low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, size - 1)
+    if low < least or high >= size:
+        raise Refusal(f"{port} must be from {least} to {size - 1}; got {low if low < least else high}")
+    return indices.astype(INT64) % size if low < 0 else indices.astype(INT64)
+
+
+def check_rows(port: str, rows: TensorType, indices: TensorType, table: TensorType, kinds: str = FLOATS) -> None:
+    """The rule for a sparse gradient: a row of the table for each index."""
+    require_kind("indices", indices, INTEGERS)
+    require(table.ndim, "a tensor with no dimensions has no rows to index")
+    require_shape(f"{port}, with a row for each index,", rows, indices.shape + table.shape[1:])
+    common_type(kinds, table, rows)
+
+
+def add_rows(xp: ArrayModule, table: Array, indices: Array, rows: Array) -> Array:
+    """Add a row to the table for each index, in place."""
+    width = prod(table.shape[1:])
+    elements = indices.reshape(indices.size, 1) * width + xp.arange(width)  # `at` is far quicker on vectors
+    flat = table.reshape(table.size)
+    xp.add.at(flat, elements.reshape(rows.size), rows.reshape(rows.size))
+    return flat.reshape(table.shape)
+
+
+class _Gathering(Operator):
+    axis: int = 0
+    match_outer: bool = False
+    wrap_indices: bool = True
+
+    def gathered_shape(self, x: TensorType, indices: TensorType) -> Shape:
+        require_kind("indices", indices, INTEGERS)
+        axis = resolve_axis(self.axis, x.ndim)
+        shared = axis if self.match_outer else 0
+        if indices.shape[:shared] != x.shape[:shared]:
+            raise Refusal(f"with match_outer, indices {indices.shape} must start with {x.shape[:shared]}, as X does")
+        return resized(x.shape, axis, *indices.shape[shared:])
+
+    def table(self, xp: ArrayModule, x: Array, indices: Array) -> tuple[Shape, Array]:
+        """The shape of X as a matrix with a row for each position up to `axis`, and the rows that are gathered."""
+        axis = self.axis % x.ndim
+        outer, size = prod(x.shape[:axis]), x.shape[axis]
+        rows = checked_indices("indices", indices, size, self.wrap_indices)
+        rows = rows.reshape(outer, prod(rows.shape[axis:])) if self.match_outer else rows.reshape(1, rows.size)
+        return (outer * size, prod(x.shape[axis + 1 :])), xp.arange(outer)[:, None] * size + rows
+
+
+class Gather(_Gathering, inputs="X indices", outputs="Y", widens=False):
+    """The slices of X at `indices` along `axis`. With `match_outer`, each position before `axis` has its own indices.
+
+    Along axis 0 its gradient is sparse, unless `dense_gradient` is set.
+    """
+
+    dense_gradient: bool = False
+
+    def infer(self, x: TensorType, indices: TensorType) -> list[TensorType]:
+        return [TensorType(self.gathered_shape(x, indices), x.dtype)]
+
+    def forward(self, ctx: Context, x: Array, indices: Array) -> list[Array]:
+        if not x.size and not indices.size:
+            return [x.reshape(ctx.outputs[0].shape)]
+        shape, rows = self.table(ctx.xp, x, indices)
+        return [x.reshape(shape).take(rows, axis=0).reshape(ctx.outputs[0].shape)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        if self.axis:
+            return [g.op("BatchGatherGradient", [*g.inputs, g.dy()], [g.dx()])]
+        if self.dense_gradient:
+            return [g.op("SparseToDense", [g.inputs[1], g.dy(), g.inputs[0]], [g.dx()])]
+        g.input_gradients[0] = GradientSlice(g.inputs[1], g.dy())
+        return []
+
+
+class BatchGather(Gather):
+    """Gather along axis 1."""
+
+    axis = 1
+
+
+class BatchGatherGradient(Backward, _Gathering, inputs="X indices dY", outputs="dX"):
+    """Zeros like X, with each slice of dY added where Gather took it from."""
+
+    axis = 1
+
+    def infer(self, x: TensorType, indices: TensorType, dy: TensorType) -> list[TensorType]:
+        require_shape("dY", dy, self.gathered_shape(x, indices))
+        return [TensorType(x.shape, common_type(FLOATS, x, dy))]
+
+    def forward(self, ctx: Context, x: Array, indices: Array, dy: Array) -> list[Array]:
+        if not x.size and not indices.size:
+            return [x]
+        shape, rows = self.table(ctx.xp, x, indices)
+        return [add_rows(ctx.xp, ctx.xp.zeros(shape, dy.dtype), rows, dy).reshape(x.shape)]
+
+
+class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
+    """Zeros, with each row of `values` added at its index. There are as many rows as `like` has, or `output_first_dim`,
+    or else as the largest index needs."""
+
+    output_first_dim: int = 0
+
+    def check(self) -> None:
+        require(self.output_first_dim >= 0, f"output_first_dim must not be negative; got {self.output_first_dim}")
+        if self.n_inputs == 2 and not self.output_first_dim:
+            self.specialise(shape_inputs="indices")
+
+    def infer(self, indices: TensorType, values: TensorType, like: TensorType | None = None) -> list[TensorType]:
+        require_kind("indices", indices, INTEGERS)
+        if like:
+            require(like.ndim, "like needs at least one dimension")
+            first = like.shape[0]
+            require(
+                self.output_first_dim in (0, first), f"output_first_dim={self.output_first_dim}, but like is {like}"
+            )
+        else:
+            first = self.output_first_dim or max((-1, *indices.elements)) + 1
+        dense = TensorType((first, *values.shape[indices.ndim :]), values.dtype)
+        check_rows("values", values, indices, dense, NUMBERS)
+        return [dense]
+
+    def forward(self, ctx: Context, indices: Array, values: Array, *like: Array) -> list[Array]:
+        dense = ctx.xp.zeros(ctx.outputs[0].shape, values.dtype)
+        return [add_rows(ctx.xp, dense, checked_indices("indices", ctx.xp.asarray(indices), len(dense), True), values)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("Gather", [g.dy(), g.inputs[0]], [g.dx(1)], inherit=False)]
+
+
+class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outputs="Y", in_place="X0=Y"):
+    """Scales the rows of X0 that `indices` names by weight0, once each, and adds each X times its weight to them."""
+
+    def infer(self, x0: TensorType, w0: TensorType, indices: TensorType, *pairs: TensorType) -> list[TensorType]:
+        check_rows("each X", weighted_type(*pairs), indices, x0)
+        return [weighted_type(x0, w0)]
+
+    def forward(self, ctx: Context, x0: Array, w0: Array, indices: Array, *pairs: Array) -> list[Array]:
+        rows, y = checked_indices("indices", indices.reshape(indices.size), len(x0), wrap=True), x0.copy()
+        y[rows] = x0[rows] * scalar(w0, x0)
+        return [add_rows(ctx.xp, y, rows, weighted_sum(*pairs))]
