@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from minifw.core.operators import CreateOperator, DeviceOption
 from minifw.core.reference import BlobReference, UniqueNames, blob_name
-from minifw.core.scope import EmptyDeviceScope
+from minifw.core.scope import EmptyDeviceScope, EmptyNameScope
 from minifw.ops.errors import OperatorError, Refusal, remember_origin, signature, suggest
 from minifw.ops.gradient_maker import Gradient, GradientMaker, GradientSlice
 from minifw.ops.schema import REGISTRY, instantiate
@@ -78,7 +78,7 @@ class GradientRegistry:
         if not isinstance(ys, Mapping):
             ys = dict.fromkeys([ys] if isinstance(ys, str | bytes) else ys)
         walk = _Backward(list(operators), {blob_name(y): _renamed(dy, blob_name) for y, dy in ys.items()})
-        with EmptyDeviceScope():
+        with EmptyDeviceScope(), EmptyNameScope():
             walk.run(skip)
         return walk.ops, {BlobReference(x): _renamed(dx, BlobReference) for x, dx in walk.gradients.items()}
 
@@ -139,8 +139,7 @@ class _Backward:
         return self._emit("ConstantFill", [y], [self._free(f"{y}_autogen_grad")], device, value=1.0)
 
     def _emit(self, kind: str, inputs: Iterable[Any], outputs: list[str], device: Any, **arguments: Any) -> str:
-        names = [list(map(BlobReference, blobs)) for blobs in (inputs, outputs)]
-        self.ops.append(CreateOperator(kind, names[0], names[1], device_option=device, **arguments))
+        self.ops.append(CreateOperator(kind, inputs, outputs, device_option=device, **arguments))
         return outputs[0]
 
     def _free(self, name: str, busy: Iterable[str] = ()) -> str:

@@ -1,5 +1,6 @@
 """`Net`: a `NetDef` with a method for adding each kind of operator."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -38,7 +39,7 @@ class Net:
             self._net = NetDef()
             self._net.CopyFrom(name_or_proto)
         self._net.name = _net_names.claim(self._net.name)
-        self._generated = UniqueNames(first=2)
+        self._generated: dict[str, UniqueNames] = defaultdict(partial(UniqueNames, first=2))
         self._auto = UniqueNames("{name}_auto_{number}", first=0)
         self._handed_out: set[str] = set()
         self._forget_index()
@@ -91,7 +92,7 @@ class Net:
         def is_taken(name: str) -> bool:
             return (full := ScopedName(name + suffix)) in defined or full in self._handed_out
 
-        name = self._generated.free(f"{self.Name()}/{prefix or 'blob'}", is_taken) + suffix
+        name = self._generated[suffix].free(f"{self.Name()}/{prefix or 'blob'}", is_taken) + suffix
         self._handed_out.add(ScopedName(name))
         return name
 

@@ -22,11 +22,12 @@ _CUDNN_SWITCHES = {"use_cudnn", "cudnn_exhaustive_search", "ws_nbytes_limit", "e
 """Caffe2's ways to choose GPU kernels. Here the planner chooses."""
 
 
-def Register(function: Helper) -> None:
+def Register(function: Helper) -> Helper:
     """Make `function(model, ...)` a helper in this module, under its own name."""
     if function.__name__ in globals():
         raise AttributeError(f"brew already has {function.__name__!r}; give the helper another name")
-    globals()[function.__name__] = helper(function)
+    globals()[function.__name__] = registered = helper(function)
+    return registered
 
 
 def has_helper(function: Helper | str) -> bool:

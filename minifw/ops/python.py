@@ -91,6 +91,8 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
 
     def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
         _functions[self.token].forward(inputs, outputs, *workspace)
+        for y in outputs:
+            require(workspace or y.value is not None, f"its function did not fill the output {y.name!r}")
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         require(_functions[self.token].gradient, "it has no gradient; give net.Python a grad_f")

@@ -1,6 +1,7 @@
 """Named blobs and running nets."""
 
 from types import SimpleNamespace
+from typing import Any
 
 from minifw.core import GlobalInit
 from minifw.core.scope import CurrentNameScope as GetNameScope
@@ -30,12 +31,14 @@ from minifw.workspace.functions import (
     RunPlan,
     blobs,
 )
+from minifw.workspace.predictor import Predictor
 from minifw.workspace.workspace import Workspace
 
 __all__ = [
     "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet", "CurrentWorkspace", "Explain", "FeedBlob", "FetchBlob",
     "FetchBlobs", "GetNameScope", "GlobalInit", "GpuDeviceType", "HasBlob", "InferShapesAndTypes", "NumCudaDevices",
-    "NumGpuDevices", "RegisteredOperators", "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce",
+    "NumGpuDevices", "Predictor",
+    "RegisteredOperators", "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce",
     "RunOperatorOnce", "RunOperatorsOnce", "RunPlan", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces",
     "blobs", "has_hip_support",
 ]  # fmt: skip
@@ -47,7 +50,7 @@ NumGpuDevices = NumCudaDevices
 has_hip_support = False
 
 
-def __getattr__(name: str) -> bool:
+def __getattr__(name: str) -> Any:
     if name not in ("has_gpu_support", "has_cuda_support"):  # looked up on demand, because CuPy is slow to import
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return NumCudaDevices() > 0

@@ -1,13 +1,11 @@
 """Blobs, and the recipes that stand in for the values that a run did not store."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from minifw.backends import backend_for
 from minifw.ops.types import OPAQUE
-from minifw.planner.graph import Tensor
-from minifw.planner.plan import Plan
+from minifw.planner.graph import Tensor, build_graph
 from minifw.planner.segment import Segment, input_tensor
 from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.caffe2_pb2 import DeviceOption
@@ -40,37 +38,35 @@ class Pins:
 class Recipe:
     """One run of a segment: its inputs, from which any of its outputs can be computed again."""
 
-    __slots__ = ("inputs", "pins", "run", "segment", "values")
+    __slots__ = ("_tensors", "inputs", "pins", "run", "segment", "values")
 
     def __init__(self, segment: Segment, inputs: Sequence[Value], pins: Pins) -> None:
         self.segment, self.pins, self.run = segment, pins, pins.runs
         self.inputs: Sequence[Value] | None = inputs
         self.values: dict[str, Value] = {}
+        self._tensors: dict[str, Tensor] | None = None
 
     def value(self, name: str) -> Value:
         self.pins.note_read(name, self.run)
         # In this order no lock is needed: threads that meet here both replay, and get equal values.
         inputs, values = self.inputs, self.values
         if name not in values:
-            plan = self._replay(name, inputs)
-            self.values = values = dict(zip(plan.names, plan.run(inputs or ()), strict=True)) | values
+            if inputs is None:
+                raise RuntimeError(f"blob {name!r} has no value: the last run of its net has not finished")
+            plan = self.segment.plan(inputs, frozenset(self.segment.outputs))
+            self.values = values = dict(zip(plan.names, plan.run(inputs), strict=True)) | values
             self.inputs = None
         return values[name]
 
-    def tensor(self, name: str) -> Tensor:
-        """The type of an output, without computing it."""
-        inputs, values = self.inputs, self.values
-        if name in values:
-            return input_tensor(name, values[name], backend_for, with_elements=True)
-        return replace(next(y for y in self._replay(name, inputs).outputs if y.name == name))
-
-    def _replay(self, name: str, inputs: Sequence[Value] | None) -> Plan:
-        if inputs is None:
-            raise RuntimeError(f"blob {name!r} has no value: the last run of its net has not finished")
-        return self.segment.plan(inputs, frozenset(self.segment.outputs))
+    def tensor(self, name: str) -> Tensor | None:
+        """The type of an output that is not in `values`, by the shape rules alone."""
+        if self._tensors is None and (inputs := self.inputs) is not None:
+            build_graph(self.segment.calls, scope := {x.name: x for x in self.segment.input_tensors(inputs)})
+            self._tensors = scope
+        return self._tensors[name] if self._tensors else None
 
     def drop(self) -> None:
-        self.inputs, self.values = None, {}
+        self.inputs, self.values, self._tensors = None, {}, None
 
 
 class Blob:
@@ -94,9 +90,11 @@ class Blob:
     def tensor(self, with_elements: bool = False) -> Tensor | None:
         """What is known of the value without computing it, if there is one."""
         content = self.content
-        if isinstance(content, Value):
-            return input_tensor(self.name, content, backend_for, with_elements)
-        return content.tensor(self.name) if content else None
+        if isinstance(content, Recipe):
+            if (value := content.values.get(self.name)) is None:
+                return content.tensor(self.name)
+            content = value
+        return input_tensor(self.name, content, backend_for, with_elements) if content else None
 
     def feed(self, value: Any, device_option: DeviceOption | None = None) -> bool:
         """Store a copy of an array, a number, a list or a string."""

@@ -56,8 +56,11 @@ class BlobMap(Mapping[str, Blob]):
 
     def __getitem__(self, name: Any) -> Blob:
         if (blob := self._ws.find(blob_name(name))) is None:
-            raise KeyError(name)
+            raise KeyError(f"blob {blob_name(name)!r} does not exist")
         return blob
+
+    def __contains__(self, name: object) -> bool:
+        return self._ws.has_blob(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._ws.names())
