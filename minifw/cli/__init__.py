@@ -1,0 +1,25 @@
+"""The `minifw` command. Each subcommand has a module of its own."""
+
+from typing import Any
+
+import click
+
+from minifw.cli.demo import demo
+from minifw.ops.errors import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Report bad input in one line, with no traceback."""
+        try:
+            return super().invoke(ctx)
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except (OSError, RuntimeError, ValueError) as problem:
+            raise click.ClickException(printable("; ".join(map(str.strip, str(problem).splitlines())))) from None
+
+
+@click.group(cls=_Commands, commands=[demo])
+@click.version_option(package_name="minifw")
+def main() -> None:
+    """Train, run and inspect Caffe2 models."""

@@ -1,0 +1,114 @@
+"""`minifw convert`: a model in another form."""
+
+import importlib.util
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from tqdm import tqdm
+
+from minifw.cli.model_files import MODEL_HELP, Source, model_argument, shape_option
+from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json
+from minifw.io.mobile_exporter import assemble, fetch_all
+from minifw.io.predictor_exporter import PredictorExportMeta, write_predictor
+from minifw.ops.types import TensorType
+from minifw.proto.files import atomic_write
+from minifw.proto.nets import TEXT_SUFFIXES, encode_net
+from minifw.workspace.model import FREE, declare_inputs
+
+TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
+"""By the bytes of an output's elements: the largest difference allowed, as a share of its largest element."""
+
+
+def _write(source: Source, paths: list[Path]) -> None:
+    model = source.model
+    if paths[0].suffix == ".onnx":
+        from minifw.io.onnx import to_onnx
+
+        source.require_shapes(list(source.dims))
+        paths[0].write_bytes(to_onnx(model.init_net, model.predict_net, source.dims).SerializeToString())
+        return
+    shapes = {name: tuple(FREE if isinstance(n, str) else n for n in dims) for name, dims in source.dims.items()}
+    inputs = {x: TensorType(shapes[x], source.dtype(x)) if x in shapes else None for x in model.inputs}
+    ws, weights = model.load_weights(), [name for name in model.needs if name not in inputs]
+    if paths[0].suffix == ".minidb":
+        declare_inputs(model.predict_net, inputs)
+        examples = {name: x.shape for name, x in source.input_types().items()}
+        meta = PredictorExportMeta(model.predict_net, weights, model.inputs, model.outputs, examples)
+        return write_predictor(ws, paths[0], "minidb", meta)
+    for path, net in zip(paths, assemble(model.predict_net, fetch_all(ws, weights), inputs), strict=True):
+        path.write_bytes(encode_net(net, path))
+
+
+def _run_onnx(path: Path, inputs: dict[str, Any]) -> list[Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return list(session.run(None, inputs))
+    except Exception as problem:  # its errors share no other base
+        raise NotImplementedError(f"onnxruntime cannot run the model: {problem}") from None
+
+
+def _check(source: Source, paths: list[Path]) -> str:
+    """Refuse a result that differs from its source, and say how far it was checked."""
+    if len(source.input_types()) < len(source.model.inputs):
+        return "not checked: give every input's sizes with --shape"
+    to_onnx = paths[0].suffix == ".onnx"
+    if (source.onnx or to_onnx) and not importlib.util.find_spec("onnxruntime"):
+        return "not checked: install onnxruntime"
+    inputs = source.random_inputs()
+    try:
+        expected = _run_onnx(source.onnx, inputs) if source.onnx else source.predictor().run(inputs)
+        actual = _run_onnx(paths[0], inputs) if to_onnx else Source(paths).predictor().run(inputs)
+    except NotImplementedError as problem:
+        return f"not checked: {problem}"
+    for name, y, wanted in zip(source.model.outputs, actual, expected, strict=True):
+        if wanted.dtype.kind == "f" and y.shape == wanted.shape:
+            scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+            same = np.allclose(y, wanted, rtol=0, atol=TOLERANCE[wanted.itemsize] * scale, equal_nan=True)
+        else:
+            same = np.array_equal(y, wanted)
+        if not same:
+            raise RuntimeError(f"output {name!r} of the converted model differs on random input; nothing was written")
+    return "checked on random input"
+
+
+@click.command(epilog=f"{MODEL_HELP}\n\nExample: minifw convert model/ --shape batch,3,224,224 --output model.onnx")
+@model_argument
+@click.option(
+    "--output", "-o", required=True, type=click.Path(path_type=Path), help="An .onnx or .minidb file, or a folder."
+)
+@shape_option
+@click.option("--text", is_flag=True, help="Write a folder's nets in text format.")
+@click.option("--no-check", is_flag=True, help="Do not compare the result with the source.")
+@force_option
+@json_option
+def convert(
+    paths: list[Path], output: Path, shapes: list[str], text: bool, no_check: bool, force: bool, as_json: bool
+) -> None:
+    """Convert a model between Caffe2's forms and ONNX."""
+    is_folder = output.suffix not in (".onnx", ".minidb")
+    if output.suffix in (".pb", *TEXT_SUFFIXES) or (text and not is_folder):
+        raise ValueError(f"a pair of nets goes into a folder, so --output cannot be {output}")
+    names = [f"{role}_net.{'pbtxt' if text else 'pb'}" for role in ("init", "predict")]
+    targets = [output / name for name in names] if is_folder else [output]
+    refuse_overwriting(force, *targets)
+    with tempfile.TemporaryDirectory() as scratch, tqdm(total=3, desc="converting", leave=False, disable=None) as bar:
+        (source := Source(paths, shapes)).require_weights()
+        bar.update()
+        _write(source, drafts := [Path(scratch, target.name) for target in targets])
+        bar.update()
+        check = "not checked" if no_check else _check(source, drafts)
+        targets[0].parent.mkdir(parents=True, exist_ok=True)
+        for draft, target in zip(drafts, targets, strict=True):
+            with draft.open("rb") as content, atomic_write(target) as file:
+                shutil.copyfileobj(content, file)
+    if as_json:
+        return say_json({"files": [*map(str, targets)], "check": check})
+    say(f"wrote {' and '.join(map(str, targets))}; {check}")

@@ -1,0 +1,40 @@
+import re
+import shutil
+
+import numpy as np
+from click.testing import CliRunner
+
+from minifw import workspace
+from minifw.cli import main
+from minifw.cli.demo import SAMPLE
+from minifw.io.idx import read_images
+
+
+def demo(*arguments):
+    return CliRunner().invoke(main, ["demo", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_it_learns_and_exports_the_model_that_it_tested(tmp_path):
+    result = demo("--epochs", 1, "--export", tmp_path)
+    accuracy = re.search(r"^test accuracy: (\d\d\.\d)%$", result.output, re.M)[1]
+    assert float(accuracy) > 60
+    images, labels = read_images(SAMPLE, "t10k")
+    [softmax] = workspace.Predictor(tmp_path / "init_net.pb", tmp_path / "predict_net.pb").run(
+        [images[:, None].astype(np.float32) / 255]
+    )
+    assert f"{100 * np.mean(softmax.argmax(axis=1) == labels):.1f}" == accuracy
+    again = demo("--export", tmp_path)
+    assert (again.exit_code, "already holds a model" in again.output) == (1, True)
+
+
+def test_bad_data_gets_one_line(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "t10k-labels-idx1-ubyte.gz").write_text("404")
+    result = demo("--data", tmp_path)
+    assert result.exit_code == 1
+    assert re.fullmatch(r"Error: cannot read .*t10k-labels-idx1-ubyte.gz: it is not an IDX file.*\n", result.output)
+
+
+def test_the_sample_is_small_and_credited():
+    assert sum(path.stat().st_size for path in SAMPLE.iterdir()) < 1_500_000
+    assert "Zalando" in (SAMPLE / "LICENSE").read_text()
