@@ -180,13 +180,10 @@ class BatchMatMul(_Batched):
     With `broadcast`, the other axes broadcast as in NumPy.
     """
 
-    def __init__(self, definition: OperatorDef) -> None:
-        super().__init__(definition)
-        self.is_gradient = definition.is_gradient_op
-
     def infer(self, a: TensorType, b: TensorType) -> list[TensorType]:
         # Caffe2's gradient is two more products, which are right for matrices only.
-        require(not self.is_gradient or min(a.ndim, b.ndim) > 1, "the gradient with a vector needs broadcast=1")
+        if self.definition.is_gradient_op:
+            require(min(a.ndim, b.ndim) > 1, "the gradient with a vector needs broadcast=1")
         return [TensorType(self.output_shape(a.shape, b.shape), float_type(a, b))]
 
     def forward(self, ctx: Context, a: Array, b: Array) -> list[Array]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from math import inf, prod
 
 from minifw.ops.context import Array, ArrayModule, primitive
-from minifw.ops.types import FLOAT64, INT8, INT32
+from minifw.ops.types import FLOAT64, INT8, INT32, along, resized
 from minifw.ops.window import Axis, Index, Window, axis_overlaps, blocks, overlaps
 
 MAX_COLUMN_ELEMENTS = 1 << 21
@@ -116,20 +116,15 @@ def convolve_filter_gradient(xp: ArrayModule, x: Array, dy: Array, window: Windo
 # The last axis goes first, so that the first maximum of each stage leads to the first in row-major order.
 
 
-def _taps_along(dim: int, axis: Axis) -> Iterator[tuple[Index, Index]]:
-    before = (slice(None),) * dim
-    return (((*before, windows), (*before, positions)) for _, windows, positions in axis_overlaps(axis))
-
-
-def _resized(x: Array, dim: int, size: int) -> tuple[int, ...]:
-    return (*x.shape[:dim], size, *x.shape[dim + 1 :])
+def _taps_along(dim: int, axis: Axis) -> Iterator[tuple[object, object]]:
+    return ((along(dim, windows), along(dim, positions)) for _, windows, positions in axis_overlaps(axis))
 
 
 def _stages(xp: ArrayModule, x: Array, window: Window, combine: Callable[..., Array], start: float) -> list[Array]:
     """x, and what it becomes as each axis is reduced."""
     stages = [x]
     for dim, axis in reversed(list(enumerate(window, 1))):
-        y = xp.full_like(x, start, shape=_resized(x, dim, axis.outputs))
+        y = xp.full_like(x, start, shape=resized(x.shape, dim, axis.outputs))
         for windows, positions in _taps_along(dim, axis):
             combine(y[windows], x[positions], out=y[windows])
         stages.append(x := y)
@@ -144,7 +139,7 @@ def window_sum(xp: ArrayModule, x: Array, window: Window) -> Array:
 @primitive
 def window_sum_gradient(xp: ArrayModule, dy: Array, window: Window) -> Array:
     for dim, axis in enumerate(window, 1):
-        dx = xp.zeros_like(dy, shape=_resized(dy, dim, axis.size))
+        dx = xp.zeros_like(dy, shape=resized(dy.shape, dim, axis.size))
         for windows, positions in _taps_along(dim, axis):
             dx[positions] += dy[windows]
         dy = dx
