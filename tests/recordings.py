@@ -7,6 +7,7 @@ import pytest
 from conftest import SHARED
 from google.protobuf import text_format
 
+from minifw.core import GradientRegistry
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.workspace import Workspace
 
@@ -87,3 +88,52 @@ def assert_matches(actual, expected, label, tolerance=1e-4):
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, err_msg=label)
     else:
         np.testing.assert_array_equal(actual, expected, err_msg=label)
+
+
+def retyped(arrays, dtype, old="f4"):
+    """The arrays of the type `old` in another type."""
+    return {name: array.astype(dtype) if array.dtype == old else array for name, array in arrays.items()}
+
+
+def backward(case):
+    """minifw's gradient operators for a case, and where they leave each gradient, in the form of `grad_names`."""
+    if not case.dout:
+        return [], {}
+    given = [f"{y}_grad" if y in case.dout else None for y in case.op.output]
+    ops, gradients = GradientRegistry.GetGradientForOp(case.op, given)
+    pairs = zip(case.op.input, gradients, strict=True)
+    return ops, {x: (dx, "") if isinstance(dx, str) else (dx.values, dx.indices) for x, dx in pairs if dx}
+
+
+def feeds(case):
+    return case.inputs | {f"{y}_grad": dy for y, dy in case.dout.items()}
+
+
+def check(case, way="once", device=None, tolerance=1e-4):
+    """Run a case's operator and its generated gradient as one net, and compare all that the case states."""
+    ops, names = backward(case)
+    assert names.keys() == case.din.keys(), case.name
+    ws = run([case.op, *ops], feeds(case), way, device=device)
+    expected = case.outputs | {names[x][0]: dx for x, dx in case.din.items()}
+    expected |= {names[x][1]: indices for x, indices in case.din_indices.items()}
+    for name, array in expected.items():
+        assert_matches(ws.fetch(name), array, f"{case.name}: {name}", tolerance)
+
+
+def steps(case):
+    """The forward and gradient operators of a case one by one, each with the inputs that it gets."""
+    ws = run([], feeds(case))
+    for op in [case.op, *backward(case)[0]]:
+        yield op, {name: ws.fetch(name) for name in op.input}
+        ws.run(op)
+
+
+def check_float16(case, way="once"):
+    """Each operator's float16 results are its float64 results from the same inputs, rounded once."""
+    for op, inputs in steps(case):
+        with np.errstate(over="ignore"):
+            halves = retyped(inputs, "f2")
+            narrow, wide = run([op], halves, way), run([op], retyped(halves, "f8", "f2"))
+            for name in op.output:
+                exact = retyped({name: wide.fetch(name)}, "f2", "f8")[name]
+                assert_matches(narrow.fetch(name), exact, f"{case.name}: {op.type} {name}", 2.0**-10)

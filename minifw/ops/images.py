@@ -12,36 +12,37 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.indexing import add_rows
 from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
+from minifw.ops.slicing import pad_axis
 from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, along, float_type, require_kind, resized
 from minifw.ops.window_arguments import WindowOperator
 from minifw.proto.caffe2_pb2 import OperatorDef
 
 
-def _pad_axis(xp: ArrayModule, x: Array, axis: int, head: int, tail: int, value: float = 0) -> Array:
-    return xp.pad(x, [(head, tail) if i == axis else (0, 0) for i in range(x.ndim)], constant_values=value)
+_BACKWARDS = slice(None, None, -1)
 
 
 class _Padding(WindowOperator):
     mode: Literal["constant", "reflect", "edge"] = "constant"
     value: float = 0.0
 
-    def check_kernel(self) -> None:
+    def check(self) -> None:
         unused = {*self.values("kernel"), *self.values("stride"), *self.values("dilation")}
         require(unused == {1} and not self.legacy_pad, "it takes no kernel, stride, dilation or legacy_pad")
 
-    def sides(self, ndim: int) -> list[tuple[int, ...]]:
-        """For each spatial axis: its number, its leading pad and its trailing pad."""
-        pads, first = self.per_axis("pad", ndim - 2), 2 if self.order == "NCHW" else 1
-        return [(first + i, pads[i], pads[ndim - 2 + i]) for i in range(ndim - 2)]
+    def sides(self, ndim: int, sign: int = 1) -> list[tuple[int, int, int]]:
+        """For each spatial axis: its number, and what is added at each end, or with a sign of -1 what is cut off."""
+        pads = [max(sign * pad, 0) for pad in self.per_axis("pad", ndim - 2)]
+        return [(i + 1 + (self.order == "NCHW"), pads[i], pads[ndim - 2 + i]) for i in range(ndim - 2)]
 
     def padded_shape(self, x: TensorType, sign: int) -> Shape:
-        """The shape with the pads added, or with a sign of -1 taken off."""
+        """The shape with the pads applied, or with a sign of -1 undone."""
         self.split(x)
         shape = x.shape
-        for axis, head, tail in self.sides(x.ndim):
-            shape = resized(shape, axis, shape[axis] + sign * (head + tail))
-            inner, least = min(shape[axis], x.shape[axis]), max(head, tail) + 1 if self.mode == "reflect" else 1
-            require(inner >= least, f"{self.mode} pads of {head} and {tail} need a side of {least}; got {inner}")
+        for (axis, *pads), (_, *cuts) in zip(self.sides(x.ndim), self.sides(x.ndim, -1), strict=True):
+            shape = resized(shape, axis, shape[axis] + sign * (sum(pads) - sum(cuts)))
+            side = (x.shape if sign == 1 else shape)[axis]
+            least = 1 + max(sum(cuts), max(pads) if self.mode == "reflect" else 0)
+            require(side >= least, f"{self.mode} pads {self.values('pad')} need a side of {least} or more; got {side}")
         return shape
 
     def sources(self, size: int, head: int, tail: int) -> tuple[slice, slice]:
@@ -52,7 +53,10 @@ class _Padding(WindowOperator):
 
 
 class PadImage(_Padding, inputs="X", outputs="Y"):
-    """Pads images, with pads given as in Conv. By `mode` a pad holds `value`, a reflection or the edge's pixel."""
+    """Pads images, with pads given as in Conv. By `mode` a pad holds `value`, a reflection or the edge's pixel.
+
+    A negative pad crops.
+    """
 
     def infer(self, x: TensorType) -> list[TensorType]:
         return [TensorType(self.padded_shape(x, 1), float_type(x))]
@@ -60,20 +64,19 @@ class PadImage(_Padding, inputs="X", outputs="Y"):
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         for axis, *pads in self.sides(x.ndim):
             if self.mode == "constant":
-                x = _pad_axis(ctx.xp, x, axis, pads[0], pads[1], self.value)
+                x = pad_axis(ctx.xp, x, axis, pads[0], pads[1], self.value)
                 continue
             mirrored = (x[along(axis, part)][along(axis, _BACKWARDS)] for part in self.sources(x.shape[axis], *pads))
             head, tail = (
                 ctx.xp.broadcast_to(part, resized(x.shape, axis, pad)) for part, pad in zip(mirrored, pads, strict=True)
             )
             x = ctx.xp.concatenate([head, x, tail], axis=axis)
+        for axis, head, tail in self.sides(x.ndim, -1):
+            x = x[along(axis, slice(head, x.shape[axis] - tail))]
         return [x]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("PadImageGradient", [g.dy()], [g.dx()])]
-
-
-_BACKWARDS = slice(None, None, -1)
 
 
 class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
@@ -83,6 +86,8 @@ class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
         return [TensorType(self.padded_shape(dy, -1), float_type(dy))]
 
     def forward(self, ctx: Context, dy: Array) -> list[Array]:
+        for axis, head, tail in self.sides(dy.ndim, -1):
+            dy = pad_axis(ctx.xp, dy, axis, head, tail)
         for axis, head, tail in self.sides(dy.ndim):
             size = dy.shape[axis] - head - tail
             pads = dy[along(axis, slice(head))], dy[along(axis, slice(head + size, None))]
@@ -90,7 +95,7 @@ class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
             for pad, source in zip(pads, self.sources(size, head, tail), strict=True):
                 if self.mode != "constant" and pad.shape[axis]:
                     folded = pad.sum(axis=axis, keepdims=True) if self.mode == "edge" else pad[along(axis, _BACKWARDS)]
-                    dy = dy + _pad_axis(ctx.xp, folded, axis, source.start, size - source.stop)
+                    dy = dy + pad_axis(ctx.xp, folded, axis, source.start, size - source.stop)
         return [dy]
 
 

@@ -74,7 +74,7 @@ def _cyclical(i: int, base_lr: float, stepsize: int, max_lr: float = 0.005, deca
 
 
 def _cosine(
-    i: int, min_lr: float = 0.5, max_lr: float = 0.5, period: int = 50, t_mult: float = 1, lr_shrink: float = 0.99
+    i: int, min_lr: float = 0.1, max_lr: float = 0.5, period: int = 50, t_mult: float = 1, lr_shrink: float = 0.99
 ) -> float:
     """Each cycle is `t_mult` times as long as the last, and `lr_shrink` times as high."""
     if t_mult == 1:
@@ -115,6 +115,7 @@ POLICIES: dict[str, Callable[..., float]] = {
 AFTER_WARMUPS = {"compositeCyclical": "cyclical", "compositeCosine": "cosine"}
 """Policies that follow constantThenLinearWarmup with another, whose arguments have its name as a prefix."""
 
+_DEFAULTS = {"cyclical_max_lr": 0.05}
 POSITIVE = {"stepsize", "max_iter", "period", "active_period", "inactive_period", "gamma", "power", "t_mult"}
 
 
@@ -173,7 +174,7 @@ class LearningRate(
         if self.policy == "composite":
             return self._composite()
         if later := AFTER_WARMUPS.get(self.policy):
-            warmups, rest = _bind("constantThenLinearWarmup", given), _bind(later, given, f"{later}_")
+            warmups, rest = _bind("constantThenLinearWarmup", given), _bind(later, _DEFAULTS | given, f"{later}_")
             start = sum(given.get(f"{kind}_warmup_num_iter", 10_000_000) for kind in ("constant", "linear"))
             return lambda i: warmups(i) if i < start else rest(i - start)
         known = [*POLICIES, *AFTER_WARMUPS, "composite"]
@@ -187,7 +188,7 @@ class LearningRate(
         ends = np.cumsum(lengths[:-1])
 
         def schedule(i: int) -> float:
-            stage = stages[int(ends.searchsorted(i, side="right"))]
+            stage = stages[int(ends.searchsorted(i))]  # as in Caffe2, the iteration at a stage's end is still its own
             return stage.schedule(i) * stage.lr_scale
 
         return schedule

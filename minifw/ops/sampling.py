@@ -162,7 +162,7 @@ class _Dropping(Operator):
 class Dropout(_Dropping, inputs="X", outputs="Y mask?", in_place="X:Y", random=True):
     """Zeroes each element with probability `ratio`, and divides the others by 1 - ratio. With `is_test`, Y = X."""
 
-    is_test: bool = False
+    is_test: bool
 
     def check(self) -> None:
         super().check()

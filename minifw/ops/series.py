@@ -30,7 +30,7 @@ def _tail_coefficients(degree: int) -> list[float]:
         z = 3 / t - 3
         return math.erfc(z) * math.exp(z * z) / (2 * t)
 
-    fit = np.polynomial.Chebyshev.interpolate(lambda u: [smooth_part(t) for t in u + 0.5], degree, [-0.3, 0.5])
+    fit = np.polynomial.Chebyshev.interpolate(lambda u: np.vectorize(smooth_part)(u + 0.5), degree, [-0.3, 0.5])
     return [float(coefficient) for coefficient in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 

@@ -1,0 +1,37 @@
+"""Operators without recordings agree with plain references, in every floating-point type."""
+
+from dataclasses import replace
+
+import pytest
+from operator_examples import EXAMPLES
+from recordings import WAYS, check, check_float16, retyped
+
+every_example = pytest.mark.parametrize("case", EXAMPLES, ids=lambda case: case.name)
+
+
+def in_float32(case):
+    fields = ("inputs", "outputs", "dout", "din")
+    return replace(case, **{field: retyped(getattr(case, field), "f4", "f8") for field in fields})
+
+
+@every_example
+def test_float64(case):
+    check(replace(case, dout={}, din={}), tolerance=1e-11)
+    check(case, tolerance=1e-7)  # what central differences allow
+
+
+@pytest.mark.parametrize("way", WAYS)
+@every_example
+def test_float32(case, way):
+    check(in_float32(case), way, tolerance=1e-5)
+
+
+@every_example
+def test_float16(case):
+    check_float16(in_float32(case))
+
+
+def test_on_a_gpu(cuda):
+    for case in EXAMPLES:
+        if case.op.type != "CopyFromCPUInput":
+            check(in_float32(case), device=cuda, tolerance=1e-5)
