@@ -90,9 +90,9 @@ def test(data: LabelledImages, classes: int) -> tuple[ModelHelper, NDArray[np.fl
 
 def export_and_predict(model: ModelHelper, folder: Path, images: NDArray[np.uint8]) -> Any:
     paths = [folder / name for name in MODEL_FILES]
-    for path, net in zip(paths, mobile_exporter.Export(workspace, model.net, model.GetAllParams()), strict=True):
+    for path, net in zip(paths, mobile_exporter.Export(workspace, model.net, model.params), strict=True):
         path.write_bytes(net.SerializeToString())
-    return workspace.Predictor(*paths).run({"data": as_input(images)})[0]
+    return workspace.Predictor(paths[0], paths[1]).run({"data": as_input(images)})[0]
 
 
 @click.command(epilog="Example: minifw demo --data ~/fashion-mnist --export model")

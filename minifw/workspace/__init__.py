@@ -32,15 +32,15 @@ from minifw.workspace.functions import (
     blobs,
 )
 from minifw.workspace.predictor import Predictor
+from minifw.workspace.serialization import DeserializeBlob, SerializeBlob
 from minifw.workspace.workspace import Workspace
 
 __all__ = [
-    "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet", "CurrentWorkspace", "Explain", "FeedBlob", "FetchBlob",
-    "FetchBlobs", "GetNameScope", "GlobalInit", "GpuDeviceType", "HasBlob", "InferShapesAndTypes", "NumCudaDevices",
-    "NumGpuDevices", "Predictor",
-    "RegisteredOperators", "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce",
-    "RunOperatorOnce", "RunOperatorsOnce", "RunPlan", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces",
-    "blobs", "has_hip_support",
+    "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet", "CurrentWorkspace", "DeserializeBlob", "Explain",
+    "FeedBlob", "FetchBlob", "FetchBlobs", "GetNameScope", "GlobalInit", "GpuDeviceType", "HasBlob",
+    "InferShapesAndTypes", "NumCudaDevices", "NumGpuDevices", "Predictor", "RegisteredOperators", "ResetBlob",
+    "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce", "RunOperatorOnce", "RunOperatorsOnce", "RunPlan",
+    "SerializeBlob", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs", "has_hip_support",
 ]  # fmt: skip
 
 C = SimpleNamespace(Workspace=Workspace, Blob=Blob)

@@ -1,5 +1,6 @@
 import re
 import shutil
+import struct
 
 import numpy as np
 from click.testing import CliRunner
@@ -25,6 +26,20 @@ def test_it_learns_and_exports_the_model_that_it_tested(tmp_path):
     assert f"{100 * np.mean(softmax.argmax(axis=1) == labels):.1f}" == accuracy
     again = demo("--export", tmp_path)
     assert (again.exit_code, "already holds a model" in again.output) == (1, True)
+
+
+def test_it_runs_on_a_gpu_and_on_other_image_sizes(tmp_path, cuda):
+    for split in ("train", "t10k"):
+        (tmp_path / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 2, 5, 9) + bytes(range(90)))
+        (tmp_path / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I2B", 0x801, 2, 0, 2))
+    result = demo("--data", tmp_path, "--device", "cuda", "--epochs", 2)
+    assert (result.exit_code, "in 3 classes" in result.output) == (0, True), result.output
+
+
+def test_without_a_gpu_it_says_so(use_cupy):
+    use_cupy(None)
+    result = demo("--device", "cuda")
+    assert (result.exit_code, result.stderr.count("\n"), "cannot use GPU 0" in result.stderr) == (1, 1, True)
 
 
 def test_bad_data_gets_one_line(tmp_path):

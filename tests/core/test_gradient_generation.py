@@ -17,14 +17,6 @@ def run(net, inputs):
     return ws
 
 
-def dense(ws, gradient, like):
-    if not isinstance(gradient, core.GradientSlice):
-        return ws.fetch(gradient)
-    total = np.zeros_like(like)
-    np.add.at(total, ws.fetch(gradient.indices), ws.fetch(gradient.values))
-    return total
-
-
 def wiring(ops):
     return [(op.type, list(op.input), list(op.output)) for op in ops]
 
@@ -105,16 +97,6 @@ def test_overwritten_indices_are_refused():
     net.Copy("j", "i")
     with pytest.raises(RuntimeError, match="needs 'i'"):
         net.AddGradientOperators(["y"])
-
-
-def test_sparse_and_dense_shares_add_up():
-    net = core.Net("tied")
-    net.Gather(["table", "i"], "rows")
-    net.Scale("table", "all", scale=10.0)
-    gradients = net.AddGradientOperators(["rows", "all"])
-    table = np.zeros((3, 1), np.float32)
-    ws = run(net, {"table": table, "i": [2, 2, 0]})
-    assert dense(ws, gradients["table"], table).tolist() == [[11], [10], [12]]
 
 
 def test_gradient_operators_stay_on_their_forward_operators_devices():

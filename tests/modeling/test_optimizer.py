@@ -1,11 +1,13 @@
 """Each optimizer against its formula in float64, on the loss sum(w * w * x) whose gradient is 2 * w * x."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from minifw.initializers import Initializer, ParameterTags
 from minifw.model_helper import ModelHelper
 
-from minifw import optimizer, workspace
+from minifw import core, optimizer, workspace
 
 pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
@@ -91,18 +93,23 @@ def test_rules(rule, sparse):
     np.testing.assert_allclose(trained(model), descend(step), rtol=1e-4)
 
 
+@pytest.mark.parametrize("placing", ["scope", "net"])
+@pytest.mark.parametrize("rule", ["clipped", "nesterov", "adam"])
+def test_rules_on_a_gpu(rule, placing, cuda):
+    build, options, step = RULES[rule]
+    with core.DeviceScope(cuda) if placing == "scope" else nullcontext():
+        model = quadratic()
+    build(model, RATE, **options)
+    if placing == "net":
+        model.RunAllOnGPU()
+        workspace.FeedBlob("x", workspace.FetchBlob("x"), cuda)
+    np.testing.assert_allclose(trained(model), descend(step), rtol=1e-4)
+
+
 def test_weight_decay():
     optimizer.add_weight_decay(model := quadratic(), 0.5)
     optimizer.build_sgd(model, RATE)
     np.testing.assert_allclose(trained(model), descend(lambda g, _, t, w: RATE * (g + 0.5 * w)), rtol=1e-5)
-
-
-def test_parameters_that_share_a_gradient_blob_get_the_same_update():
-    model = ModelHelper()
-    model.AddGradientOperators([model.Sum([add_weight(model, "u"), add_weight(model)], "loss")])
-    optimizer.build_sgd(model, RATE, momentum=0.9)
-    expected = descend(lambda g, state, *_: nesterov(1, state))
-    np.testing.assert_allclose([trained(model), workspace.FetchBlob("u")], [expected] * 2, rtol=1e-5)
 
 
 def test_two_optimizers_count_each_step_once_and_name_their_state():

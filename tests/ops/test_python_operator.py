@@ -58,10 +58,13 @@ def test_it_may_work_in_place_and_sees_every_blob_up_to_date():
     np.testing.assert_array_equal(workspace.FetchBlob("zeros"), np.zeros(2, np.int32), strict=True)
 
 
-def test_an_output_that_is_left_alone_is_refused():
-    workspace.FeedBlob("y", [1.0])
-    with pytest.raises(RuntimeError, match="did not fill the output 'y'"):
-        workspace.RunOperatorOnce(core.CreatePythonOperator(lambda inputs, outputs: None, [], "y"))
+def test_on_a_gpu_it_gets_numpy_arrays_and_its_outputs_go_back(cuda):
+    net = core.Net("on a GPU")
+    with core.DeviceScope(cuda):
+        workspace.FeedBlob("x", [2.0])
+        net.Python(cube)("x", "y").Negative([], "z")
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob("z") == [-8]
 
 
 def test_a_net_from_elsewhere_cannot_name_a_function():

@@ -6,6 +6,7 @@ import pytest
 
 from minifw import core, workspace
 from minifw.proto.caffe2_pb2 import CUDA
+from minifw.workspace.current import current
 
 pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
@@ -58,12 +59,19 @@ def test_blobs_is_a_mapping():
         workspace.blobs["text"]
 
 
-def test_feeding_follows_the_device_scope(monkeypatch, ws):
-    monkeypatch.setattr(ws, "feed", lambda *args: seen.append(args[-1]))
-    seen, gpu = [], core.DeviceOption(CUDA, 1)
-    with core.DeviceScope(gpu):
+def test_feeding_follows_the_device_scope(cuda):
+    with core.DeviceScope(cuda):
         workspace.FeedBlob("x", X)
-    assert seen == [gpu]
+    with pytest.raises(RuntimeError, match="'x' is on GPU 0 but is needed on the CPU"):
+        workspace.RunOperatorOnce(core.CreateOperator("Relu", "x", "y"))
+
+
+def test_threads_follow_the_main_threads_switch(monkeypatch):
+    monkeypatch.delattr(current, "ws")  # the guard that this test runs in
+    workspace.SwitchWorkspace("for all", True)
+    seen = in_thread(workspace.CurrentWorkspace)
+    workspace.SwitchWorkspace("default")
+    assert seen == "for all"
 
 
 def test_missing_blobs_and_nets_are_named():

@@ -1,0 +1,22 @@
+"""Every script in examples/ runs. The ones listed here also print the right answer."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ANSWERS = {
+    "basics": "[[-2.0, 4.0, -6.0], [8.0, -10.0, 12.0]]",
+    "lenet": "the saved model sees: [0, 1, 2, 3]",
+    "pretrained_model": "green with probability 0.86",
+    "python_operator": "2.00 1.00",
+    "toy_regression": "y = 3.0 x0 -1.0 x1 +0.5",
+}
+
+
+@pytest.mark.parametrize("script", sorted(Path(__file__).parents[1].glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(script, tmp_path):
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert ANSWERS.get(script.stem, "") in result.stdout
