@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 
@@ -40,6 +41,12 @@ class Definition:
         if not isinstance(results, list | tuple):
             raise Refusal(f"its definition must return a list of arrays; got {type(results).__name__}")
         return [self._checked(i, results) for i in range(len(self.types))]
+
+    def fail(self, problem: Exception) -> NoReturn:
+        """Raise what went wrong in the definition as its operator's error."""
+        if isinstance(problem, Refusal):
+            raise self.node.error(problem) from None
+        raise self.node.error(f"{type(problem).__name__}: {problem}") from problem
 
     def _checked(self, i: int, results: Sequence[Array]) -> Array:
         wanted = self.types[i]
@@ -84,10 +91,8 @@ class DefinitionStep:
                 results = self.definition(self.backend.xp, [x.data for x in inputs])
                 pairs = zip(self.homes, results, strict=True)
                 return [home.adopt(y) if home else Value(y, OPAQUE_FORM) for home, y in pairs]
-        except Refusal as refusal:
-            raise self.node.error(refusal) from None
         except Exception as problem:
-            raise self.node.error(f"{type(problem).__name__}: {problem}") from problem
+            self.definition.fail(problem)
 
     def explain(self) -> list[StepInfo]:
         return [describe(self.node)]

@@ -1,6 +1,6 @@
 """A plan: the steps that take a graph's inputs to the tensors that a run stores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -22,16 +22,21 @@ def deserves_kernels(nodes: Sequence[Node], backends: Backends) -> bool:
     )
 
 
+def wanted_outputs(runs: Sequence[Sequence[Node]], outputs: Iterable[Tensor]) -> list[Collection[Tensor]]:
+    """For each run of nodes, the tensors that outlive it."""
+    last_reader = {x: i for i, run in enumerate(runs) for node in run for x in node.reads}
+    last_reader.update(dict.fromkeys(outputs, len(runs)))
+    return [
+        dict.fromkeys(y for node in run for y in node.outputs if last_reader.get(y, i) > i)
+        for i, run in enumerate(runs)
+    ]
+
+
 def _choose_steps(nodes: Sequence[Node], outputs: Sequence[Tensor], backends: Backends) -> list[Step]:
     """Offer each run of nodes on one device to its back end."""
     runs = [list(run) for _, run in groupby(nodes, lambda node: node.call.device)]
-    last_reader = {x: i for i, run in enumerate(runs) for node in run for x in node.reads}
-    last_reader.update(dict.fromkeys(outputs, len(runs)))
-    steps: list[Step] = []
-    for i, run in enumerate(runs):
-        wanted = dict.fromkeys(y for node in run for y in node.outputs if last_reader.get(y, i) > i)
-        steps += backends(run[0].call.device).tune(run, wanted)
-    return steps
+    pairs = zip(runs, wanted_outputs(runs, outputs), strict=True)
+    return [step for run, wanted in pairs for step in backends(run[0].call.device).tune(run, wanted)]
 
 
 class Plan:

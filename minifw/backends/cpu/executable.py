@@ -1,0 +1,137 @@
+"""Expressions compiled to a table of launches, which runs as one native call between definitions."""
+
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minifw.backends.cpu import threads
+from minifw.backends.cpu.jobs import ceil_div
+from minifw.backends.cpu.memory import Arenas, allocate
+from minifw.backends.cpu.schedule import ARENA_SLOT, Stage, make_stages, place_buffers, place_scratch
+from minifw.codegen import compiler, target
+from minifw.codegen.kernel import Buffer
+from minifw.ops.types import DType, Shape
+from minifw.planner import expressions as ex
+from minifw.planner.definitions import Definition
+from minifw.planner.expressions import Expr
+from minifw.planner.fusion import fuse
+
+MAX_CALL_CYCLES = 5e8  # after which Python gets a turn, to notice Ctrl-C
+
+
+class _Memory:
+    def __init__(self, address: int, shape: Shape, strides: Shape | None, dtype: DType, writable: bool) -> None:
+        steps = strides and tuple(stride * dtype.itemsize for stride in strides)
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": shape,
+            "typestr": dtype.str,
+            "data": (address, not writable),
+            "strides": steps,
+        }
+
+
+def _definition_call(stage: Stage) -> Callable[[Sequence[int]], None]:
+    """The definition reads the arrays where they are, and its results are copied to their places."""
+    call = stage.group.head
+    assert call and call.node
+    node, definition = call.node, Definition(call.node)
+    inputs = list(zip(stage.reads, call.args, call.detail[0], strict=True))
+
+    def run(bases: Sequence[int]) -> None:
+        arrays = [
+            np.asarray(
+                _Memory(
+                    bases[b.slot] + b.start + offset * arg.expr.dtype.itemsize, shape, strides, arg.expr.dtype, False
+                )
+            )
+            for b, arg, (shape, strides, offset) in inputs
+        ]
+        try:
+            with np.errstate(all="ignore"):
+                results = definition(np, arrays)
+        except Exception as problem:
+            definition.fail(problem)
+        for i, b in zip(stage.results, stage.writes, strict=True):
+            y = node.outputs[i].type
+            np.asarray(_Memory(bases[b.slot] + b.start, y.shape, None, y.dtype, True))[...] = results[i]
+
+    return run
+
+
+class Executable:
+    """`run` takes the address of each input, and then of each output."""
+
+    def __init__(self, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
+        self.target = target.current()
+        groups = fuse(set(outputs), set(inputs))
+        data = list(dict.fromkeys(v.expr for group in groups for v in group.reads() if v.expr.kind == ex.DATA))
+        self._data = [expr.detail for expr in data]
+        self._data_addresses = [array.ctypes.data for array in self._data]
+        slots = enumerate([*data, *inputs, *outputs], ARENA_SLOT + 1)
+        self.stages = make_stages(groups, {e: Buffer(e.size * e.dtype.itemsize, slot) for slot, e in slots})
+        self._scratch_start = place_buffers(self.stages)
+        self._scratch = max((place_scratch(job) for stage in self.stages for job in stage.jobs), default=0)
+        self._pack = struct.Struct(f"{ARENA_SLOT + 1 + len(data) + len(inputs) + len(outputs)}Q").pack
+        self._threads, self._arenas = 0, Arenas.holding(0)
+
+        words: list[int] = []
+        rows: list[list[int]] = []
+        self._staged: list[list[Any]] = []  # for each stage, its calls: (first row, rows, cycles), or a definition
+        for stage in self.stages:
+            self._staged.append([] if stage.jobs else [_definition_call(stage)])
+            for job in stage.jobs:
+                function, start = compiler.address_of(job.launch.entry(self.target)), len(words)
+                words += job.launch.words(self.target.checked)
+                step = max(ceil_div(job.tasks, 1 + int(job.cycles // MAX_CALL_CYCLES)), threads.get_num_threads())
+                for first in range(0, job.tasks, step):
+                    self._staged[-1].append((len(rows), 1, job.cycles * min(step / job.tasks, 1), job.tasks > 1))
+                    rows.append([function, start, first, min(first + step, job.tasks)])
+        self._words, self._table = np.array(words, np.int64), np.array(rows, np.int64).reshape(-1, threads.ROW)
+        self._table[:, 1] = self._words.ctypes.data + 8 * self._table[:, 1]
+        self._calls = list(self._joined([call for calls in self._staged for call in calls]))
+
+    def _joined(self, calls: Sequence[Any]) -> Iterator[Any]:
+        """Consecutive rows as (address, rows, parallel), and the definitions between them."""
+        first = count = cycles = 0
+        parallel = False
+        for call in (*calls, None):
+            if count and (not isinstance(call, tuple) or cycles > MAX_CALL_CYCLES):
+                yield self._table.ctypes.data + first * threads.ROW * 8, count, parallel
+                count = cycles = 0
+                parallel = False
+            if isinstance(call, tuple):
+                first = first if count else call[0]
+                count, cycles, parallel = count + 1, cycles + call[2], parallel or call[3]
+            elif call:
+                yield call
+
+    def run(self, addresses: Sequence[int], seconds: list[float] | None = None) -> None:
+        """With a list, append the time of each stage."""
+        pool = threads.pool()
+        if pool.threads > self._threads:
+            self._arenas = Arenas.holding(self._scratch_start + self._scratch * pool.threads)
+            self._threads = pool.threads
+        arenas = self._arenas
+        try:
+            arena = arenas.free.pop()
+        except IndexError:
+            arena = allocate(arenas.nbytes)
+        bases = (arena[0] + self._scratch_start, self._scratch, arena[0], *self._data_addresses, *addresses)
+        packed = self._pack(*bases)
+        for calls in (self._calls,) if seconds is None else [list(self._joined(calls)) for calls in self._staged]:
+            start = seconds is not None and time.perf_counter()
+            for call in calls:
+                if type(call) is tuple:
+                    pool.run(call[0], call[1], packed, call[2])
+                else:
+                    call(bases)
+            if seconds is not None:
+                seconds.append(time.perf_counter() - start)
+        arenas.free.append(arena)
+        if self.target.checked and compiler.fault.value:
+            compiler.fault.value = 0
+            raise AssertionError("a kernel reached outside its buffers")

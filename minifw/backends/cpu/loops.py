@@ -1,0 +1,143 @@
+"""The kernel for fused elementwise expressions and reductions, at any shape."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
+from minifw.backends.cpu.jobs import Job, ceil_div, round_up, task_count
+from minifw.codegen.builder import builder
+from minifw.codegen.control import Variable, loop, unravel, when
+from minifw.codegen.evaluate import NEUTRAL
+from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.maths import FUNCTIONS
+from minifw.codegen.memory import lanes_below
+from minifw.codegen.values import Int, Value, at_most, constant, fold_lanes, where
+from minifw.ops.types import FLOAT32
+from minifw.planner.expressions import Reduction, cuts_of, loop_extents, strides_along
+from minifw.planner.formula import Formula
+
+FUSED = "FUSED"
+REDUCED_ROWS = 4  # summed in registers between two updates of the partial results
+MAX_RUN = 1 << 14  # terms that are added one after another, which bounds the rounding error
+
+
+def vectors(stop: Int, start: Int, lanes: int) -> Iterator[tuple[Int, Int]]:
+    """The position and the number of lanes of each vector."""
+    whole = stop - (stop - start) % lanes
+    for column in loop(whole, start, lanes):
+        yield column, lanes
+    with when(whole < stop):
+        yield whole, stop - whole
+
+
+@kernel
+def _loop(
+    formula: Formula,
+    column_strides: tuple[int, ...],
+    along_rows: bool,
+    *,
+    arrays: Arrays,
+    strides: Sequence[Sequence[Int]],
+    extents: Sequence[Int],
+    box: Sequence[Int],
+    counts: Sequence[Int],
+    units: Sequence[Int],
+    partial_strides: Sequence[Int],
+) -> None:
+    """Loops over (*outer, rows, columns), cut into units of one `box` of rows and columns.
+
+    Reductions run over the rows of a unit, or if `along_rows` over its columns.
+    """
+    lanes, (total, each) = builder().target.lanes(FLOAT32), units
+    for unit in loop(at_most((task_index() + 1) * each, total), task_index() * each):
+        *outer, i, j = coordinates = unravel(unit, counts)
+        (top, bottom), (left, right) = (
+            (k * n, at_most((k + 1) * n, end)) for k, n, end in zip((i, j), box, extents, strict=True)
+        )
+        starts = [sum(k * stride for k, stride in zip(outer, steps, strict=False)) for steps in strides]
+        moved = [pointer + start for pointer, start in zip([*arrays.operands, *arrays.stores], starts, strict=False)]
+        first = sum(k * stride for k, stride in zip(coordinates, partial_strides, strict=False))
+        here = Arrays(
+            moved[: len(arrays.operands)],
+            arrays.parameters,
+            moved[len(arrays.operands) :],
+            [p + first for p in arrays.partials],
+        )
+        tail = Tail(
+            formula,
+            tuple((steps[-1], s) for steps, s in zip(strides, column_strides, strict=False)),
+            strides[-1][-1],
+            starts[-1],
+        )
+        if along_rows:
+            for row in loop(bottom, top):
+                totals = _reduce_row(tail, here, row, left, right, lanes)
+                for partial, total_of_row in zip(here.partials, totals, strict=True):
+                    (partial + row * counts[-1]).store(total_of_row)
+            continue
+        height = REDUCED_ROWS if formula.reductions else 1
+        tail.clear(here, left, right)
+        for row in loop(bottom, top, height):
+            rows = [(row + k, None, k == 0 or row + k < bottom) for k in range(height)]
+            for column, count in vectors(right, left, lanes):
+                tail.apply(here, rows, column, lanes, count)
+
+
+def _reduce_row(tail: Tail, arrays: Arrays, row: Int, left: Int, right: Int, lanes: int) -> list[Value]:
+    functions = [function for function, _ in tail.formula.reductions]
+    totals = [Variable(constant(NEUTRAL[f], p.dtype, lanes)) for f, p in zip(functions, arrays.partials, strict=True)]
+    for column, count in vectors(right, left, lanes):
+        [terms] = tail.compute(arrays, [(row, None, True)], column, lanes, count)
+        for function, total, term in zip(functions, totals, terms, strict=True):
+            before = total.value
+            total.value = where(lanes_below(count, lanes), FUNCTIONS[function](before, term), before)
+    return [fold_lanes(FUNCTIONS[function], total.value) for function, total in zip(functions, totals, strict=True)]
+
+
+def loop_job(size: int, epilogue: Epilogue) -> Job:
+    """The reductions' partial results are (outer, parts, inner) arrays."""
+    bound, walks = epilogue.bound, [*epilogue.walks, ((size, 1),)]  # the last walk counts positions
+    reduction: Reduction | None = bound.reductions[0].detail if bound.reductions else None
+    cuts = set[int]().union(*map(cuts_of, walks))
+    if reduction:
+        cuts |= {reduction.inner, reduction.inner * reduction.extent}
+    extents = loop_extents(size, cuts)
+    if any(dims and dims[-1][1] > 1 for dims in walks):  # a store into every n-th element
+        extents.append(1)
+    extents = [1, 1, *extents][-max(len(extents), 2) :]
+    row_axis = len(extents) - 2
+    along_rows = reduction is not None and reduction.inner == 1 and extents[-1] > 1
+    if reduction and not along_rows:
+        row_axis = max(axis for axis in range(len(extents)) if prod(extents[axis:]) > reduction.inner)
+    axes = [*(axis for axis in range(len(extents) - 1) if axis != row_axis), row_axis]
+    *outer, rows = (extents[axis] for axis in axes)
+    columns = extents[-1]
+
+    cycles = size / 16 * (2 * len(walks) + len(bound.formula.instructions) / 2) + size / columns * 4
+    tasks = task_count(cycles, fixed=reduction is not None)
+    cuts_wanted = ceil_div(tasks, prod(outer))
+    height = ceil_div(rows, cuts_wanted)
+    if reduction and not along_rows:  # partial results should be few beside the terms
+        height = min(max(height, 4 * REDUCED_ROWS), MAX_RUN)
+    width = round_up(ceil_div(columns, ceil_div(cuts_wanted, ceil_div(rows, height))), 64)
+    width = min(width, MAX_RUN) if along_rows else width
+    counts = [*outer, ceil_div(rows, height), ceil_div(columns, width)]
+
+    partial_shape = list(extents)
+    partial_shape[-1 if along_rows else row_axis] = counts[-1 if along_rows else -2]
+    steps = [prod(partial_shape[axis + 1 :]) for axis in axes]
+    strides = [strides_along(dims, extents) for dims in walks]
+    each = ceil_div(prod(counts), tasks)
+    launch = _loop(
+        bound.formula,
+        tuple(s[-1] for s in strides[:-1]),
+        along_rows,
+        arrays=epilogue.with_partials(prod(partial_shape)),
+        strides=[[s[axis] for axis in axes] for s in strides],
+        extents=(rows, columns),
+        box=(height, width),
+        counts=counts,
+        units=(prod(counts), each),
+        partial_strides=[*steps[:-1], 0, 1] if along_rows else steps,
+    )
+    return Job(launch, ceil_div(prod(counts), each), cycles)

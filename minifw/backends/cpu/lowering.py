@@ -1,0 +1,105 @@
+"""From the primitives that definitions call to this back end's kernels."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from minifw.backends.cpu.computation import Computation
+from minifw.backends.cpu.convolution import Option, Problem, options
+from minifw.backends.cpu.memory import copied
+from minifw.backends.cpu.sliding import Groups, Join, Sliding, sliding_sweeps
+from minifw.backends.cpu.sweeps import sweeps
+from minifw.backends.cpu.unfold import Unfold
+from minifw.codegen import target
+from minifw.ops import window_primitives
+from minifw.ops.types import FLOAT16, FLOAT64, INT32, UINT8, DType
+from minifw.ops.window import Window
+from minifw.planner.expressions import INPUT, Expr
+from minifw.planner.symbolic import Symbolic, Untraceable
+from minifw.planner.tracing import Tracer
+from minifw.planner.values import form_of
+
+MAX_SWEEPS = 4096
+
+
+class CpuLowering:
+    def supports(self, dtype: DType) -> bool:
+        return dtype.kind in "biuf" and (dtype != FLOAT16 or target.current().has_half)
+
+    def primitive(self, xp: Tracer, name: str, *args: Any) -> Symbolic:
+        window = next(arg for arg in args if isinstance(arg, Window))
+        if prod(min(axis.stride, axis.size) for axis in window) > MAX_SWEEPS and name.endswith(("gradient", "fold")):
+            raise Untraceable("its strides are too large")
+        if name.startswith("convolve"):
+            return _convolution(xp, name, *args)
+        x = args[0]
+        if name == "unfold":
+            shape = (len(x), *window.output_shape, window.taps, x.shape[-1])
+            return xp.kernel(Unfold(len(x), sweeps(window, False)[0], x.shape[-1]), [x], shape, x.dtype)
+        if name == "window_max_gradient":
+            winners = _slide("argmax", [x], window, False, UINT8 if window.taps <= 256 else INT32)
+            return _slide("route", [args[1], winners], window, True, x.dtype)
+        if name == "window_sum_gradient" and all((a.outputs, a.taps, a.pad) == (1, a.size, 0) for a in window):
+            return xp.broadcast_to(x, (len(x), *window.input_shape, x.shape[-1]))
+        join: Join = "max" if name == "window_max" else "fold" if name == "fold" else "sum"
+        return _slide(join, [x], window, name in ("fold", "window_sum_gradient"), x.dtype)
+
+
+def _slide(join: Join, inputs: Sequence[Symbolic], window: Window, backward: bool, dtype: DType) -> Symbolic:
+    x = inputs[0]
+    if x.dtype == FLOAT16:
+        raise Untraceable("sums are not kept in float16")
+    kernel = Sliding(join, len(x), sliding_sweeps(window, backward), Groups.of(x.shape[-1], 1, 1, x.dtype), window.taps)
+    return x.xp.kernel(
+        kernel, inputs, (len(x), *(window.input_shape if backward else window.output_shape), x.shape[-1]), dtype
+    )
+
+
+def _convolution(xp: Tracer, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int) -> Symbolic:
+    is_filter = kind == "convolve_filter_gradient"
+    channels, filters = (a.shape[-1] // groups, b.shape[-1]) if is_filter else (b.shape[-1], len(b))
+    problem = Problem(
+        kind, len(a), window, groups, channels, filters // groups, a.dtype, b.expr.steady and not is_filter
+    )
+    assert xp.node
+    found = list(options(problem))
+    forced = next((name for name in xp.node.call.engines if any(option.algorithm == name for option in found)), None)
+    if forced is None and getattr(xp.node.call.op, "exhaustive_search", False):
+        return found[_fastest(problem, target.current())].build(a, b)
+    return min((o for o in found if forced in (None, o.algorithm)), key=lambda option: option.cycles).build(a, b)
+
+
+@lru_cache(maxsize=1024)
+def _fastest(problem: Problem, _: target.Target) -> int:
+    """Time each option on random operands, and hold it to the definition."""
+    rng, dtype = np.random.default_rng(0), problem.dtype
+    operands = [rng.uniform(-100, 100, shape).astype(dtype) for shape in problem.shapes[:2]]
+    exact = [x.astype(FLOAT64) for x in operands]
+    expected = getattr(window_primitives, problem.kind)(np, *exact, problem.window, problem.groups)
+    times = []
+    for option in options(problem):
+        seconds, result = measure(option, problem, operands)
+        if not (error := np.linalg.norm(result - expected)) <= 1e-4 * np.linalg.norm(expected):
+            raise AssertionError(f"{option.algorithm} is off by {error:.3g} on {problem}")
+        times.append(seconds)
+    return times.index(min(times))
+
+
+def measure(option: Option, problem: Problem, operands: Sequence[Any], repeats: int = 5) -> tuple[float, Any]:
+
+    xp = Tracer(CpuLowering())
+    inputs = [Expr(INPUT, None, (), x.size, x.dtype, None) for x in operands]
+    inputs[1].steady = inputs[1].weighted = problem.steady
+    y = option.build(*(Symbolic(xp, expr, x.shape) for expr, x in zip(inputs, operands, strict=True))).dense()
+    computation = Computation(inputs, [(y.expr, form_of(y.shape, y.dtype))])
+    values = [copied(x) for x in operands]
+    [result], times = computation.run(values), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        computation.run(values)
+        times.append(time.perf_counter() - start)
+    return min(times), result.data

@@ -1,0 +1,136 @@
+"""Copies that lay out the two operands of the tile: windows as rows, and filters as panels."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from minifw.backends.cpu.jobs import round_up
+from minifw.backends.cpu.sweeps import Span, Steps, lines, source_of
+from minifw.backends.cpu.transpose import transpose_block
+from minifw.codegen.builder import builder
+from minifw.codegen.control import cases, grid, loop, pieces, ravel, unravel
+from minifw.codegen.kernel import kernel
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Bool, Int, within
+
+UNROLLED = 8
+
+
+class Slab(NamedTuple):
+    """A block of the (tap, channel) axis that a convolution sums over: a box of taps, and some channels of each."""
+
+    steps: tuple[Steps, ...]
+    all_channels: int
+    box: tuple[int, ...]
+    channels: int
+
+    @classmethod
+    def within(cls, limit: int, steps: tuple[Steps, ...], channels: int, lanes: int) -> "Slab":
+        """The largest that is one of equal parts and near or below `limit`. It is contiguous in a filter."""
+        box = [1] * len(steps)
+        for axis in reversed(range(len(steps))):
+            if prod(box) * steps[axis].taps * channels > limit:
+                break
+            box[axis] = steps[axis].taps
+        parts = [n for n in range(min(channels, limit), limit // 4, -1) if channels % n == 0]
+        part = (
+            channels
+            if channels <= limit
+            else next((n for n in parts if n % lanes == 0), parts[0] if parts else channels)
+        )
+        return cls(steps, channels, tuple(box), part)
+
+    @property
+    def depth(self) -> int:
+        return prod(self.box) * self.channels
+
+    @property
+    def counts(self) -> list[int]:
+        boxes = [step.taps // n if n else 1 for step, n in zip(self.steps, self.box, strict=True)]
+        return [*boxes, self.all_channels // self.channels]
+
+    def corner(self, index: Int) -> tuple[list[Int], Int]:
+        """The first tap and channel of one of the slabs."""
+        *boxes, part = unravel(index, self.counts)
+        return [i * n for i, n in zip(boxes, self.box, strict=True)], part * self.channels
+
+
+def _taps(box: Sequence[int]) -> Iterator[tuple[Int, ...]]:
+    return product(*map(range, box)) if prod(box) <= UNROLLED else grid(box)
+
+
+def copy_run(source: Pointer, to: Pointer, length: int, exists: Bool = True, fill: int = 0) -> None:
+    lanes = builder().target.lanes(source.dtype)
+    for start, size in pieces(length, UNROLLED * lanes):
+        for j in range(0, size, lanes):
+            (to + start + j).store((source + start + j).load(lanes, size - j, exists, other=fill), size - j)
+
+
+@kernel
+def pack_windows(
+    slab: Slab,
+    pitch: int,
+    to_pitch: int,
+    fill: int,
+    *,
+    x: Pointer,
+    to: Pointer,
+    spans: Sequence[Span],
+    index: Int,
+    first: Int,
+    stop: Int,
+) -> None:
+    """One slab of the windows `first` to `stop`, a row each. Pixels of `x` are `pitch` apart, and padding is `fill`."""
+    lanes, (corner, channel) = builder().target.lanes(x.dtype), slab.corner(index)
+    step, span, channels = slab.steps[-1], spans[-1], slab.channels
+    run = slab.box[-1] * channels
+    # A few channels would fill no vector, so the taps of a line are copied as one run.
+    joined = step.dilation == 1 and channels == pitch and channels % lanes > 0 and run <= UNROLLED * lanes
+    for line, left, right, origin in lines(spans, first, stop):
+        for o in loop(right, left):
+            row, position = (
+                to + (origin + o - first) * to_pitch,
+                o * step.stride - span.pad + corner[-1] * step.dilation,
+            )
+            for inside in cases(joined and (position >= 0) & (position + slab.box[-1] <= span.size)):
+                for tap in _taps(slab.box[:-1]):
+                    pixel, exists = source_of(
+                        slab.steps, spans, line, [a + b for a, b in zip(corner, tap, strict=False)]
+                    )
+                    source, out = x + channel + pixel * pitch + position * pitch, row + ravel(tap, slab.box[:-1]) * run
+                    if inside:
+                        copy_run(source, out, run, exists, fill)
+                        continue
+                    for t in loop(slab.box[-1]):
+                        there = within(position + t * step.dilation, span.size) & exists
+                        copy_run(source + t * (step.dilation * pitch), out + t * channels, channels, there, fill)
+
+
+class Filter(NamedTuple):
+    """The strides of a filter, as the matrix B. One of the first two is 1."""
+
+    channel: int
+    column: int
+    tap: int
+
+
+@kernel
+def pack_filter(slab: Slab, strides: Filter, width: int, *, w: Pointer, to: Pointer, index: Int) -> None:
+    """One slab of `width` columns, as (taps, channels, columns) with rows of whole vectors."""
+    lanes, (corner, channel) = builder().target.lanes(w.dtype), slab.corner(index)
+    pitch, box, channels = round_up(width, lanes), slab.box, slab.channels
+    if strides.channel == 1 and strides.tap == channels and slab.steps[-1].tap_step == 1:
+        box, channels = (1,) * len(box), slab.depth
+    for tap in grid(box):
+        number = sum((a + b) * step.tap_step for a, b, step in zip(corner, tap, slab.steps, strict=True))
+        source, out = w + number * strides.tap + channel * strides.channel, to + ravel(tap, box) * (channels * pitch)
+        if strides.column == 1:
+            for c in loop(channels):
+                copy_run(source + c * strides.channel, out + c * pitch, width)
+            continue
+        for j, columns in pieces(width, lanes):
+            for c, count in pieces(channels, lanes):
+                transpose_block(
+                    source + j * strides.column + c, strides.column, out + c * pitch + j, pitch, columns, count
+                )

@@ -1,0 +1,101 @@
+"""A convolution's filters as the tile's operand B: one panel for each group, slab and block of columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar, NamedTuple
+
+from minifw.backends.cpu.epilogue import Epilogue
+from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, scratch, task_count
+from minifw.backends.cpu.packing import Filter, Slab, pack_filter
+from minifw.backends.cpu.winograd import Winograd, transform_filter
+from minifw.codegen.control import loop, piece_length, unravel
+from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Int
+from minifw.ops.types import DType
+
+
+class Panels(NamedTuple):
+    """A panel is (taps, channels, columns), or after Winograd's transform (planes, channels, columns)."""
+
+    slab: Slab
+    strides: Filter
+    groups: int
+    group_stride: int
+    columns: int
+    """In each group."""
+    width: int
+    lanes: int
+    winograd: Winograd | None
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.columns, self.width)
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.groups, prod(self.slab.counts), self.blocks
+
+    @property
+    def plane(self) -> int:
+        """The odd vector keeps the planes out of each other's cache sets."""
+        return self.slab.channels * self.width + self.lanes
+
+    def size(self, transformed: bool) -> int:
+        return self.winograd.planes * self.plane if self.winograd and transformed else self.slab.depth * self.width
+
+    def gather(self, w: Pointer, to: Pointer, group: Int, slab: Int, block: Int, width: int) -> None:
+        source = w + group * self.group_stride + block * (self.width * self.strides.column)
+        pack_filter(self.slab, self.strides, width, w=source, to=to, index=slab).call()
+
+    def transform(self, panel: Pointer, to: Pointer, width: int) -> None:
+        assert self.winograd
+        size = self.slab.channels * round_up(width, self.lanes)
+        transform_filter(self.winograd, size, self.plane, w=panel, to=to).call()
+
+
+@kernel
+def _pack(panels: Panels, transformed: bool, *, w: Pointer, to: Pointer, spare: Pointer, cut: Cut) -> None:
+    first, stop = cut.range(task_index())
+    for number in loop(stop, first):
+        group, slab, block = unravel(number, panels.counts)
+        panel = to + number * panels.size(transformed)
+        for width in piece_length(block * panels.width, panels.columns, panels.width):
+            panels.gather(w, spare if transformed else panel, group, slab, block, width)
+            if transformed:
+                panels.transform(spare, panel, width)
+
+
+@dataclass(frozen=True)
+class PackedFilter:
+    """All the panels of each sweep, which starts at a tap of its own. It is kept for as long as the weight is."""
+
+    algorithm: ClassVar[str] = "PACK"
+    columns: ClassVar[int] = 0
+    reduces: ClassVar[bool] = False
+
+    sweeps: tuple[tuple[Panels, int], ...]
+    transformed: bool
+    dtype: DType
+
+    @property
+    def summary(self) -> tuple[str, int]:
+        return "filter", 0
+
+    @property
+    def starts(self) -> list[int]:
+        """Of each sweep's panels, and lastly their end."""
+        sizes = [prod(panels.counts) * panels.size(self.transformed) for panels, _ in self.sweeps]
+        return [sum(sizes[:i]) for i in range(len(sizes) + 1)]
+
+    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+        w, to = inputs[0].view(self.dtype), epilogue.arrays.stores[0]
+        for (panels, tap), start in zip(self.sweeps, self.starts, strict=False):
+            cycles = prod(panels.counts) * panels.size(self.transformed) / 4
+            cut, spare = Cut.into(prod(panels.counts), task_count(cycles)), scratch(self.dtype, panels.size(False))
+            if cycles:
+                first = w + tap * panels.strides.tap
+                yield Job(
+                    _pack(panels, self.transformed, w=first, to=to + start, spare=spare, cut=cut), cut.parts, cycles
+                )

@@ -1,0 +1,115 @@
+"""A window operation, or its data gradient, as sweeps that gather each output from a regular grid of inputs.
+
+A forward pass is one sweep. The data gradient at stride s is s sweeps along each axis, one for each phase
+of the outputs, with only the taps that reach that phase. So it never multiplies by the zeros between inputs.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import gcd, prod
+from typing import NamedTuple
+
+from minifw.codegen.control import Variable, as_long_as, ravel, unravel
+from minifw.codegen.values import Bool, Int, at_most, within
+from minifw.ops.window import Axis, Window
+
+
+class Steps(NamedTuple):
+    """What a model fixes about one axis. Tap `t` is `tap_step * t` after the sweep's first tap in the kernel."""
+
+    taps: int
+    stride: int
+    dilation: int
+    tap_step: int
+    spacing: int
+
+
+class Span(NamedTuple):
+    """What follows from the image. Output `o` goes to `phase + o * spacing` of the result's `extent`."""
+
+    size: Int
+    outputs: Int
+    pad: Int
+    phase: Int
+    extent: Int
+
+
+class Sweep(NamedTuple):
+    steps: tuple[Steps, ...]
+    spans: tuple[Span, ...]
+    first_tap: int
+
+    @property
+    def taps(self) -> int:
+        return prod(step.taps for step in self.steps)
+
+    @property
+    def outputs(self) -> list[int]:
+        return [span.outputs for span in self.spans if isinstance(span.outputs, int)]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Each output reads the input at its own position."""
+        pairs = zip(self.steps, self.spans, strict=True)
+        return all((s.taps, s.stride, span.pad, span.size) == (1, 1, 0, span.outputs) for s, span in pairs)
+
+
+def _forward(axis: Axis, tap_step: int) -> Iterator[tuple[Steps, Span, int]]:
+    steps = Steps(axis.taps, axis.stride, axis.dilation, tap_step, 1)
+    yield steps, Span(axis.size, axis.outputs, axis.pad, 0, axis.outputs), 0
+
+
+def _backward(axis: Axis, tap_step: int) -> Iterator[tuple[Steps, Span, int]]:
+    """dx[i] takes dy[(i + pad - t * dilation) / stride] for each tap t at which that is a whole number."""
+    common = gcd(axis.stride, axis.dilation)
+    for phase in range(min(axis.stride, axis.size)):
+        taps = [t for t in range(axis.taps) if (phase + axis.pad - t * axis.dilation) % axis.stride == 0]
+        last = taps[-1] if taps else 0
+        pad = (last * axis.dilation - phase - axis.pad) // axis.stride
+        steps = Steps(len(taps), 1, axis.dilation // common, -axis.stride // common * tap_step, axis.stride)
+        yield (
+            steps,
+            Span(axis.outputs, len(range(phase, axis.size, axis.stride)), pad, phase, axis.size),
+            last * tap_step,
+        )
+
+
+def sweeps(window: Window, backward: bool) -> list[Sweep]:
+    """There is at least one axis, so that the last can be the one that kernels run along."""
+    window = window or Window([Axis(1, 1, 1)])
+    axes = [(_backward if backward else _forward)(axis, prod(window.kernel[i + 1 :])) for i, axis in enumerate(window)]
+    return [
+        Sweep(tuple(part[0] for part in parts), tuple(part[1] for part in parts), sum(part[2] for part in parts))
+        for parts in product(*axes)
+    ]
+
+
+def source_of(
+    steps: Sequence[Steps], spans: Sequence[Span], output: Sequence[Int], tap: Sequence[Int]
+) -> tuple[Int, Bool]:
+    """For (image, *outer axes) of an output and an outer tap: the first pixel of the input line, and if it exists."""
+    line, exists = output[0], True
+    for step, span, o, t in zip(steps, spans, output[1:], tap, strict=False):
+        position = o * step.stride - span.pad + t * step.dilation
+        line, exists = line * span.size + position, within(position, span.size) & exists
+    return line * spans[-1].size, exists
+
+
+def target_of(steps: Sequence[Steps], spans: Sequence[Span], output: Sequence[Int]) -> Int:
+    """The result's row for the coordinates (image, *axes) of an output."""
+    positions = [span.phase + o * step.spacing for step, span, o in zip(steps, spans, output[1:], strict=True)]
+    return ravel([output[0], *positions], [0, *(span.extent for span in spans)])
+
+
+def lines(spans: Sequence[Span], first: Int, stop: Int) -> Iterator[tuple[list[Int], Int, Int, Int]]:
+    """The outputs numbered from `first` to `stop`, line by line.
+
+    Yields (image, *outer axes), the range along the last axis, and the number of the line's output 0.
+    """
+    done = Variable(first)
+    with as_long_as(lambda: done.value < stop):
+        number = done.value
+        *line, left = unravel(number, [0, *(span.outputs for span in spans)])
+        right = at_most(left + (stop - number), spans[-1].outputs)
+        yield line, left, right, number - left
+        done.value = number + (right - left)

@@ -1,0 +1,214 @@
+"""The thread pool, and the native loop that runs a table of launches on it.
+
+Each thread has a counter that holds a range of tasks, as `end << 32 | next`. It takes its own first, so that
+the same rows stay in the same core's cache from layer to layer, and then those of the others. Whoever gets a
+task by an atomic addition may read the current launch, because that cannot end before the task does. The
+caller takes tasks like any worker, so it can finish alone.
+"""
+
+import atexit
+import ctypes
+import os
+import threading
+from contextlib import suppress
+from functools import cache
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from minifw.backends.cpu.memory import allocate
+from minifw.codegen import target
+from minifw.codegen.builder import builder
+from minifw.codegen.control import Variable, as_long_as, cases, loop, when
+from minifw.codegen.kernel import kernel
+from minifw.codegen.memory import Pointer, pointer_to
+from minifw.codegen.values import Int, Value, as_value, equal, where
+from minifw.ops.types import INT64
+
+ROW = 4  # words in a row of the table: function, arguments, first task, end of the tasks
+SCRATCH_SLOT, SCRATCH_STRIDE_SLOT = 0, 1  # in the table of bases
+
+# Words of the shared state. Those that different threads write are two cache lines apart.
+_ACTIVE, _STOP, _YIELD, _THREADS, _LAUNCH, _BASES, _DONE, _COUNTERS, _APART = 0, 1, 2, 3, 16, 17, 32, 48, 16
+_IDLE_SPINS = 30_000  # about half a millisecond, which bridges the Python between two runs
+_PATIENCE = 4096  # spins after which a waiting thread offers its core to the thread that it may be waiting for
+
+
+def _run_task(row: Pointer, bases: Pointer, task: Int, thread: Int) -> None:
+    b = builder()
+    scratch = (bases + SCRATCH_SLOT).load() + (bases + SCRATCH_STRIDE_SLOT).load() * thread
+    function, words, own = (pointer_to(address, INT64).ref for address in (row.load(), (row + 1).load(), scratch))
+    b.do(f"call void {function}({as_value(task)}, ptr {words}, ptr {bases.ref}, ptr {own})")
+
+
+def _has_tasks(word: Value) -> Value:
+    return (word & 0xFFFFFFFF) < (word >> 32)
+
+
+def _take_tasks(state: Pointer, thread: Int) -> None:
+    threads, finished = (state + _THREADS).load(), Variable(0)
+    for i in loop(threads):
+        counter = state + _COUNTERS + where(thread + i < threads, thread + i, thread + i - threads) * _APART
+        with as_long_as(lambda: _has_tasks(counter.atomic_load())), when(_has_tasks(word := counter.atomic_add(1))):  # noqa: B023
+            row, bases = (pointer_to((state + at).atomic_load(), INT64) for at in (_LAUNCH, _BASES))
+            _run_task(row, bases, word & 0xFFFFFFFF, thread)
+            finished.value += 1
+    (state + _DONE).atomic_add(finished.value)
+
+
+def _wait(state: Pointer, spins: Variable) -> None:
+    b = builder()
+    b.do(
+        b.call("void", "llvm.x86.sse2.pause") if b.target.is_x86 else b.call("void", "llvm.aarch64.hint", ("i32", "1"))
+    )
+    spins.value += 1
+    with when(equal(spins.value % _PATIENCE, 0)):
+        b.do(f"call void {pointer_to((state + _YIELD).load(), INT64).ref}()")
+
+
+@kernel
+def _run_table(*, table: int, rows: int, bases: int, state: int) -> None:
+    """Without a state, the caller runs everything."""
+    shared, base_table = (pointer_to(as_value(address), INT64) for address in (state, bases))
+    with when(state > 0):
+        (shared + _BASES).atomic_store(bases)
+        (shared + _ACTIVE).atomic_store(1)
+    for i in loop(rows):
+        row = pointer_to(as_value(address := table + i * (ROW * 8)), INT64)
+        first, end = (row + 2).load(), (row + 3).load()
+        for parallel in cases((end - first > 1) & (state > 0)):
+            if not parallel:
+                for task in loop(end, first):
+                    _run_task(row, base_table, task, 0)
+                continue
+            threads, goal = (shared + _THREADS).load(), (shared + _DONE).atomic_load() + (end - first)
+            (shared + _LAUNCH).atomic_store(address)
+            for t in loop(threads):
+                start, stop = (first + ((end - first) * k + threads - 1) // threads for k in (t, t + 1))
+                (shared + _COUNTERS + t * _APART).atomic_store((stop << 32) | start)
+            _take_tasks(shared, 0)
+            spins = Variable(0)
+            with as_long_as(lambda: (shared + _DONE).atomic_load() < goal):  # noqa: B023
+                _wait(shared, spins)
+    with when(state > 0):
+        (shared + _ACTIVE).atomic_store(0)
+
+
+@kernel
+def _serve(*, state: int, thread: int) -> None:
+    """Take tasks until there has been no run for a while."""
+    shared, spins = pointer_to(as_value(state), INT64), Variable(0)
+
+    def wanted() -> Value:
+        busy = (spins.value < _IDLE_SPINS) | ((shared + _ACTIVE).atomic_load() > 0)
+        return busy & equal((shared + _STOP).atomic_load(), 0)
+
+    with as_long_as(wanted):
+        with when(_has_tasks((shared + _COUNTERS + thread * _APART).atomic_load())):
+            _take_tasks(shared, thread)
+            spins.value = 0
+        _wait(shared, spins)
+
+
+@cache
+def _native() -> tuple[Any, Any]:
+    from minifw.codegen.compiler import address_of
+
+    launches = _run_table(table=0, rows=0, bases=0, state=0), _serve(state=0, thread=0)
+    run, serve = (address_of(launch.function(target.named())) for launch in launches)
+    word = ctypes.c_void_p
+    return ctypes.CFUNCTYPE(None, word, word, word, word, word)(run), ctypes.CFUNCTYPE(None, word, word, word)(serve)
+
+
+class Pool:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._run, self._serve = _native()
+        self._address, block = allocate(8 * (_COUNTERS + threads * _APART))
+        self._state = block.view(INT64)
+        self._state[:] = 0
+        give_way = ctypes.windll.kernel32.SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield  # type: ignore[attr-defined]
+        self._state[[_YIELD, _THREADS]] = ctypes.cast(give_way, ctypes.c_void_p).value, threads
+        self._in_use = threading.Lock()
+        self._alarms = [threading.Lock() for _ in range(threads - 1)]  # released to wake a worker
+        self._workers = [
+            threading.Thread(target=self._work, args=(i + 1, alarm), name=f"minifw-{i + 1}", daemon=True)
+            for i, alarm in enumerate(self._alarms)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def _work(self, thread: int, alarm: threading.Lock) -> None:
+        while alarm.acquire() and not self._state[_STOP]:
+            self._serve(0, self._address, thread)
+
+    def run(self, table: int, rows: int, bases: bytes, parallel: bool) -> None:
+        """While another thread uses the workers, this one runs its table alone."""
+        if parallel and not self._in_use.locked():
+            with self._in_use:
+                for alarm in self._alarms:
+                    if alarm.locked():
+                        alarm.release()
+                self._run(0, table, rows, bases, self._address)
+        else:
+            self._run(0, table, rows, bases, 0)
+
+    def close(self) -> None:
+        """Workers that are still in native code as the interpreter exits would crash it."""
+        with self._in_use:
+            self._state[_STOP] = 1
+            for alarm, worker in zip(self._alarms, self._workers, strict=True):
+                with suppress(RuntimeError):
+                    alarm.release()
+                worker.join()
+
+
+def _available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # a container's quota
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+            cores = min(cores, ceil(quota / period)) if quota > 0 else cores
+    return cores
+
+
+class _Current:
+    threads = 0
+    pool: Pool | None = None
+    lock = threading.Lock()
+
+
+def get_num_threads() -> int:
+    """`MINIFW_THREADS`, or else the cores that this process may use."""
+    if not _Current.threads:
+        given = os.environ.get("MINIFW_THREADS")
+        if given and not (given.isdecimal() and int(given) > 0):
+            raise ValueError(f"MINIFW_THREADS must be a positive integer; got {given!r}")
+        _Current.threads = int(given) if given else _available_cores()
+    return _Current.threads
+
+
+def set_num_threads(count: int) -> None:
+    """Run kernels on this many threads from now on. Results do not depend on it."""
+    if count < 1:
+        raise ValueError(f"the number of threads must be positive; got {count}")
+    with _Current.lock:
+        old, _Current.pool, _Current.threads = _Current.pool, None, count
+    if old:
+        old.close()
+
+
+def pool() -> Pool:
+    if (current := _Current.pool) is None:
+        with _Current.lock:
+            current = _Current.pool = _Current.pool or Pool(get_num_threads())
+    return current
+
+
+def _forget_workers() -> None:
+    _Current.pool, _Current.lock = None, threading.Lock()
+
+
+atexit.register(set_num_threads, 1)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

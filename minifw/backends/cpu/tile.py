@@ -1,0 +1,126 @@
+"""The one register tile. It serves convolution, FC, both gradients and Winograd's products."""
+
+from typing import NamedTuple
+
+from minifw.backends.cpu.epilogue import Arrays, Tail
+from minifw.backends.cpu.jobs import ceil_div, round_up
+from minifw.codegen import target
+from minifw.codegen.builder import builder
+from minifw.codegen.control import Variable, cases, loop, when
+from minifw.codegen.kernel import kernel
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Bool, Int, at_most, constant, dot_bytes
+from minifw.ops.types import UINT8, DType
+
+# The most rows for each number of vectors, by the number of registers. The sums, one row of B and one element
+# of A must fit. Eight sums keep two multiply-add units with a latency of four busy, and more save loads.
+MAX_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {2: 6, 3: 4, 1: 12}}
+
+
+def tile_width(columns: int, dtype: DType, most: int = 5) -> int:
+    """The columns of a tile. The first choice that leaves no narrow remainder wins."""
+    lanes = target.current().lanes(dtype)
+    vectors = ceil_div(columns, lanes)
+    choices = [n for n in MAX_ROWS[target.current().registers] if n <= most]
+    return lanes * next((n for n in choices if vectors % n == 0 and (n > 1 or vectors == 1)), choices[0])
+
+
+def tile_height(rows: int, width: int, dtype: DType) -> int:
+    """The rows of a tile: many, but with little waste in the last one."""
+    vectors = ceil_div(width, target.current().lanes(dtype))
+    most = min(MAX_ROWS[target.current().registers][vectors], rows)
+    return min(range(most, 0, -1), key=lambda n: ceil_div(rows, n) * max(n * vectors + 0.7, n + vectors + 0.5, 9))
+
+
+class Tile(NamedTuple):
+    """C[i, j] = sum over k of A[i * a_row + k * a_step] * B[k * b_step + j]."""
+
+    height: int
+    width: int
+    a_row: int
+    a_step: int
+    b_step: int
+    ragged: bool
+    """The rows are no multiple of the height. The last tile then overlaps the one before, and skips its first rows."""
+    bytewise: bool = False
+    """Each int32 of A holds four unsigned bytes, and each of B four signed ones."""
+
+
+class Sums(NamedTuple):
+    """Where C is kept between two blocks of k. Its rows are whole vectors."""
+
+    at: Pointer
+    resume: Int
+
+
+class Finish(NamedTuple):
+    """Where C lies in the result that the epilogue sees."""
+
+    arrays: Arrays
+    now: Int
+    """This is the last block of k. Without `Sums`, it always is."""
+    row: Int
+    column: Int
+    rows: Pointer | None = None
+    """The result's row for each of C's, where they are not consecutive."""
+
+
+class Ahead(NamedTuple):
+    """Memory that the next product reads, which this one prefetches at `step` bytes for each k of each tile."""
+
+    at: Pointer
+    step: Int
+
+
+def ahead(at: Pointer, size: Int, rows: Int, height: int, depth: Int) -> Ahead:
+    steps = (rows + height - 1) // height * depth + 1
+    return Ahead(at.view(UINT8), at_most((size * at.dtype.itemsize + steps - 1) // steps, 64))
+
+
+@kernel
+def multiply(
+    tile: Tile,
+    tail: Tail | None,
+    *,
+    a: Pointer,
+    b: Pointer,
+    rows: Int,
+    depth: Int,
+    sums: Sums | None,
+    finish: Finish | None,
+    prefetch: Ahead | None = None,
+) -> None:
+    """A column of tiles. There are at least `tile.height` rows."""
+    lanes = builder().target.lanes(b.dtype)
+    vectors = [(j, min(lanes, tile.width - j)) for j in range(0, tile.width, lanes)]
+    pitch, fetched = round_up(tile.width, lanes), Variable(0)
+    for start in loop(rows, step=tile.height):
+        top = at_most(start, rows - tile.height) if tile.ragged else start
+        new: list[Bool] = [not tile.ragged or i == tile.height - 1 or top + i >= start for i in range(tile.height)]
+        c = {(i, j): Variable(constant(0, b.dtype, lanes)) for i in range(tile.height) for j, _ in vectors}
+        if sums:
+            with when(sums.resume > 0):
+                for (i, j), total in c.items():
+                    total.value = (sums.at + top * pitch + (i * pitch + j)).load(lanes)
+        for k in loop(depth):
+            right = {j: (b + k * tile.b_step + j).load(lanes, count) for j, count in vectors}
+            for i in range(tile.height):
+                left = (a + top * tile.a_row + k * tile.a_step + i * tile.a_row).splat(lanes)
+                for j, _ in vectors:
+                    before = c[i, j].value
+                    c[i, j].value = dot_bytes(before, left, right[j]) if tile.bytewise else before + left * right[j]
+            if prefetch:
+                (prefetch.at + fetched.value).prefetch()
+                fetched.value += prefetch.step
+        for last in cases(finish is not None and (sums is None or finish.now > 0)):
+            if last and tail and finish:
+                at = [
+                    (finish.rows + (top + i)).load() if finish.rows else finish.row + top + i
+                    for i in range(tile.height)
+                ]
+                for j, count in vectors:
+                    results = [(at[i], c[i, j].value, new[i]) for i in range(tile.height)]
+                    tail.apply(finish.arrays, results, finish.column + j, lanes, count)
+            elif sums:
+                for (i, j), total in c.items():
+                    (sums.at + top * pitch + (i * pitch + j)).store(total.value, when=new[i])

@@ -1,0 +1,92 @@
+"""From LLVM text to machine code in this process."""
+
+import ctypes
+import os
+import struct
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from minifw.codegen import disk_cache
+from minifw.codegen.kernel import Function
+from minifw.codegen.memory import FAULT
+from minifw.codegen.target import Target, named
+
+fault = ctypes.c_int64()
+"""Set by checked code."""
+
+_addresses: dict[str, int] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child that inherited a held lock would wait for ever
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _new_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # A virtual machine may hide features that its processor's name implies.
+    hidden = llvm.get_host_cpu_features().keys() - target.features if target.cpu == named().cpu else ()
+    features = ",".join([*(f"+{name}" for name in sorted(target.features)), *(f"-{name}" for name in sorted(hidden))])
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, opt=2, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> Any:
+    """One engine holds all code. It owns its target machine, so it gets one of its own."""
+    llvm.add_symbol(FAULT, ctypes.addressof(fault))
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(named()))
+
+
+def optimised(function: Function) -> Any:
+    """The function's module. Kernels are written as they should run, so the full pipeline would only cost time."""
+    module = llvm.parse_assembly(function.text, llvm.create_context())
+    module.triple, module.data_layout = function.target.triple, str(_machine(function.target).target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(_machine(function.target), llvm.create_pipeline_tuning_options(1)))
+    return module
+
+
+def _undefined_symbols(code: bytes) -> set[str]:
+    """Of an ELF object. Other formats come from the same instructions, which the tests check as ELF."""
+    if not code.startswith(b"\x7fELF"):
+        return set()
+    (table,), (count,) = struct.unpack_from("<Q", code, 0x28), struct.unpack_from("<H", code, 0x3C)
+    sections = list(struct.iter_unpack("<4xI16xQQI20x", code[table : table + 64 * count]))
+    _, start, size, link = next(section for section in sections if section[0] == 2)
+    names = code[sections[link][1] :]
+    symbols = struct.iter_unpack("<I2xH16x", code[start : start + size])
+    return {names[name : names.index(0, name)].decode() for name, section in symbols if name and not section}
+
+
+def object_code(function: Function) -> bytes:
+    with _lock:
+        code: bytes = _machine(function.target).emit_object(optimised(function))
+    # The linker would accept a call of a missing library routine, and the process would crash there.
+    if missing := _undefined_symbols(code) - {FAULT, *(callee.symbol for callee in function.callees)}:
+        raise RuntimeError(f"kernel {function.symbol} needs {sorted(missing)}, which {function.target.cpu} lacks")
+    return code
+
+
+def address_of(function: Function) -> int:
+    """Compile or load the function and those that it calls. Code stays for the life of the process."""
+    if function.symbol not in _addresses:
+        with _lock:
+            for callee in function.callees:
+                address_of(callee)
+            if function.symbol not in _addresses:
+                key = f"{function.symbol}-{llvmlite.__version__}"
+                if (code := disk_cache.read(key)) is None:
+                    disk_cache.write(key, code := object_code(function))
+                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+                _engine().finalize_object()
+                _addresses[function.symbol] = _engine().get_function_address(function.symbol)
+    return _addresses[function.symbol]

@@ -1,0 +1,108 @@
+"""Loops, conditions and variables of the kernel language.
+
+`for i in loop(n)` runs its Python body once, to write the body of a native loop. A plain `range` unrolls.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from minifw.codegen.builder import builder
+from minifw.codegen.values import Bool, Int, Number, Value, as_value
+from minifw.ops.types import BOOL
+
+
+class Variable:
+    """A value that changes as the kernel runs. It lives in a register."""
+
+    def __init__(self, initial: Number) -> None:
+        b = builder()
+        self._like = initial if isinstance(initial, Value) else as_value(initial)
+        self._slot = "%" + b.fresh()
+        b.allocations.append(f"{self._slot} = alloca {self._like.type}")
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return Value(builder().assign(f"load {like.type}, ptr {self._slot}"), like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, x: Number) -> None:
+        builder().do(f"store {as_value(x, self._like.dtype, self._like.lanes)}, ptr {self._slot}")
+
+
+def when(condition: Bool) -> AbstractContextManager[None]:
+    return builder().branch(as_value(condition, BOOL).ref)
+
+
+def cases(condition: Bool) -> Iterator[bool]:
+    """Write the body twice, for the condition true and false, and run the one that applies."""
+    if isinstance(condition, Value):
+        for truth in (True, False):
+            with when(condition if truth else ~condition):
+                yield truth
+    else:
+        yield condition
+
+
+@contextmanager
+def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+    b = builder()
+    b.do(f"br label %{(top := b.fresh())}")
+    b.enter(top)
+    with b.branch(condition().ref, then=top):
+        yield
+
+
+def loop(stop: Int, start: Int = 0, step: int = 1) -> Iterator[Int]:
+    if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+        yield from range(start, stop, step)
+        return
+    b, counter = builder(), Variable(start)
+    with when(start < stop):  # testing at the bottom leaves one branch in the loop
+        b.do(f"br label %{(top := b.fresh())}")
+        b.enter(top)
+        yield (i := counter.value)
+        counter.value = i + step
+        b.do(f"br {i + step < stop}, label %{top}, label %{(after := b.fresh())}")
+        b.enter(after)
+
+
+def pieces(total: int, size: int) -> Iterator[tuple[Int, int]]:
+    """The start and length of each piece of `size`. A shorter last piece gets a body of its own."""
+    for start in loop(total - total % size, step=size):
+        yield start, size
+    if total % size:
+        yield total - total % size, total % size
+
+
+def piece_length(start: Int, total: int, size: int) -> Iterator[int]:
+    """The length of the one piece at `start`, with a body for each length that it may have."""
+    for whole in cases(total % size == 0 or (total > size and start + size <= total)):
+        yield size if whole else total % size
+
+
+def unravel(index: Int, extents: Sequence[Int]) -> list[Int]:
+    """Row-major coordinates. The first extent is not needed."""
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        coordinates.append(index % extent)
+        index = index // extent
+    return [index, *reversed(coordinates)][: len(extents)]
+
+
+def ravel(coordinates: Sequence[Int], extents: Sequence[Int]) -> Int:
+    index: Int = 0
+    for coordinate, extent in zip(coordinates, extents, strict=True):
+        index = index * extent + coordinate
+    return index
+
+
+def grid(extents: Sequence[Int]) -> Iterator[tuple[Int, ...]]:
+    """Nested loops."""
+    if not extents:
+        yield ()
+        return
+    for i in loop(extents[0]):
+        for rest in grid(extents[1:]):
+            yield (i, *rest)

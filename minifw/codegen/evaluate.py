@@ -1,0 +1,39 @@
+"""A planner's formula in the kernel language."""
+
+from collections.abc import Callable, Sequence
+
+from minifw.codegen.maths import FUNCTIONS
+from minifw.codegen.values import Value, as_value, constant
+from minifw.planner.expressions import CONSTANT
+from minifw.planner.formula import HEAD, OPERAND, PARAMETER, Formula
+
+NEUTRAL = {"add": 0.0, "maximum": float("-inf"), "minimum": float("inf")}
+
+
+def evaluate(
+    formula: Formula,
+    lanes: int,
+    head: Value | None,
+    operand: Callable[[int], Value],
+    parameters: Sequence[float | Value],
+    position: Callable[[], Value],
+) -> list[Value]:
+    """The value of each instruction at one position, or at a vector of them."""
+    values: list[Value] = []
+    for function, args, dtype in formula.instructions:
+        if function == HEAD and head is not None:
+            value = head
+        elif function == OPERAND:
+            value = operand(*args)
+        elif function == PARAMETER:
+            value = as_value(parameters[args[0]]).astype(dtype)
+        elif function == CONSTANT:
+            value = constant(args[0], dtype, lanes)
+        elif function == "arange":
+            value = position().astype(dtype)
+        elif function == "astype":
+            value = values[args[0]].astype(dtype)
+        else:
+            value = FUNCTIONS[function](*(values[i] for i in args))
+        values.append(as_value(value, lanes=lanes))
+    return values

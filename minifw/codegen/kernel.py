@@ -1,0 +1,172 @@
+"""Kernels: Python functions that write native ones.
+
+A kernel's positional arguments are known as it is written, and each combination of them is compiled once.
+Its keyword arguments are passed as it runs: numbers, pointers, and tuples of them.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple, ParamSpec
+
+from minifw.codegen.builder import builder, building
+from minifw.codegen.memory import Pointer, pointer_to
+from minifw.codegen.target import Target
+from minifw.codegen.values import Value, as_value
+from minifw.ops.types import FLOAT64, INT64, UINT8, DType
+
+P = ParamSpec("P")
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory as a plan sees it: `start` bytes after the address in one `slot` of a run's table of bases."""
+
+    nbytes: int
+    slot: int = 0
+    start: int = 0
+    per_thread: bool = False
+    """Scratch memory, whose base is the running thread's own."""
+
+    def pointer(self, dtype: DType, offset: int = 0) -> "Address":
+        return Address("", dtype, offset, (), self)
+
+
+@dataclass(frozen=True, slots=True)
+class Address(Pointer):
+    """What a plan passes for a pointer."""
+
+    buffer: Buffer = None  # type: ignore[assignment]
+
+    def __add__(self, index: Any) -> "Address":
+        return self.buffer.pointer(self.dtype, self.offset + index)
+
+    def view(self, dtype: DType) -> "Address":
+        return self.buffer.pointer(dtype, self.offset * self.dtype.itemsize // dtype.itemsize)
+
+
+class _Leaf(NamedTuple):
+    dtype: DType
+    kind: str = "number"  # or "pointer", or "scratch"
+
+
+def _flatten(argument: Any, leaves: list[Any]) -> Hashable:
+    """Append the numbers and pointers in `argument` to `leaves`, and return its structure."""
+    if isinstance(argument, tuple | list):
+        return (tuple if type(argument) is list else type(argument), *[_flatten(item, leaves) for item in argument])
+    if argument is None:
+        return None
+    leaves.append(argument)
+    if isinstance(argument, Pointer):
+        return _Leaf(
+            argument.dtype, "scratch" if type(argument) is Address and argument.buffer.per_thread else "pointer"
+        )
+    return _Leaf(argument.dtype if isinstance(argument, Value) else FLOAT64 if isinstance(argument, float) else INT64)
+
+
+def _rebuild(structure: Any, leaf: Callable[[_Leaf], Any]) -> Any:
+    if structure is None or isinstance(structure, _Leaf):
+        return structure and leaf(structure)
+    items = [_rebuild(item, leaf) for item in structure[1:]]
+    return tuple(items) if structure[0] is tuple else structure[0](*items)
+
+
+def task_index() -> Value:
+    """Which of a launch's tasks this is."""
+    return Value("%task")
+
+
+@dataclass(frozen=True)
+class Function:
+    symbol: str
+    text: str
+    """An LLVM module."""
+    callees: tuple["Function", ...]
+    target: Target
+
+
+@lru_cache(maxsize=4096)
+def _write(body: Callable[..., None], static: tuple[Any, ...], structure: Any, entry: bool, target: Target) -> Function:
+    """An entry reads its arguments from the words that `Launch.words` gives. Any other function has parameters."""
+    parameters = ["i64 %task", *(["ptr %words", "ptr %bases", "ptr %scratch"] if entry else [])]
+    positions = iter(range(1 << 30))
+
+    def receive(dtype: DType = INT64) -> Value:
+        if entry:
+            return (Pointer("%words", dtype) + next(positions)).load()
+        parameters.append(str(value := Value(f"%p{next(positions)}", dtype)))
+        return value
+
+    def leaf(kind: _Leaf) -> Value | Pointer:
+        if kind.kind == "number":
+            return receive(kind.dtype)
+        if not entry:
+            parameters.append(f"ptr {(name := f'%p{next(positions)}')}")
+            return Pointer(name, kind.dtype, 0, (receive(), receive()) if target.checked else ())
+        slot = receive()
+        base = Pointer("%scratch", UINT8)
+        if kind.kind == "pointer":
+            base = pointer_to((Pointer("%bases", INT64) + slot).load(), UINT8)
+        start, address = (base + receive()).ref, Value(builder().pure(f"ptrtoint ptr {base.ref} to i64"))
+        return Pointer(start, kind.dtype, 0, (address + receive(), address + receive()) if target.checked else ())
+
+    with building(target) as b:
+        body(*static, **{name: _rebuild(item, leaf) for name, item in structure})
+    text = "\n".join([*b.declarations, b.function(f"void @SELF({', '.join(parameters)})"), _ATTRIBUTES])
+    symbol = f"{body.__name__}_{hashlib.sha256(f'{target.description} {text}'.encode()).hexdigest()[:32]}"
+    return Function(symbol, text.replace("@SELF", "@" + symbol), tuple(b.callees.values()), target)
+
+
+_ATTRIBUTES = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """A kernel with its arguments."""
+
+    body: Callable[..., None]
+    static: tuple[Any, ...]
+    structure: Hashable
+    leaves: list[Any]
+
+    def call(self) -> None:
+        """Call it from the kernel that is being written. It is compiled apart, and shared by all its callers."""
+        b = builder()
+        function = self.function(b.target)
+        b.callees[function.symbol] = function
+        arguments = [task_index().typed]
+        for x in self.leaves:
+            if isinstance(x, Pointer):
+                arguments += [("ptr", x.ref), *(bound.typed for bound in x.bounds)]
+            else:
+                arguments.append(as_value(x, FLOAT64 if isinstance(x, float) else INT64).typed)
+        b.do(b.call("void", function.symbol, *arguments))
+
+    def function(self, target: Target) -> Function:
+        """The function `void (task, *leaves)`."""
+        return _write(self.body, self.static, self.structure, False, target)
+
+    def entry(self, target: Target) -> Function:
+        """The function `void (task, words, bases, scratch)`."""
+        return _write(self.body, self.static, self.structure, True, target)
+
+    def words(self, checked: bool) -> Iterator[int]:
+        for x in self.leaves:
+            if isinstance(x, Address):
+                buffer = x.buffer
+                yield from (buffer.slot, buffer.start + x.offset * x.dtype.itemsize)
+                if checked:
+                    yield from (buffer.start, buffer.start + buffer.nbytes)
+            else:
+                yield struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x
+
+
+def kernel(body: Callable[P, None]) -> Callable[P, Launch]:
+    @wraps(body)
+    def bind(*static: P.args, **dynamic: P.kwargs) -> Launch:
+        leaves: list[Any] = []
+        return Launch(body, static, tuple((name, _flatten(x, leaves)) for name, x in dynamic.items()), leaves)
+
+    return bind

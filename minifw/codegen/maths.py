@@ -1,0 +1,103 @@
+"""NumPy's elementwise functions in the kernel language.
+
+LLVM would turn a vector exp or log into calls of the C library, so they are series here, for float32.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from math import factorial, inf, nan
+
+from minifw.codegen.values import Value, at_least, at_most, equal, intrinsic, where
+from minifw.ops.types import FLOAT32, INT32
+
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def _small_expm1(r: Value) -> Value:
+    """For |r| <= ln(2) / 2, where the first omitted term is 5e-9."""
+    return r * _polynomial(r, [1 / factorial(k) for k in range(1, 8)])
+
+
+def exp(x: Value) -> Value:
+    """2**n * exp(r) with x = n ln(2) + r. The power is applied in halves, so that it may underflow gradually."""
+    x = at_most(at_least(x, -104.0), 89.0)
+    shifted = x * (1 / (_LN2_HIGH + _LN2_LOW)) + _ROUNDER
+    whole = shifted - _ROUNDER
+    n = shifted.view(INT32) - 0x4B400000
+    first, second = (((part + 127) << 23).view(FLOAT32) for part in (n >> 1, n - (n >> 1)))
+    return (_small_expm1(x - whole * _LN2_HIGH - whole * _LN2_LOW) + 1.0) * first * second
+
+
+def expm1(x: Value) -> Value:
+    return where(abs(x) < 0.34, _small_expm1(x), exp(x) - 1.0)
+
+
+def tanh(x: Value) -> Value:
+    grown = expm1(at_most(abs(x), 10.0) * 2.0)
+    size = grown / (grown + 2.0)
+    return where(x < 0.0, -size, size)
+
+
+def log(x: Value) -> Value:
+    """n ln(2) + 2 atanh((m - 1) / (m + 1)) with x = 2**n * m, and m within a factor sqrt(2) of 1."""
+    subnormal = x < 2.0**-126
+    bits = where(subnormal, x * 2.0**24, x).view(INT32)
+    n = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
+    m = (bits - (n << 23)).view(FLOAT32)
+    whole = where(subnormal, n - 24, n).astype(FLOAT32)
+    s = (m - 1.0) / (m + 1.0)
+    y = s * _polynomial(s * s, [2 / k for k in range(1, 10, 2)]) + whole * _LN2_LOW + whole * _LN2_HIGH
+    return where(x > 0.0, where(x < inf, y, x), where(equal(x, 0.0), y * 0.0 - inf, y + nan))
+
+
+def log1p(x: Value) -> Value:
+    """The quotient corrects for the rounding of 1 + x."""
+    u = x + 1.0
+    return where(equal(u, 1.0) | equal(u, inf), x, log(u) * (x / (u - 1.0)))
+
+
+def isnan(x: Value) -> Value:
+    return ~(x <= x)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return where(isnan(b), b, at_least(a, b))
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return where(isnan(b), b, at_most(a, b))
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "absolute": abs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": equal,
+    "not_equal": lambda a, b: ~equal(a, b),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "sqrt": lambda x: intrinsic("sqrt", x),
+    "floor": lambda x: intrinsic("floor", x),
+    "copy": lambda x: x,
+    **{f.__name__: f for f in (where, at_least, at_most, maximum, minimum, isnan, exp, expm1, tanh, log, log1p)},
+}
+"""By the names of the planner's elementwise expressions."""

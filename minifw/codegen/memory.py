@@ -1,0 +1,148 @@
+"""Pointers of the kernel language, and the checked mode that guards them."""
+
+from dataclasses import dataclass
+
+from minifw.codegen.builder import builder
+from minifw.codegen.control import Variable
+from minifw.codegen.control import when as branch
+from minifw.codegen.values import (
+    Bool,
+    Int,
+    Value,
+    as_value,
+    at_least,
+    at_most,
+    constant,
+    llvm_type,
+    suffix,
+)
+from minifw.ops.types import BOOL, INT32, UINT8, DType
+
+FAULT = "minifw_fault"
+"""The word that checked code sets in place of making an access outside its buffer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """The address `name + offset` elements.
+
+    An access covers the lanes from `first` up to `count`, and only happens `when` a condition holds.
+    """
+
+    name: str
+    dtype: DType
+    offset: int = 0
+    bounds: tuple[Value, ...] = ()
+    """In checked mode, the first address of its buffer and the one past its end."""
+
+    def __add__(self, index: Int) -> "Pointer":
+        if not isinstance(index, Value):
+            return Pointer(self.name, self.dtype, self.offset + index, self.bounds)
+        return Pointer(self._step(index.name), self.dtype, self.offset + index.shift, self.bounds)
+
+    def _step(self, elements: object) -> str:
+        return builder().pure(f"getelementptr {llvm_type(self._stored)}, ptr {self.name}, i64 {elements}")
+
+    @property
+    def _stored(self) -> DType:
+        return UINT8 if self.dtype == BOOL else self.dtype
+
+    @property
+    def ref(self) -> str:
+        return self._step(self.offset) if self.offset else self.name
+
+    def view(self, dtype: DType) -> "Pointer":
+        return Pointer(self.ref, dtype, 0, self.bounds)
+
+    def _guarded(self, lanes: int, first: Int, count: Int, when: Bool) -> Bool:
+        if not self.bounds:
+            return when
+        b, size = builder(), self.dtype.itemsize
+        address = Value(b.pure(f"ptrtoint ptr {self.ref} to i64"))
+        first, count = at_least(first, 0), at_most(count, lanes)
+        inside = (address + first * size >= self.bounds[0]) & (address + count * size <= self.bounds[1])
+        b.declarations[f"@{FAULT} = external global i64"] = None
+        with branch(~inside & when & (first < count)):
+            b.do(f"store i64 1, ptr @{FAULT}")
+        return inside & when
+
+    def load(
+        self, lanes: int = 1, count: Int | None = None, when: Bool = True, *, first: Int = 0, other: float = 0
+    ) -> Value:
+        """A scalar or a vector. Lanes that are left out hold `other`."""
+        b, dtype, count = builder(), self._stored, lanes if count is None else count
+        when, blank = self._guarded(lanes, first, count, when), constant(other, dtype, lanes)
+        if when is not True and not (b.target.has_masks and lanes > 1):
+            result = Variable(blank)
+            with branch(when):
+                result.value = Pointer(self.ref, dtype).load(lanes, count, first=first, other=other)
+            return result.value.astype(self.dtype)
+        if mask := _mask(lanes, first, count, when):
+            name = f"llvm.masked.load.{suffix(dtype, lanes)}.p0"
+            text = b.call(blank.type, name, ("ptr", self.ref), ("i32", "1"), mask, blank.typed)
+        else:
+            text = f"load {blank.type}, ptr {self.ref}, align 1"
+        return Value(b.assign(text), dtype, lanes).astype(self.dtype)
+
+    def splat(self, lanes: int, when: Bool = True) -> Value:
+        """One element in every lane."""
+        return as_value(self.load(when=when), lanes=lanes)
+
+    def store(self, x: Value, count: Int | None = None, when: Bool = True) -> None:
+        if x.dtype != self.dtype:
+            raise TypeError(f"cannot store {x.dtype} through a pointer to {self.dtype}")
+        b, x, count = builder(), x.astype(self._stored), x.lanes if count is None else count
+        when = self._guarded(x.lanes, 0, count, when)
+        if when is not True and not (b.target.has_masks and x.lanes > 1):
+            with branch(when):
+                Pointer(self.ref, x.dtype).store(x, count)
+        elif mask := _mask(x.lanes, 0, count, when):
+            name = f"llvm.masked.store.{suffix(x.dtype, x.lanes)}.p0"
+            b.do(b.call("void", name, x.typed, ("ptr", self.ref), ("i32", "1"), mask))
+        else:
+            b.do(f"store {x}, ptr {self.ref}, align 1")
+
+    def prefetch(self, level: int = 2) -> None:
+        """Start to bring the line into that cache. Any address is allowed."""
+        flags = (("i32", str(flag)) for flag in (0, 4 - level, 1))
+        builder().do(builder().call("void", "llvm.prefetch.p0", ("ptr", self.ref), *flags))
+
+    def atomic_load(self) -> Value:
+        return Value(builder().assign(f"load atomic i64, ptr {self.ref} acquire, align 8"))
+
+    def atomic_store(self, x: Int) -> None:
+        builder().do(f"store atomic {as_value(x)}, ptr {self.ref} release, align 8")
+
+    def atomic_add(self, x: Int) -> Value:
+        """Returns the word as it was."""
+        return Value(builder().assign(f"atomicrmw add ptr {self.ref}, {as_value(x)} acq_rel"))
+
+
+def pointer_to(address: Value, dtype: DType) -> Pointer:
+    return Pointer(builder().pure(f"inttoptr {address} to ptr"), dtype)
+
+
+def lanes_below(count: Int, lanes: int) -> Value:
+    """True in the first `count` lanes. A run-time count is small enough for 32 bits."""
+    if isinstance(count, Value):
+        return constant(range(lanes), INT32) < count.astype(INT32)
+    return constant([lane < count for lane in range(lanes)], BOOL)
+
+
+def in_all_lanes(condition: Bool, lanes: int) -> Value:
+    """Through an integer, a condition becomes a mask in two instructions. Choosing by the scalar would branch."""
+    b = builder()
+    if not b.target.has_masks:
+        return as_value(as_value(condition, BOOL), lanes=lanes)
+    bits = b.pure(f"sext {as_value(condition, BOOL)} to i{lanes}")
+    return Value(b.pure(f"bitcast i{lanes} {bits} to <{lanes} x i1>"), BOOL, lanes)
+
+
+def _mask(lanes: int, first: Int, count: Int, when: Bool) -> tuple[str, str] | None:
+    """The mask operand of an access, or None if it covers every lane."""
+    mask: Value | None = None if isinstance(count, int) and count >= lanes else lanes_below(count, lanes)
+    if isinstance(first, Value) or first > 0:
+        mask = ~lanes_below(first, lanes) & (True if mask is None else mask)
+    if when is not True:
+        mask = in_all_lanes(when, lanes) & (True if mask is None else mask)
+    return None if mask is None else mask.typed

@@ -1,0 +1,108 @@
+"""The processor that kernels are compiled for, as data."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from minifw.ops.types import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    checked: bool = False
+    """Test every load and store against its buffer."""
+
+    @cached_property
+    def description(self) -> str:
+        return " ".join([self.triple, self.cpu, *sorted(self.features)])
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_masks(self) -> bool:
+        """Loads and stores of some lanes cost no more than those of all."""
+        return "avx512bw" in self.features
+
+    @property
+    def has_half(self) -> bool:
+        return "f16c" in self.features or not self.is_x86
+
+    @property
+    def has_vnni(self) -> bool:
+        return ("avx512vnni" if self.has_masks else "avxvnni") in self.features
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has_masks else 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and not self.has_masks else 32
+
+    @property
+    def cache_bytes(self) -> int:
+        """The cache that a core has to itself. It is a round figure, so that results do not depend on the model."""
+        return 1 << 20 if self.has_masks else 1 << 19
+
+    def lanes(self, dtype: DType) -> int:
+        """Narrow types are widened to 32 bits for arithmetic, so they have as many lanes as those."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+
+_PORTABLE = {
+    "avx2": ("x86_64", "haswell", "avx2 fma f16c"),
+    "sse4": ("x86_64", "nehalem", "sse4.2"),
+    "neon": ("aarch64", "generic", "neon"),
+}
+
+
+@cache
+def named(name: str = "host", checked: bool = False) -> Target:
+    """The host, or a processor with narrower vectors."""
+    import llvmlite.binding as llvm
+
+    features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
+    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, checked)
+    if name == "host":
+        return host
+    if name not in _PORTABLE:
+        raise ValueError(f"MINIFW_TARGET must be one of host, {', '.join(_PORTABLE)}; got {name!r}")
+    machine, cpu, needs = _PORTABLE[name]
+    triple = host.triple if host.triple.startswith(machine) else f"{machine}-unknown-linux-gnu"
+    return replace(host, triple=triple, cpu=cpu, features=frozenset(needs.split()))
+
+
+def runs_here(target: Target) -> bool:
+    return target.triple == named().triple and target.features <= named().features
+
+
+@cache
+def _default() -> Target:
+    target = named(os.environ.get("MINIFW_TARGET", "host"), os.environ.get("MINIFW_CHECKED", "0") != "0")
+    if not runs_here(target):
+        raise RuntimeError(f"this processor cannot run MINIFW_TARGET={os.environ['MINIFW_TARGET']}")
+    return target
+
+
+_chosen: list[Target] = []
+
+
+def current() -> Target:
+    return _chosen[-1] if _chosen else _default()
+
+
+@contextmanager
+def using(target: Target) -> Iterator[None]:
+    """Make the plans of this block, in every thread, for another target."""
+    _chosen.append(target)
+    try:
+        yield
+    finally:
+        _chosen.pop()

@@ -1,0 +1,261 @@
+"""Scalars and vectors of the kernel language. Python's operators on them emit instructions.
+
+Python numbers mix in freely, so whatever is known as a kernel is written costs nothing as it runs.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeAlias, Union, overload
+
+import numpy as np
+
+from minifw.codegen.builder import builder
+from minifw.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+
+Int: TypeAlias = Union[int, "Value"]
+Bool: TypeAlias = Union[bool, "Value"]
+Number: TypeAlias = Union[float, "Value"]
+
+
+@cache
+def llvm_type(dtype: DType, lanes: int = 1) -> str:
+    if dtype.kind == "f":
+        scalar = {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
+    else:
+        scalar = "i1" if dtype == BOOL else f"i{dtype.itemsize * 8}"
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def suffix(dtype: DType, lanes: int) -> str:
+    """How the name of an intrinsic spells a type."""
+    return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype.kind == 'f' else 'i'}{dtype.itemsize * 8}"
+
+
+def _literal(number: Any, dtype: DType) -> str:
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return "0x" + struct.pack(">d", dtype.type(number)).hex()
+    return str(bool(number)).lower() if dtype == BOOL else str(int(number))
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[["Value", Number], "Value"]:
+    return (lambda a, b: _binary(name, b, a)) if reflected else (lambda a, b: _binary(name, a, b))
+
+
+class Value:
+    """An index is `name + shift`. Keeping the constant apart lets it become part of an address."""
+
+    __slots__ = ("dtype", "lanes", "name", "shift")
+
+    def __init__(self, name: str, dtype: DType = INT64, lanes: int = 1, shift: int = 0) -> None:
+        self.name, self.dtype, self.lanes, self.shift = name, dtype, lanes, shift
+
+    @property
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.lanes)
+
+    @property
+    def ref(self) -> str:
+        return builder().pure(f"add i64 {self.name}, {self.shift}") if self.shift else self.name
+
+    @property
+    def typed(self) -> tuple[str, str]:
+        return self.type, self.ref
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel cannot decide on a run-time value as it is written; use `when` or `where`")
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("udiv"), _operator("udiv", True)  # of indices, which are not negative
+    __mod__, __rmod__ = _operator("urem"), _operator("urem", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __lshift__, __rshift__ = _operator("xor"), _operator("shl"), _operator("shr")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+
+    def __neg__(self) -> "Value":
+        return Value(builder().pure(f"fneg {self}"), self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __abs__(self) -> "Value":
+        return intrinsic("fabs", self) if self.dtype.kind == "f" else where(self < 0, -self, self)
+
+    def _convert(self, how: str, dtype: DType, lanes: int) -> "Value":
+        return Value(builder().pure(f"{how} {self} to {llvm_type(dtype, lanes)}"), dtype, lanes)
+
+    def view(self, dtype: DType) -> "Value":
+        """The same bits as another type."""
+        return self._convert("bitcast", dtype, self.lanes * self.dtype.itemsize // dtype.itemsize)
+
+    def astype(self, dtype: DType) -> "Value":
+        old, signed = self.dtype, "s" if self.dtype.kind == "i" else "u"
+        if dtype == old:
+            return self
+        if FLOAT16 in (old, dtype) and FLOAT32 not in (old, dtype):  # processors convert halves to float32 only
+            return self.astype(FLOAT32).astype(dtype)
+        if dtype == BOOL:
+            return ~equal(self, 0)
+        if dtype.kind == "f":
+            how = f"{signed}itofp" if old.kind != "f" else "fpext" if dtype.itemsize > old.itemsize else "fptrunc"
+        elif old.kind == "f":  # out of range, the result is arbitrary, as in NumPy, but it must be some number
+            whole = self._convert("fptosi", INT32 if np.can_cast(dtype, INT32) else INT64, self.lanes)
+            return Value(builder().pure(f"freeze {whole}"), whole.dtype, self.lanes).astype(dtype)
+        elif old == BOOL or dtype.itemsize > old.itemsize:
+            how = "sext" if signed == "s" else "zext"
+        else:
+            how = "trunc" if dtype.itemsize < old.itemsize else "bitcast"
+        return self._convert(how, dtype, self.lanes)
+
+
+def constant(numbers: Any, dtype: DType, lanes: int = 1) -> Value:
+    """One number in every lane, or a list with a number for each."""
+    scalar = llvm_type(dtype)
+    if isinstance(numbers, list | range):
+        return Value(f"<{', '.join(f'{scalar} {_literal(n, dtype)}' for n in numbers)}>", dtype, len(numbers))
+    text = _literal(numbers, dtype)
+    return Value(text if lanes == 1 else f"splat ({scalar} {text})", dtype, lanes)
+
+
+def as_value(x: Number, dtype: DType = INT64, lanes: int = 1) -> Value:
+    """A Python number as a constant of `dtype`, and a scalar repeated in every lane."""
+    if not isinstance(x, Value):
+        return constant(x, dtype, lanes)
+    if x.lanes == lanes:
+        return x
+    one = builder().pure(f"insertelement {llvm_type(x.dtype, lanes)} poison, {x}, i32 0")
+    return shuffle([0] * lanes, Value(one, x.dtype, lanes))
+
+
+def _matched(*operands: Number, lanes: int = 1) -> list[Value]:
+    values = [x for x in operands if isinstance(x, Value)]
+    dtype = values[0].dtype if values else INT64
+    if any(x.dtype != dtype for x in values):
+        raise TypeError(f"operands of different types: {[x.dtype for x in values]}")
+    return [as_value(x, dtype, max([lanes, *(x.lanes for x in values)])) for x in operands]
+
+
+def _fold(name: str, a: Number, b: Number) -> Any:
+    """The result of index or flag arithmetic that needs no instruction, or a simpler one. Otherwise None."""
+    if not isinstance(a, Value) and name in ("add", "mul", "and", "or"):
+        a, b = b, a
+    if not isinstance(a, Value):
+        return None
+    if a.dtype == BOOL and isinstance(b, bool) and name in ("and", "or"):
+        return a if b == (name == "and") else b
+    if a.dtype != INT64 or a.lanes > 1:
+        return None
+    sign = {"add": 1, "sub": -1}.get(name)
+    if isinstance(b, Value):
+        if sign and b.lanes == 1 and (a.shift or b.shift):
+            return _binary(name, Value(a.name), Value(b.name)) + (a.shift + sign * b.shift)
+    elif sign:
+        return Value(a.name, shift=a.shift + sign * int(b))
+    elif (name, b) in (("mul", 1), ("udiv", 1)):
+        return a
+    elif (name, b) in (("mul", 0), ("urem", 1)):
+        return 0
+    elif name == "mul" and a.shift:
+        return Value(a.name) * b + a.shift * b
+    return None
+
+
+def _binary(name: str, left: Number, right: Number) -> Value:
+    if (folded := _fold(name, left, right)) is not None:
+        return folded  # type: ignore[no-any-return]
+    a, b = _matched(left, right)
+    real, signed, dtype = a.dtype.kind == "f", a.dtype.kind == "i", a.dtype
+    if name in ("lt", "le", "gt", "ge", "eq"):
+        code = f"fcmp o{name}" if real else f"icmp {'' if name == 'eq' else 's' if signed else 'u'}{name}"
+        dtype = BOOL
+    elif real:
+        code = f"f{name} contract"  # a product and a sum may become one multiply-add
+    else:
+        code = name if name != "shr" else "ashr" if signed else "lshr"
+    return Value(builder().pure(f"{code} {a}, {b.ref}"), dtype, a.lanes)
+
+
+@overload
+def equal(a: Value, b: Number) -> Value: ...
+@overload
+def equal(a: Number, b: Number) -> Bool: ...
+def equal(a: Number, b: Number) -> Bool:
+    return _binary("eq", a, b) if isinstance(a, Value) or isinstance(b, Value) else a == b
+
+
+def within(i: Int, size: Int) -> Bool:
+    """0 <= i < size, as one comparison."""
+    if isinstance(i, int) and isinstance(size, int):
+        return 0 <= i < size
+    a, b = _matched(i, size)
+    return Value(builder().pure(f"icmp ult {a}, {b.ref}"), BOOL, a.lanes)
+
+
+@overload
+def where(condition: Value, yes: Number, no: Number) -> Value: ...
+@overload
+def where(condition: Bool, yes: Number, no: Number) -> Any: ...
+def where(condition: Bool, yes: Number, no: Number) -> Any:
+    if not isinstance(condition, Value):
+        return yes if condition else no
+    a, b = _matched(yes, no, lanes=condition.lanes)
+    return Value(builder().pure(f"select {condition}, {a}, {b}"), a.dtype, a.lanes)
+
+
+def at_least(x: Number, floor: Number) -> Any:
+    """The larger of the two, or NaN if `x` is. It is one instruction; `maths.maximum` looks at both for NaN."""
+    return where(x < floor, floor, x)
+
+
+def at_most(x: Number, ceiling: Number) -> Any:
+    return where(x > ceiling, ceiling, x)
+
+
+def intrinsic(name: str, x: Value) -> Value:
+    b = builder()
+    return Value(b.pure(b.call(x.type, f"llvm.{name}.{suffix(x.dtype, x.lanes)}", x.typed)), x.dtype, x.lanes)
+
+
+def shuffle(lanes: Sequence[int], a: Value, b: Value | None = None) -> Value:
+    """The given lanes of `a` followed by `b`."""
+    if b is None and list(lanes) == list(range(a.lanes)):
+        return a
+    order = constant(list(lanes), INT32) if any(lanes) else f"<{len(lanes)} x i32> zeroinitializer"
+    return Value(builder().pure(f"shufflevector {a}, {a if b is None else b}, {order}"), a.dtype, len(lanes))
+
+
+def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Reduce a vector to a scalar, by halves."""
+    half = x.lanes // 2
+    while half:
+        x, half = combine(x, shuffle([lane ^ half for lane in range(x.lanes)], x)), half // 2
+    return Value(builder().pure(f"extractelement {x}, i32 0"), x.dtype)
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a matrix whose number of rows is a power of two, each vector holding whole columns in turn.
+
+    Each round interleaves the rows half the matrix apart, which rotates the bits of an element's position by one.
+    """
+    rows, lanes, half = list(rows), rows[0].lanes, len(rows) // 2
+    halves = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, lanes // 2)]
+    for _ in range(half.bit_length()):
+        rows = [shuffle(order, rows[i], rows[i + half]) for i in range(half) for order in halves]
+    return rows
+
+
+def dot_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Add to each int32 lane the four products of its bytes. Only for a target that `has_vnni`."""
+    b, uint8 = builder(), np.dtype("u1")
+    operands = total.typed, unsigned.view(uint8).typed, signed.view(uint8).typed
+    return Value(
+        b.pure(b.call(total.type, f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}", *operands)), INT32, total.lanes
+    )

@@ -1,0 +1,233 @@
+"""Fusion: which expressions are stored, which share a loop, and in what order the loops run.
+
+A *root* is an expression that some loop must produce. All other elementwise expressions are computed inside
+the loops that read them. Roots of one size share a loop when they read each other or the same array, and a
+kernel's loop takes in the roots that follow from its result: its epilogue.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minifw.planner import expressions as ex
+from minifw.planner.expressions import Expr, View
+
+MAX_TERMS = 96  # in one root, and four times as many in a loop. It bounds compile time and recursion
+MAX_ROOTS = 10
+SMALL_WORK = 20_000
+STALE = 6  # kernels after which an array has left the cache, so computing it again is as quick as reading it
+LARGE = 1 << 16
+_LOOPS = (ex.ELEMENTWISE, ex.REDUCE, ex.PLACE)
+_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt", "divide", "arange"}
+
+
+@dataclass(eq=False)
+class Group:
+    """One loop over `size` positions, or one step of another kind."""
+
+    head: Expr | None
+    """What is not a plain loop: a kernel, a transpose, a call, and so on."""
+    size: int
+    terms: dict[Expr, None] = field(default_factory=dict)
+    """The expressions that it evaluates, each after its arguments."""
+    stores: list[Expr] = field(default_factory=list)
+
+    def reads(self) -> Iterator[View]:
+        return (arg for term in self.terms for arg in term.args if arg.expr not in self.terms or not arg.is_whole)
+
+
+class _Tree(NamedTuple):
+    """An expression with everything that is computed inside it."""
+
+    leaves: frozenset[View]
+    cuts: frozenset[int]
+    terms: int
+
+
+def _domain(expr: Expr) -> int:
+    return expr.args[0].size if expr.kind == ex.REDUCE else expr.size
+
+
+def _own_cuts(expr: Expr) -> set[int]:
+    if expr.kind == ex.REDUCE:
+        return {expr.detail.inner, expr.detail.inner * expr.detail.extent} - {1, _domain(expr)}
+    return ex.cuts_of(expr.detail[0]) if expr.kind == ex.PLACE else set()
+
+
+class _Scheduler:
+    def __init__(self, outputs: Collection[Expr], given: Collection[Expr]) -> None:
+        exprs = ex.reachable(outputs, given.__contains__)
+        self.stored = {e for e in exprs if e in given or e.kind in (ex.INPUT, ex.DATA)}
+        exprs = [e for e in exprs if e not in self.stored and e.kind != ex.CONSTANT]
+        self.users: dict[Expr, list[Expr]] = defaultdict(list)
+        self.must_store = set(outputs)
+        for expr in exprs:
+            for arg in expr.args:
+                self.users[arg.expr].append(expr)
+                if expr.kind not in _LOOPS or not arg.is_whole:
+                    self.must_store.add(arg.expr)
+        self.trees: dict[Expr, _Tree] = {}
+        for expr in exprs:
+            self.trees[expr] = self._tree(expr)
+        self.roots = [e for e in exprs if not self._is_inlined(e)]
+        self.readers: dict[Expr, list[Expr]] = defaultdict(list)
+        self.waits: dict[Expr, int] = {}
+        for root in self.roots:
+            sources = {leaf.expr for leaf in self.trees[root].leaves}
+            self.waits[root] = len(sources - self.stored)
+            for source in sources:
+                self.readers[source].append(root)
+        self.ready: list[tuple[bool, int, Expr]] = []
+
+    def _is_inlined(self, expr: Expr) -> bool:
+        return expr.kind == ex.ELEMENTWISE and expr not in self.must_store and expr not in self.stored
+
+    def _tree(self, expr: Expr) -> _Tree:
+        leaves, cuts, terms = set[View](), _own_cuts(expr), 1
+        for arg in dict.fromkeys(expr.args):
+            if self._is_inlined(arg.expr):
+                inner = self.trees[arg.expr]
+                leaves |= inner.leaves
+                cuts |= inner.cuts
+                terms += inner.terms
+            elif arg.expr.kind != ex.CONSTANT:
+                leaves.add(arg)
+                cuts |= ex.cuts_of(arg.dims)
+        if (terms > MAX_TERMS or not ex.nest(cuts)) and terms > 1:
+            self.must_store.update(arg.expr for arg in expr.args)
+            return self._tree(expr)
+        return _Tree(frozenset(leaves), frozenset(cuts), terms)
+
+    def _offer(self, root: Expr) -> None:
+        """Kernels keep the net's order. Everything else runs as soon as it can, so that no epilogue waits for it."""
+        heavy = root.kind in (ex.KERNEL, ex.TRANSPOSE, ex.CALL) and not (
+            root.kind == ex.CALL and root.node is not None and root.node.work < SMALL_WORK
+        )
+        heapq.heappush(self.ready, (heavy, root.serial, root))
+
+    def groups(self) -> Iterator[Group]:
+        for root in self.roots:
+            if not self.waits[root]:
+                self._offer(root)
+        while self.ready:
+            if (root := heapq.heappop(self.ready)[2]) in self.waits:
+                yield self._finish(self._gather(root))
+
+    def _gather(self, first: Expr) -> list[Expr]:
+        members, candidates = [], [first]
+        for root in candidates:
+            if root not in self.waits or self.waits[root] or (members and not self._fits(root, members)):
+                continue
+            members.append(root)
+            del self.waits[root]
+            for reader in self.readers[root]:
+                self.waits[reader] -= 1
+                if not self.waits[reader]:
+                    self._offer(reader)
+                    candidates.append(reader)
+            if root.kind in _LOOPS:
+                for leaf in sorted(self.trees[root].leaves, key=lambda leaf: leaf.expr.serial):
+                    candidates += self.readers[leaf.expr][:MAX_ROOTS] if leaf.is_whole else ()
+        return members
+
+    def _fits(self, root: Expr, members: Sequence[Expr]) -> bool:
+        head, tree = members[0], self.trees[root]
+        loops = [member for member in (*members, root) if member.kind in _LOOPS]
+        if root.kind not in _LOOPS or _domain(root) != _domain(head) or len(members) >= MAX_ROOTS:
+            return False
+        for leaf in tree.leaves:  # a member's result exists only at the position that the loop is at
+            if leaf.expr in members and (not leaf.is_whole or leaf.expr.kind == ex.REDUCE):
+                return False
+        cuts = set[int]().union(*(self.trees[member].cuts for member in loops))
+        reduced = {member.detail[1:] for member in loops if member.kind == ex.REDUCE}
+        if any(m.kind == ex.PLACE and m.detail[0] and m.detail[0][-1][1] != 1 for m in loops):
+            return False
+        if head.kind != ex.KERNEL:
+            return head.kind in _LOOPS and ex.nest(cuts) and len(reduced) <= 1
+        columns = head.detail.columns
+        if not columns or columns == 1 or not cuts <= {columns}:
+            return False
+        return not reduced or (head.detail.reduces and reduced == {(1, head.size // columns, columns)})
+
+    def _finish(self, members: list[Expr]) -> Group:
+        head = None if members[0].kind in _LOOPS else members[0]
+        inside = ex.reachable([m for m in members if m is not head], lambda e: e is head or e in self.stored)
+        terms = sorted({*members, *inside} - self.stored, key=lambda e: e.serial)
+        group = Group(head, _domain(members[0]), {e: None for e in terms if e.kind != ex.CONSTANT})
+        again: set[Expr] = set()  # left for later loops to compute again
+        for term in reversed(group.terms):
+            later = any(user in again or not (user in group.terms or user in self.stored) for user in self.users[term])
+            if term in self.must_store or term.kind in (ex.REDUCE, ex.PLACE) or later:
+                if self._is_inlined(term) and len(cheap_sources(term, self._is_inlined) or (0, 0)) <= 1:
+                    again.add(term)
+                else:
+                    group.stores.insert(0, term)
+        self.stored.update(group.stores)
+        return group
+
+
+def cheap_sources(expr: Expr, is_inside: Callable[[Expr], bool]) -> list[Expr] | None:
+    """The full-size arrays that an elementwise expression follows from, or None if it takes more than a few steps."""
+    terms = ex.reachable([expr], lambda e: e is not expr and not is_inside(e))
+    inside = [e for e in terms if e is expr or is_inside(e)]
+    if any(e.kind != ex.ELEMENTWISE or e.detail in _COSTLY for e in inside) or len(inside) > 8:
+        return None
+    return [e for e in terms if e not in inside and e.kind != ex.CONSTANT and e.size * 2 > expr.size]
+
+
+def _recompute(groups: list[Group], outputs: Collection[Expr]) -> Iterator[Group]:
+    """Rather than keep an activation for the backward pass, compute it again from an array that is kept anyway."""
+    stored = {expr for group in groups for expr in group.stores}
+    last_read = {view.expr: i for i, group in enumerate(groups) for view in group.reads()}
+    touched: dict[Expr, int] = {}
+    clock = 0
+
+    def is_inside(expr: Expr) -> bool:
+        return expr.kind == ex.ELEMENTWISE and expr not in stored and not (expr.steady and expr.weighted)
+
+    for i, group in enumerate(groups):
+        clock += group.head is not None and group.head.kind == ex.KERNEL
+        reads = list(group.reads())
+        for expr in dict.fromkeys(view.expr for view in reads):
+            if expr.size < LARGE or expr in outputs or expr not in touched:
+                continue
+            sources = cheap_sources(expr, is_inside) or []
+            if len(sources) != 1 or last_read.get(sources[0], -1) < i or sources[0] not in stored:
+                continue
+            terms = [
+                e
+                for e in ex.reachable([expr], lambda e, top=expr: e is not top and not is_inside(e))
+                if e is expr or is_inside(e)
+            ]
+            if (
+                all(
+                    view.is_whole and view not in (group.head.args if group.head else ())
+                    for view in reads
+                    if view.expr is expr
+                )
+                and sources[0].whole in reads
+                and _same_cuts(terms, group)
+            ):
+                group.terms = dict.fromkeys(
+                    sorted({*group.terms, *terms}, key=lambda e: (e is not group.head, e.serial))
+                )
+            elif clock - touched[expr] > STALE:
+                yield Group(None, expr.size, dict.fromkeys(terms), [expr])
+        touched.update((expr, clock) for expr in (*group.stores, *(view.expr for view in group.reads())))
+        yield group
+
+
+def _same_cuts(terms: Sequence[Expr], group: Group) -> bool:
+    """Whether the group's loops already turn every corner that `terms` need."""
+
+    def cuts(exprs: Collection[Expr]) -> set[int]:
+        return set[int]().union(*(ex.cuts_of(arg.dims) for expr in exprs for arg in expr.args))
+
+    return (group.head is None or group.head.kind == ex.KERNEL) and cuts(terms) <= cuts(group.terms)
+
+
+def fuse(outputs: Collection[Expr], given: Collection[Expr] = ()) -> list[Group]:
+    """The groups that compute `outputs` from the inputs and from what is `given`, in order."""
+    return list(_recompute(list(_Scheduler(outputs, given).groups()), outputs))
