@@ -17,7 +17,6 @@ from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, along, f
 from minifw.ops.window_arguments import WindowOperator
 from minifw.proto.caffe2_pb2 import OperatorDef
 
-
 _BACKWARDS = slice(None, None, -1)
 
 

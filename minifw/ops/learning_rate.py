@@ -164,7 +164,6 @@ class LearningRate(
 
     base_lr: float
     policy: str
-    lr_scale: float = 1.0
     sub_policy_num_iters: tuple[int, ...] = ()
 
     def check(self) -> None:
@@ -193,7 +192,7 @@ class LearningRate(
 
         return schedule
 
-    def _stage(self, prefix: str) -> "LearningRate":
+    def _stage(self, prefix: str) -> "_Stage":
         op = OperatorDef(input=self.definition.input, output=self.definition.output)
         for argument in self.definition.arg:
             if argument.name == "base_lr" or argument.name.startswith(prefix):
@@ -201,7 +200,7 @@ class LearningRate(
                 op.arg[-1].name = argument.name.removeprefix(prefix)
         try:
             require(all(arg.s != b"composite" for arg in op.arg), "a stage cannot be composite")
-            return LearningRate(op)
+            return _Stage(op)
         except Refusal as refusal:
             raise Refusal(f"among the arguments {prefix}*, {refusal}") from None
 
@@ -218,3 +217,9 @@ class LearningRate(
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return []
+
+
+class _Stage(LearningRate):
+    """One part of a composite policy."""
+
+    lr_scale: float = 1.0
