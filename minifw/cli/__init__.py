@@ -16,7 +16,8 @@ class _Commands(click.Group):
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except (OSError, RuntimeError, ValueError) as problem:
-            raise click.ClickException(printable("; ".join(map(str.strip, str(problem).splitlines())))) from None
+            lines = str(problem).partition("\n  created at ")[0].splitlines()  # no line of the user's created it
+            raise click.ClickException(printable("; ".join(map(str.strip, lines)))) from None
 
 
 @click.group(cls=_Commands, commands=[demo])
