@@ -9,6 +9,9 @@ class Convolution:
     def __init__(self, strides, pads, dilations, group=1):
         self.strides, self.pads, self.dilations, self.group = strides, pads, dilations, group
 
+    def __repr__(self):
+        return f"Convolution(**{vars(self)})"
+
     def arguments(self, w):
         return {"kernels": w.shape[2:], **vars(self)}
 

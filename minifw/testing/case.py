@@ -1,6 +1,7 @@
 """Operators and their inputs, run in private workspaces on every algorithm that accepts them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -96,16 +97,18 @@ class Case:
         """What `run` would use."""
         return {step.algorithm for step in explain(self.feed(Workspace(), self.inputs), self.on_engine(engine))}
 
-    def engines(self) -> list[str]:
-        """The definition and each tuned algorithm that accepts the case. An operator that names one keeps to it."""
+    @cached_property
+    def _ways(self) -> dict[str, str | None]:
+        """The engines to run on, by the algorithms that they lead to. An operator that names one keeps to it."""
         known = {DEFINITION}.union(*(backend_for(call.device).algorithms for call in self.calls))
         named = known.intersection(engine for call in self.calls for engine in call.engines)
-        return [engine for engine in sorted(named or known) if engine in self.algorithms(engine)]
+        ways: dict[str, str | None] = {", ".join(sorted(self.algorithms())): None}
+        for engine in sorted(named or known):
+            if engine in (used := self.algorithms(engine)):
+                ways.setdefault(", ".join(sorted(used)), engine)
+        return ways
 
     def runs(self) -> Iterator[tuple[str, list[Array]]]:
         """The outputs as the operators were written, and from each other algorithm, with words for which it is."""
-        used, device = self.algorithms(), self.calls[0].device
-        yield f"by {', '.join(sorted(used))} on {device}", self.run()
-        for engine in self.engines():
-            if used != {engine}:
-                yield f"by {engine} on {device}", self.run(engine)
+        for algorithms, engine in self._ways.items():
+            yield f"by {algorithms} on {self.calls[0].device}", self.run(engine)

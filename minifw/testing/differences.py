@@ -29,7 +29,7 @@ class Backward(Case):
     def __init__(
         self, forward: Case, dys: Mapping[str, Array], xs: Sequence[str], ops: Sequence[OperatorDef] | None = None
     ) -> None:
-        given = {y: f"{y}_grad" for y in dys}
+        self.given = given = {y: f"{y}_grad" for y in dys}
         found: Mapping[str, Any] = {x: f"{x}_grad" for x in xs}
         if ops is None:
             ops, references = GradientRegistry.GetBackwardPass(forward.net.op, given)
@@ -116,9 +116,9 @@ def check_gradient(
     case = Case(ops, {**inputs, x: value}, ys, device, placements)
     outputs, random = case.run(DEFINITION), np.random.default_rng(0)
     probes = [outputs, [random.uniform(0.5, 1.5, y.shape).astype(y.dtype) for y in outputs]]
-    runs = []
+    runs, backward = [], Backward(case, dict(zip(ys, outputs, strict=True)), [x], gradient_ops)
     for probe, dys in enumerate(probes):
-        backward = Backward(case, dict(zip(ys, dys, strict=True)), [x], gradient_ops)
+        backward.inputs.update(zip(backward.given.values(), dys, strict=True))
         for how, results in backward.runs():
             gradient = densified(backward.gradients(results)[0], value.shape)
             if gradient.shape != value.shape:

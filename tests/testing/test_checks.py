@@ -27,7 +27,7 @@ class _Ramp(Operator, inputs="X", outputs="Y", in_place="X:Y"):
         return [TensorType((1,), x.dtype) if self.fault == "rule" else x]
 
     def forward(self, ctx, x):
-        off = self.fault == "value" or (self.fault == "device" and ctx.xp is not np)
+        off = self.fault == "value" or (self.fault == "device" and ctx.definition.device_option.device_type != 0)
         return [ctx.xp.maximum(x, 0) + 0.05 * off]
 
     def gradient(self, g):
