@@ -15,7 +15,6 @@ from minifw.workspace.model import FREE, declare_inputs, free_blobs, listed, res
 from minifw.workspace.workspace import Workspace, as_net, blob_name
 
 _FILLS = {"float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool", "object": "String"}
-_WIDER = {"float16": "float32", "int8": "int32", "int16": "int32", "uint16": "int32"}
 
 
 def make_op(kind: str, inputs: Iterable[str], outputs: Iterable[str], /, **arguments: Any) -> OperatorDef:
@@ -46,8 +45,10 @@ def _fills(name: str, x: Any) -> list[OperatorDef]:
         return [make_op("GivenTensorByteStringToUInt8Fill", [], [name], shape=x.shape, values=[x.tobytes()])]
     if x.dtype.name in _FILLS:
         return [make_op(f"GivenTensor{_FILLS[x.dtype.name]}Fill", [], [name], shape=x.shape, values=x)]
-    narrow = make_op("Cast", [wide := f"{name}/wide"], [name], to=data_type_of(x.dtype))
-    return [*_fills(wide, x.astype(_WIDER[x.dtype.name])), narrow]
+    wide = f"{name}/wide"
+    if x.dtype == np.float16:  # Caffe2 cannot Cast to it
+        return [*_fills(wide, x.astype("f4")), make_op("FloatToHalf", [wide], [name])]
+    return [*_fills(wide, x.astype("i4")), make_op("Cast", [wide], [name], to=data_type_of(x.dtype))]
 
 
 def add_tensor(net: NetDef, name: Any, blob: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from minifw.backends import backend_for
 from minifw.ops.errors import OperatorError, Refusal, suggest
-from minifw.ops.schema import REGISTRY
+from minifw.ops.schema import REGISTRY, instantiate
 from minifw.ops.types import TensorType
 from minifw.planner.segment import Program
 from minifw.proto import caffe2_pb2
@@ -105,12 +105,14 @@ def on_device(net: NetDef, option: DeviceOption) -> NetDef:
     return net
 
 
-def refuse_unsupported(ops: Iterable[OperatorDef], label: str) -> None:
+def refuse_unsupported(ops: Sequence[OperatorDef], label: str) -> None:
     """Refuse, all at once, the operators that do not exist, and those that would reach other files."""
-    kinds = sorted({op.type for op in ops})
-    if unknown := [kind for kind in kinds if kind not in REGISTRY]:
+    if unknown := sorted({op.type for op in ops} - REGISTRY.keys()):
         raise OperatorError(f"{label} uses operators that are not supported: {listed(unknown, 100)}")
-    if reaching := [kind for kind in kinds if REGISTRY[kind].traits.files]:
+    effects = [op for op in ops if REGISTRY[op.type].traits.effect]
+    if reaching := sorted(
+        {op.type for op in effects if REGISTRY[op.type].traits.files or instantiate(op).traits.files}
+    ):
         raise OperatorError(f"{label} uses {listed(reaching)}, but a model may not read or write files")
 
 

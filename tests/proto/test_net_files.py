@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from extras import DB_TYPES, needs_lmdb
 
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 from minifw.proto.databases import read_records, write_records
@@ -58,7 +59,7 @@ def test_a_bad_file_is_named_with_its_cause(data, cause, tmp_path):
         read_net(path)
 
 
-@pytest.mark.parametrize("db_type", ["minidb", "lmdb"])
+@pytest.mark.parametrize("db_type", DB_TYPES)
 def test_a_database_is_replaced_and_read_from_any_record(db_type, tmp_path):
     write_records(path := tmp_path / "db", [("old", b"x")], db_type)
     write_records(path, [("a", b"1"), ("b", b"22"), ("c", b"333")], db_type)
@@ -69,13 +70,15 @@ def test_a_database_is_replaced_and_read_from_any_record(db_type, tmp_path):
 
 def test_minidb_layout_and_every_truncation(tmp_path):
     write_records(path := tmp_path / "db", [("key", b"value")])
-    assert (data := path.read_bytes()) == b"\3\0\0\0\5\0\0\0keyvalue"
+    data = path.read_bytes()
+    assert data == b"\3\0\0\0\5\0\0\0keyvalue"
     for size in range(1, len(data)):
         path.write_bytes(data[:size])
         with pytest.raises(FormatError, match="db is truncated"):
             list(read_records(path))
 
 
+@needs_lmdb
 def test_truncated_lmdb_is_refused(tmp_path):
     write_records(tmp_path, [(f"{i}", bytes(20_000)) for i in range(9)], "lmdb")
     os.truncate(tmp_path / "data.mdb", 70_000)

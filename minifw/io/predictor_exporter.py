@@ -1,0 +1,140 @@
+"""A trained model as one database: its parameters, and a table of contents that holds its nets."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from minifw.core import Net
+from minifw.core.scope import CurrentDeviceScope
+from minifw.io.mobile_exporter import any_batch, assemble, current_type, fetch_all, make_op
+from minifw.ops.saved_blobs import load_blobs, save_blobs
+from minifw.ops.types import FLOAT32, TensorType
+from minifw.proto.caffe2_pb2 import DeviceOption, NetDef
+from minifw.proto.files import FilePath, FormatError, parse_message
+from minifw.proto.metanet_pb2 import BlobsMap, MetaNetDef, NetsMap
+from minifw.proto.nets import check_net, read_net
+from minifw.workspace.current import current
+from minifw.workspace.model import declare_inputs, declared_inputs, free_blobs, listed, on_device, refuse_unsupported
+from minifw.workspace.workspace import Workspace, as_net, blob_name
+
+_CONTENTS, _READER = "!!META_NET_DEF", "!!PREDICTOR_DBREADER"
+_BLOB_KEYS = "PARAMETERS_BLOB_TYPE", "INPUTS_BLOB_TYPE", "OUTPUTS_BLOB_TYPE"
+_NET_KEYS = "GLOBAL_INIT_NET_TYPE", "PREDICT_INIT_NET_TYPE", "PREDICT_NET_TYPE"
+
+
+@dataclass
+class PredictorExportMeta:
+    """What to export. Blobs that the net needs are saved even if `parameters` leaves them out.
+
+    `shapes` gives inputs and outputs other shapes than they have in the workspace. `global_init_net` and
+    `extra_init_net` run after the parameters are loaded.
+    """
+
+    predict_net: Any
+    parameters: Iterable[Any]
+    inputs: Iterable[Any]
+    outputs: Iterable[Any]
+    shapes: Mapping[Any, Sequence[int]] | None = None
+    name: str = ""
+    extra_init_net: Any = None
+    global_init_net: Any = None
+    net_type: str | None = None
+    num_workers: int | None = None
+
+    def __post_init__(self) -> None:
+        self.parameters, self.inputs, self.outputs = (
+            list(dict.fromkeys(map(blob_name, names))) for names in (self.parameters, self.inputs, self.outputs)
+        )
+        if both := [name for name in self.parameters if name in {*self.inputs, *self.outputs}]:
+            raise ValueError(f"a parameter cannot also be an input or an output: {listed(both)}")
+
+
+def write_predictor(ws: Workspace, path: FilePath, db_type: str, meta: PredictorExportMeta) -> None:
+    """`save_to_db` from a given workspace."""
+    net, inputs, outputs = as_net(read_net(meta.predict_net)), list(meta.inputs), list(meta.outputs)
+    needs = free_blobs(net)
+    known = {*needs, *net.external_input, *(name for op in net.op for name in op.output)}
+    if absent := [name for name in inputs + outputs if name not in known]:
+        raise ValueError(f"net {net.name!r} has no blob {listed(absent)}")
+    later = [[] if extra is None else read_net(extra).op for extra in (meta.global_init_net, meta.extra_init_net)]
+    setup = NetDef(op=[*later[0], *later[1]])
+    provided = {*inputs, *(name for op in setup.op for name in op.output)}
+    parameters = fetch_all(ws, [*meta.parameters, *free_blobs(setup), *(x for x in needs if x not in provided)])
+    types = {name: x for name in inputs + outputs if (x := current_type(ws, name))}
+    shapes = {name: x.shape for name, x in types.items()}
+    shapes |= {blob_name(name): tuple(shape) for name, shape in (meta.shapes or {}).items()}
+    zeros = [make_op("ConstantFill", [], [name], shape=shapes.get(name, [1]), value=0.0) for name in inputs + outputs]
+    net.external_input[:], net.external_output[:] = dict.fromkeys(inputs + needs), outputs
+    if not declared_inputs(net).keys() >= {*inputs}:
+        declare_inputs(net, {x: any_batch(replace(types[x], shape=shapes[x])) if x in types else None for x in inputs})
+    net.MergeFrom(NetDef(type=meta.net_type, num_workers=meta.num_workers))
+    load = [make_op("Load", [_READER], parameters)] if parameters else []
+    nets = (
+        NetDef(name="global-init", op=[*load, *later[0]], external_input=[_READER], external_output=parameters),
+        NetDef(name="predict-init", op=[*zeros, *later[1]]),
+        net,
+    )
+    suffix, names = f"_{meta.name}" if meta.name else "", (list(parameters), inputs, outputs)
+    contents = MetaNetDef(
+        blobs=[BlobsMap(key=key + suffix, value=value) for key, value in zip(_BLOB_KEYS, names, strict=True)],
+        nets=[NetsMap(key=key + suffix, value=value) for key, value in zip(_NET_KEYS, nets, strict=True)],
+    )
+    # Caffe2 looks for the table of contents from the start of the file.
+    save_blobs(path, db_type, [(_CONTENTS, contents.SerializeToString()), *parameters.items()])
+
+
+def save_to_db(db_type: str, db_destination: FilePath, predictor_export_meta: PredictorExportMeta) -> None:
+    """Write a model with the current workspace's parameters, all or nothing."""
+    write_predictor(current.ws, db_destination, db_type, predictor_export_meta)
+
+
+class _PredictorFile:
+    """The parameters are read here and not by the file's own Load operator, which could name any other file."""
+
+    def __init__(self, path: FilePath, db_type: str) -> None:
+        blobs = {name: saved.content for name, saved in load_blobs(path, db_type).items()}
+        if not isinstance(blobs.get(_CONTENTS), bytes):
+            raise FormatError(f"{path} has no {_CONTENTS}: it is a checkpoint and not a model, or is truncated")
+        contents = parse_message(MetaNetDef, blobs[_CONTENTS], f"the table of contents of {path}")
+
+        def entry(entries: Iterable[Any], key: str) -> Any:
+            if (value := next((x.value for x in entries if str(x.key).startswith(key)), None)) is None:
+                raise FormatError(f"the table of contents of {path} has no {key}")
+            return value
+
+        parameters, self.inputs, outputs = ([*map(str, entry(contents.blobs, key))] for key in _BLOB_KEYS)
+        global_init, predict_init, self.net = (check_net(entry(contents.nets, key), str(path)) for key in _NET_KEYS)
+        if missing := [name for name in parameters if name not in blobs]:
+            raise FormatError(f"{path} is truncated: it lacks the parameters {listed(missing)}")
+        self.parameters = {name: blobs[name] for name in parameters}
+        self.setup = [op for op in (*global_init.op, *predict_init.op) if (op.type, op.input) != ("Load", [_READER])]
+        self.net.external_output[:] = outputs
+
+
+def prepare_prediction_net(filename: FilePath, db_type: str, device_option: DeviceOption | None = None) -> Net:
+    """Load a model's parameters into the current workspace, and create its predict net there.
+
+    `device_option`, or else the open device scope, moves the model to that device.
+    """
+    file, ws = _PredictorFile(filename, db_type), current.ws
+    refuse_unsupported([*file.setup, *file.net.op], str(filename))
+    if (option := device_option or CurrentDeviceScope()) is not None:
+        file.net = on_device(file.net, option)
+    home = next((op.device_option for op in file.net.op if op.device_option.device_type), file.net.device_option)
+    for name, content in file.parameters.items():
+        ws.feed(name, content, home)
+    ws.run(on_device(NetDef(op=file.setup), home))
+    ws.create_net(net := Net(file.net))
+    return net
+
+
+def load_nets(filename: FilePath, db_type: str = "minidb") -> tuple[NetDef, NetDef]:
+    """A model's init net and predict net, as `Predictor` and `to_onnx` take them."""
+    file = _PredictorFile(filename, db_type)
+    dummies = {op.output[0]: op for op in file.setup if op.type == "ConstantFill" and op.output}
+    shapes = {name: tuple(x.ints) for name, op in dummies.items() for x in op.arg if x.name == "shape"}
+    types = {name: any_batch(TensorType(shape, FLOAT32)) for name, shape in shapes.items() if shape != (1,)}
+    declared = declared_inputs(file.net)
+    init_net, net = assemble(file.net, file.parameters, {x: declared.get(x) or types.get(x) for x in file.inputs})
+    init_net.op.extend(op for op in file.setup if not {*op.output} <= {*file.inputs, *net.external_output})
+    return init_net, net

@@ -1,0 +1,129 @@
+"""Resizing by interpolation, in each of the ways that frameworks place the new pixels."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from minifw.ops.context import Array, Context
+from minifw.ops.errors import require
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.indexing import add_rows
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_check import require_shape
+from minifw.ops.types import Shape, TensorType, float_type, resized
+from minifw.proto.caffe2_pb2 import OperatorDef
+
+Mode = Literal["nearest", "linear"]
+Coordinates = Literal["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+
+
+class _Interpolation(Operator):
+    scales: tuple[float, ...] = ()
+    sizes: tuple[int, ...] = ()
+    mode: Mode = "linear"
+    coordinates: Coordinates = "half_pixel"
+    rounding: Rounding = "round_prefer_floor"
+
+    def check(self) -> None:
+        require(bool(self.scales) != bool(self.sizes), "it needs either 'scales' or 'sizes'")
+        given = self.scales or self.sizes
+        require(all(0 < k < 2**24 for k in given), f"scales and sizes must be above 0 and below 2^24; got {given}")
+
+    def new_shape(self, shape: Shape) -> Shape:
+        count = len(self.scales or self.sizes)
+        require(count <= len(shape) and all(shape[-count:]), f"X {shape} needs {count} last axes that are not empty")
+        pairs = zip(shape[-count:], self.scales, strict=False)
+        scaled = (math.floor(np.float32(size) * np.float32(k)) for size, k in pairs)
+        return (*shape[:-count], *(self.sizes or scaled))
+
+    def positions(self, size: int, outputs: int, scale: float) -> Array:
+        """Where in an axis of X each pixel of Y lies."""
+        i = np.arange(outputs)
+        if self.coordinates == "align_corners":
+            return i * (size - 1) / max(outputs - 1, 1)
+        if self.coordinates == "asymmetric" or (self.coordinates == "pytorch_half_pixel" and outputs == 1):
+            return i / scale
+        shift = (size - outputs / scale) / 2 if self.coordinates == "half_pixel_symmetric" else 0
+        return (i + 0.5) / scale - 0.5 + shift
+
+    def taps(self, x: Array, axis: int) -> list[tuple[Array, Array]]:
+        """Along one axis, Y is the sum of X[indices] * weights over these pairs."""
+        size, outputs = x.shape[axis], self.new_shape(x.shape)[axis]
+        p = self.positions(size, outputs, self.scales[axis - x.ndim] if self.scales else outputs / size)
+        p = np.clip(p.round(6), 0, size - 1)  # rounded, so that an exact half or whole is seen as one
+        if self.mode == "nearest":
+            nudge = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.rounding, 0)
+            rounded = np.ceil(p + nudge) if self.rounding in ("ceil", "round_prefer_floor") else np.floor(p + nudge)
+            return [(rounded.astype(int), np.ones(outputs))]
+        return [(np.floor(p).astype(int), 1 - p % 1), (np.ceil(p).astype(int), p % 1)]
+
+    def changed_axes(self, x: Array) -> list[int]:
+        """Those that shrink most come first, so that no step is larger than both X and Y."""
+        ratios = dict(enumerate(self.scales, x.ndim - len(self.scales)))
+        ratios |= {axis: size / x.shape[axis] for axis, size in enumerate(self.sizes, x.ndim - len(self.sizes))}
+        return sorted((axis for axis, ratio in ratios.items() if ratio != 1), key=ratios.__getitem__)
+
+
+class Resize(_Interpolation, inputs="X", outputs="Y"):
+    """X with its last axes stretched by `scales`, or to `sizes`, by "linear" or "nearest" interpolation.
+
+    `coordinates` and `rounding` take the values of ONNX's `coordinate_transformation_mode` and `nearest_mode`.
+    """
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [TensorType(self.new_shape(x.shape), float_type(x))]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        xp, y = ctx.xp, x
+        if not ctx.outputs[0].size:
+            return [xp.zeros(ctx.outputs[0].shape, x.dtype)]
+        for axis in self.changed_axes(x):
+            spread = resized((1,) * x.ndim, axis, -1)
+            first, *others = (
+                y.take(xp.asarray(indices), axis=axis) * xp.asarray(weights.astype(x.dtype).reshape(spread))
+                for indices, weights in self.taps(x, axis)
+            )
+            y = sum(others, first)
+        return [y]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("ResizeGradient", [g.dy(), g.inputs[0]], [g.dx()])]
+
+
+class ResizeGradient(Backward, _Interpolation, inputs="dY X", outputs="dX"):
+    """Each pixel of dY goes to the pixels that Y was made from, by their weights. X gives only its shape."""
+
+    def infer(self, dy: TensorType, x: TensorType) -> list[TensorType]:
+        require_shape("dY", dy, self.new_shape(x.shape))
+        return [TensorType(x.shape, float_type(x, dy))]
+
+    def forward(self, ctx: Context, dy: Array, x: Array) -> list[Array]:
+        xp = ctx.xp
+        if not dy.size:
+            return [xp.zeros_like(x)]
+        for axis in reversed(self.changed_axes(x)):
+            rows = xp.moveaxis(dy, axis, 0)
+            total, column = xp.zeros((x.shape[axis], *rows.shape[1:]), dy.dtype), (-1, *[1] * (x.ndim - 1))
+            for indices, weights in self.taps(x, axis):
+                shares = rows * xp.asarray(weights.astype(dy.dtype).reshape(column))
+                total = add_rows(xp, total, xp.asarray(indices), shares)
+            dy = xp.moveaxis(total, 0, axis)
+        return [dy]
+
+
+class UpsampleBilinear(Resize):
+    """Resize of NCHW images by `height_scale` and `width_scale`, linear and with the corners aligned."""
+
+    height_scale: float = 1.0
+    width_scale: float = 1.0
+    coordinates = "align_corners"
+
+    def check(self) -> None:
+        self.scales = self.scales or (self.height_scale, self.width_scale)
+        super().check()
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        settings = {"scales": self.scales, "mode": self.mode, "coordinates": self.coordinates}
+        return [g.op("ResizeGradient", [g.dy(), g.inputs[0]], [g.dx()], **settings)]

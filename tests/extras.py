@@ -1,0 +1,12 @@
+"""Marks for tests that need an optional package or program."""
+
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+needs_lmdb = pytest.mark.skipif(not find_spec("lmdb"), reason="needs minifw[lmdb]")
+needs_onnx = pytest.mark.skipif(not all(map(find_spec, ["onnx", "onnxruntime"])), reason="needs onnx and onnxruntime")
+needs_graphviz = pytest.mark.skipif(not (find_spec("pydot") and shutil.which("dot")), reason="needs pydot and Graphviz")
+
+DB_TYPES = ["minidb", pytest.param("lmdb", marks=needs_lmdb)]

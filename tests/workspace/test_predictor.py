@@ -1,0 +1,164 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from zoo import IMAGE, IMAGE_NAMES, crayon_body, random_init_net
+
+from minifw import core
+from minifw.io.mobile_exporter import add_tensor, make_op
+from minifw.proto.caffe2_pb2 import CUDA, NetDef
+from minifw.proto.files import FormatError
+from minifw.workspace import Predictor
+
+RANDOM = np.random.default_rng(0)
+W, B, X = (RANDOM.standard_normal(shape, "f4") for shape in [(3, 4), (3,), (2, 4)])
+Y = np.maximum(X @ W.T + B, 0)
+
+
+def nets(*more):
+    init_net = NetDef()
+    add_tensor(init_net, "w", W)
+    add_tensor(init_net, "b", B)
+    ops = [make_op("FC", ["x", "w", "b"], ["y"], junk=1), make_op("Relu", ["y"], ["y"]), *more]
+    return init_net, NetDef(op=ops, external_input=["w", "b", "unread", "x"], external_output=["y"])
+
+
+def close(actual, expected, tolerance=1e-5):
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_messages_bytes_and_paths(tmp_path):
+    init_net, net = nets()
+    (tmp_path / "init.pb").write_bytes(init_net.SerializeToString())
+    (tmp_path / "net.pbtxt").write_text(str(net))
+    for pair in [
+        (core.Net(init_net), net),
+        (init_net.SerializeToString(), net.SerializeToString()),
+        (tmp_path / "init.pb", str(tmp_path / "net.pbtxt")),
+    ]:
+        close(Predictor(*pair).run([X]), [Y])
+
+
+@pytest.mark.parametrize(
+    "placeholder",
+    [
+        make_op("ConstantFill", [], ["x"], shape=[1]),
+        make_op("GivenTensorFill", [], ["x"], shape=[1, 1], values=[0.0]),
+        make_op("GivenTensorFill", [], ["x"], shape=X.shape, values=X * 0),
+    ],
+)
+def test_a_placeholder_is_an_input(placeholder):
+    init_net, net = nets()
+    init_net.op.append(placeholder)
+    close(Predictor(init_net, net).run([X]), [Y])
+
+
+def test_a_dict_may_replace_a_weight_for_one_call():
+    predictor = Predictor(*nets())
+    close(predictor.run({"b": B + 1, core.BlobReference("x"): X}), [np.maximum(X @ W.T + B + 1, 0)])
+    close(predictor.run({"x": X}), [Y])
+
+
+@pytest.mark.parametrize("inputs", [[], [X, X], {}, {"x": X, "z": X}, {"w": W}, X])
+def test_wrong_inputs_are_refused_by_name(inputs):
+    with pytest.raises((ValueError, TypeError), match="'x'"):
+        Predictor(*nets()).run(inputs)
+
+
+def test_choosing_outputs():
+    init_net, net = nets(make_op("Dropout", ["y"], ["z", "mask"], is_test=1), make_op("Negative", ["z"], ["minus"]))
+    close(Predictor(init_net, net, outputs=["minus", "y", "minus"]).run([X]), [-Y, Y, -Y])
+    close(Predictor(init_net, net, outputs=["w"]).run([X]), [W])
+    net.ClearField("external_output")
+    assert Predictor(init_net, net).outputs == ("minus",)
+    with pytest.raises(FormatError, match=r"no output 'minuz'.*'minus'"):
+        Predictor(init_net, net, outputs=["minuz"])
+
+
+@pytest.mark.parametrize("segments", [1, 2])
+def test_threads_share_a_predictor(segments):
+    python = core.CreatePythonOperator(lambda inputs, outputs: outputs[0].feed(inputs[0].data), ["y"], ["y"])
+    predictor = Predictor(*nets(make_op("Scale", ["b"], ["b"], scale=2.0), *[python] * (segments - 1)))
+    batches = [RANDOM.standard_normal((1 + i % 3, 4), "f4") for i in range(200)]
+    with ThreadPoolExecutor(8) as pool:
+        for x, [y] in zip(batches, pool.map(lambda x: predictor.run([x]), batches), strict=True):
+            close(y, np.maximum(x @ W.T + B, 0))
+
+
+def test_a_seeded_random_operator_moves_on():
+    net = NetDef(op=[make_op("Dropout", ["x"], ["y", "mask"], is_test=0)], device_option={"random_seed": 1})
+    first, again = ([p.run([np.ones(64, "f4")])[0].tolist() for _ in "12"] for p in [Predictor(b"", net) for _ in "12"])
+    assert first == again and first[0] != first[1]
+
+
+def test_unsupported_operators_are_listed_at_once():
+    init_net, net = nets(make_op("RoIAlign", ["y"], ["z"]), make_op("LSTMUnit", ["z"], ["y"]))
+    init_net.op.append(make_op("Int8GivenTensorFill", [], ["q"]))
+    with pytest.raises(RuntimeError, match="'Int8GivenTensorFill', 'LSTMUnit', 'RoIAlign'"):
+        Predictor(init_net, net)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_model_may_not_reach_files(which, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for op in [
+        make_op("Save", ["w"], [], db="out"),
+        make_op("Checkpoint", ["w"], [], db="out"),
+        make_op("Load", [], ["w"], db="in"),
+        make_op("CreateDB", [], ["reader"], db="in", db_type="minidb"),
+        make_op("Print", ["w"], [], to_file=1),
+    ]:
+        (pair := nets())[which].op.append(op)
+        with pytest.raises(RuntimeError, match=f"'{op.type}', but a model may not read or write files"):
+            Predictor(*pair)
+    assert not list(tmp_path.iterdir())
+
+
+def test_swapped_and_truncated_files(tmp_path):
+    paths = tmp_path / "init.pb", tmp_path / "predict.pb"
+    whole = [net.SerializeToString() for net in nets()]
+    for path, data in zip(paths, whole, strict=True):
+        path.write_bytes(data)
+    with pytest.raises(FormatError, match=r"swapped: .*init\.pb fills .*predict\.pb reads"):
+        Predictor(*reversed(paths))
+    for size in range(len(whole[0])):
+        paths[0].write_bytes(whole[0][:size])
+        with pytest.raises(FormatError, match=r"init\.pb"):
+            Predictor(*paths)
+
+
+def test_a_gpu_model_moves_to_the_cpu(use_cupy):
+    use_cupy(None)
+    init_net, net = nets(make_op("CopyGPUToCPU", ["y"], ["host"]))
+    for op in (*init_net.op, *net.op):
+        op.device_option.CopyFrom(core.DeviceOption(CUDA, 3))
+    with pytest.raises(RuntimeError, match="device='cpu'"):
+        Predictor(init_net, net)
+    close(Predictor(init_net, net, device="cpu", outputs=["host"]).run([X]), [Y])
+
+
+def test_a_cpu_model_moves_to_a_gpu(cuda):
+    predictor = Predictor(*nets(), device="cuda")
+    close(predictor.run([X]), [Y])
+    assert predictor.bind([X])[0].blobs["w"].value.form.device.kind == "cuda"
+
+
+def test_caffe2s_lenet(shared):
+    folder = shared / "caffe2/files"
+    recorded = np.load(folder / "lenet.npz")
+    predictor = Predictor(folder / "lenet_init_net.pb", folder / "lenet_predict_net.pb")
+    close(predictor.run([recorded["data"]]), [recorded["softmax"]])
+
+
+def test_style_crayon(shared):
+    init_net, body, x, y = crayon_body(shared)
+    np.testing.assert_allclose(Predictor(init_net, body).run([x])[0], y, atol=1e-4 * abs(y).max())
+
+
+@pytest.mark.parametrize(("name", "image"), IMAGE_NAMES.items())
+def test_the_zoo_runs(shared, name, image):
+    path = shared / "caffe2/zoo" / name / "predict_net.pbtxt"
+    predictor = Predictor(random_init_net(path, image), path)
+    [scores] = predictor.run([RANDOM.standard_normal(IMAGE, "f4")])
+    assert (predictor.inputs, scores.shape) == ((image,), (1, 8))
+    close(scores.sum(), 1)
