@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from minifw.core.reference import blob_name
 from minifw.ops.types import TensorType
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
@@ -12,7 +13,7 @@ from minifw.proto.nets import read_net
 from minifw.proto.tensors import data_type_of
 from minifw.workspace.current import current
 from minifw.workspace.model import FREE, declare_inputs, free_blobs, listed, results, weight_blobs
-from minifw.workspace.workspace import Workspace, as_net, blob_name
+from minifw.workspace.workspace import Workspace, as_net
 
 _FILLS = {"float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool", "object": "String"}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from minifw.core import Net
+from minifw.core.reference import blob_name
 from minifw.core.scope import CurrentDeviceScope
 from minifw.io.mobile_exporter import any_batch, assemble, current_type, fetch_all, make_op
 from minifw.ops.saved_blobs import load_blobs, save_blobs
@@ -15,7 +16,7 @@ from minifw.proto.metanet_pb2 import BlobsMap, MetaNetDef, NetsMap
 from minifw.proto.nets import check_net, read_net
 from minifw.workspace.current import current
 from minifw.workspace.model import declare_inputs, declared_inputs, free_blobs, listed, on_device, refuse_unsupported
-from minifw.workspace.workspace import Workspace, as_net, blob_name
+from minifw.workspace.workspace import Workspace, as_net
 
 _CONTENTS, _READER = "!!META_NET_DEF", "!!PREDICTOR_DBREADER"
 _BLOB_KEYS = "PARAMETERS_BLOB_TYPE", "INPUTS_BLOB_TYPE", "OUTPUTS_BLOB_TYPE"
@@ -107,7 +108,7 @@ class _PredictorFile:
         if missing := [name for name in parameters if name not in blobs]:
             raise FormatError(f"{path} is truncated: it lacks the parameters {listed(missing)}")
         self.parameters = {name: blobs[name] for name in parameters}
-        self.setup = [op for op in (*global_init.op, *predict_init.op) if (op.type, op.input) != ("Load", [_READER])]
+        self.setup = [op for op in (*global_init.op, *predict_init.op) if _READER not in op.input]
         self.net.external_output[:] = outputs
 
 

@@ -63,8 +63,9 @@ class CreateDB(Operator, outputs="reader", effect=True, files=True):
 
     def forward(self, ctx: Context) -> list[DBReader]:
         require(os.path.exists(self.db), f"the database {self.db!r} does not exist")
-        shards = {"num_shards": self.num_shards, "shard_id": self.shard_id}
-        reader = DBReader(DBReaderProto(source=os.path.abspath(self.db), db_type=self.db_type, **shards))
+        state = DBReaderProto(source=os.path.abspath(self.db), db_type=self.db_type)
+        state.num_shards, state.shard_id = self.num_shards, self.shard_id
+        reader = DBReader(state)
         reader.read(0)
         return [reader]
 

@@ -125,5 +125,4 @@ class UpsampleBilinear(Resize):
         super().check()
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        settings = {"scales": self.scales, "mode": self.mode, "coordinates": self.coordinates}
-        return [g.op("ResizeGradient", [g.dy(), g.inputs[0]], [g.dx()], **settings)]
+        return [g.op("ResizeGradient", [g.dy(), g.inputs[0]], [g.dx()], scales=self.scales, coordinates=self.coordinates)]

@@ -76,7 +76,7 @@ def tensor_elements(tensor: TensorProto) -> NDArray[Any]:
     """The elements that a message holds, flat."""
     dtype, field = dtype_of(tensor.data_type), _STORAGE[tensor.data_type][1]
     if tensor.data_format == TensorProto.FMT_BFLOAT16 and dtype == "f4":
-        return (np.frombuffer(tensor.raw_data, "<u2").astype("u4") << 16).view("f4")
+        return np.asarray(np.frombuffer(tensor.raw_data, "<u2").astype("u4") << 16).view("f4")
     if tensor.data_format != TensorProto.FMT_PROTOBUF:
         raise ValueError(f"data format {tensor.data_format} is not supported for {dtype}")
     if field == "string_data":

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from minifw.backends import backend_for
+from minifw.core.reference import blob_name
 from minifw.ops.errors import OperatorError, Refusal, suggest
 from minifw.ops.schema import REGISTRY, instantiate
 from minifw.ops.types import TensorType
@@ -17,7 +18,7 @@ from minifw.proto.files import FormatError
 from minifw.proto.nets import is_path, read_net
 from minifw.proto.tensors import data_type_of, dtype_of
 from minifw.workspace.running import RunningNet
-from minifw.workspace.workspace import Workspace, as_net, blob_name
+from minifw.workspace.workspace import Workspace, as_net
 
 FREE = -1
 """A dimension of a declared input that may have any size."""
@@ -67,7 +68,7 @@ def results(net: NetDef) -> list[str]:
 def declare_inputs(net: NetDef, inputs: Mapping[str, TensorType | None]) -> None:
     """Record in a predict net what its inputs are, with their types where those are known."""
     tensors = [
-        TensorProto(name=name, dims=x and x.shape, data_type=data_type_of(x.dtype) if x else TensorProto.UNDEFINED)
+        TensorProto(name=name, dims=x.shape if x else (), data_type=data_type_of(x.dtype) if x else TensorProto.UNDEFINED)
         for name, x in inputs.items()
     ]
     others = [argument for argument in net.arg if argument.name != _DECLARATION]
@@ -110,9 +111,7 @@ def refuse_unsupported(ops: Sequence[OperatorDef], label: str) -> None:
     if unknown := sorted({op.type for op in ops} - REGISTRY.keys()):
         raise OperatorError(f"{label} uses operators that are not supported: {listed(unknown, 100)}")
     effects = [op for op in ops if REGISTRY[op.type].traits.effect]
-    if reaching := sorted(
-        {op.type for op in effects if REGISTRY[op.type].traits.files or instantiate(op).traits.files}
-    ):
+    if reaching := sorted({op.type for op in effects if instantiate(op).traits.files}):
         raise OperatorError(f"{label} uses {listed(reaching)}, but a model may not read or write files")
 
 
@@ -160,6 +159,8 @@ class Model:
             raise FormatError(f"{self.label} has no {kind} {listed(absent)}{suggest(absent[0], known)}")
 
     def _find_inputs(self, fills: Mapping[str, OperatorDef]) -> list[str]:
+        if any(argument.name == _DECLARATION and not argument.tensors for argument in self.predict_net.arg):
+            return []
         weights = weight_blobs(self.predict_net)
         candidates = [name for name in self.needs if name not in weights]
         unfilled = [name for name in candidates if name not in fills]

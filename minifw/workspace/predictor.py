@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minifw.backends import backend_for
+from minifw.core.reference import blob_name
 from minifw.ops.types import STRING
 from minifw.planner.segment import KEY_TYPE, Program, Segment
 from minifw.planner.values import OPAQUE_FORM, Value
@@ -14,7 +15,7 @@ from minifw.proto.devices import CPU, Device, device_of, device_option
 from minifw.workspace.feeding import to_value
 from minifw.workspace.model import Model, listed, on_device
 from minifw.workspace.running import RunningNet
-from minifw.workspace.workspace import Workspace, as_net, blob_name
+from minifw.workspace.workspace import Workspace, as_net
 
 Inputs = Sequence[Any] | Mapping[Any, Any]
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from minifw.core.reference import blob_name
 from minifw.ops.saved_blobs import decode_blob, encode_blob
 from minifw.proto.caffe2_pb2 import BlobProto
 from minifw.proto.files import parse_message
 from minifw.workspace.current import current
-from minifw.workspace.workspace import blob_name
 
 
 def SerializeBlob(name: Any) -> bytes:

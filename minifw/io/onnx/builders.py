@@ -1,0 +1,146 @@
+"""What rules build with: operators on import, and ONNX nodes on export."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minifw.core.reference import UniqueNames
+from minifw.io.mobile_exporter import make_op
+from minifw.io.onnx.rules import Step, Symbol
+from minifw.ops.types import TensorType
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.workspace.explaining import infer_types
+
+_SPARE_OUTPUTS = {"Concat": 1, "Reshape": 1, "LayerNorm": 2}
+
+Fusion = Callable[["NetBuilder", Symbol], Symbol | None]
+
+
+class _Builder:
+    def __init__(self, taken: Iterable[str]) -> None:
+        self.steps: list[Step] = []
+        self.place = ""
+        """The output that is being converted, after which new tensors are named."""
+        self._taken, self._names = set(taken), UniqueNames()
+        self._derived: dict[tuple[Symbol, str], Symbol] = {}
+
+    def new_name(self, wish: str) -> str:
+        self._taken.add(name := self._names.free(wish, self._taken.__contains__))
+        return name
+
+    def constant(self, value: Any, dtype: Any = None, name: str = "") -> Symbol:
+        array = np.asarray(value, dtype)
+        return Symbol(self.new_name(name or f"{self.place}/constant"), array.shape, array.dtype, array)
+
+    def derived(self, x: Symbol, how: str, array: Any) -> Symbol:
+        """A constant made from another. It is made once, so that a shared weight stays shared."""
+        if (key := (x, how + str(array.shape))) not in self._derived:
+            self._derived[key] = self.constant(array, name=f"{x.name}/{how}")
+        return self._derived[key]
+
+    def _append(self, kind: str, inputs: Sequence[Any], count: int, arguments: dict[str, Any]) -> Step:
+        step = Step(kind, inputs, {name: value for name, value in arguments.items() if value is not None})
+        step.outputs = [Symbol(self.new_name(f"{self.place}/{kind}"), producer=step) for _ in range(count)]
+        self.steps.append(step)
+        return step
+
+    def transpose(self, x: Symbol, axes: Iterable[int]) -> Symbol:
+        if (order := list(axes)) == sorted(order):
+            return x
+        if x.constant is not None:
+            return self.derived(x, "axes_" + "_".join(map(str, order)), x.constant.transpose(order))
+        return self._transpose(x, order)
+
+    def _transpose(self, x: Symbol, axes: list[int]) -> Symbol:
+        raise NotImplementedError
+
+
+def definition(step: Step) -> OperatorDef:
+    return make_op(step.kind, [x.name for x in step.inputs], [y.name for y in step.outputs], **step.arguments)
+
+
+class NetBuilder(_Builder):
+    """Every symbol has a full shape, from the operators' own shape rules."""
+
+    def __init__(self, taken: Iterable[str], opset: int, fuse: Fusion) -> None:
+        super().__init__(taken)
+        self.opset, self._fuse = opset, fuse
+        self.output_count = 1
+        """Of the node that is being converted."""
+
+    def ops(self, kind: str, inputs: Sequence[Symbol], count: int, **arguments: Any) -> list[Symbol]:
+        step = self._append(kind, inputs, count, arguments)
+        types = infer_types([definition(step)], {x.name: TensorType(x.shape, x.dtype) for x in inputs})
+        for y in step.outputs:
+            y.shape, y.dtype = types[y.name].shape, types[y.name].dtype
+        return step.outputs
+
+    def op(self, kind: str, *inputs: Symbol, **arguments: Any) -> Symbol:
+        """An operator's main output. It may come from one operator that does the work of several."""
+        y = self.ops(kind, inputs, 1 + _SPARE_OUTPUTS.get(kind, 0), **arguments)[0]
+        return self._fuse(self, y) or y
+
+    def _transpose(self, x: Symbol, axes: list[int]) -> Symbol:
+        return self.op("Transpose", x, axes=axes)
+
+    def reshape(self, x: Symbol, shape: Sequence[int]) -> Symbol:
+        if x.shape == tuple(shape):
+            return x
+        if x.constant is not None:
+            return self.derived(x, "reshaped", x.constant.reshape(shape))
+        return self.op("Reshape", x, shape=shape)
+
+    def scale(self, x: Symbol, factor: float) -> Symbol:
+        if factor == 1:
+            return x
+        if x.constant is not None:
+            return self.derived(x, f"times_{factor}", x.constant * factor)
+        return self.op("Scale", x, scale=float(factor))
+
+    def expand(self, x: Symbol, shape: Sequence[int]) -> Symbol:
+        """x broadcast to a shape."""
+        x = self.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+        for axis, size in enumerate(shape):
+            if x.shape[axis] != size:
+                x = self.op("Tile", x, axis=axis, tiles=size)
+        return x
+
+
+class GraphBuilder(_Builder):
+    def __init__(self, taken: Iterable[str]) -> None:
+        super().__init__(taken)
+        self.result = Symbol("")
+        """The shape and type of the first output of the operator that is being converted."""
+
+    def nodes(self, kind: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[Symbol]:
+        """An input may be a symbol, None, an array, or a list of integers."""
+        symbols = [
+            x if x is None or isinstance(x, Symbol) else self.constant(x, getattr(x, "dtype", np.int64)) for x in inputs
+        ]
+        return self._append(kind, symbols, count, attributes).outputs
+
+    def node(self, kind: str, *inputs: Any, **attributes: Any) -> Symbol:
+        return self.nodes(kind, inputs, 1, **attributes)[0]
+
+    def _transpose(self, x: Symbol, axes: list[int]) -> Symbol:
+        return self.node("Transpose", x, perm=axes)
+
+    def reshape(self, x: Symbol, shape: Sequence[int]) -> Symbol:
+        """As in ONNX, a 0 keeps a size and -1 takes what is left."""
+        if x.constant is not None and 0 not in shape:
+            return self.derived(x, "reshaped", x.constant.reshape(shape))
+        return self.node("Reshape", x, list(shape))
+
+    def reshape_like(self, x: Symbol, like: Symbol) -> Symbol:
+        return self.node("Reshape", x, self.node("Shape", like), allowzero=1)
+
+    def unsqueeze(self, x: Symbol, axes: Iterable[int]) -> Symbol:
+        return self.node("Unsqueeze", x, added) if (added := list(axes)) else x
+
+    def channels_first(self, op: Any, x: Symbol) -> Symbol:
+        return self.transpose(x, [0, x.ndim - 1, *range(1, x.ndim - 1)]) if op.order == "NHWC" else x
+
+    def in_order(self, op: Any, y: Symbol) -> Symbol:
+        """The inverse of `channels_first`, for the operator's result."""
+        return self.transpose(y, [0, *range(2, self.result.ndim), 1]) if op.order == "NHWC" else y

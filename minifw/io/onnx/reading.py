@@ -1,0 +1,108 @@
+"""ONNX files, and the parts of a model in plain Python terms."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.inliner
+from onnx import helper
+from onnx.external_data_helper import load_external_data_for_model, uses_external_data
+
+from minifw.ops.types import DType
+from minifw.proto.files import FormatError, is_onnx, parse_message, refuse_foreign
+from minifw.proto.nets import MAX_OPERATORS, is_path
+from minifw.proto.tensors import data_type_of
+
+OLDEST_OPSET = 9
+DOMAINS = ("", "ai.onnx")
+
+Dims = tuple[int | str, ...]
+"""A shape in which a name stands for any size."""
+Inputs = Mapping[str, tuple[Dims, DType]]
+
+
+def label_of(source: Any) -> str:
+    return os.fspath(source) if is_path(source) else "the ONNX model"
+
+
+def _parse(source: Any) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        return source
+    if not is_path(source) and not isinstance(source, bytes):
+        raise TypeError(f"an ONNX model is a ModelProto, bytes or a path; got {type(source).__name__}")
+    if not is_onnx(data := Path(source).read_bytes() if is_path(source) else source):
+        refuse_foreign(data[:256], label_of(source))
+        raise FormatError(f"{label_of(source)} is not an ONNX model")
+    return parse_message(onnx.ModelProto, data, label_of(source))
+
+
+def read_model(source: Any) -> tuple[onnx.ModelProto, int]:
+    """A model with its weights in it and its functions written out, and its opset."""
+    model, label = _parse(source), label_of(source)
+    opset = max((entry.version for entry in model.opset_import if entry.domain in DOMAINS), default=None)
+    if opset is None or not model.graph.output:
+        raise FormatError(f"{label} is truncated or is not a whole model: it has no opset, or no outputs")
+    if opset > (newest := onnx.defs.onnx_opset_version()) or opset < OLDEST_OPSET:
+        raise FormatError(f"{label} has opset {opset}; those from {OLDEST_OPSET} to {newest} are supported")
+    try:
+        if is_path(source):  # ONNX refuses a weight file outside the model's folder
+            load_external_data_for_model(model, str(Path(source).absolute().parent))
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+    except (onnx.checker.ValidationError, ValueError, OSError, RuntimeError) as problem:
+        raise FormatError(f"cannot read {label} with its weight files: {problem}") from None
+    tensors = [*model.graph.initializer, *(attribute.t for node in model.graph.node for attribute in node.attribute)]
+    if any(map(uses_external_data, tensors)):
+        raise FormatError(f"{label} keeps its weights in other files, so it must be given by its path")
+    if len(model.graph.node) > MAX_OPERATORS:
+        raise FormatError(f"{label} has {len(model.graph.node)} nodes; the limit is {MAX_OPERATORS}")
+    return model, opset
+
+
+def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    weights = {tensor.name for tensor in graph.initializer}
+    return [x for x in graph.input if x.name not in weights]
+
+
+def onnx_inputs(model: Any) -> list[str]:
+    """The names of the inputs that a model, or a file of one, must be fed."""
+    return [x.name for x in _fed(_parse(model).graph)]
+
+
+def element_type(code: int) -> DType:
+    """The NumPy type for one of ONNX's, if blobs can hold it."""
+    try:
+        data_type_of(dtype := helper.tensor_dtype_to_np_dtype(code))
+    except (KeyError, ValueError):
+        name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
+        raise ValueError(f"the element type {name} is not supported") from None
+    return dtype
+
+
+def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Any], label: str) -> Inputs:
+    """The inputs' shapes, which `shapes` overrides, and their types."""
+    inputs = {}
+    for x in _fed(graph):
+        kind = x.type.tensor_type
+        if not x.type.HasField("tensor_type"):
+            raise FormatError(f"input {x.name!r} of {label} is not a tensor")
+        if x.name not in shapes and not kind.HasField("shape"):
+            raise FormatError(f"{label} does not state the shape of {x.name!r}; give it (input_shapes, or --shape)")
+        stated = (
+            size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
+            for size in kind.shape.dim
+        )
+        try:
+            inputs[x.name] = tuple(shapes.get(x.name, stated)), element_type(kind.elem_type)
+        except ValueError as problem:
+            raise FormatError(f"input {x.name!r} of {label}: {problem}") from None
+    if unknown := shapes.keys() - inputs.keys():
+        raise ValueError(f"{label} has no input {min(unknown)!r}; its inputs are {', '.join(map(repr, inputs))}")
+    return inputs
+
+
+def read_attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return {name: x.decode(errors="replace") if isinstance(x, bytes) else x for name, x in values.items()}
