@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from minifw.codegen.maths import FUNCTIONS
 from minifw.codegen.values import Value, as_value, constant
+from minifw.ops.types import DType
 from minifw.planner.expressions import CONSTANT
 from minifw.planner.formula import HEAD, OPERAND, PARAMETER, Formula
 
-NEUTRAL = {"add": 0.0, "maximum": float("-inf"), "minimum": float("inf")}
+
+def neutral(function: str, dtype: DType, lanes: int = 1) -> Value:
+    """What a reduction starts from."""
+    least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return constant({"add": 0, "maximum": least, "minimum": most}[function], dtype, lanes)
 
 
 def evaluate(

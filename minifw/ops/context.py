@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias
 
 import numpy as np
 
+from minifw.ops.errors import Refusal
 from minifw.ops.types import FLOAT32, UINT32, Shape, TensorType
 from minifw.proto.caffe2_pb2 import OperatorDef
 
@@ -53,6 +54,13 @@ class Context:
         position = self.xp.arange(prod(shape), dtype=UINT32).reshape(shape or (1,))
         salted = self.key[1:] + np.uint32(draw * 0x9E3779B9 % 2**32)
         return _scramble(_scramble(position + self.key[:1]) ^ salted).reshape(shape)
+
+    def insist(self, ok: Array, explain: Callable[[], str]) -> None:
+        """Refuse data unless all of `ok` is true. Compiled code goes on and is refused afterwards, so it must be safe."""
+        if record := getattr(self.xp, "record_check", None):
+            record(ok)
+        elif not bool(ok.all()):
+            raise Refusal(explain())
 
     def uniform(self, shape: Shape, draw: int = 0) -> Array:
         """Uniform float32 in [0, 1). Different values of `draw` are independent."""

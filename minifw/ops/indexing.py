@@ -23,12 +23,17 @@ from minifw.ops.types import (
 from minifw.proto.caffe2_pb2 import OperatorDef
 
 
+def out_of_range(port: str, indices: Array, least: int, size: int) -> str:
+    low = int(indices.min())
+    return f"{port} must be from {least} to {size - 1}; got {low if low < least else int(indices.max())}"
+
+
 def checked_indices(port: str, indices: Array, size: int, wrap: bool = False) -> Array:
     """`indices` as int64 in [0, size). With `wrap`, a negative one counts from the end."""
     least = -size if wrap else 0
     low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, size - 1)
     if low < least or high >= size:
-        raise Refusal(f"{port} must be from {least} to {size - 1}; got {low if low < least else high}")
+        raise Refusal(out_of_range(port, indices, least, size))
     return indices.astype(INT64) % size if low < 0 else indices.astype(INT64)
 
 

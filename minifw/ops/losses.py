@@ -6,10 +6,21 @@ from minifw.ops.activations import sigmoid, softplus
 from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.indexing import checked_indices
+from minifw.ops.indexing import out_of_range
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import FLOAT32, FLOATS, INTEGERS, Shape, TensorType, float_type, require_kind, same_type
+from minifw.ops.types import (
+    FLOAT32,
+    FLOATS,
+    INT32,
+    INT64,
+    INTEGERS,
+    Shape,
+    TensorType,
+    float_type,
+    require_kind,
+    same_type,
+)
 from minifw.proto.caffe2_pb2 import OperatorDef
 
 LEAST_PROBABILITY = 1e-20
@@ -24,9 +35,16 @@ def check_labels(label: TensorType, rows: Shape) -> None:
     )
 
 
-def label_positions(xp: ArrayModule, label: Array, classes: int) -> tuple[Array, Array]:
-    """The index of each row's labelled element in a matrix."""
-    return xp.arange(label.size), checked_indices("label", label.reshape(label.size), classes)
+def labelled(ctx: Context, label: Array, classes: int) -> Array:
+    """A matrix that is true at each row's label."""
+    column = label.reshape(label.size, 1).astype(INT64)
+    ctx.insist((column >= 0) & (column < classes), lambda: out_of_range("label", label, 0, classes))
+    return ctx.xp.arange(classes, dtype=INT32) == column.astype(INT32)
+
+
+def chosen(xp: ArrayModule, x: Array, mask: Array) -> Array:
+    """The one element of each row at which the mask is true, as a column."""
+    return xp.where(mask, x, 0).sum(axis=1, keepdims=True)
 
 
 def _matrix_shape(x: TensorType | Array) -> Shape:
@@ -62,11 +80,10 @@ class Accuracy(Operator, inputs="X label", outputs="accuracy"):
         return [TensorType((), FLOAT32)]
 
     def forward(self, ctx: Context, x: Array, label: Array) -> list[Array]:
-        rows, columns = label_positions(ctx.xp, label, x.shape[1])
-        score = x[rows, columns][:, None]
-        ahead = (x > score) | ((x == score) & (ctx.xp.arange(x.shape[1]) < columns[:, None]))
-        correct = (ahead.sum(axis=1) < self.top_k) & ~ctx.xp.isnan(x).any(axis=1)
-        return [correct.astype(FLOAT32).sum() / len(x)]
+        xp, score = ctx.xp, chosen(ctx.xp, x, labelled(ctx, label, x.shape[1]))
+        ahead = (x > score) | ((x == score) & (xp.arange(x.shape[1]) < label.reshape(len(x), 1)))
+        rank = xp.where(xp.isnan(x), xp.inf, ahead.astype(FLOAT32)).sum(axis=1)
+        return [(rank < self.top_k).astype(FLOAT32).sum() / len(x)]
 
 
 class LabelCrossEntropy(Operator, inputs="X label", outputs="Y"):
@@ -77,7 +94,8 @@ class LabelCrossEntropy(Operator, inputs="X label", outputs="Y"):
 
     def forward(self, ctx: Context, x: Array, label: Array) -> list[Array]:
         x = x.reshape(_matrix_shape(x))
-        return [-ctx.xp.log(ctx.xp.maximum(x[label_positions(ctx.xp, label, x.shape[1])], LEAST_PROBABILITY))]
+        p = chosen(ctx.xp, x, labelled(ctx, label, x.shape[1]))[:, 0]
+        return [-ctx.xp.log(ctx.xp.maximum(p, LEAST_PROBABILITY))]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("LabelCrossEntropyGradient", [*g.inputs, g.dy()], [g.dx()])]
@@ -91,10 +109,9 @@ class LabelCrossEntropyGradient(Backward, inputs="X label dY", outputs="dX"):
         return [x]
 
     def forward(self, ctx: Context, x: Array, label: Array, dy: Array) -> list[Array]:
-        dx = ctx.xp.zeros(_matrix_shape(x), x.dtype)
-        positions = label_positions(ctx.xp, label, dx.shape[1])
-        dx[positions] = -dy / ctx.xp.maximum(x.reshape(dx.shape)[positions], LEAST_PROBABILITY)
-        return [dx.reshape(x.shape)]
+        p = x.reshape(_matrix_shape(x))
+        slope = -dy[:, None] / ctx.xp.maximum(p, LEAST_PROBABILITY)
+        return [ctx.xp.where(labelled(ctx, label, p.shape[1]), slope, 0).reshape(x.shape)]
 
 
 class _LogisticLoss(Operator):

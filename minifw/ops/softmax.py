@@ -3,9 +3,9 @@
 from math import prod
 
 from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import Refusal, require
+from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.losses import check_labels, label_positions
+from minifw.ops.losses import check_labels, chosen, labelled
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.types import FLOATS, Shape, TensorType, float_type, require_single, resolve_axis, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
@@ -96,23 +96,26 @@ class SoftmaxWithLoss(_SoftmaxLoss, inputs="X label weight?", outputs="P loss"):
         p, shifted, log_total = softmax(xp, x.reshape(rows, classes), (1,))
         if self.label_prob:
             label = label.reshape(rows, classes)
-            _check_distributions(xp, label)
+            _check_distributions(ctx, label)
             losses = xp.where(label == 0, 0, label * (log_total - shifted))
         else:
-            losses = log_total - shifted[label_positions(xp, label, classes)][:, None]
+            losses = log_total - chosen(xp, shifted, labelled(ctx, label, classes))
         return [p.reshape(x.shape), (losses * self.shares(xp, rows, *weight)).sum()]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("SoftmaxWithLossGradient", [*g.inputs, g.outputs[0], g.sole_dy(1)], [g.dx()])]
 
 
-def _check_distributions(xp: ArrayModule, label: Array) -> None:
-    totals = label.sum(axis=1)
-    wrong = (label.min(axis=1) < 0) | (xp.abs(totals - 1) > 1e-3)  # float16 rounds by up to 5e-4
-    if bool(wrong.any()):
+def _check_distributions(ctx: Context, label: Array) -> None:
+    totals, least = label.sum(axis=1), label.min(axis=1)
+    wrong = (least < 0) | (ctx.xp.abs(totals - 1) > 1e-3)  # float16 rounds by up to 5e-4
+
+    def explain() -> str:
         row = int(wrong.argmax())
-        found = f"row {row} adds up to {float(totals[row]):g}, and its least is {float(label[row].min()):g}"
-        raise Refusal(f"with label_prob, each row of label must be probabilities that add up to 1; {found}")
+        found = f"row {row} adds up to {float(totals[row]):g}, and its least is {float(least[row]):g}"
+        return f"with label_prob, each row of label must be probabilities that add up to 1; {found}"
+
+    ctx.insist(~wrong, explain)
 
 
 class SoftmaxWithLossGradient(Backward, _SoftmaxLoss, inputs="X label weight? P dloss", outputs="dX"):
@@ -126,10 +129,6 @@ class SoftmaxWithLossGradient(Backward, _SoftmaxLoss, inputs="X label weight? P 
 
     def forward(self, ctx: Context, x: Array, label: Array, *rest: Array) -> list[Array]:
         xp, (rows, classes), (*weight, p, dloss) = ctx.xp, self.matrix(x), rest
-        if self.label_prob:
-            target = label.reshape(rows, classes)
-        else:
-            target = xp.zeros((rows, classes), p.dtype)
-            target[label_positions(xp, label, classes)] = 1
+        target = label.reshape(rows, classes) if self.label_prob else labelled(ctx, label, classes).astype(p.dtype)
         factor = dloss.reshape(()) * self.shares(xp, rows, *weight)
         return [((p.reshape(rows, classes) - target) * factor).reshape(x.shape)]

@@ -36,6 +36,10 @@ class StepInfo:
     """Filled in by profiling."""
 
 
+Bound = Callable[[Sequence[NDArray[Any]]], list[NDArray[Any]]]
+"""A plan with most inputs fixed, from the user's own row-major arrays to new ones. A step may offer `bind` for it."""
+
+
 class Step(Protocol):
     """A part of a plan. It keeps nothing from one run to the next, and may run in several threads at once."""
 

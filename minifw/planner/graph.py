@@ -68,6 +68,8 @@ class Tensor:
     device: Device
     strides: Shape | None = None
     """The private layout, which the step that writes the tensor chooses."""
+    row_major: bool = False
+    """It goes straight to a user, so a private layout would only put off the copy."""
     steady: bool = False
     """It comes from outside and the net never writes it, so what is prepared from it can be kept."""
 

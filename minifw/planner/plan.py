@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from minifw.planner.backend import Backends, Step, StepInfo
+from minifw.planner.backend import Backends, Bound, Step, StepInfo
 from minifw.planner.definitions import DefinitionStep
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.values import Value
@@ -73,6 +73,14 @@ class Plan:
             for i in frees:
                 del slots[i]
         return [slots[i] for i in self._results]
+
+    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Bound | None:
+        """The quickest way to run on these inputs again and again, with other elements in those at `varying`."""
+        bind = getattr(self.steps[0], "bind", None) if len(self.steps) == 1 else None
+        if bind is None or self.steps[0].outputs != self.outputs:
+            return None
+        bound: Bound | None = bind([inputs[i] for i in self._reads[0]], [self._reads[0].index(i) for i in varying])
+        return bound
 
     def explain(self) -> list[StepInfo]:
         return [line for step in self.steps for line in step.explain()]

@@ -88,6 +88,8 @@ class Segment:
         tuned = not self.one_off or deserves_kernels(nodes, self.backends)
         stored = set(also) if only else {*also, *(self._worth_storing(nodes, scope) if tuned else self.outputs)}
         outputs = [scope[name] for name in self.outputs if name in stored]
+        for y in outputs:
+            y.row_major = only
         return Plan(nodes, inputs + keys, outputs, self.backends, tuned)
 
     def _worth_storing(self, nodes: Sequence[Node], last: dict[str, Tensor]) -> Iterator[str]:

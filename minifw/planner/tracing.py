@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import groupby
 from math import prod
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -46,6 +46,7 @@ class Tracer:
         self.lowering = lowering
         self.node: Node | None = None
         """The one being traced."""
+        self.checks: dict[Expr, None] = {}
         self._exprs: dict[tuple[Any, ...], Expr] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -78,6 +79,9 @@ class Tracer:
 
     def record_primitive(self, name: str, *args: Any) -> Symbolic:
         return self.lowering.primitive(self, name, *args)
+
+    def record_check(self, ok: Symbolic) -> None:
+        self.checks[self.where(ok, np.float32(0), np.float32(1)).max().dense().expr] = None
 
     # Making arrays
 
@@ -204,7 +208,7 @@ class Tracer:
 
     def reduce(self, function: str, x: Symbolic, axis: Axes, keepdims: bool) -> Symbolic:
         """One `Reduction` for each run of reduced axes that lie together in memory, from the innermost."""
-        if x.dtype == FLOAT16 or (x.dtype.kind != "f" and function != "add"):
+        if x.dtype in (FLOAT16, BOOL):
             raise Untraceable(f"there is no kernel for a reduction of {x.dtype}")
         axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)  # type: ignore[arg-type]
         order = [i for i in x.order if x.shape[i] != 1]
@@ -240,9 +244,14 @@ def _leading_order(operands: Sequence[Symbolic]) -> Sequence[int]:
     return plain
 
 
-def trace(
-    nodes: Sequence[Node], wanted: Collection[Tensor], lowering: Lowering
-) -> tuple[dict[Tensor, Expr], dict[Tensor, Expr]]:
+class Trace(NamedTuple):
+    inputs: dict[Tensor, Expr]
+    outputs: dict[Tensor, Expr]
+    checks: list[Expr]
+    """For each `Context.insist`, a float32 that is 1 if the data is refused. The definitions then say why."""
+
+
+def trace(nodes: Sequence[Node], wanted: Collection[Tensor], lowering: Lowering) -> Trace:
     """The expressions of the nodes' inputs and of the wanted outputs, whose layouts this chooses."""
     xp = Tracer(lowering)
     weights = {
@@ -267,13 +276,19 @@ def trace(
         for y in filter(wanted.__contains__, node.outputs):
             array = arrays[y]
             if y.type.size:
-                array = array.dense(_leading_order([array]))
-                if array.expr.kind == ex.INPUT or array.expr.steady:
-                    array.expr = Expr(ex.ELEMENTWISE, "copy", (array.expr.whole,), array.size, array.dtype, node)
-                    array.expr.steady = False  # an output is new in every run
+                array = array.dense(None if y.row_major else _leading_order([array]))
+                array.expr = _fresh(array.expr, node)
                 y.strides = None if array.strides == dense_strides(array.shape) else array.strides
             outputs[y] = array.expr
-    return inputs, outputs
+    return Trace(inputs, outputs, [_fresh(flag, flag.node) for flag in xp.checks])
+
+
+def _fresh(expr: Expr, node: Node | None) -> Expr:
+    """An output is computed anew in every run."""
+    if expr.kind == ex.INPUT or expr.steady:
+        expr = Expr(ex.ELEMENTWISE, "copy", (expr.whole,), expr.size, expr.dtype, node)
+        expr.steady = False
+    return expr
 
 
 def _trace_node(xp: Tracer, node: Node, inputs: list[Symbolic]) -> list[Symbolic]:
@@ -285,8 +300,6 @@ def _trace_node(xp: Tracer, node: Node, inputs: list[Symbolic]) -> list[Symbolic
             return [xp.asarray(y) for y in Definition(node)(xp, list(inputs))]
         except Exception as problem:  # the definition itself will report it, if it is a fault
             reason = str(problem)
-            if "DEBUG" in __import__("os").environ:
-                __import__("traceback").print_exc(-4)
     layouts = [(x.shape, x.strides, x.offset) for x in inputs]
     call = Expr(ex.CALL, (layouts, reason), tuple(x.expr.whole for x in inputs), 0, FLOAT32, node)
     results = [Expr(ex.RESULT, i, (call.whole,), y.type.size, y.type.dtype, node) for i, y in enumerate(node.outputs)]

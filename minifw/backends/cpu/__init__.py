@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minifw.backends.cpu.memory import Lease, Leased, copied
+from minifw.backends.cpu.memory import LARGE_BYTES, Lease, Leased, copied
 from minifw.ops.context import Array, ArrayModule
 from minifw.planner.backend import Step
 from minifw.planner.definitions import DefinitionStep
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.plan import wanted_outputs
 from minifw.planner.values import Value, form_of
-
-LARGE_BYTES = 1 << 16
 
 
 def _is_numeric(node: Node) -> bool:
@@ -57,6 +55,8 @@ class CpuBackend:
         steps: list[Step] = []
         for run, outputs in zip(runs, wanted_outputs(runs, wanted), strict=True):
             steps += (
-                [NativeStep(run, outputs)] if _is_numeric(run[0]) else [DefinitionStep(n, lambda _: self) for n in run]
+                [NativeStep(run, outputs, lambda _: self)]
+                if _is_numeric(run[0])
+                else [DefinitionStep(n, lambda _: self) for n in run]
             )
         return steps

@@ -4,10 +4,13 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from minifw.backends.cpu.executable import Executable
-from minifw.backends.cpu.memory import Lease, Leased, address_of, allocate
+from minifw.backends.cpu.memory import Lease, Leased, address_of, allocate_together, array_address, array_maker
 from minifw.codegen import target
 from minifw.planner import expressions as ex
+from minifw.planner.backend import Bound
 from minifw.planner.expressions import Expr
 from minifw.planner.values import Form, Value
 
@@ -42,6 +45,11 @@ class _Prepared(NamedTuple):
     memory: Any
 
 
+def _keep(owner: Value, key: bytes, prepared: _Prepared) -> _Prepared:
+    owner.prepared = {**(owner.prepared or {}), key: prepared}
+    return prepared
+
+
 class Computation:
     def __init__(self, inputs: Sequence[Expr], outputs: Sequence[tuple[Expr, Form]]) -> None:
         self._inputs, self._target = inputs, target.current()
@@ -59,33 +67,60 @@ class Computation:
 
     def _prepare(self, inputs: Sequence[Value], addresses: list[int], serials: list[int]) -> _Prepared:
         """Find or compute each prepared array."""
-        found, missing = [], []
-        for recipe in self._recipes:
-            owner, made_from = inputs[recipe.sources[0]], [inputs[i].serial for i in recipe.sources]
-            kept = (owner.prepared or {}).get(recipe.key)
-            if kept is None or kept.serials != made_from:
-                block = allocate(recipe.expr.size * recipe.expr.dtype.itemsize)
-                missing.append((recipe, kept := _Prepared(made_from, [block[0]], block)))
-            found.append(kept)
-        if missing:
-            exprs = [recipe.expr for recipe, _ in missing]
+        found: dict[int, _Prepared] = {}
+        missing = []
+        for i, recipe in enumerate(self._recipes):
+            kept = (inputs[recipe.sources[0]].prepared or {}).get(recipe.key)
+            if kept and kept.serials == [inputs[k].serial for k in recipe.sources]:
+                found[i] = kept
+            else:
+                missing.append(i)
+        if exprs := [self._recipes[i].expr for i in missing]:
             if (preparer := self._preparer) is None or preparer[0] != exprs:
                 with target.using(self._target):
                     preparer = self._preparer = exprs, Executable(self._inputs, exprs)
-            preparer[1].run([*addresses, *(kept.addresses[0] for _, kept in missing)])
-        bundle = _Prepared(serials, [kept.addresses[0] for kept in found], found)
-        for i, key, kept in [(self._weights[0], self._key, bundle), *((r.sources[0], r.key, k) for r, k in missing)]:
-            inputs[i].prepared = {**(inputs[i].prepared or {}), key: kept}
-        return bundle
+            places, memory = allocate_together([expr.size * expr.dtype.itemsize for expr in exprs])
+            preparer[1].run(addresses + places)
+            for i, place in zip(missing, places, strict=True):
+                _, sources, key = self._recipes[i]
+                found[i] = _keep(
+                    inputs[sources[0]], key, _Prepared([inputs[k].serial for k in sources], [place], memory)
+                )
+        bundle = _Prepared(serials, [found[i].addresses[0] for i in range(len(found))], found)
+        return _keep(inputs[self._weights[0]], self._key, bundle)
+
+    def _addresses(self, inputs: Sequence[Value]) -> tuple[list[int], _Prepared | None]:
+        """Of the inputs and the prepared arrays, with what keeps those alive."""
+        addresses = [value.address or address_of(value) for value in inputs]
+        if not self._weights:
+            return addresses, None
+        serials = [inputs[i].serial for i in self._weights]
+        kept = (inputs[self._weights[0]].prepared or {}).get(self._key)
+        if kept is None or kept.serials != serials:
+            kept = self._prepare(inputs, addresses, serials)
+        return addresses + kept.addresses, kept
 
     def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Value]:
-        addresses = [value.address or address_of(value) for value in inputs]
-        if self._weights:
-            serials = [inputs[i].serial for i in self._weights]
-            kept = (inputs[self._weights[0]].prepared or {}).get(self._key)
-            if kept is None or kept.serials != serials:
-                kept = self._prepare(inputs, addresses, serials)
-            addresses += kept.addresses
+        addresses, _kept = self._addresses(inputs)
         leases = list(map(Lease, self._sizes))
         self.executable.run(addresses + [lease.block[0] for lease in leases], seconds)
         return [Leased(leases[i], form) for i, form in self._outputs]
+
+    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Bound | None:
+        if len(self._outputs) > len(self._sizes) or not all(self._sizes) or set(varying) & set(self._weights):
+            return None
+        fixed, kept = self._addresses(inputs)
+        alive = [kept, *(value for i, value in enumerate(inputs) if i not in varying)]
+        makers, execute = [array_maker(form) for _, form in self._outputs], self.executable.run
+
+        def run(arrays: Sequence[NDArray[Any]], alive: object = alive) -> list[NDArray[Any]]:
+            addresses, results = fixed.copy(), []
+            for i, array in zip(varying, arrays):  # noqa: B905, the check would be a tenth of the overhead
+                addresses[i] = array_address(array)
+            for make in makers:
+                results.append(array := make())
+                addresses.append(array_address(array))
+            execute(addresses)
+            return results
+
+        return run

@@ -88,6 +88,8 @@ def options(p: Problem) -> Iterator[Option]:
     if len(p.window) != 2 or p.groups > 1 or {axis[2:5] for axis in p.window} not in ({(3, 1, 1)}, {(5, 1, 1)}):
         return
     [sweep] = sweeps(p.window, p.backward)
+    if "force" in TUNE:
+        yield Option("WINOGRAD", 0, partial(_dense, p, f=Winograd(TUNE["force"][0], 3), late=TUNE["force"][1]))
     for f in (Winograd(n + 1 - p.window[0].taps, p.window[0].taps) for n in POINTS):
         if f.outputs not in (2, 4):
             continue

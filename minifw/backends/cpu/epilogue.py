@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop
-from minifw.codegen.evaluate import NEUTRAL, evaluate
+from minifw.codegen.evaluate import evaluate, neutral
 from minifw.codegen.kernel import Address, Buffer
 from minifw.codegen.maths import FUNCTIONS
 from minifw.codegen.memory import Pointer, in_all_lanes
-from minifw.codegen.values import Bool, Int, Value, as_value, constant, where
+from minifw.codegen.values import Bool, Int, Value, constant, where
 from minifw.ops.types import FLOAT32, INT64
 from minifw.planner.expressions import PLACE, Dims, Expr, strides_along
 from minifw.planner.formula import BoundFormula, Formula
@@ -75,7 +75,7 @@ class Tail(NamedTuple):
                 if total is None and exists is True:  # starting from memory would make one long chain of all calls
                     total = row_terms[i]
                     continue
-                before = constant(NEUTRAL[function], partial.dtype, lanes) if total is None else total
+                before = neutral(function, partial.dtype, lanes) if total is None else total
                 total = FUNCTIONS[function](before, row_terms[i])
                 total = total if exists is True else where(in_all_lanes(exists, lanes), total, before)
             (partial + column).store(FUNCTIONS[function]((partial + column).load(lanes, count), total), count)
@@ -85,7 +85,7 @@ class Tail(NamedTuple):
         lanes = builder().target.lanes(FLOAT32)
         for (function, _), partial in zip(self.formula.reductions, arrays.partials, strict=True):
             for column in loop(stop, first, lanes):
-                (partial + column).store(as_value(NEUTRAL[function], partial.dtype, lanes), stop - column)
+                (partial + column).store(neutral(function, partial.dtype, lanes), stop - column)
 
 
 class Epilogue:

@@ -82,7 +82,9 @@ class Executable:
         rows: list[list[int]] = []
         self._staged: list[list[Any]] = []  # for each stage, its calls: (first row, rows, cycles), or a definition
         for stage in self.stages:
-            self._staged.append([] if stage.jobs else [_definition_call(stage)])
+            self._staged.append(
+                [_definition_call(stage)] if stage.group.head and stage.group.head.kind == ex.CALL else []
+            )
             for job in stage.jobs:
                 function, start = compiler.address_of(job.launch.entry(self.target)), len(words)
                 words += job.launch.words(self.target.checked)

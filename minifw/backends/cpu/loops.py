@@ -7,11 +7,11 @@ from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.jobs import Job, ceil_div, round_up, task_count
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, unravel, when
-from minifw.codegen.evaluate import NEUTRAL
+from minifw.codegen.evaluate import neutral
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.maths import FUNCTIONS
 from minifw.codegen.memory import lanes_below
-from minifw.codegen.values import Int, Value, at_most, constant, fold_lanes, where
+from minifw.codegen.values import Int, Value, at_most, fold_lanes, where
 from minifw.ops.types import FLOAT32
 from minifw.planner.expressions import Reduction, cuts_of, loop_extents, strides_along
 from minifw.planner.formula import Formula
@@ -85,7 +85,7 @@ def _loop(
 
 def _reduce_row(tail: Tail, arrays: Arrays, row: Int, left: Int, right: Int, lanes: int) -> list[Value]:
     functions = [function for function, _ in tail.formula.reductions]
-    totals = [Variable(constant(NEUTRAL[f], p.dtype, lanes)) for f, p in zip(functions, arrays.partials, strict=True)]
+    totals = [Variable(neutral(f, p.dtype, lanes)) for f, p in zip(functions, arrays.partials, strict=True)]
     for column, count in vectors(right, left, lanes):
         [terms] = tail.compute(arrays, [(row, None, True)], column, lanes, count)
         for function, total, term in zip(functions, totals, terms, strict=True):

@@ -1,7 +1,10 @@
 """Aligned memory that is used again, because a fresh page costs more than most kernels spend on it."""
 
 import threading
-from math import prod
+from collections.abc import Callable, Sequence
+from ctypes import addressof, c_char
+from functools import partial
+from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,6 +14,7 @@ from numpy.typing import NDArray
 from minifw.planner.values import Form, Value, form_of, next_serial
 
 LINE = 64
+LARGE_BYTES = 1 << 16
 MIN_SPARE_BYTES = 64 << 20
 
 Block = tuple[int, NDArray[np.uint8]]
@@ -21,6 +25,13 @@ def allocate(nbytes: int) -> Block:
     raw = np.empty(nbytes + LINE, np.uint8)
     skip = -(address := raw.ctypes.data) % LINE
     return address + skip, raw[skip : skip + nbytes]
+
+
+def allocate_together(sizes: Sequence[int]) -> tuple[list[int], Block]:
+    """One block is large enough for huge pages, which spare a stream of weights its page walks."""
+    *starts, end = accumulate((size + -size % LINE for size in sizes), initial=0)
+    block = allocate(end)
+    return [block[0] + start for start in starts], block
 
 
 class _Spares:
@@ -95,8 +106,18 @@ class Leased(Value):
         return self.data
 
 
-def nbytes_of(form: Form) -> int:
-    return prod(form.type.shape) * form.type.dtype.itemsize
+def array_maker(form: Form) -> Callable[[], NDArray[Any]]:
+    """Makes row-major arrays for a user."""
+    if (nbytes := form.type.size * form.type.dtype.itemsize) < LARGE_BYTES:
+        return partial(np.empty, form.type.shape, form.type.dtype)
+    return lambda: Lease(nbytes).array(form, writable=True)
+
+
+def array_address(array: NDArray[Any]) -> int:
+    try:
+        return addressof(c_char.from_buffer(array))  # a third of the time of the general way
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
 
 
 def address_of(value: Value) -> int:

@@ -7,22 +7,34 @@ from minifw.backends.cpu.computation import Computation
 from minifw.backends.cpu.loops import FUSED
 from minifw.backends.cpu.lowering import CpuLowering
 from minifw.backends.cpu.schedule import Stage
+from minifw.ops.types import FLOAT32
 from minifw.planner import expressions as ex
-from minifw.planner.backend import DEFINITION, StepInfo
+from minifw.planner.backend import DEFINITION, Backends, Bound, StepInfo
 from minifw.planner.expressions import Expr
 from minifw.planner.graph import Node, Tensor
+from minifw.planner.plan import Plan
 from minifw.planner.symbolic import Symbolic
 from minifw.planner.tracing import Tracer, trace
 from minifw.planner.values import Form, Value, form_of
 
 
 class NativeStep:
-    def __init__(self, nodes: Sequence[Node], wanted: Collection[Tensor]) -> None:
-        inputs, outputs = trace(nodes, wanted, CpuLowering())
+    def __init__(self, nodes: Sequence[Node], wanted: Collection[Tensor], backends: Backends) -> None:
+        inputs, outputs, checks = trace(nodes, wanted, CpuLowering())
         self.inputs, self.outputs = list(inputs), list(outputs)
         self._position = {node: i for i, node in enumerate(nodes)}
-        self.computation = Computation(list(inputs.values()), [(expr, y.form) for y, expr in outputs.items()])
-        self.run = self.computation.run
+        results = [(expr, y.form) for y, expr in outputs.items()] + [(flag, form_of((), FLOAT32)) for flag in checks]
+        self.computation, self._backends = Computation(list(inputs.values()), results), backends
+        self.run = self._checked_run if checks else self.computation.run
+
+    def _checked_run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Value]:
+        results = self.computation.run(inputs, seconds)
+        if any(flag.data for flag in results[len(self.outputs) :]):
+            Plan(list(self._position), self.inputs, [], self._backends, tuned=False).run(inputs)
+        return results[: len(self.outputs)]
+
+    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Bound | None:
+        return self.computation.bind(inputs, varying) if self.run == self.computation.run else None
 
     def explain(self) -> list[StepInfo]:
         return [self._describe(stage) for stage in self.computation.executable.stages]
@@ -50,7 +62,7 @@ class NativeStep:
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[float]]:
         seconds: list[float] = []
-        return self.computation.run(inputs, seconds), seconds
+        return self._checked_run(inputs, seconds), seconds
 
 
 @lru_cache(maxsize=256)

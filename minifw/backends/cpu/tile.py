@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
 from minifw.backends.cpu.jobs import ceil_div, round_up
+from minifw.backends.cpu.tune import TUNE
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, loop, when
@@ -110,7 +111,7 @@ def multiply(
                     before = c[i, j].value
                     c[i, j].value = dot_bytes(before, left, right[j]) if tile.bytewise else before + left * right[j]
             if prefetch:
-                (prefetch.at + fetched.value).prefetch()
+                (prefetch.at + fetched.value).prefetch(TUNE.get("pl", 2))
                 fetched.value += prefetch.step
         for last in cases(finish is not None and (sums is None or finish.now > 0)):
             if last and tail and finish:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
+from minifw.backends.cpu.tune import TUNE
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, pieces, unravel
 from minifw.codegen.kernel import kernel
@@ -157,6 +158,8 @@ def transform_tiles(
             source, out = x + corner * pitch + c, to + (number - first) * to_pitch + c
 
             def load(i: int, j: int) -> Value:
+                if TUNE.get("px") and j >= size - step:
+                    (source + i * (image.width * pitch) + (j + step) * pitch).prefetch(TUNE["px"])
                 return (source + i * (image.width * pitch) + j * pitch).load(lanes, count, exists(i, j))  # noqa: B023
 
             _both_axes(_to_points, matrix, size, load, _planes_writer(out, plane))
@@ -168,6 +171,8 @@ def _planes_writer(to: Pointer, plane: Int) -> Callable[[int, Sequence[Value]], 
     def store(_: int, column: Sequence[Value]) -> None:
         for x in column:
             at[0].store(x)
+            if TUNE.get("pw"):
+                (at[0] + 16 * TUNE["pw"]).prefetch(1)
             at[0] += plane
 
     return store
@@ -185,7 +190,7 @@ def transform_filter(f: Winograd, size: int, plane: int, *, w: Pointer, to: Poin
             f.taps,
             lambda i, j: (source + (i * f.taps + j) * size).load(lanes),
             _planes_writer(to + k, plane),
-        )  # noqa: B023
+        )
 
 
 def _finish(
@@ -245,7 +250,7 @@ def finish_tiles(
                 column + j,
                 count,
                 lambda a, b: (corner + a * image.width + b, exists(a, b)),
-            )  # noqa: B023
+            )
 
 
 @kernel
@@ -275,4 +280,4 @@ def finish_filter(
                 column + j,
                 count,
                 lambda a, b: ((m * f.taps + a) * f.taps + b, True),
-            )  # noqa: B023
+            )
