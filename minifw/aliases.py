@@ -10,6 +10,7 @@ from typing import Any
 MODULES = {
     "brew": "minifw.modeling.brew",
     "core": "minifw.core",
+    "data_parallel": "minifw.modeling.data_parallel",
     "device_checker": "minifw.testing.device_checker",
     "gradient_checker": "minifw.testing.gradient_checker",
     "hip_test_util": "minifw.testing.hip_test_util",
@@ -17,6 +18,7 @@ MODULES = {
     "initializers": "minifw.modeling.initializers",
     "mobile_exporter": "minifw.io.mobile_exporter",
     "model_helper": "minifw.modeling.model_helper",
+    "net_drawer": "minifw.io.net_drawer",
     "optimizer": "minifw.modeling.optimizer",
     "predictor_exporter": "minifw.io.predictor_exporter",
     "scope": "minifw.core.scope",

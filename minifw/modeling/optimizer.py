@@ -62,7 +62,11 @@ class Optimizer:
     """Most update operators add their step, so they are given a negative rate."""
 
     def __init__(self, rate: float, policy: str = "fixed", engine: str = "", **schedule: Any) -> None:
-        known = REGISTRY["LearningRate"].schema.arguments
+        operator = REGISTRY["LearningRate"]
+        known = {
+            *operator.schema.arguments,
+            *(key for key in schedule if key.startswith(operator.traits.extra_arguments)),
+        }
         for key, value in schedule.items():
             if key not in known and value not in (None, False):
                 raise TypeError(f"{type(self).__name__} has no option {key!r}{suggest(key, known)}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minifw.backends import backend_for
-from minifw.ops.context import Context, Opaque
+from minifw.ops.context import Array, Context, Opaque
 from minifw.ops.errors import OperatorError, Refusal, require, suggest
 from minifw.planner.backend import DEFINITION, StepInfo
 from minifw.planner.graph import Call
@@ -17,6 +17,7 @@ from minifw.planner.segment import Program, Segment
 from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.devices import CPU
 from minifw.workspace.blob import Blob, Pins, Recipe
+from minifw.workspace.replicas import Replica
 
 if TYPE_CHECKING:
     from minifw.workspace.workspace import Workspace
@@ -49,13 +50,17 @@ class RunningNet:
         self.program, self.name, self._streams = program, program.name, ws.random_streams
         seeded = [call for call in program.calls if call.seed is not None and _draws(call) and not program.one_off]
         self._restarted = [call.outputs[0] for call in seeded]
+        self._ws, self._replica = ws, (replica := Replica.of(program))
         self.parts = [
-            _Effect(part, ws) if isinstance(part, Call) else RunningSegment(part, ws, i)
+            _Effect(part, ws) if isinstance(part, Call) else RunningSegment(part, ws, i, replica.salt if replica else 0)
             for i, part in enumerate(program.parts)
+            if not (replica and isinstance(part, Call) and replica.skips(part))
         ]
 
     def run(self, profile: list[StepInfo] | None = None) -> None:
         """Run once. With a list, time each step and append its line."""
+        if self._replica:
+            self._replica.start(self._ws)
         while self._restarted:  # a new net starts from its seeds, whatever an earlier net drew for the same blobs
             if isinstance(self._streams.get(name := self._restarted.pop()), _Advanced):
                 del self._streams[name]
@@ -64,8 +69,8 @@ class RunningNet:
 
 
 class RunningSegment:
-    def __init__(self, segment: Segment, ws: "Workspace", position: int) -> None:
-        self.segment, self.ws, self.position = segment, ws, position
+    def __init__(self, segment: Segment, ws: "Workspace", position: int, salt: int) -> None:
+        self.segment, self.ws, self.position, self.salt = segment, ws, position, salt
         self.pins = Pins()
         self.recipe: Recipe | None = None
         self.generation = -1  # of the workspace's names, when the blobs below were looked up
@@ -93,6 +98,7 @@ class RunningSegment:
             if not self.segment.one_off and _draws(call):
                 key = streams.get(call.outputs[0], key)
                 streams[call.outputs[0]] = _Advanced(_digest(key))
+            key = _digest(key, self.salt) if self.salt else key
             keys.append(backend_for(CPU).adopt(np.array(divmod(key, 1 << 32), np.uint32)))
         return keys
 
@@ -122,6 +128,13 @@ class RunningSegment:
         recipe.values = {name: stored.pop(name) for name in pinned}
         for name, blob in self.targets.items():
             blob.content = stored.get(name, recipe)
+
+
+def _in_private_layout(y: Array, like: Value) -> bool:
+    """Whether a result kept its input's private layout, as a gradient does that is averaged over ranks."""
+    if not (like.form.strides and isinstance(y, np.ndarray) and isinstance(x := like.data, np.ndarray)):
+        return False
+    return (y.shape, y.dtype) == (x.shape, x.dtype) and y.squeeze().strides == x.squeeze().strides
 
 
 class _Effect:
@@ -158,11 +171,14 @@ class _Effect:
             results = call.op.forward(Context(backend.xp, call.definition, blobs=self.ws), *(x.data for x in inputs))
             require(len(results) >= len(call.outputs), f"it gave {len(results)} outputs; {len(call.outputs)} are named")
             outputs: list[Value | None] = []
-            for port, y in zip(call.op.output_ports, results, strict=False):
+            for i, (port, y) in enumerate(zip(call.op.output_ports, results, strict=False)):
                 if y is None:  # the operator wrote this blob itself
                     outputs.append(None)
                 elif isinstance(y, Opaque | bytes):
                     outputs.append(Value(y, OPAQUE_FORM))
+                elif i < len(inputs) and _in_private_layout(y, inputs[i]):
+                    y.setflags(write=False)
+                    outputs.append(Value(y, inputs[i].form))
                 else:
                     outputs.append(backend_for(call.device_at(port)).adopt(y))
         return outputs

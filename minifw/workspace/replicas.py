@@ -1,0 +1,87 @@
+"""What changes when every rank of an MPI job runs the same net, which the `Replicated` operator declares."""
+
+import os
+from collections.abc import Iterator
+from functools import cache
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from minifw.ops.checkpoints import Save
+from minifw.ops.collectives import Broadcast, Replicated
+from minifw.ops.errors import OperatorError, Refusal, printable, signature
+from minifw.ops.printing import Print
+from minifw.ops.ranks import Fact, Job, job
+from minifw.planner.graph import Call
+from minifw.planner.segment import Program, free_names
+from minifw.proto.arguments import argument_value
+from minifw.proto.caffe2_pb2 import CUDA, DeviceOption, OperatorDef
+from minifw.proto.devices import CPU
+
+if TYPE_CHECKING:
+    from minifw.workspace.workspace import Workspace
+
+
+@cache
+def join() -> Job | None:
+    """The job, with this machine's cores divided between the ranks that may run on them."""
+    if ranks := job():
+        from minifw.backends.cpu import threads
+
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        sharers = sum(not cores.isdisjoint(theirs) for theirs in ranks.machine.allgather(cores))
+        if not os.environ.get("MINIFW_THREADS"):
+            threads.set_num_threads(max(threads.get_num_threads() // sharers, 1))
+    return ranks
+
+
+def device_of_blob(ws: "Workspace", name: str) -> DeviceOption:
+    """Where a blob's value is on this rank, or the CPU if it has none."""
+    device = x.device if (blob := ws.find(name)) and (x := blob.tensor()) else CPU
+    return DeviceOption() if device == CPU else DeviceOption(device_type=CUDA, device_id=device.number)
+
+
+class Replica:
+    """One rank's copy of a net."""
+
+    def __init__(self, program: Program, mark: Replicated, ranks: Job) -> None:
+        self.program, self.mark, self.ranks = program, mark, ranks
+        self.salt = ranks.rank if mark.own_random else 0
+        """For the random keys. The streams behind them stay equal, so rank 0's checkpoint serves every rank."""
+        self._started = False
+
+    @classmethod
+    def of(cls, program: Program) -> "Replica | None":
+        mark = next((call.op for call in program.calls if isinstance(call.op, Replicated)), None)
+        return cls(program, mark, ranks) if mark and (ranks := join()) else None
+
+    def skips(self, call: Call) -> bool:
+        return self.ranks.rank > 0 and isinstance(call.op, Print | Save)
+
+    def _description(self, ws: "Workspace") -> Iterator[Fact]:
+        """All that must be equal. Devices, seeds, files, values that are broadcast and lists of indices need not be.
+
+        Blobs are compared by number, because an optimizer names some after the rank's GPU.
+        """
+        calls = [call for call in self.program.calls if call.outputs]
+        broadcast = {name for call in calls if isinstance(call.op, Broadcast) for name in call.inputs}
+        numbers: dict[str, int] = {}
+        for call in calls:
+            free = call.op.traits.effect or broadcast.issuperset(call.outputs)
+            arguments = "".join(sorted(f" {x.name}={argument_value(x)!r}" for x in call.definition.arg if not free))
+            blobs = [[numbers.setdefault(name, len(numbers)) for name in side] for side in (call.inputs, call.outputs)]
+            yield f"{call.definition.type}{blobs}{arguments}", signature(call.definition) + printable(arguments[:500])
+        for name in free_names(calls):
+            if (blob := ws.find(name)) and (x := blob.tensor()) and x.type.dtype.kind == "f":
+                yield f"{numbers[name]} {x.type}", f"{name!r} as {x.type}"
+
+    def start(self, ws: "Workspace") -> None:
+        """A net that is run once at a time starts every time."""
+        if self._started:
+            return
+        try:
+            self.ranks.agree(*self._description(ws))
+        except Refusal as refusal:
+            raise OperatorError(f"net {self.program.name!r}: {refusal}") from None
+        for option, group in groupby(self.mark.shared, lambda name: device_of_blob(ws, name)):
+            ws.run(OperatorDef(type="Broadcast", input=(names := list(group)), output=names, device_option=option))
+        self._started = not self.program.one_off
