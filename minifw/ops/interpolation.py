@@ -125,4 +125,6 @@ class UpsampleBilinear(Resize):
         super().check()
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return [g.op("ResizeGradient", [g.dy(), g.inputs[0]], [g.dx()], scales=self.scales, coordinates=self.coordinates)]
+        return [
+            g.op("ResizeGradient", [g.dy(), g.inputs[0]], [g.dx()], scales=self.scales, coordinates=self.coordinates)
+        ]

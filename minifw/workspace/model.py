@@ -68,7 +68,9 @@ def results(net: NetDef) -> list[str]:
 def declare_inputs(net: NetDef, inputs: Mapping[str, TensorType | None]) -> None:
     """Record in a predict net what its inputs are, with their types where those are known."""
     tensors = [
-        TensorProto(name=name, dims=x.shape if x else (), data_type=data_type_of(x.dtype) if x else TensorProto.UNDEFINED)
+        TensorProto(
+            name=name, dims=x.shape if x else (), data_type=data_type_of(x.dtype) if x else TensorProto.UNDEFINED
+        )
         for name, x in inputs.items()
     ]
     others = [argument for argument in net.arg if argument.name != _DECLARATION]

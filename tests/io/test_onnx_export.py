@@ -11,7 +11,8 @@ pytest.importorskip("onnx")
 from minifw.io.mobile_exporter import add_tensor, make_op  # noqa: E402
 from minifw.io.onnx import ConversionError, from_onnx, to_onnx  # noqa: E402
 from minifw.ops.schema import instantiate  # noqa: E402
-from minifw.proto.caffe2_pb2 import NetDef  # noqa: E402
+from minifw.proto.caffe2_pb2 import NetDef, TensorProto  # noqa: E402
+from minifw.proto.nets import read_net  # noqa: E402
 from minifw.workspace import Predictor  # noqa: E402
 from minifw.workspace.model import declare_inputs  # noqa: E402
 
@@ -79,7 +80,9 @@ def check_both_ways(init_net, net, shapes, *samples, reimport=True):
 @pytest.mark.parametrize(("name", "image"), IMAGE_NAMES.items())
 def test_the_zoo(shared, name, image):
     path = shared / "caffe2/zoo" / name / "predict_net.pbtxt"
-    check_both_ways(random_init_net(path, image), path, {image: ("n", *IMAGE[1:])}, {image: random(*IMAGE)})
+    model = check_both_ways(random_init_net(path, image), path, {image: ("n", *IMAGE[1:])}, {image: random(*IMAGE)})
+    by_hand = [op.type for op in read_net(path).op if op.type != "Dropout"]
+    assert [op.type for op in from_onnx(model)[1].op] == by_hand
 
 
 def test_style_crayon(shared):
@@ -127,6 +130,20 @@ def test_operators_without_recordings(kind, inputs, arguments):
     pair = nets([make_op(kind, sample, ["y"], **arguments)], {})
     shapes = dict.fromkeys(sample, ("n", 3, 4, 6))
     check_both_ways(*pair, shapes, sample, reimport=kind != "ConstantFill")
+
+
+def test_other_element_types():
+    ops = [
+        make_op("Cast", ["x"], ["bytes"], to=TensorProto.INT8),
+        make_op("Conv", ["bytes", "w", "b"], ["exact"], kernel=2, group=2),
+        make_op("Scale", ["x"], ["large"], scale=1e5),
+        make_op("GT", ["large", "x"], ["positive"]),
+        make_op("Where", ["positive", "large", "x"], ["chosen"]),
+        make_op("FloatToHalf", ["chosen"], ["half"], clip=1),
+    ]
+    weights = {"w": RANDOM.integers(-128, 128, (4, 1, 2, 2), "i1"), "b": RANDOM.integers(-9, 9, 4, "i4")}
+    sample = {"x": np.clip(50 * random(1, 2, 3, 3), -128, 127)}
+    check_both_ways(*nets(ops, weights, ["exact", "half"]), {"x": (1, 2, 3, 3)}, sample, reimport=False)
 
 
 def test_everything_that_cannot_be_exported_is_listed():

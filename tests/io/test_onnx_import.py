@@ -51,7 +51,11 @@ POSITIONS = {"zero": [0], "one": [1], "two": [2], "four": [4]}
         ("LayerNorm Mul Add", LAYER_NORM, {"two": 2.0, "eps": 1e-6, "gamma": (6, 1), "beta": (6,)}),
         ("Swish", "s = Sigmoid(x)  y = Mul(s, x)", {}),
         ("Relu Sigmoid Mul", "r = Relu(x)  s = Sigmoid(x)  y = Mul(s, r)", {}),
-        ("Gelu", "a = Div(x, r)  e = Erf(a)  b = Add(e, i)  c = Mul(x, b)  y = Mul(c, h)", dict(r=2**0.5, i=1.0, h=0.5)),
+        (
+            "Gelu",
+            "a = Div(x, r)  e = Erf(a)  b = Add(e, i)  c = Mul(x, b)  y = Mul(c, h)",
+            {"r": 2**0.5, "i": 1.0, "h": 0.5},
+        ),
         ("FC", "p = MatMul(x, w)  y = Add(b, p)", {"w": (6, 5), "b": (5,)}),
         ("Conv Sum", "c = Conv<pads=[1,1,1,1]>(x, w)  y = Add(c, x)", {"w": (4, 4, 3, 3)}),
         (
@@ -130,7 +134,11 @@ def test_a_tiny_file_cannot_ask_for_terabytes(node):
 
 
 def test_damaged_files_get_a_clear_error():
-    whole, generator, refused = model_of(SHUFFLE, "1,4,6,6", **POSITIONS).SerializeToString(), np.random.default_rng(0), 0
+    whole, generator, refused = (
+        model_of(SHUFFLE, "1,4,6,6", **POSITIONS).SerializeToString(),
+        np.random.default_rng(0),
+        0,
+    )
     for position, byte in zip(generator.integers(len(whole), size=150), generator.bytes(150), strict=True):
         try:
             from_onnx(whole[:position] + bytes([byte]) + whole[position + 1 :] * (byte > 30))

@@ -18,7 +18,7 @@ MAX_FOLDED_ELEMENTS = 1 << 28
 FOLDED = {
     *("Constant", "ConstantOfShape", "Range", "Cast", "CastLike"),
     *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Pow", "Sqrt", "Reciprocal", "Floor", "Ceil", "Round"),
-    *("Min", "Max", "ReduceProd", "Equal", "Less", "Greater", "Not", "And", "Or", "Where"),
+    *("Clip", "Min", "Max", "ReduceProd", "Equal", "Less", "Greater", "Not", "And", "Or", "Where"),
     *(
         "Concat",
         "Expand",
