@@ -4,7 +4,12 @@ from typing import Any
 
 import click
 
+from minifw.cli.bench import bench
+from minifw.cli.convert import convert
 from minifw.cli.demo import demo
+from minifw.cli.draw import draw
+from minifw.cli.inspect import inspect
+from minifw.cli.run import run
 from minifw.ops.errors import printable
 
 
@@ -15,12 +20,14 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
-        except (OSError, RuntimeError, ValueError) as problem:
+        except click.UsageError as problem:
+            raise click.UsageError(printable(problem.format_message())) from None  # without the usage lines
+        except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as problem:
             lines = str(problem).partition("\n  created at ")[0].splitlines()  # no line of the user's created it
             raise click.ClickException(printable("; ".join(map(str.strip, lines)))) from None
 
 
-@click.group(cls=_Commands, commands=[demo])
+@click.group(cls=_Commands, commands=[bench, convert, demo, draw, inspect, run])
 @click.version_option(package_name="minifw")
 def main() -> None:
     """Train, run and inspect Caffe2 models."""

@@ -24,7 +24,7 @@ SHOWN_STEPS = 15
 
 def _time(call: Callable[[], object], seconds: float) -> list[float]:
     """The duration of each call, of as many as fit."""
-    times, end = [], time.perf_counter() + seconds
+    times, end = list[float](), time.perf_counter() + seconds
     with tqdm(total=seconds, desc="timing", bar_format="{l_bar}{bar}|", leave=False, disable=None) as bar:
         while not times or time.perf_counter() < end:
             start = time.perf_counter()

@@ -11,7 +11,9 @@ from minifw.proto.files import atomic_write
 
 @click.command(epilog=f"{MODEL_HELP} A predict net alone will do.\n\nExample: minifw draw model.onnx --output net.png")
 @model_argument
-@click.option("--output", "-o", type=click.Path(path_type=Path), default="net.svg", show_default=True, help="SVG or PNG.")
+@click.option(
+    "--output", "-o", type=click.Path(path_type=Path), default="net.svg", show_default=True, help="SVG or PNG."
+)
 @shape_option
 @force_option
 def draw(paths: list[Path], output: Path, shapes: list[str], force: bool) -> None:

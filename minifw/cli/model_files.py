@@ -74,7 +74,7 @@ class Source:
         if len(paths) == 1 and paths[0].is_dir() and not is_lmdb:
             paths = _in_folder(paths[0])
         if len(paths) == 2:
-            return Model(*paths)
+            return Model(paths[0], paths[1])
         path, head = paths[0], b""
         if not is_lmdb:
             with path.open("rb") as file:

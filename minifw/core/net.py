@@ -1,5 +1,6 @@
 """`Net`: a `NetDef` with a method for adding each kind of operator."""
 
+import importlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -148,6 +149,14 @@ class Net:
         if kind not in REGISTRY:
             raise AttributeError(f"there is no operator {kind!r}{suggest(kind, [*REGISTRY, *dir(Net)])}")
         return partial(self._add, kind)
+
+    def _repr_svg_(self) -> str | None:
+        """The picture that a notebook shows. If none can be drawn, it shows the net's name."""
+        try:
+            drawer = importlib.import_module("minifw.net_drawer")
+            return str(drawer.render(drawer.picture(self._net)).decode())
+        except (ImportError, RuntimeError, ValueError):
+            return None
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *REGISTRY]
