@@ -76,6 +76,15 @@ def object_code(function: Function) -> bytes:
     return code
 
 
+def assembly(function: Function) -> str:
+    """The function's text for an assembler, after the full pipeline, which narrows indices and unrolls loops."""
+    with _lock:
+        machine, module = _machine(function.target), optimised(function)
+        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+        passes.getModulePassManager().run(module, passes)
+        return str(machine.emit_assembly(module))
+
+
 def address_of(function: Function) -> int:
     """Compile or load the function and those that it calls. Code stays for the life of the process."""
     if function.symbol not in _addresses:

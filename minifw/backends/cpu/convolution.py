@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 from typing import Literal, NamedTuple
 
-from minifw.backends.cpu.dense import Dense, Scheme, row_count, tiling
+from minifw.backends.cpu.dense import Dense, Scheme, row_count
 from minifw.backends.cpu.filter_gradient import DirectFilterGradient, WinogradFilterGradient
 from minifw.backends.cpu.jobs import ceil_div
 from minifw.backends.cpu.packing import Filter, Slab
@@ -13,7 +13,7 @@ from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.sliding import MAX_LANES, Groups, Sliding, SlidingFilterGradient, sliding_sweeps
 from minifw.backends.cpu.sweeps import Sweep, sweeps
 from minifw.backends.cpu.tile import tile_width
-from minifw.backends.cpu.tiles import Tiles
+from minifw.backends.cpu.tiles import Tiles, Transform, tiling
 from minifw.backends.cpu.tune import TUNE
 from minifw.backends.cpu.winograd import POINTS, Winograd
 from minifw.codegen import target
@@ -141,7 +141,9 @@ def _dense(
     ready = len(parts) == 1 and parts[0].is_pointwise
     if f and late and writes > 4 * width:  # tasks take a few columns each, and would all transform the same tiles
         ready, block = True, packed.sweeps[0][0].slab.channels
-        x = _tiles(x, Tiles(f.input_matrix, f.outputs, tiling(f, parts[0].spans)[0], rows, reads, block, p.lanes))
+        x = _tiles(
+            x, Tiles(Transform(f.input_matrix, f.outputs, reads, block, p.lanes), tiling(f, parts[0].spans)[0], rows)
+        )
     kernel = Dense(p.batch, tuple(parts), packed, Scheme(ready, gathered, packed.transformed, bytewise))
     return xp.kernel(kernel, [x, w], p.shapes[2], p.dtype)
 
@@ -189,10 +191,20 @@ def _direct_filter(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
 
 def _winograd_filter(p: Problem, f: Winograd, x: Symbolic, dy: Symbolic) -> Symbolic:
     [sweep] = sweeps(p.window, False)
-    count, (over_x, over_y) = row_count(p.batch, sweep, f), tiling(f, sweep.spans)
-    of_x = Tiles(f.input_matrix, f.outputs, over_x, count, p.channels, tile_width(p.channels, p.dtype, 4), p.lanes)
-    of_dy = Tiles(f.output_matrix, f.outputs, over_y, count, p.filters, TUNE["gm"], p.lanes)
-    kernel = WinogradFilterGradient(f, of_x, of_dy)
-    return x.xp.kernel(kernel, [_tiles(x, of_x), _tiles(dy, of_dy)], (kernel.cuts[0].parts, *p.shapes[2]), p.dtype).sum(
-        0
+    count, grids, width = (
+        row_count(p.batch, sweep, f),
+        tiling(f, sweep.spans),
+        tile_width(p.channels, p.dtype, TUNE.get("gv", 4)),
     )
+    height = (
+        TUNE["gm"]
+        if f.planes * p.filters * width * p.dtype.itemsize > target.current().cache_bytes * TUNE.get("gr", 0.6)
+        else p.filters
+    )
+    of_x = Tiles(Transform(f.input_matrix, f.outputs, p.channels, width, p.lanes), grids[0], count)
+    of_dy = Tiles(Transform(f.output_matrix, f.outputs, p.filters, height, p.lanes), grids[1], count)
+    kernel = WinogradFilterGradient(f, (of_x, of_dy), 2 * dy.size * p.window.taps * p.channels)
+    inputs = [
+        _tiles(a, side) if shared else a for a, side, shared in zip((x, dy), kernel.sides, kernel.shared, strict=True)
+    ]
+    return x.xp.kernel(kernel, inputs, (kernel.splits.parts, *p.shapes[2]), p.dtype).sum(0)

@@ -17,8 +17,9 @@ from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.sweeps import Span, Sweep, lines, target_of
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.cpu.tile import Finish, Sums, Tile, ahead, multiply, tile_height
+from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.tune import TUNE
-from minifw.backends.cpu.winograd import Image, Winograd, finish_tiles, transform_tiles
+from minifw.backends.cpu.winograd import Planes, Winograd, finish_tiles
 from minifw.codegen import target
 from minifw.codegen.control import loop, piece_length, ravel, unravel, when
 from minifw.codegen.kernel import kernel, task_index
@@ -27,13 +28,6 @@ from minifw.codegen.values import Int, at_most, equal, where
 from minifw.ops.types import INT64, DType
 
 UNSIGNED_ZEROS = -0x7F7F7F80  # four int8 zeros after the shift by 128
-
-
-def tiling(f: Winograd, spans: Sequence[Span]) -> tuple[Image, Image]:
-    """The tiles over a sweep's input, and over its output."""
-    (h, oh, top, *_), (w, ow, left, *_) = spans
-    counts = [(n + f.outputs - 1) // f.outputs for n in (oh, ow)]
-    return Image(h, w, top, left, *counts), Image(oh, ow, 0, 0, *counts)
 
 
 class Scheme(NamedTuple):
@@ -47,6 +41,8 @@ class Scheme(NamedTuple):
 
 
 class _Memory(NamedTuple):
+    """A task's scratch memory. What its scheme does not need is None."""
+
     a: Pointer | None
     a_plane: Int
     gathered: Pointer | None
@@ -54,6 +50,49 @@ class _Memory(NamedTuple):
     sums: Pointer | None
     sums_plane: Int
     targets: Pointer | None
+
+
+def _rows(
+    panels: Panels, scheme: Scheme, x: Pointer, spans: Sequence[Span], memory: _Memory, s: Int, rows: tuple[Int, Int]
+) -> tuple[Pointer, int]:
+    """The operand A for slab `s` of a range of rows, and the stride of its rows."""
+    slab, f, pixel = panels.slab, panels.winograd, panels.groups * panels.slab.all_channels
+    pitch = round_up(panels.depth, panels.lanes)
+    if f:
+        transform = Transform(f.input_matrix, f.outputs, pixel, slab.channels, panels.lanes)
+        if memory.a is None:
+            return transform.find(Planes(x, memory.a_plane), s, rows[0], slab.channels).at, pitch
+        transform.write(
+            x + s * slab.channels, tiling(f, spans)[0], rows, slab.channels, Planes(memory.a, memory.a_plane)
+        )
+    elif memory.a is None:
+        return x + rows[0] * pixel + s * slab.depth, pixel
+    elif slab.depth:
+        fill = UNSIGNED_ZEROS if scheme.bytewise else 0
+        pack_windows(slab, pixel, pitch, fill, x=x, to=memory.a, spans=spans, index=s, rows=rows).call()
+    return memory.a, pitch
+
+
+def _multiply_planes(
+    panels: Panels,
+    scheme: Scheme,
+    tile: Tile,
+    a: Planes,
+    b: Pointer,
+    following: Pointer,
+    rows: Int,
+    sums: Planes,
+    s: Int,
+) -> None:
+    for e in loop(panels.planes):
+        right, fetch = b + e * panels.plane, None
+        if scheme.gathered:  # the next plane, or a share of the next panel
+            size = panels.plane if scheme.transformed else ceil_div(panels.size(False), panels.planes)
+            fetch = ahead(
+                right + size if scheme.transformed else following + e * size, size, rows, tile.height, panels.depth
+            )
+        left, kept = a.at + e * a.stride, Sums(sums.at + e * sums.stride, s)
+        multiply(tile, None, a=left, b=right, rows=rows, depth=panels.depth, sums=kept, prefetch=fetch).call()
 
 
 @kernel
@@ -71,108 +110,69 @@ def _convolve(
     cuts: Sequence[Cut],
     memory: _Memory,
 ) -> None:
-    slab, f, slabs = panels.slab, panels.winograd, panels.counts[1]
-    part, *_ = where_ = unravel(task_index(), [cut.parts for cut in cuts])
-    (first, stop), (g0, g1), (b0, b1) = (cut.range(i) for cut, i in zip(cuts, where_, strict=True))
-    rows, pixel, planes = stop - first, panels.groups * slab.all_channels, f.planes if f else 1
-    depth, panel_size = slab.channels if f else slab.depth, panels.size(scheme.transformed)
-    a_row = pixel if scheme.rows_ready and not f else round_up(depth, panels.lanes)
-    arrays = arrays.at_part(part, tail.columns)
-    tail.clear(
-        arrays,
-        g0 * panels.columns + b0 * panels.width,
-        (g1 - 1) * panels.columns + at_most(b1 * panels.width, panels.columns),
-    )
+    f, slabs, size = panels.winograd, panels.counts[1], panels.size(scheme.transformed)
+    task = unravel(task_index(), [cut.parts for cut in cuts])
+    (first, stop), (g0, g1), (b0, b1) = (cut.range(i) for cut, i in zip(cuts, task, strict=True))
+    rows, arrays = stop - first, arrays.at_part(task[0], tail.columns)
+    tail.clear(arrays, panels.column(g0, b0), at_most(panels.column(g1 - 1, b1), g1 * panels.columns))
     if memory.targets:
         for line, left, right, origin in lines(spans, first, stop):
             for o in loop(right, left):
-                (memory.targets + (origin + o - first)).store(target_of(slab.steps, spans, [*line, o]))
+                (memory.targets + (origin + o - first)).store(target_of(panels.slab.steps, spans, [*line, o]))
 
     for group in loop(g1, g0):
         for s in loop(slabs):
-            a, source = memory.a, x + group * slab.all_channels
-            if a is None:
-                a = x + s * planes * memory.a_plane + first * a_row if f else source + first * pixel + s * depth
-            elif f:
-                image, channels = tiling(f, spans)[0], source + s * depth
-                transform_tiles(
-                    f.input_matrix,
-                    f.outputs,
-                    depth,
-                    x=channels,
-                    pitch=pixel,
-                    image=image,
-                    first=first,
-                    stop=stop,
-                    to=a,
-                    plane=memory.a_plane,
-                ).call()
-            elif depth:
-                fill = UNSIGNED_ZEROS if scheme.bytewise else 0
-                pack_windows(
-                    slab, pixel, a_row, fill, x=source, to=a, spans=spans, index=s, first=first, stop=stop
-                ).call()
-
+            a, a_row = _rows(panels, scheme, x + group * panels.slab.all_channels, spans, memory, s, (first, stop))
+            last = equal(s, slabs - 1)
             for block in loop(b1, b0):
-                b = w + ravel((group, s, block), panels.counts) * panel_size
-                following = (
-                    b + where((block + 1 < b1) | equal(s, slabs - 1), 1, panels.blocks - (b1 - b0) + 1) * panel_size
-                )
-                column = group * panels.columns + block * panels.width
-                sums = memory.sums and memory.sums + (block - b0) * (planes * memory.sums_plane if slabs > 1 else 0)
+                b, column = w + ravel((group, s, block), panels.counts) * size, panels.column(group, block)
+                following = b + where((block + 1 < b1) | last, 1, panels.blocks - (b1 - b0) + 1) * size
+                sums = memory.sums and memory.sums + (block - b0) * (slabs > 1) * panels.planes * memory.sums_plane
                 for width in piece_length(block * panels.width, panels.columns, panels.width):
                     if memory.gathered:
                         panels.gather(w, b := memory.gathered, group, s, block, width)
                     if memory.transformed:
                         panels.transform(b, memory.transformed, width)
                     tile = Tile(height, width, a_row, 1, round_up(width, panels.lanes), ragged, scheme.bytewise)
-                    if not f:
-                        finish = Finish(arrays, where(equal(s, slabs - 1), 1, 0), first, column, memory.targets)
-                        prefetch = ahead(following, panel_size, rows, height, depth) if scheme.gathered else None
-                        multiply(
+                    if f and sums:
+                        planes, grid = Planes(sums, memory.sums_plane), tiling(f, spans)[1]
+                        _multiply_planes(
+                            panels,
+                            scheme,
                             tile,
-                            tail,
-                            a=a,
-                            b=b,
-                            rows=rows,
-                            depth=depth,
-                            sums=sums and Sums(sums, s),
-                            finish=finish,
-                            prefetch=prefetch,
-                        ).call()
-                        continue
-                    assert sums
-                    for e in loop(planes):
-                        plane, prefetch = (memory.transformed or b) + e * panels.plane, None
-                        if scheme.transformed:
-                            prefetch = ahead(plane + panels.plane, panels.plane, rows, height, depth)
-                        elif scheme.gathered:
-                            share = ceil_div(panel_size, planes)
-                            prefetch = ahead(following + e * share, share, rows, height, depth)
+                            Planes(a, memory.a_plane),
+                            memory.transformed or b,
+                            following,
+                            rows,
+                            planes,
+                            s,
+                        )
+                        with when(last):
+                            finish_tiles(
+                                f,
+                                tail,
+                                width,
+                                sums=planes,
+                                grid=grid,
+                                tiles=(first, stop),
+                                arrays=arrays,
+                                column=column,
+                            ).call()
+                    else:
+                        depth, kept = panels.depth, sums and Sums(sums, s)
+                        end = Finish(arrays, where(last, 1, 0), first, column, memory.targets)
+                        fetch = (
+                            ahead(following, size, rows, height, depth)
+                            if scheme.gathered and rows_prefetch(height)
+                            else None
+                        )
                         multiply(
-                            tile,
-                            None,
-                            a=a + e * memory.a_plane,
-                            b=plane,
-                            rows=rows,
-                            depth=depth,
-                            sums=Sums(sums + e * memory.sums_plane, s),
-                            finish=None,
-                            prefetch=prefetch,
+                            tile, tail, a=a, b=b, rows=rows, depth=depth, sums=kept, finish=end, prefetch=fetch
                         ).call()
-                    with when(equal(s, slabs - 1)):
-                        finish_tiles(
-                            f,
-                            tail,
-                            width,
-                            sums=sums,
-                            plane=memory.sums_plane,
-                            image=tiling(f, spans)[1],
-                            first=first,
-                            stop=stop,
-                            arrays=arrays,
-                            column=column,
-                        ).call()
+
+
+def rows_prefetch(height: int) -> bool:
+    return height > TUNE.get("ph", 0)
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class Dense:
             self.sweeps, self.filter.sweeps, self.filter.starts, plans, strict=False
         ):
             weights = w + (start if scheme.gathered else tap * panels.strides.tap)
-            memory = _memory(panels, scheme, dtype, cuts, round_up(cuts[0].longest, height))
+            memory = _memory(panels, scheme, dtype, cuts)
             launch = _convolve(
                 panels,
                 scheme,
@@ -242,13 +242,19 @@ def _blocking(
     batch: int, sweep: Sweep, panels: Panels, scheme: Scheme, dtype: DType, reduces: bool
 ) -> tuple[int, list[Cut], float]:
     """The tile's height, the cuts of rows, groups and blocks into tasks, and the cycles."""
-    f, slab, (groups, slabs, blocks) = panels.winograd, panels.slab, panels.counts
-    rows, planes, depth = row_count(batch, sweep, f), f.planes if f else 1, slab.channels if f else slab.depth
+    f, depth, (groups, slabs, blocks) = panels.winograd, panels.depth, panels.counts
+    rows, terms = row_count(batch, sweep, f), groups * slabs * depth * panels.planes
     height = tile_height(rows, min(panels.width, panels.columns), dtype)
-    cycles = (rows + 2) * planes * (slabs * depth + 8) * groups * ceil_div(panels.columns, panels.lanes) / 2
-    tasks, room = (
-        task_count(cycles, TUNE["wt"] if f else TUNE["dt"], fixed=reduces),
-        int(target.current().cache_bytes * (TUNE["wroom"] if f else TUNE["droom"])) // dtype.itemsize,
+    cycles = (rows + 2) * (terms + 8 * groups * panels.planes) * ceil_div(panels.columns, panels.lanes) / 2
+    tasks = task_count(cycles, TUNE["wt"] if f else TUNE["dt"], TUNE.get("rt", 8) if reduces else 0)
+    threads = min(tasks, 2 if reduces else get_num_threads())
+    room = int(target.current().cache_bytes * (TUNE["wroom"] if f else TUNE["droom"])) // dtype.itemsize
+    # Cycles for a task to get an element of A, and of B.
+    a_cost = TUNE.get("ar", 0.125) if scheme.rows_ready else TUNE["wa"] / 8 if f else 0.19
+    b_cost = (
+        (TUNE.get("bw", 0.125) if f else TUNE.get("bd", 0.125))
+        if scheme.gathered and (scheme.transformed or not f)
+        else 0.4
     )
 
     def cuts(ranges: int) -> list[Cut]:
@@ -256,42 +262,33 @@ def _blocking(
         by_group = Cut.into(groups, ranges)
         by_block = Cut.into(blocks, ceil_div(ranges, by_group.parts))
         kept = panels.width * (by_block.longest if slabs > 1 else 1 if f else 0)
-        most = room // (planes * (depth * (not (f and scheme.rows_ready)) + kept) + 16)
-        return [Cut.into(rows, ceil_div(tasks, by_group.parts * by_block.parts), height, most), by_group, by_block]
+        most = room // (panels.planes * (depth * (not (f and scheme.rows_ready)) + kept) + 16)
+        shares = by_group.parts * by_block.parts
+        chunks = max(ceil_div(tasks, shares), round_up(ceil_div(rows, max(most, height)), ceil_div(threads, shares)))
+        return [Cut.into(rows, chunks, height), by_group, by_block]
 
     def overhead(cuts: list[Cut]) -> float:
         """Each chunk of rows goes through all the filters, and each range of blocks through all the rows."""
-        a = groups * slabs * depth * planes * rows * (1.0 if scheme.rows_ready else TUNE["wa"] if f else 1.5)
-        b = (
-            groups
-            * slabs
-            * depth
-            * planes
-            * panels.columns
-            * (1.0 if scheme.gathered and (scheme.transformed or not f) else 3.0)
-        )
-        count = prod(cut.parts for cut in cuts)
-        threads = min(tasks, 2 if reduces else get_num_threads())
-        longest = prod(cut.longest / cut.total for cut in cuts)
-        idle = max(longest * ceil_div(count, threads) * threads - 1, 0)
-        return (a * cuts[2].parts + b * cuts[0].parts) / 8 + idle * cycles
+        rounds = ceil_div(prod(cut.parts for cut in cuts), threads)
+        idle = prod(cut.longest / cut.total for cut in cuts) * rounds * threads - 1
+        return terms * (
+            rows * a_cost * cuts[2].parts + panels.columns * b_cost * cuts[0].parts
+        ) + idle * cycles * TUNE.get("idle", 1)
 
     options = sorted({min(1 << k, groups * blocks) for k in range((groups * blocks).bit_length() + 1)})
     return height, min(map(cuts, options), key=overhead), cycles
 
 
-def _memory(panels: Panels, scheme: Scheme, dtype: DType, cuts: Sequence[Cut], rows: int) -> _Memory:
-    f, slab, slabs, lanes = panels.winograd, panels.slab, panels.counts[1], panels.lanes
-    planes, a_row = f.planes if f else 1, round_up(slab.channels if f else slab.depth, lanes)
-    a_plane = (cuts[0].total if scheme.rows_ready else rows) * a_row + lanes
+def _memory(panels: Panels, scheme: Scheme, dtype: DType, cuts: Sequence[Cut]) -> _Memory:
+    f, slabs, lanes, rows = panels.winograd, panels.counts[1], panels.lanes, cuts[0].longest
+    a_plane = (cuts[0].total if scheme.rows_ready else rows) * round_up(panels.depth, lanes) + lanes
     sums_plane = rows * panels.width + lanes
-    kept = planes * sums_plane * (cuts[2].longest if slabs > 1 else 1)
     return _Memory(
-        None if scheme.rows_ready else scratch(dtype, planes * a_plane),
+        None if scheme.rows_ready else scratch(dtype, panels.planes * a_plane),
         a_plane,
         None if scheme.gathered else scratch(dtype, panels.size(False)),
         scratch(dtype, panels.size(True)) if f and not scheme.transformed else None,
-        scratch(dtype, kept) if f or slabs > 1 else None,
+        scratch(dtype, panels.planes * sums_plane * (cuts[2].longest if slabs > 1 else 1)) if f or slabs > 1 else None,
         sums_plane,
-        scratch(INT64, rows) if any(step.spacing > 1 for step in slab.steps) else None,
+        scratch(INT64, rows) if any(step.spacing > 1 for step in panels.slab.steps) else None,
     )

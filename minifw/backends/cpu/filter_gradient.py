@@ -6,18 +6,17 @@ The result is (splits, filters, taps, channels). Where it is too small to share 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, scratch, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
 from minifw.backends.cpu.sweeps import Span, Sweep
 from minifw.backends.cpu.tile import Finish, Sums, Tile, ahead, multiply, tile_height, tile_width
-from minifw.backends.cpu.tiles import Tiles
+from minifw.backends.cpu.tiles import Tiles, Transform
 from minifw.backends.cpu.tune import TUNE
-from minifw.backends.cpu.winograd import Winograd, finish_filter
+from minifw.backends.cpu.winograd import Grid, Planes, Winograd, finish_filter
 from minifw.codegen import target
-from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, piece_length, pieces, unravel
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
@@ -64,8 +63,7 @@ def _direct(
                     to=b,
                     spans=spans,
                     index=s,
-                    first=start,
-                    stop=end,
+                    rows=(start, end),
                 ).call()
                 for j, width in pieces(slab.depth, shape.width):
                     finish = Finish(
@@ -146,106 +144,98 @@ class DirectFilterGradient:
         yield Job(launch, prod(cut.parts for cut in self.cuts), self.cycles)
 
 
+class _Side(NamedTuple):
+    """x or dy. Without a `grid`, `at` is its transform. With one it is the images, and `planes` is scratch memory."""
+
+    at: Pointer
+    grid: Grid | None
+    planes: Planes
+
+    def tiles(self, transform: Transform, block: Int, tiles: tuple[Int, Int], width: int) -> Planes:
+        if self.grid is None:
+            return transform.find(self.planes, block, tiles[0], width)
+        transform.write(self.at + block * transform.width, self.grid, tiles, width, self.planes)
+        return self.planes
+
+
 @kernel
 def _winograd(
     f: Winograd,
-    channels: tuple[int, int],
-    filters: tuple[int, int],
+    of_x: Transform,
+    of_dy: Transform,
+    run: int,
     tail: Tail,
     *,
-    v: Pointer,
-    d: Pointer,
-    planes: Sequence[Int],
+    x: _Side,
+    dy: _Side,
     arrays: Arrays,
     splits: Cut,
-    sums: Pointer,
+    sums: Planes,
 ) -> None:
-    """`channels` and `filters` are each a total and the size of a block."""
-    lanes = builder().target.lanes(v.dtype)
-    split, i, j = unravel(task_index(), (0, ceil_div(*channels), ceil_div(*filters)))
-    (first, stop), plane = splits.range(split), filters[1] * channels[1] + lanes
-    for width in piece_length(i * channels[1], *channels):
-        for rows in piece_length(j * filters[1], *filters):
-            height = tile_height(rows, width, v.dtype)
+    split, i, j = unravel(task_index(), (0, of_x.blocks, of_dy.blocks))
+    (first, stop), lanes = splits.range(split), of_x.lanes
+    for width in piece_length(i * of_x.width, of_x.channels, of_x.width):
+        for rows in piece_length(j * of_dy.width, of_dy.channels, of_dy.width):
+            height = tile_height(rows, width, x.at.dtype)
             tile = Tile(height, width, 1, round_up(rows, lanes), round_up(width, lanes), rows % height > 0)
-            for e in loop(f.planes):
-                for start in loop(stop, first, RUN):
-                    a, b = (
-                        d + (j * f.planes + e) * planes[1] + start * tile.a_step,
-                        v + (i * f.planes + e) * planes[0] + start * tile.b_step,
-                    )
-                    depth = at_most(stop - start, RUN)
-                    following = b + where(
-                        start + RUN < stop, RUN * tile.b_step, planes[0] - (start - first) * tile.b_step
-                    )
-                    multiply(
-                        tile,
-                        None,
-                        a=a,
-                        b=b,
-                        rows=rows,
-                        depth=depth,
-                        sums=Sums(sums + e * plane, start - first),
-                        finish=None,
-                        prefetch=ahead(following, depth * tile.b_step, rows, height, depth),
-                    ).call()
-            top = split * filters[0] + j * filters[1]
-            finish_filter(
-                f,
-                tail,
-                width,
-                sums=sums,
-                plane=plane,
-                first=top,
-                stop=top + rows,
-                arrays=arrays,
-                column=i * channels[1],
-            ).call()
+            for start in loop(stop, first, run):
+                depth = at_most(stop - start, run)
+                a, b = dy.tiles(of_dy, j, (start, start + depth), rows), x.tiles(of_x, i, (start, start + depth), width)
+                for e in loop(f.planes):
+                    left, right, total = (planes.at + e * planes.stride for planes in (a, b, sums))
+                    fetch = ahead(right + b.stride, depth * tile.b_step, rows, height, depth)
+                    kept = Sums(total, start - first)
+                    multiply(tile, None, a=left, b=right, rows=rows, depth=depth, sums=kept, prefetch=fetch).call()
+            top, column = split * of_dy.channels + j * of_dy.width, i * of_x.width
+            finish_filter(f, tail, width, sums=sums, filters=(top, top + rows), arrays=arrays, column=column).call()
 
 
 @dataclass(frozen=True)
 class WinogradFilterGradient:
-    """Its inputs are the results of the two `Tiles`."""
+    """An input is the result of its `Tiles` where that is `shared`. Otherwise each task transforms what it needs."""
 
     algorithm: ClassVar[str] = "WINOGRAD"
     reduces: ClassVar[bool] = False
 
     f: Winograd
-    x: Tiles
-    dy: Tiles
+    sides: tuple[Tiles, Tiles]
+    work: int
+
+    @property
+    def shared(self) -> list[bool]:
+        return [other.transform.blocks > TUNE.get("sh", 2) for other in self.sides[::-1]]
 
     @property
     def summary(self) -> tuple[str, int]:
-        image = self.dy.image
-        pixels = self.dy.count // int(image.rows * image.columns) * int(image.height * image.width)
-        return f"filter gradient {self.f}", 2 * pixels * self.f.taps**2 * self.x.channels * self.dy.channels
+        return f"filter gradient {self.f}", self.work
 
     @property
     def columns(self) -> int:
-        return self.x.channels
+        return self.sides[0].transform.channels
 
     @property
     def cycles(self) -> float:
-        return (self.x.count + 8) * self.f.planes * self.dy.channels * ceil_div(self.x.channels, self.x.lanes) / 2
+        x, dy = (side.transform for side in self.sides)
+        return (self.sides[0].count + 8) * self.f.planes * dy.channels * ceil_div(x.channels, x.lanes) / 2
 
     @property
-    def cuts(self) -> tuple[Cut]:
-        return (_splits(self.x.count, self.cycles, self.x.blocks * self.dy.blocks),)
+    def splits(self) -> Cut:
+        return _splits(self.sides[0].count, self.cycles, prod(side.transform.blocks for side in self.sides))
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        (v, d), x, dy, [splits] = inputs, self.x, self.dy, self.cuts
-        tail = epilogue.tail(splits.parts * dy.channels * self.f.taps**2, x.channels)
-        sums = scratch(v.dtype, self.f.planes * (dy.width * x.width + x.lanes))
-        launch = _winograd(
-            self.f,
-            (x.channels, x.width),
-            (dy.channels, dy.width),
-            tail,
-            v=v,
-            d=d,
-            planes=(x.plane, dy.plane),
-            arrays=epilogue.arrays,
-            splits=splits,
-            sums=sums,
+        f, splits, dtype, (of_x, of_dy) = self.f, self.splits, inputs[0].dtype, (side.transform for side in self.sides)
+        run = RUN if all(self.shared) else TUNE.get("lr", 32)
+
+        def planes(stride: int) -> Planes:
+            return Planes(scratch(dtype, f.planes * stride), stride)
+
+        x, dy = (
+            _Side(at, None, Planes(at, side.transform.plane(side.count)))
+            if shared
+            else _Side(at, side.grid, planes(side.transform.plane(run)))
+            for at, side, shared in zip(inputs, self.sides, self.shared, strict=True)
         )
-        yield Job(launch, splits.parts * x.blocks * dy.blocks, self.cycles)
+        tail = epilogue.tail(splits.parts * of_dy.channels * f.taps**2, of_x.channels)
+        sums = planes(of_x.plane(min(of_dy.width, of_dy.channels)))
+        launch = _winograd(f, of_x, of_dy, run, tail, x=x, dy=dy, arrays=epilogue.arrays, splits=splits, sums=sums)
+        yield Job(launch, splits.parts * of_x.blocks * of_dy.blocks, self.cycles)

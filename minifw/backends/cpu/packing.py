@@ -8,6 +8,7 @@ from typing import NamedTuple
 from minifw.backends.cpu.jobs import round_up
 from minifw.backends.cpu.sweeps import Span, Steps, lines, source_of
 from minifw.backends.cpu.transpose import transpose_block
+from minifw.backends.cpu.tune import TUNE
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, grid, loop, pieces, ravel, unravel
 from minifw.codegen.kernel import kernel
@@ -61,10 +62,14 @@ def _taps(box: Sequence[int]) -> Iterator[tuple[Int, ...]]:
 
 
 def copy_run(source: Pointer, to: Pointer, length: int, exists: Bool = True, fill: int = 0) -> None:
+    """The last few elements take the narrowest vector that holds them, which crosses fewer cache lines."""
     lanes = builder().target.lanes(source.dtype)
     for start, size in pieces(length, UNROLLED * lanes):
         for j in range(0, size, lanes):
-            (to + start + j).store((source + start + j).load(lanes, size - j, exists, other=fill), size - j)
+            width = min(max(1 << (size - j - 1).bit_length(), 4), lanes) if TUNE.get("nv", 1) else lanes
+            (to + start + j).store(
+                (source + start + j).load(width, size - j, exists, other=fill), size - j if TUNE.get("ms", 1) else None
+            )
 
 
 @kernel
@@ -78,19 +83,18 @@ def pack_windows(
     to: Pointer,
     spans: Sequence[Span],
     index: Int,
-    first: Int,
-    stop: Int,
+    rows: Sequence[Int],
 ) -> None:
-    """One slab of the windows `first` to `stop`, a row each. Pixels of `x` are `pitch` apart, and padding is `fill`."""
+    """One slab of a range of windows, a row each. Pixels of `x` are `pitch` apart, and padding is `fill`."""
     lanes, (corner, channel) = builder().target.lanes(x.dtype), slab.corner(index)
     step, span, channels = slab.steps[-1], spans[-1], slab.channels
     run = slab.box[-1] * channels
     # A few channels would fill no vector, so the taps of a line are copied as one run.
     joined = step.dilation == 1 and channels == pitch and channels % lanes > 0 and run <= UNROLLED * lanes
-    for line, left, right, origin in lines(spans, first, stop):
+    for line, left, right, origin in lines(spans, *rows):
         for o in loop(right, left):
             row, position = (
-                to + (origin + o - first) * to_pitch,
+                to + (origin + o - rows[0]) * to_pitch,
                 o * step.stride - span.pad + corner[-1] * step.dilation,
             )
             for inside in cases(joined and (position >= 0) & (position + slab.box[-1] <= span.size)):

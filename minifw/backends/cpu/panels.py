@@ -38,6 +38,18 @@ class Panels(NamedTuple):
         return self.groups, prod(self.slab.counts), self.blocks
 
     @property
+    def planes(self) -> int:
+        return self.winograd.planes if self.winograd else 1
+
+    @property
+    def depth(self) -> int:
+        """Of one product."""
+        return self.slab.channels if self.winograd else self.slab.depth
+
+    def column(self, group: Int, block: Int) -> Int:
+        return group * self.columns + block * self.width
+
+    @property
     def plane(self) -> int:
         """The odd vector keeps the planes out of each other's cache sets."""
         return self.slab.channels * self.width + self.lanes

@@ -65,6 +65,9 @@ class Finish(NamedTuple):
     rows: Pointer | None = None
     """The result's row for each of C's, where they are not consecutive."""
 
+    def row_of(self, i: Int) -> Int:
+        return (self.rows + i).load() if self.rows else self.row + i
+
 
 class Ahead(NamedTuple):
     """Memory that the next product reads, which this one prefetches at `step` bytes for each k of each tile."""
@@ -88,7 +91,7 @@ def multiply(
     rows: Int,
     depth: Int,
     sums: Sums | None,
-    finish: Finish | None,
+    finish: Finish | None = None,
     prefetch: Ahead | None = None,
 ) -> None:
     """A column of tiles. There are at least `tile.height` rows."""
@@ -98,6 +101,11 @@ def multiply(
     for start in loop(rows, step=tile.height):
         top = at_most(start, rows - tile.height) if tile.ragged else start
         new: list[Bool] = [not tile.ragged or i == tile.height - 1 or top + i >= start for i in range(tile.height)]
+        if tail and finish:
+            at = [finish.row_of(top + i) for i in range(tile.height)]
+            with when(sums is None or finish.now > 0):
+                for j, _ in vectors if TUNE.get("pe", 1) else ():
+                    tail.prefetch(finish.arrays, at, finish.column + j)
         c = {(i, j): Variable(constant(0, b.dtype, lanes)) for i in range(tile.height) for j, _ in vectors}
         if sums:
             with when(sums.resume > 0):
@@ -111,14 +119,10 @@ def multiply(
                     before = c[i, j].value
                     c[i, j].value = dot_bytes(before, left, right[j]) if tile.bytewise else before + left * right[j]
             if prefetch:
-                (prefetch.at + fetched.value).prefetch(TUNE.get("pl", 2))
+                (prefetch.at + fetched.value).prefetch()
                 fetched.value += prefetch.step
         for last in cases(finish is not None and (sums is None or finish.now > 0)):
             if last and tail and finish:
-                at = [
-                    (finish.rows + (top + i)).load() if finish.rows else finish.row + top + i
-                    for i in range(tile.height)
-                ]
                 for j, count in vectors:
                     results = [(at[i], c[i, j].value, new[i]) for i in range(tile.height)]
                     tail.apply(finish.arrays, results, finish.column + j, lanes, count)

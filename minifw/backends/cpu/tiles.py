@@ -1,13 +1,13 @@
-"""Winograd's transform of a whole batch, for products whose tasks all need the same tiles."""
+"""Winograd's transform of images, a few tiles at a time or for a whole batch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, task_count
-from minifw.backends.cpu.winograd import Image, Matrix, transform_tiles
-from minifw.codegen.builder import builder
+from minifw.backends.cpu.sweeps import Span
+from minifw.backends.cpu.winograd import Grid, Matrix, Planes, Winograd, transform_tiles
 from minifw.codegen.control import loop, pieces
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
@@ -16,35 +16,18 @@ from minifw.codegen.values import Int, at_most
 RUN = 32  # tiles whose pixels stay in the cache from one block of channels to the next
 
 
-@kernel
-def _transform(
-    matrix: Matrix, step: int, channels: int, width: int, *, x: Pointer, image: Image, cut: Cut, to: Pointer, plane: Int
-) -> None:
-    lanes, (first, stop) = builder().target.lanes(x.dtype), cut.range(task_index())
-    for start in loop(stop, first, RUN):
-        for c, count in pieces(channels, width):
-            out, end = (
-                to + c // width * len(matrix) ** 2 * plane + start * round_up(count, lanes),
-                at_most(start + RUN, stop),
-            )
-            transform_tiles(
-                matrix, step, count, x=x + c, pitch=channels, image=image, first=start, stop=end, to=out, plane=plane
-            ).call()
+def tiling(f: Winograd, spans: Sequence[Span]) -> tuple[Grid, Grid]:
+    """The tiles over a sweep's input, and over its output."""
+    (h, oh, top, *_), (w, ow, left, *_) = spans
+    counts = [(n + f.outputs - 1) // f.outputs for n in (oh, ow)]
+    return Grid(h, w, top, left, *counts), Grid(oh, ow, 0, 0, *counts)
 
 
-@dataclass(frozen=True)
-class Tiles:
-    """The result is (block of `width` channels, plane, tile, channel)."""
-
-    algorithm: ClassVar[str] = "WINOGRAD"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
-    summary: ClassVar[tuple[str, int]] = "transform", 0
+class Transform(NamedTuple):
+    """Of images with `channels`, in blocks of `width`. A block becomes (plane, tile, channel)."""
 
     matrix: Matrix
     step: int
-    image: Image
-    count: int
     channels: int
     width: int
     lanes: int
@@ -53,26 +36,50 @@ class Tiles:
     def blocks(self) -> int:
         return ceil_div(self.channels, self.width)
 
-    @property
-    def plane(self) -> int:
-        return self.count * round_up(self.width, self.lanes) + self.lanes
+    def plane(self, tiles: int) -> int:
+        """The odd vector keeps the planes out of each other's cache sets."""
+        return tiles * round_up(self.width, self.lanes) + self.lanes
+
+    def write(self, x: Pointer, grid: Grid, tiles: tuple[Int, Int], width: int, to: Planes) -> None:
+        """A range of tiles, for the `width` channels at `x`."""
+        transform_tiles(self.matrix, self.step, width, x=x, pitch=self.channels, grid=grid, tiles=tiles, to=to).call()
+
+    def find(self, whole: Planes, block: Int, tile: Int, width: int) -> Planes:
+        """In the transform of a batch, the planes of one block from a tile on."""
+        start = block * len(self.matrix) ** 2 * whole.stride + tile * round_up(width, self.lanes)
+        return Planes(whole.at + start, whole.stride)
+
+
+@kernel
+def _transform(transform: Transform, *, x: Pointer, grid: Grid, cut: Cut, to: Planes) -> None:
+    first, stop = cut.range(task_index())
+    for start in loop(stop, first, RUN):
+        for c, width in pieces(transform.channels, transform.width):
+            place = transform.find(to, c // transform.width, start, width)
+            transform.write(x + c, grid, (start, at_most(start + RUN, stop)), width, place)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The transform of a whole batch, for a product in which several tasks need each tile."""
+
+    algorithm: ClassVar[str] = "WINOGRAD"
+    columns: ClassVar[int] = 0
+    reduces: ClassVar[bool] = False
+    summary: ClassVar[tuple[str, int]] = "transform", 0
+
+    transform: Transform
+    grid: Grid
+    count: int
 
     @property
     def size(self) -> int:
-        return self.blocks * len(self.matrix) ** 2 * self.plane
+        return self.transform.blocks * len(self.transform.matrix) ** 2 * self.transform.plane(self.count)
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        cycles = self.size / self.lanes * 4
-        cut, to = Cut.into(self.count, task_count(cycles)), epilogue.arrays.stores[0]
-        launch = _transform(
-            self.matrix,
-            self.step,
-            self.channels,
-            self.width,
-            x=inputs[0],
-            image=self.image,
-            cut=cut,
-            to=to,
-            plane=self.plane,
+        cycles, to = (
+            self.size / self.transform.lanes * 4,
+            Planes(epilogue.arrays.stores[0], self.transform.plane(self.count)),
         )
-        yield Job(launch, cut.parts, cycles)
+        cut = Cut.into(self.count, task_count(cycles))
+        yield Job(_transform(self.transform, x=inputs[0], grid=self.grid, cut=cut, to=to), cut.parts, cycles)

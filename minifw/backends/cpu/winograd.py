@@ -4,13 +4,15 @@ Y = At [(G g Gt) * (Bt d B)] A. The rows of A and G evaluate a polynomial at n p
 The same trilinear form gives the filter's gradient: dg = Gt [(A dY At) * (Bt d B)] G.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
+from minifw.backends.cpu.jobs import round_up
 from minifw.backends.cpu.tune import TUNE
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, pieces, unravel
@@ -102,21 +104,32 @@ def _from_points(matrix: Matrix, xs: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _both_axes(
-    transform: Callable[[Matrix, Sequence[Value]], list[Value]],
-    matrix: Matrix,
-    size: int,
-    load: Callable[[int, int], Value],
-    store: Callable[[int, Sequence[Value]], None],
-) -> None:
-    """Load a square row by row, and hand over the result column by column, which keeps few values alive."""
-    rows = [transform(matrix, [load(i, j) for j in range(size)]) for i in range(size)]
-    for j, column in enumerate(zip(*rows, strict=True)):
-        store(j, transform(matrix, column))
+class Planes(NamedTuple):
+    """An array for each pair of points, with the horizontal point as the major index."""
+
+    at: Pointer
+    stride: Int
+
+    def walk(self, offset: Int) -> Iterator[Pointer]:
+        """One element of each. Stepping takes one register where 36 addresses would not fit."""
+        return accumulate(repeat(self.stride), Pointer.__add__, initial=self.at + offset)
 
 
-class Image(NamedTuple):
-    """A batch of images under a grid of tiles, whose first starts `top` and `left` before the image."""
+def _to_planes(matrix: Matrix, square: Iterable[Sequence[Value]], to: Iterator[Pointer]) -> None:
+    """Taking the square row by row and storing it column by column keeps few values alive."""
+    for column in zip(*(_to_points(matrix, row) for row in square), strict=True):
+        for x in _to_points(matrix, column):
+            next(to).store(x)
+
+
+def _from_planes(matrix: Matrix, at: Iterator[Pointer], lanes: int) -> Iterator[list[Value]]:
+    """The rows of the square."""
+    columns = [_from_points(matrix, [next(at).load(lanes) for _ in matrix]) for _ in matrix]
+    return (_from_points(matrix, row) for row in zip(*columns, strict=True))
+
+
+class Grid(NamedTuple):
+    """A batch of images under tiles, the first of which starts `top` and `left` before the image."""
 
     height: Int
     width: Int
@@ -125,159 +138,73 @@ class Image(NamedTuple):
     rows: Int
     columns: Int
 
-    def tile(self, number: Int, step: int, size: int) -> tuple[Int, Callable[[int, int], Bool]]:
-        """The pixel at a tile's corner, and which of its pixels exist."""
+    def tile(self, number: Int, step: int, size: int) -> list[list[tuple[Int, int, Bool]]]:
+        """For each pixel of a tile: the first pixel of its row, its column, and whether it exists."""
         image, i, j = unravel(number, (0, self.rows, self.columns))
         y, x = i * step - self.top, j * step - self.left
-        down, across = (
-            [within(start + k, end) for k in range(size)] for start, end in ((y, self.height), (x, self.width))
-        )
-        return (image * self.height + y) * self.width + x, lambda a, b: down[a] & across[b]
+        corner, across = (image * self.height + y) * self.width + x, [within(x + b, self.width) for b in range(size)]
+        return [
+            [(corner + a * self.width, b, within(y + a, self.height) & across[b]) for b in range(size)]
+            for a in range(size)
+        ]
 
 
 @kernel
 def transform_tiles(
-    matrix: Matrix,
-    step: int,
-    channels: int,
-    *,
-    x: Pointer,
-    pitch: Int,
-    image: Image,
-    first: Int,
-    stop: Int,
-    to: Pointer,
-    plane: Int,
+    matrix: Matrix, step: int, width: int, *, x: Pointer, pitch: Int, grid: Grid, tiles: Sequence[Int], to: Planes
 ) -> None:
-    """Some channels of the tiles `first` to `stop`, to (plane, tile, channel) with rows of whole vectors."""
-    lanes, size = builder().target.lanes(x.dtype), len(matrix[0])
-    to_pitch = -(-channels // lanes) * lanes
+    """`width` channels of a range of tiles, to (plane, tile, channel) with rows of whole vectors."""
+    lanes, size, (first, stop) = builder().target.lanes(x.dtype), len(matrix[0]), tiles
     for number in loop(stop, first):
-        corner, exists = image.tile(number, step, size)
-        for c, count in pieces(channels, lanes):
-            source, out = x + corner * pitch + c, to + (number - first) * to_pitch + c
+        pixels = grid.tile(number, step, size)
+        for c, count in pieces(width, lanes):
 
-            def load(i: int, j: int) -> Value:
-                if TUNE.get("px") and j >= size - step:
-                    (source + i * (image.width * pitch) + (j + step) * pitch).prefetch(TUNE["px"])
-                return (source + i * (image.width * pitch) + j * pitch).load(lanes, count, exists(i, j))  # noqa: B023
+            def load(start: Int, b: int, exists: Bool, c: Int = c, count: int = count) -> Value:
+                if b >= size - step:  # the next tile's new pixels, which lie too far apart for the processor to guess
+                    (x + c + start * pitch + (b + step) * pitch).prefetch(1)
+                return (x + c + start * pitch + b * pitch).load(lanes, count, exists)
 
-            _both_axes(_to_points, matrix, size, load, _planes_writer(out, plane))
-
-
-def _planes_writer(to: Pointer, plane: Int) -> Callable[[int, Sequence[Value]], None]:
-    at = [to]
-
-    def store(_: int, column: Sequence[Value]) -> None:
-        for x in column:
-            at[0].store(x)
-            if TUNE.get("pw"):
-                (at[0] + 16 * TUNE["pw"]).prefetch(1)
-            at[0] += plane
-
-    return store
+            square = ([load(*pixel) for pixel in row] for row in pixels)
+            _to_planes(matrix, square, to.walk((number - first) * round_up(width, lanes) + c))
 
 
 @kernel
 def transform_filter(f: Winograd, size: int, plane: int, *, w: Pointer, to: Pointer) -> None:
     """From (taps, size) to (planes, size), where `size` is whole vectors."""
-    lanes = builder().target.lanes(w.dtype)
+    lanes, taps = builder().target.lanes(w.dtype), range(f.taps)
     for k in loop(size, step=lanes):
-        source = w + k
-        _both_axes(
-            _to_points,
-            f.filter_matrix,
-            f.taps,
-            lambda i, j: (source + (i * f.taps + j) * size).load(lanes),
-            _planes_writer(to + k, plane),
-        )
-
-
-def _finish(
-    matrix: Matrix,
-    tail: Tail,
-    arrays: Arrays,
-    sums: Pointer,
-    plane: Int,
-    column: Int,
-    count: int,
-    place: Callable[[int, int], tuple[Int, Bool]],
-) -> None:
-    lanes, points = builder().target.lanes(sums.dtype), len(matrix)
-
-    def store(j: int, values: Sequence[Value]) -> None:
-        places = [place(j, i) for i in range(len(values))]
-        tail.apply(
-            arrays, [(row, x, exists) for (row, exists), x in zip(places, values, strict=True)], column, lanes, count
-        )
-
-    at = [sums]
-
-    def load(*_: int) -> Value:
-        x, at[0] = at[0].load(lanes), at[0] + plane
-        return x
-
-    # The planes were written column by column, so reading them in order transposes the square back.
-    _both_axes(_from_points, matrix, points, load, store)
+        square = ([(w + k + (i * f.taps + j) * size).load(lanes) for j in taps] for i in taps)
+        _to_planes(f.filter_matrix, square, Planes(to, plane).walk(k))
 
 
 @kernel
 def finish_tiles(
-    f: Winograd,
-    tail: Tail,
-    width: int,
-    *,
-    sums: Pointer,
-    plane: Int,
-    image: Image,
-    first: Int,
-    stop: Int,
-    arrays: Arrays,
-    column: Int,
+    f: Winograd, tail: Tail, width: int, *, sums: Planes, grid: Grid, tiles: Sequence[Int], arrays: Arrays, column: Int
 ) -> None:
-    """From (plane, tile, column) to the outputs of the tiles `first` to `stop`."""
-    lanes = builder().target.lanes(sums.dtype)
+    """From (plane, tile, column) to the outputs of a range of tiles."""
+    lanes, (first, stop) = builder().target.lanes(sums.at.dtype), tiles
     for number in loop(stop, first):
-        corner, exists = image.tile(number, f.outputs, f.outputs)
+        pixels = grid.tile(number, f.outputs, f.outputs)
         for j, count in pieces(width, lanes):
-            source = sums + (number - first) * (-(-width // lanes) * lanes) + j
-            _finish(
-                f.output_matrix,
-                tail,
-                arrays,
-                source,
-                plane,
-                column + j,
-                count,
-                lambda a, b: (corner + a * image.width + b, exists(a, b)),
-            )
+            square = _from_planes(f.output_matrix, sums.walk((number - first) * round_up(width, lanes) + j), lanes)
+            for row, values in zip(pixels, square, strict=True):
+                if TUNE.get("pf", 1):
+                    tail.prefetch(arrays, [start + b + f.outputs for start, b, _ in row], column + j)
+                results = [(start + b, y, exists) for (start, b, exists), y in zip(row, values, strict=True)]
+                tail.apply(arrays, results, column + j, lanes, count)
 
 
 @kernel
 def finish_filter(
-    f: Winograd,
-    tail: Tail,
-    width: int,
-    *,
-    sums: Pointer,
-    plane: Int,
-    first: Int,
-    stop: Int,
-    arrays: Arrays,
-    column: Int,
+    f: Winograd, tail: Tail, width: int, *, sums: Planes, filters: Sequence[Int], arrays: Arrays, column: Int
 ) -> None:
-    """From (plane, filter, channel) to the gradients of the filters `first` to `stop`, whose rows are their taps."""
-    lanes = builder().target.lanes(sums.dtype)
+    """From (plane, filter, channel) to the gradients of a range of filters, whose rows are their taps."""
+    lanes, (first, stop) = builder().target.lanes(sums.at.dtype), filters
     for m in loop(stop, first):
         for j, count in pieces(width, lanes):
-            source = sums + (m - first) * (-(-width // lanes) * lanes) + j
-            _finish(
-                f.filter_matrix,
-                tail,
-                arrays,
-                source,
-                plane,
-                column + j,
-                count,
-                lambda a, b: ((m * f.taps + a) * f.taps + b, True),
-            )
+            square = _from_planes(f.filter_matrix, sums.walk((m - first) * round_up(width, lanes) + j), lanes)
+            for a, values in enumerate(square):
+                results = [((m * f.taps + a) * f.taps + b, dw, True) for b, dw in enumerate(values)]
+                if TUNE.get("pg", 1):
+                    tail.prefetch(arrays, [row + TUNE.get("pg", 1) * f.taps**2 for row, _, _ in results], column + j)
+                tail.apply(arrays, results, column + j, lanes, count)

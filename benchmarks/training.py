@@ -1,0 +1,129 @@
+"""Training steps beside PyTorch: feed a NumPy NCHW batch, forward, loss, backward, update, fetch the loss."""
+
+import copy
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from models import MODELS, build
+from timing import best_modes, check_close, race, table
+from torch.nn import functional
+from translate import translate
+
+from minifw import workspace
+from minifw.backends.cpu.threads import get_num_threads
+
+RATE = 1e-3
+COMPARED_STEPS = 5
+
+
+class Case(NamedTuple):
+    model: str
+    shape: tuple[int, ...]
+    update: str = "momentum"
+
+    def __str__(self):
+        return f"{self.model}, {'x'.join(map(str, self.shape))}, {self.update}"
+
+    def batch(self):
+        rng = np.random.default_rng(0)
+        x, (n, _, *image) = rng.standard_normal(self.shape, "f"), self.shape
+        return x, rng.standard_normal((n, 1, *image), "f") if self.model == "U-Net" else rng.integers(10, size=n)
+
+
+MAIN = [Case("LeNet", (64, 1, 28, 28)), Case("ResNet-18", (16, 3, 112, 112)), Case("MobileNetV2", (16, 3, 112, 112))]
+OTHERS = [
+    Case(model, shape, update)
+    for model, *shapes in [
+        ("Grouped", (24, 3, 96, 96), (10, 3, 136, 136)),
+        ("Dropout MLP", (128, 784), (200, 784)),
+        ("U-Net", (8, 3, 64, 64), (3, 3, 120, 120)),
+    ]
+    for shape, update in zip(shapes, ("momentum", "Adam"), strict=True)
+]
+
+
+def training_net(model, case):
+    """A workspace, and the net that makes one step in it."""
+    (net, output, weights), ws = translate(model, is_test=False), workspace.Workspace()
+    if case.model == "U-Net":
+        net.Sqr(net.Sub([output, "label"], "error"), "squares").AveragedLoss([], "loss")
+    else:
+        net.SoftmaxWithLoss([output, "label"], ["probabilities", "loss"])
+    gradients = net.AddGradientOperators(["loss"])
+    state = {"rate": np.float32([-RATE if case.update == "Adam" else RATE]), "step": np.int64([0])}
+    for w, _ in model.named_parameters():
+        moments = [f"{w}_moment{i}" for i in range(2 if case.update == "Adam" else 1)]
+        state |= dict.fromkeys(moments, np.zeros_like(weights[w]))
+        if case.update == "Adam":
+            net.Adam([w, *moments, gradients[w], "rate", "step"], [w, *moments], epsilon=1e-8)
+        else:
+            net.MomentumSGDUpdate([gradients[w], *moments, "rate", w], [gradients[w], *moments, w], momentum=0.9)
+    net.Iter("step", "step")
+    for name, array in (weights | state | dict(zip(("data", "label"), case.batch(), strict=True))).items():
+        ws.feed(name, array)
+    return ws, net
+
+
+def on_minifw(model, case):
+    (ws, net), (x, label) = training_net(model, case), case.batch()
+    running = ws.create_net(net)
+
+    def step():
+        ws.feed("data", x)
+        ws.feed("label", label)
+        running.run()
+        return float(ws.fetch("loss"))
+
+    return step
+
+
+def on_pytorch(model, case, mode):
+    torch.set_num_threads(get_num_threads())
+    layout = torch.channels_last if mode != "eager" and len(case.shape) == 4 else torch.contiguous_format
+    model, (x, label) = copy.deepcopy(model).to(memory_format=layout), case.batch()
+    if case.update == "Adam":
+        optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, fused=True)
+
+    def loss_of(x, label):
+        return (functional.mse_loss if case.model == "U-Net" else functional.cross_entropy)(model(x), label)
+
+    if mode == "compiled":
+        torch.compiler.reset()
+        loss_of = torch.compile(loss_of)
+
+    def step():
+        optimizer.zero_grad()
+        loss = loss_of(torch.from_numpy(x).contiguous(memory_format=layout), torch.from_numpy(label))
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def measure(case, modes=("eager", "channels-last", "compiled")):
+    model = build(MODELS[case.model]).train()
+    contenders = {"minifw": on_minifw(model, case)} | {
+        f"PyTorch: {mode}": on_pytorch(model, case, mode) for mode in modes
+    }
+    losses = {name: [step() for _ in range(COMPARED_STEPS)] for name, step in contenders.items()}
+    # Rounding errors grow from step to step, and dropout draws other masks.
+    check_close(
+        case, losses["minifw"][:1], losses[f"PyTorch: {modes[0]}"][:1], 0.02 if "Dropout" in case.model else 1e-4
+    )
+    check_close(case, losses["minifw"], losses[f"PyTorch: {modes[0]}"], 0.02)
+    return best_modes(race(contenders, seconds=0.5, rounds=5, pause=0.1))
+
+
+def results(cases, **options):
+    return {str(case): measure(case, **options) for case in cases}
+
+
+if __name__ == "__main__":
+    options = {"modes": ("eager", "channels-last")} if "--quick" in sys.argv else {}
+    for cases in (MAIN, OTHERS):
+        print(table("Step", results(cases, **options)), end="\n\n", flush=True)

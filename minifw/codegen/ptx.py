@@ -1,0 +1,45 @@
+"""A kernel as PTX, in which each thread of a GPU runs one task."""
+
+import llvmlite
+
+from minifw.codegen import compiler, disk_cache
+from minifw.codegen.kernel import Function, Launch
+from minifw.codegen.memory import Pointer
+from minifw.codegen.target import Target
+
+BLOCK = 256
+"""The threads in a block."""
+
+GPU = Target("nvptx64-nvidia-cuda", "sm_75", frozenset({"ptx70"}))
+"""The oldest that CUDA 13 runs on. The driver translates its PTX for any later GPU."""
+
+_ENTRY = """
+declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+define ptx_kernel void @{symbol}({parameters}) "nvvm.maxntid"="{block}" {{
+  %block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+  %thread = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+  %b = zext i32 %block to i64
+  %t = zext i32 %thread to i64
+  %first = mul i64 %b, {block}
+  %task = add i64 %first, %t
+  call void @body(i64 %task, {parameters}) alwaysinline
+  ret void
+}}"""
+
+
+def entry(launch: Launch) -> Function:
+    """The GPU's entry point. It takes an address, a float64 or an int64 for each of the launch's leaves."""
+    body = launch.function(GPU)
+    kinds = ("ptr" if isinstance(x, Pointer) else "double" if isinstance(x, float) else "i64" for x in launch.leaves)
+    parameters = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(kinds))
+    # A GPU would make an unaligned access byte by byte, so its kernels must align each to its whole size.
+    text = body.text.replace(f"void @{body.symbol}", "internal void @body").replace(", align 1\n", "\n")
+    return Function(body.symbol, text + _ENTRY.format(symbol=body.symbol, parameters=parameters, block=BLOCK), (), GPU)
+
+
+def compiled(function: Function) -> bytes:
+    key = f"{function.symbol}-{llvmlite.__version__}.ptx"
+    if (code := disk_cache.read(key)) is None:
+        disk_cache.write(key, code := compiler.assembly(function).encode())
+    return code
