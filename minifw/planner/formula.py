@@ -27,6 +27,7 @@ class Formula(NamedTuple):
 @dataclass
 class BoundFormula:
     formula: Formula
+    size: int
     operands: list[View]
     parameters: list[float]
     """Constants that may follow from a size, such as the 1 / n of a mean."""
@@ -72,4 +73,4 @@ def formula_of(group: Group) -> BoundFormula:
         tuple(numbers[expr] for expr in stores),
         tuple((expr.detail.function, numbers[expr]) for expr in reductions),
     )
-    return BoundFormula(formula, operands, parameters, stores, reductions)
+    return BoundFormula(formula, group.size, operands, parameters, stores, reductions)

@@ -7,8 +7,10 @@ import numpy as np
 
 from minifw.backends import backend_for
 from minifw.core.reference import blob_name
-from minifw.ops.types import STRING
-from minifw.planner.segment import KEY_TYPE, Program, Segment
+from minifw.ops.types import STRING, DType, Shape
+from minifw.planner.backend import Bound
+from minifw.planner.plan import Plan
+from minifw.planner.segment import KEY_TYPE, MAX_PLANS, Program, Segment
 from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.caffe2_pb2 import DeviceOption
 from minifw.proto.devices import CPU, Device, device_of, device_option
@@ -17,12 +19,23 @@ from minifw.workspace.model import Model, listed, on_device
 from minifw.workspace.running import RunningNet
 from minifw.workspace.workspace import Workspace, as_net
 
+Signature = tuple[tuple[Shape, DType], ...]
 Inputs = Sequence[Any] | Mapping[Any, Any]
 
 
 def _moved(value: Value, device: Device) -> Value:
     stays = value.form.device == device or value.form is OPAQUE_FORM or value.form.type.dtype == STRING
     return value if stays else backend_for(device).upload(value.data)
+
+
+def _signature(inputs: Any) -> Signature:
+    """The types of a list of arrays that native code can read where they are. Otherwise nothing."""
+    key: Signature = ()
+    for x in inputs if type(inputs) is list else ():
+        if type(x) is not np.ndarray or not x.flags.c_contiguous:
+            return ()
+        key += ((x.shape, x.dtype),)
+    return key
 
 
 def _fetch(value: Value) -> Any:
@@ -70,11 +83,13 @@ class Predictor:
         self._random_streams: dict[str, int] = {}
         self._wanted = frozenset(self.outputs)
         self._segment: Segment | None = None
+        self._bound: dict[Signature, Bound] = {}
         if len(program.parts) == 1 and isinstance(part := program.parts[0], Segment):
             stored = [name for name in part.outputs if name in self._wanted]
             draws = not all(getattr(call.op, "is_test", False) for call in part.random)
             if not draws and part.inputs == self._names and len(stored) == len(self._wanted):
                 self._segment, self._order = part, [stored.index(name) for name in self.outputs]
+                self._bindable = part.shape_inputs.isdisjoint(self.inputs)
                 self._weights += [backend_for(CPU).adopt(np.zeros(KEY_TYPE.shape, KEY_TYPE.dtype))] * len(part.random)
 
     def _values(self, inputs: Inputs) -> list[Value]:
@@ -94,18 +109,37 @@ class Predictor:
             values[i] = to_value(name, given, device)
         return values
 
-    def run(self, inputs: Inputs) -> list[Any]:
+    def run(self, inputs: Any) -> list[Any]:
         """An array for each of `outputs`, from a list in the order of `inputs` or a dict by name.
 
         A dict may also replace weights. No call sees what another was given or wrote.
         """
+        if type(inputs) is dict and tuple(inputs) == self.inputs:
+            inputs = list(inputs.values())
+        key = _signature(inputs)
+        if bound := self._bound.get(key):
+            return bound(inputs)
         values = self._values(inputs)
         if segment := self._segment:
-            results = segment.plan(values, self._wanted, only=True).run(values)
+            plan = segment.plan(values, self._wanted, only=True)
+            if key and (bound := self._bind(key, plan, values)):
+                return bound(inputs)
+            results = plan.run(values)
             return [_fetch(results[i]) for i in self._order]
         ws, net = self._start(values)
         net.run()
         return [ws.fetch(name) for name in self.outputs]
+
+    def _bind(self, key: Signature, plan: Plan, values: list[Value]) -> Bound | None:
+        """Let later calls with arrays like these go straight to native code, without a copy."""
+        varying = [i for i, _, _ in self._input_slots]
+        unconverted = key == tuple((values[i].form.type.shape, values[i].form.type.dtype) for i in varying)
+        if not unconverted or not self._bindable or not (run := plan.bind(values, varying)):
+            return None
+        order = self._order
+        bound = run if order == sorted(order) else lambda arrays: [*map(run(arrays).__getitem__, order)]
+        self._bound = dict(list(self._bound.items())[1 - MAX_PLANS :]) | {key: bound}
+        return bound
 
     def _start(self, values: list[Value]) -> tuple[Workspace, RunningNet]:
         ws = Workspace()

@@ -1,6 +1,6 @@
 """The algorithms for a convolution's three passes: which apply, what each costs, and the kernels that it takes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Literal, NamedTuple
@@ -8,9 +8,11 @@ from typing import Literal, NamedTuple
 from minifw.backends.cpu.dense import Dense, Scheme, row_count
 from minifw.backends.cpu.filter_gradient import DirectFilterGradient, WinogradFilterGradient
 from minifw.backends.cpu.jobs import ceil_div
+from minifw.backends.cpu.lanes import MAX_LANES, Groups, line_sweeps
 from minifw.backends.cpu.packing import Filter, Slab
 from minifw.backends.cpu.panels import PackedFilter, Panels
-from minifw.backends.cpu.sliding import MAX_LANES, Groups, Sliding, SlidingFilterGradient, sliding_sweeps
+from minifw.backends.cpu.sliding import Sliding
+from minifw.backends.cpu.sliding_gradient import SlidingFilterGradient
 from minifw.backends.cpu.sweeps import Sweep, sweeps
 from minifw.backends.cpu.tile import tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform, tiling
@@ -18,7 +20,7 @@ from minifw.backends.cpu.tune import TUNE
 from minifw.backends.cpu.winograd import POINTS, Winograd
 from minifw.codegen import target
 from minifw.ops.types import INT8, INT32, UINT8, DType, Shape
-from minifw.ops.window import Window
+from minifw.ops.window import Axis, Window
 from minifw.planner.symbolic import Symbolic
 
 BYTES_PER_CYCLE = 6  # at which a core streams weights that are in no cache of its own
@@ -85,13 +87,19 @@ def options(p: Problem) -> Iterator[Option]:
         groups = Groups.of(p.groups, reads, writes, p.dtype)
         cycles = pixels * ceil_div(p.groups, groups.per_vector) * groups.lanes / lanes * taps * reads * 0.7
         yield Option("DEPTHWISE", cycles, partial(_narrow_filter if is_filter else _narrow, p))
-    if len(p.window) != 2 or p.groups > 1 or {axis[2:5] for axis in p.window} not in ({(3, 1, 1)}, {(5, 1, 1)}):
+    if len(p.window) == 2 and p.groups == 1 and not p.backward and (coarse := _coarsened(p)):
+        for option in options(coarse):
+            if option.algorithm == "WINOGRAD":
+                yield option._replace(cycles=option.cycles + pixels * 20, build=partial(_on_blocks, p, coarse, option))
+    if (
+        len(p.window) != 2
+        or p.groups > 1
+        or {axis[2:5] for axis in p.window} not in [{(taps, 1, 1)} for taps in (3, 4, 5)]
+    ):
         return
     [sweep] = sweeps(p.window, p.backward)
-    if "force" in TUNE:
-        yield Option("WINOGRAD", 0, partial(_dense, p, f=Winograd(TUNE["force"][0], 3), late=TUNE["force"][1]))
     for f in (Winograd(n + 1 - p.window[0].taps, p.window[0].taps) for n in POINTS):
-        if f.outputs not in (2, 4):
+        if f.outputs not in TUNE.get("fo", (2, 3, 4, 5)):
             continue
         tiles = row_count(p.batch, sweep, f)
         per_plane = tiles * (max(reads, 4) * vectors * 0.53 + 5 * ceil_div(reads, lanes) + 5 * vectors)
@@ -107,6 +115,34 @@ def options(p: Problem) -> Iterator[Option]:
         )
         if p.steady:
             yield Option("WINOGRAD", _overlapped(f.planes * per_plane, weights * f.planes), partial(_dense, p, f=f))
+
+
+def _coarsened(p: Problem) -> Problem | None:
+    """A convolution of stride s as one of stride 1, whose pixels are blocks of s x s."""
+    if any(axis.dilation > 1 or axis.stride == 1 or axis.taps <= 2 * axis.stride or axis.pad < 0 for axis in p.window):
+        return None
+    axes = []
+    for size, outputs, taps, stride, _, pad in p.window:
+        axes.append(
+            Axis(ceil_div(size, stride), outputs, ceil_div(taps + -pad % stride, stride), 1, 1, ceil_div(pad, stride))
+        )
+    return p._replace(window=Window(axes), channels=p.channels * prod(axis.stride for axis in p.window))
+
+
+def _on_blocks(p: Problem, coarse: Problem, option: Option, x: Symbolic, other: Symbolic) -> Symbolic:
+    (sy, sx), shifts = (axis.stride for axis in p.window), [-axis.pad % axis.stride for axis in p.window]
+
+    def in_blocks(a: Symbolic, before: Sequence[int], blocks: Shape) -> Symbolic:
+        pads = [(b, n * s - b - size) for b, n, s, size in zip(before, blocks, (sy, sx), a.shape[1:3], strict=True)]
+        a = a.xp.pad(a, [(0, 0), *pads, (0, 0)]).reshape(len(a), blocks[0], sy, blocks[1], sx, -1)
+        return a.transpose(0, 1, 3, 2, 4, 5).dense().reshape(len(a), *blocks, -1)
+
+    x, (ky, kx) = in_blocks(x.dense(), (0, 0), coarse.window.input_shape), coarse.window.kernel
+    if p.kind == "convolve":
+        return option.build(x, in_blocks(other, shifts, (ky, kx)))
+    dw = option.build(x, other).reshape(-1, ky, kx, sy, sx, p.channels).transpose(0, 1, 3, 2, 4, 5).dense()
+    rows, columns = (slice(shift, shift + taps) for shift, taps in zip(shifts, p.window.kernel, strict=True))
+    return dw.reshape(-1, ky * sy, kx * sx, p.channels)[:, rows, columns]
 
 
 def _overlapped(arithmetic: float, memory: float) -> float:
@@ -173,18 +209,25 @@ def _narrow(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:
         (2, 1, 0, 3) if p.backward else (2, 3, 0, 1)
     )
     kernel = Sliding(
-        "convolve", p.batch, sliding_sweeps(p.window, p.backward), Groups.of(p.groups, *p.sides, p.dtype), p.window.taps
+        "convolve", p.batch, line_sweeps(p.window, p.backward), Groups.of(p.groups, *p.sides, p.dtype), p.window.taps
     )
     return x.xp.kernel(kernel, [x, w], p.shapes[2], p.dtype)
 
 
 def _narrow_filter(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
-    kernel = SlidingFilterGradient(p.batch, sliding_sweeps(p.window, False)[0], Groups.of(p.groups, *p.sides, p.dtype))
-    filters, *rest = p.shapes[2]
-    return x.xp.moveaxis(x.xp.kernel(kernel, [x, dy], (kernel.cut.parts, *rest, filters), p.dtype).sum(0), -1, 0)
+    kernel = SlidingFilterGradient(
+        p.batch, line_sweeps(p.window, False)[0], Groups.of(p.groups, p.filters, p.channels, p.dtype)
+    )
+    dw = x.xp.kernel(kernel, [x, dy], (kernel.cut.parts, p.window.taps, p.filters, p.groups, p.channels), p.dtype).sum(
+        0
+    )
+    return dw.transpose(2, 1, 0, 3).reshape(p.shapes[2])
 
 
 def _direct_filter(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
+    if sweeps(p.window, False)[0].is_pointwise and p.groups == 1 and p.channels < 2 * p.lanes <= p.filters:
+        # Vectors run along x's channels. Where dy has many more, the transposed product fills them better.
+        return _direct_filter(p._replace(channels=p.filters, filters=p.channels), dy, x).T
     kernel = DirectFilterGradient.of(p.batch, sweeps(p.window, False)[0], p.groups, p.channels, p.filters, p.dtype)
     return x.xp.kernel(kernel, [x, dy], (kernel.cuts[0].parts, *p.shapes[2]), p.dtype).sum(0)
 

@@ -16,7 +16,7 @@ from minifw.backends.cpu.packing import pack_windows
 from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.sweeps import Span, Sweep, lines, target_of
 from minifw.backends.cpu.threads import get_num_threads
-from minifw.backends.cpu.tile import Finish, Sums, Tile, ahead, multiply, tile_height
+from minifw.backends.cpu.tile import Ahead, Finish, Sums, Tile, multiply, tile_height
 from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.tune import TUNE
 from minifw.backends.cpu.winograd import Planes, Winograd, finish_tiles
@@ -84,13 +84,15 @@ def _multiply_planes(
     sums: Planes,
     s: Int,
 ) -> None:
+    steps = tile.steps(rows, panels.depth)
     for e in loop(panels.planes):
-        right, fetch = b + e * panels.plane, None
-        if scheme.gathered:  # the next plane, or a share of the next panel
-            size = panels.plane if scheme.transformed else ceil_div(panels.size(False), panels.planes)
-            fetch = ahead(
-                right + size if scheme.transformed else following + e * size, size, rows, tile.height, panels.depth
-            )
+        right = b + e * panels.plane
+        if scheme.transformed:
+            fetch = [Ahead.over(right + panels.plane, panels.plane, steps)]
+        else:
+            fetch = [Ahead.over(following, ceil_div(panels.size(False), panels.planes), steps, e)][
+                : scheme.gathered or TUNE.get("pgw", 1)
+            ]
         left, kept = a.at + e * a.stride, Sums(sums.at + e * sums.stride, s)
         multiply(tile, None, a=left, b=right, rows=rows, depth=panels.depth, sums=kept, prefetch=fetch).call()
 
@@ -115,6 +117,8 @@ def _convolve(
     (first, stop), (g0, g1), (b0, b1) = (cut.range(i) for cut, i in zip(cuts, task, strict=True))
     rows, arrays = stop - first, arrays.at_part(task[0], tail.columns)
     tail.clear(arrays, panels.column(g0, b0), at_most(panels.column(g1 - 1, b1), g1 * panels.columns))
+    count, stride = (1, 0) if scheme.gathered else panels.source_rows
+    scattered = max(count, 1), stride * w.dtype.itemsize
     if memory.targets:
         for line, left, right, origin in lines(spans, first, stop):
             for o in loop(right, left):
@@ -126,14 +130,19 @@ def _convolve(
             last = equal(s, slabs - 1)
             for block in loop(b1, b0):
                 b, column = w + ravel((group, s, block), panels.counts) * size, panels.column(group, block)
-                following = b + where((block + 1 < b1) | last, 1, panels.blocks - (b1 - b0) + 1) * size
+                turn = block + 1 >= b1
+                following = b + where(turn & (s + 1 < slabs), panels.blocks - (b1 - b0) + 1, 1) * size
+                if not scheme.gathered:
+                    following = panels.source(w, group, where(turn, s + 1, s), where(turn, b0, block + 1))
                 sums = memory.sums and memory.sums + (block - b0) * (slabs > 1) * panels.planes * memory.sums_plane
                 for width in piece_length(block * panels.width, panels.columns, panels.width):
                     if memory.gathered:
                         panels.gather(w, b := memory.gathered, group, s, block, width)
                     if memory.transformed:
                         panels.transform(b, memory.transformed, width)
-                    tile = Tile(height, width, a_row, 1, round_up(width, panels.lanes), ragged, scheme.bytewise)
+                    tile = Tile(
+                        height, width, a_row, 1, round_up(width, panels.lanes), ragged, scheme.bytewise, scattered
+                    )
                     if f and sums:
                         planes, grid = Planes(sums, memory.sums_plane), tiling(f, spans)[1]
                         _multiply_planes(
@@ -161,18 +170,12 @@ def _convolve(
                     else:
                         depth, kept = panels.depth, sums and Sums(sums, s)
                         end = Finish(arrays, where(last, 1, 0), first, column, memory.targets)
-                        fetch = (
-                            ahead(following, size, rows, height, depth)
-                            if scheme.gathered and rows_prefetch(height)
-                            else None
-                        )
+                        fetch = [Ahead.over(following, size, tile.steps(rows, depth))][
+                            : height > 1 and (scheme.gathered or TUNE.get("pgw", 1))
+                        ]
                         multiply(
                             tile, tail, a=a, b=b, rows=rows, depth=depth, sums=kept, finish=end, prefetch=fetch
                         ).call()
-
-
-def rows_prefetch(height: int) -> bool:
-    return height > TUNE.get("ph", 0)
 
 
 @dataclass(frozen=True)
@@ -206,7 +209,7 @@ class Dense:
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         dtype, scheme = self.filter.dtype, self.scheme
         x, w = (pointer.view(dtype) for pointer in inputs)
-        tail = epilogue.tail(self.batch * prod(span.extent for span in self.sweeps[0].spans), self.columns)
+        tail = epilogue.tail(self.columns)
         plans = [
             _blocking(self.batch, sweep, panels, scheme, dtype, epilogue.reduces)
             for sweep, (panels, _) in zip(self.sweeps, self.filter.sweeps, strict=True)

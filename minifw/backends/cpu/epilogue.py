@@ -87,6 +87,12 @@ class Tail(NamedTuple):
             for row in rows if row_stride and column_stride else ():
                 (pointer + column + row * row_stride).prefetch(TUNE.get("el", 2))
 
+    def prefetch_shared(self, arrays: Arrays, column: Int) -> None:
+        """Likewise for the operands that all rows share."""
+        for pointer, strides in zip(arrays.operands, self.strides, strict=False):
+            if strides == (0, 1):
+                (pointer + column).prefetch(1)
+
     def clear(self, arrays: Arrays, first: Int, stop: Int) -> None:
         """Start the partial results of a task's columns."""
         lanes = builder().target.lanes(FLOAT32)
@@ -110,8 +116,8 @@ class Epilogue:
         """Through each operand and each store."""
         return [view.dims for view in self.bound.operands] + [_walk(expr) for expr in self.bound.stores]
 
-    def tail(self, rows: int, columns: int) -> Tail:
-        strides = (strides_along(dims, (rows, columns)) for dims in self.walks)
+    def tail(self, columns: int) -> Tail:
+        strides = (strides_along(dims, (self.bound.size // columns, columns)) for dims in self.walks)
         return Tail(self.bound.formula, tuple((row, column) for row, column in strides), columns)
 
     def with_partials(self, size: int) -> Arrays:

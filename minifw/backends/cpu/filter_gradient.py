@@ -12,7 +12,7 @@ from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, scratch, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
 from minifw.backends.cpu.sweeps import Span, Sweep
-from minifw.backends.cpu.tile import Finish, Sums, Tile, ahead, multiply, tile_height, tile_width
+from minifw.backends.cpu.tile import Ahead, Finish, Sums, Tile, multiply, tile_height, tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform
 from minifw.backends.cpu.tune import TUNE
 from minifw.backends.cpu.winograd import Grid, Planes, Winograd, finish_filter
@@ -36,8 +36,8 @@ def _splits(depth: int, cycles: float, parts: int) -> Cut:
 def _direct(
     slab: Slab,
     groups: int,
-    filters: int,
     shape: Tile,
+    pointwise: bool,
     tail: Tail,
     *,
     x: Pointer,
@@ -45,39 +45,36 @@ def _direct(
     arrays: Arrays,
     spans: Sequence[Span],
     cuts: Sequence[Cut],
-    b: Pointer,
+    packed: Pointer | None,
     sums: Pointer,
 ) -> None:
     split, *_ = task = unravel(task_index(), [cut.parts for cut in cuts])
     (first, stop), (g0, g1), (m0, m1), (s0, s1) = (cut.range(i) for cut, i in zip(cuts, task, strict=True))
+    pixel, filters, rows, shares = groups * slab.all_channels, shape.a_step, m1 - m0, ceil_div(slab.depth, shape.width)
     for group in loop(g1, g0):
+        images, row = x + group * slab.all_channels, group * (filters // groups) + m0
         for s in loop(s1, s0):
             for start in loop(stop, first, RUN):
-                end, source, row = at_most(start + RUN, stop), x + group * slab.all_channels, group * filters + m0
-                pack_windows(
-                    slab,
-                    groups * slab.all_channels,
-                    shape.b_step,
-                    0,
-                    x=source,
-                    to=b,
-                    spans=spans,
-                    index=s,
-                    rows=(start, end),
-                ).call()
+                depth = at_most(stop - start, RUN)
+                a, b = dy + start * filters + row, packed or images + start * pixel
+                if packed:
+                    pack_windows(
+                        slab, pixel, shape.b_step, 0, x=images, to=b, spans=spans, index=s, rows=(start, start + depth)
+                    ).call()
                 for j, width in pieces(slab.depth, shape.width):
-                    finish = Finish(
-                        arrays, where(end < stop, 0, 1), split * (groups * filters) + row, s * slab.depth + j
-                    )
+                    following = [(dy, filters), (x, pixel)][
+                        : (1 + (pointwise and slab.depth == pixel)) * TUNE.get("pd", 1)
+                    ]
+                    fetch = [
+                        Ahead.over(
+                            at + (start + RUN) * n, RUN * n // shares, shape.steps(rows, depth), j // shape.width
+                        )
+                        for at, n in following
+                    ]
+                    end = Finish(arrays, where(start + RUN < stop, 0, 1), split * filters + row, s * slab.depth + j)
+                    kept, tile = Sums(sums + j * rows, start - first), shape._replace(width=width)
                     multiply(
-                        shape._replace(width=width),
-                        tail,
-                        a=dy + start * shape.a_step + row,
-                        b=b + j,
-                        rows=m1 - m0,
-                        depth=end - start,
-                        sums=Sums(sums + j * (m1 - m0), start - first),
-                        finish=finish,
+                        tile, tail, a=a, b=b + j, rows=rows, depth=depth, sums=kept, finish=end, prefetch=fetch
                     ).call()
 
 
@@ -91,6 +88,8 @@ class DirectFilterGradient:
     filters: int
     """In each group."""
     tile: Tile
+    in_place: bool
+    """x is the matrix B as it lies."""
     cuts: tuple[Cut, ...]
     """Of the pixels, groups, filters and slabs."""
     cycles: float
@@ -103,7 +102,9 @@ class DirectFilterGradient:
         slab = Slab.within(TUNE["gk"], sweep.steps, channels, lanes)
         slabs, width = prod(slab.counts), tile_width(slab.depth, dtype)
         height = tile_height(filters, min(width, slab.depth), dtype)
-        tile = Tile(height, width, 1, groups * filters, round_up(slab.depth, 2 * lanes) + lanes, filters % height > 0)
+        in_place = sweep.is_pointwise and slab.depth == groups * channels and channels % (lanes // 2) == 0
+        pitch = channels if in_place else round_up(slab.depth, 2 * lanes) + lanes  # odd, to use every cache set
+        tile = Tile(height, width, 1, groups * filters, pitch, filters % height > 0)
         cycles = (pixels + 8) * groups * filters * slabs * ceil_div(slab.depth, lanes) / 2
         tasks = task_count(cycles, fixed=True)
         if pixels > 8 * tasks * max(filters, RUN):  # each task then reads only its own pixels
@@ -113,7 +114,7 @@ class DirectFilterGradient:
         wanted = min(ceil_div(tasks, by_group.parts * by_slab.parts), ceil_div(filters, 96))
         by_filter = Cut.into(filters, wanted, height, target.current().cache_bytes // 16 // slab.depth)
         splits = _splits(pixels, cycles, by_group.parts * by_slab.parts * by_filter.parts)
-        return cls(sweep, slab, filters, tile, (splits, by_group, by_filter, by_slab), cycles)
+        return cls(sweep, slab, filters, tile, in_place, (splits, by_group, by_filter, by_slab), cycles)
 
     @property
     def summary(self) -> tuple[str, int]:
@@ -124,21 +125,18 @@ class DirectFilterGradient:
         return self.sweep.taps * self.slab.all_channels
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        (x, dy), (splits, by_group, by_filter, _) = inputs, self.cuts
-        tail = epilogue.tail(splits.parts * by_group.total * self.filters, self.columns)
-        b, sums = (scratch(x.dtype, rows * self.tile.b_step) for rows in (RUN, by_filter.longest))
+        (x, dy), (_, by_group, by_filter, _), slab, tile = inputs, self.cuts, self.slab, self.tile
+        packed = None if self.in_place else scratch(x.dtype, RUN * tile.b_step)
+        sums = scratch(x.dtype, by_filter.longest * round_up(slab.depth, tile.width))
+        static = slab, by_group.total, tile, self.sweep.is_pointwise, epilogue.tail(self.columns)
         launch = _direct(
-            self.slab,
-            by_group.total,
-            self.filters,
-            self.tile,
-            tail,
+            *static,
             x=x,
             dy=dy,
             arrays=epilogue.arrays,
             spans=self.sweep.spans,
             cuts=self.cuts,
-            b=b,
+            packed=packed,
             sums=sums,
         )
         yield Job(launch, prod(cut.parts for cut in self.cuts), self.cycles)
@@ -183,7 +181,7 @@ def _winograd(
                 a, b = dy.tiles(of_dy, j, (start, start + depth), rows), x.tiles(of_x, i, (start, start + depth), width)
                 for e in loop(f.planes):
                     left, right, total = (planes.at + e * planes.stride for planes in (a, b, sums))
-                    fetch = ahead(right + b.stride, depth * tile.b_step, rows, height, depth)
+                    fetch = [Ahead.over(right + b.stride, depth * tile.b_step, tile.steps(rows, depth))]
                     kept = Sums(total, start - first)
                     multiply(tile, None, a=left, b=right, rows=rows, depth=depth, sums=kept, prefetch=fetch).call()
             top, column = split * of_dy.channels + j * of_dy.width, i * of_x.width
@@ -235,7 +233,7 @@ class WinogradFilterGradient:
             else _Side(at, side.grid, planes(side.transform.plane(run)))
             for at, side, shared in zip(inputs, self.sides, self.shared, strict=True)
         )
-        tail = epilogue.tail(splits.parts * of_dy.channels * f.taps**2, of_x.channels)
+        tail = epilogue.tail(self.columns)
         sums = planes(of_x.plane(min(of_dy.width, of_dy.channels)))
         launch = _winograd(f, of_x, of_dy, run, tail, x=x, dy=dy, arrays=epilogue.arrays, splits=splits, sums=sums)
         yield Job(launch, splits.parts * of_x.blocks * of_dy.blocks, self.cycles)

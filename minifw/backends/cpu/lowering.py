@@ -10,8 +10,9 @@ import numpy as np
 
 from minifw.backends.cpu.computation import Computation
 from minifw.backends.cpu.convolution import Option, Problem, options
+from minifw.backends.cpu.lanes import Groups, line_sweeps
 from minifw.backends.cpu.memory import copied
-from minifw.backends.cpu.sliding import Groups, Join, Sliding, sliding_sweeps
+from minifw.backends.cpu.sliding import Join, Sliding
 from minifw.backends.cpu.sweeps import sweeps
 from minifw.backends.cpu.unfold import Unfold
 from minifw.codegen import target
@@ -53,7 +54,7 @@ def _slide(join: Join, inputs: Sequence[Symbolic], window: Window, backward: boo
     x = inputs[0]
     if x.dtype == FLOAT16:
         raise Untraceable("sums are not kept in float16")
-    kernel = Sliding(join, len(x), sliding_sweeps(window, backward), Groups.of(x.shape[-1], 1, 1, x.dtype), window.taps)
+    kernel = Sliding(join, len(x), line_sweeps(window, backward), Groups.of(x.shape[-1], 1, 1, x.dtype), window.taps)
     return x.xp.kernel(
         kernel, inputs, (len(x), *(window.input_shape if backward else window.output_shape), x.shape[-1]), dtype
     )

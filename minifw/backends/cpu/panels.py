@@ -57,6 +57,23 @@ class Panels(NamedTuple):
     def size(self, transformed: bool) -> int:
         return self.winograd.planes * self.plane if self.winograd and transformed else self.slab.depth * self.width
 
+    def source(self, w: Pointer, group: Int, slab: Int, block: Int) -> Pointer:
+        """The lowest address that a panel is gathered from, if its taps run forwards or it has all of them."""
+        (corner, channel), strides, steps = self.slab.corner(slab), self.strides, self.slab.steps
+        lowest = [
+            (t + (n - 1) * (step.tap_step < 0)) * step.tap_step
+            for t, n, step in zip(corner, self.slab.box, steps, strict=True)
+        ]
+        start = group * self.group_stride + block * self.width * strides.column
+        return w + (start + channel * strides.channel + sum(lowest) * strides.tap)
+
+    @property
+    def source_rows(self) -> tuple[int, int]:
+        """The number of evenly spaced rows that a panel is gathered from, and their stride."""
+        strides, taps = self.strides, prod(self.slab.box)
+        count, stride = (self.width, strides.column) if strides.channel == 1 else (self.slab.channels, strides.channel)
+        return (count * taps, strides.tap) if stride == taps * strides.tap else (count, stride)
+
     def gather(self, w: Pointer, to: Pointer, group: Int, slab: Int, block: Int, width: int) -> None:
         source = w + group * self.group_stride + block * (self.width * self.strides.column)
         pack_filter(self.slab, self.strides, width, w=source, to=to, index=slab).call()

@@ -1,9 +1,11 @@
 """The one register tile. It serves convolution, FC, both gradients and Winograd's products."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
 from minifw.backends.cpu.jobs import ceil_div, round_up
+from minifw.backends.cpu.memory import LINE
 from minifw.backends.cpu.tune import TUNE
 from minifw.codegen import target
 from minifw.codegen.builder import builder
@@ -45,6 +47,11 @@ class Tile(NamedTuple):
     """The rows are no multiple of the height. The last tile then overlaps the one before, and skips its first rows."""
     bytewise: bool = False
     """Each int32 of A holds four unsigned bytes, and each of B four signed ones."""
+    scattered: tuple[int, int] = (1, 0)
+    """What is prefetched lies in so many rows, so many bytes apart. It is taken a line from each row in turn."""
+
+    def steps(self, rows: Int, depth: Int) -> Int:
+        return (rows + self.height - 1) // self.height * depth
 
 
 class Sums(NamedTuple):
@@ -70,15 +77,17 @@ class Finish(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """Memory that the next product reads, which this one prefetches at `step` bytes for each k of each tile."""
+    """Bytes that a later product reads, which this one prefetches from `start`, at `step` for each k of each tile."""
 
     at: Pointer
+    start: Int
     step: Int
 
-
-def ahead(at: Pointer, size: Int, rows: Int, height: int, depth: Int) -> Ahead:
-    steps = (rows + height - 1) // height * depth + 1
-    return Ahead(at.view(UINT8), at_most((size * at.dtype.itemsize + steps - 1) // steps, 64))
+    @classmethod
+    def over(cls, at: Pointer, size: Int, steps: Int, share: Int = 0) -> "Ahead":
+        """One of several equal shares, of `size` elements each."""
+        size *= at.dtype.itemsize
+        return cls(at.view(UINT8), share * size, at_most((size + steps) // (steps + 1), LINE))
 
 
 @kernel
@@ -92,12 +101,15 @@ def multiply(
     depth: Int,
     sums: Sums | None,
     finish: Finish | None = None,
-    prefetch: Ahead | None = None,
+    prefetch: Sequence[Ahead] = (),
 ) -> None:
     """A column of tiles. There are at least `tile.height` rows."""
     lanes = builder().target.lanes(b.dtype)
     vectors = [(j, min(lanes, tile.width - j)) for j in range(0, tile.width, lanes)]
-    pitch, fetched = round_up(tile.width, lanes), Variable(0)
+    pitch, fetched = round_up(tile.width, lanes), [Variable(ahead.start) for ahead in prefetch]
+    if tail and finish and TUNE.get("pc", 1):
+        for j, _ in vectors:
+            tail.prefetch_shared(finish.arrays, finish.column + j)
     for start in loop(rows, step=tile.height):
         top = at_most(start, rows - tile.height) if tile.ragged else start
         new: list[Bool] = [not tile.ragged or i == tile.height - 1 or top + i >= start for i in range(tile.height)]
@@ -118,9 +130,10 @@ def multiply(
                 for j, _ in vectors:
                     before = c[i, j].value
                     c[i, j].value = dot_bytes(before, left, right[j]) if tile.bytewise else before + left * right[j]
-            if prefetch:
-                (prefetch.at + fetched.value).prefetch()
-                fetched.value += prefetch.step
+            for ahead, done in zip(prefetch, fetched, strict=True):
+                (count, stride), n = tile.scattered, done.value
+                (ahead.at + (n if count == 1 else (n >> 6) % count * stride + (n >> 6) // count * LINE)).prefetch()
+                done.value = n + ahead.step
         for last in cases(finish is not None and (sums is None or finish.now > 0)):
             if last and tail and finish:
                 for j, count in vectors:
