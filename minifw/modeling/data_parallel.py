@@ -14,7 +14,6 @@ from minifw.core.scope import EmptyDeviceScope, EmptyNameScope
 from minifw.modeling.model_helper import ModelHelper
 from minifw.ops.context import Opaque
 from minifw.ops.db_input import DBReader
-from minifw.ops.schema import instantiate
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import DBReaderProto, DeviceOption, OperatorDef
 from minifw.proto.files import FilePath
@@ -71,27 +70,19 @@ def shard(data: Rows) -> Rows:
 
 
 def _by_device(net: Net, blobs: Iterable[str]) -> Iterator[tuple[list[str], DeviceOption | None]]:
-    """Those of the blobs that the net writes, grouped by the device option of their last writer."""
+    """The blobs, grouped by the device option of their last writer."""
     options = {name: op.device_option.SerializeToString() for op in net.Proto().op for name in op.output}
     groups = defaultdict(list)
-    for name in filter(options.__contains__, dict.fromkeys(blobs)):
-        groups[options[name]].append(name)
+    for name in dict.fromkeys(blobs):
+        groups[options.get(name)].append(name)
     return ((names, DeviceOption.FromString(option) if option else None) for option, names in groups.items())
-
-
-def _shard_readers(net: Net) -> None:
-    for op in net.Proto().op:
-        if op.type == "CreateDB" and vars(instantiate(op)).get("num_shards", 1) == 1:
-            kept = [argument for argument in op.arg if argument.name not in ("num_shards", "shard_id")]
-            del op.arg[:]
-            op.arg.extend([*kept, make_argument("num_shards", size()), make_argument("shard_id", rank())])
 
 
 def _average_sparse(model: ModelHelper) -> None:
     """The results get blobs of their own, because the indices are the net's input."""
     for param, gradient in model.get_param_to_grad(model.params).items():
         if isinstance(gradient, GradientSlice):
-            option = next((option for _, option in _by_device(model.net, [gradient.values])), None)
+            [(_, option)] = _by_device(model.net, [gradient.values])
             outputs = [model.net.NextBlob(f"{param}_grad_all_{part}") for part in gradient._fields]
             averaged = model.net.SparseAllreduce(list(gradient), outputs, average=True, device_option=option)
             model.grad_map[param] = model.param_to_grad[param] = GradientSlice(*averaged)
@@ -100,8 +91,7 @@ def _average_sparse(model: ModelHelper) -> None:
 def parallelize(model: ModelHelper) -> None:
     """Start every rank from rank 0's parameters, and average the gradients and batch norm's running statistics.
 
-    Call it after `AddGradientOperators` and before the optimizer is built. Database readers that are not yet
-    sharded get a shard each. With one process it changes nothing.
+    Call it after `AddGradientOperators` and before the optimizer is built. With one process it changes nothing.
     """
     net, init = model.net, model.param_init_net
     gradients, ops = model.get_param_to_grad(model.params), list(net.Proto().op)
@@ -115,12 +105,14 @@ def parallelize(model: ModelHelper) -> None:
     statistics = [name for op in ops if op.type == "SpatialBN" for name in op.output[1:3]]
     state = list(dict.fromkeys(map(BlobReference, [*model.params, *model.computed_params, *statistics])))
     dense = [gradient for gradient in gradients.values() if not isinstance(gradient, GradientSlice)]
+    filled = {name for op in init.Proto().op for name in op.output}
     with EmptyNameScope(), EmptyDeviceScope():
-        _shard_readers(init)
-        _shard_readers(net)
         init.Replicated([], [])
-        for names, option in _by_device(init, state):
+        for names, option in _by_device(init, filter(filled.__contains__, state)):
             init.Broadcast(names, names, device_option=option)
+        for names, option in _by_device(net, dense):
+            for name in names:  # without a reader in its segment, the plan would also compute the images' gradient
+                net.Alias(name, name, device_option=option)
         # Shared again as training starts, for the parameters that are fed or loaded after the init net.
         net.Replicated([], [], shared=list(filter(net.UsedBlobNames().__contains__, state)), own_random=True)
         _average_sparse(model)
@@ -165,8 +157,9 @@ def load(path: FilePath) -> None:
     for name, content in blobs.items():
         ws.feed(name, content, device_of_blob(ws, name))
     for stored, serialized in readers.items():
-        name, state = stored.partition(_OF_RANK)[0], DBReaderProto.FromString(serialized)
-        own = ws.fetch(name).state if ws.has_blob(name) else None
-        if own and (own.shard_id, own.num_shards) == (state.shard_id, state.num_shards):
-            ws.feed(name, DBReader(state))
+        name, _, number = stored.partition(_OF_RANK)
+        if int(number or 0) == rank() and ws.has_blob(name):
+            state = DBReaderProto.FromString(serialized)
+            if state.num_shards in (ws.fetch(name).state.num_shards, size()):
+                ws.feed(name, DBReader(state))
     ws.random_streams.update(streams)

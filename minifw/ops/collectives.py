@@ -153,7 +153,8 @@ class Replicated(Operator, effect=True):
     """Marks a net that every rank runs. Before its first run, ranks that differ in their operators or in the shapes
     of their floating-point inputs are refused, and the blobs named in `shared` take rank 0's values.
 
-    Only rank 0 runs the net's Print, Save and Checkpoint. With `own_random`, each rank draws numbers of its own.
+    Only rank 0 runs the net's Print, Save and Checkpoint, and each rank reads a shard of a database that they share.
+    With `own_random`, each rank draws numbers of its own.
     """
 
     shared: tuple[str, ...] = ()

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterator
+from copy import copy
 from functools import cache
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from minifw.ops.checkpoints import Save
 from minifw.ops.collectives import Broadcast, Replicated
+from minifw.ops.db_input import DBReader, TensorProtosDBInput
 from minifw.ops.errors import OperatorError, Refusal, printable, signature
 from minifw.ops.printing import Print
 from minifw.ops.ranks import Fact, Job, job
 from minifw.planner.graph import Call
 from minifw.planner.segment import Program, free_names
 from minifw.proto.arguments import argument_value
-from minifw.proto.caffe2_pb2 import CUDA, DeviceOption, OperatorDef
+from minifw.proto.caffe2_pb2 import CUDA, DBReaderProto, DeviceOption, OperatorDef
 from minifw.proto.devices import CPU
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ class Replica:
         self.salt = ranks.rank if mark.own_random else 0
         """For the random keys. The streams behind them stay equal, so rank 0's checkpoint serves every rank."""
         self._started = False
+        inputs = (call.inputs[0] for call in program.calls if isinstance(call.op, TensorProtosDBInput))
+        self._readers: dict[str, object] = dict.fromkeys(name for name in inputs if name in program.inputs)
 
     @classmethod
     def of(cls, program: Program) -> "Replica | None":
@@ -74,10 +78,25 @@ class Replica:
             if (blob := ws.find(name)) and (x := blob.tensor()) and x.type.dtype.kind == "f":
                 yield f"{numbers[name]} {x.type}", f"{name!r} as {x.type}"
 
-    def start(self, ws: "Workspace") -> None:
+    def _sharded(self, name: str, reader: DBReader) -> DBReader:
+        """Ranks that would all read the whole of one database, known by its first record, get a shard each."""
+        self.ranks.agree(f"a new reader {name!r}")
+        state = DBReaderProto(source=reader.state.source, db_type=reader.state.db_type)
+        if self.ranks.all_same([repr(DBReader(copy(state)).read(1))]) and reader.state.num_shards == 1:
+            state.num_shards, state.shard_id = self.ranks.size, self.ranks.rank
+            return DBReader(state)
+        return reader
+
+    def before_run(self, ws: "Workspace") -> None:
+        if not self._started:
+            self._start(ws)
+        for name, known in self._readers.items():
+            if ws.has_blob(name) and isinstance(reader := ws.fetch(name), DBReader) and reader is not known:
+                self._readers[name] = reader = self._sharded(name, reader)
+                ws.feed(name, reader)
+
+    def _start(self, ws: "Workspace") -> None:
         """A net that is run once at a time starts every time."""
-        if self._started:
-            return
         try:
             self.ranks.agree(*self._description(ws))
         except Refusal as refusal:

@@ -60,7 +60,7 @@ class RunningNet:
     def run(self, profile: list[StepInfo] | None = None) -> None:
         """Run once. With a list, time each step and append its line."""
         if self._replica:
-            self._replica.start(self._ws)
+            self._replica.before_run(self._ws)
         while self._restarted:  # a new net starts from its seeds, whatever an earlier net drew for the same blobs
             if isinstance(self._streams.get(name := self._restarted.pop()), _Advanced):
                 del self._streams[name]
