@@ -12,14 +12,16 @@ from tqdm import tqdm
 from minifw import core, workspace
 from minifw.io import mobile_exporter
 from minifw.io.idx import LabelledImages, read_images
-from minifw.modeling import brew, optimizer
+from minifw.modeling import brew, data_parallel, optimizer
 from minifw.modeling.model_helper import ModelHelper
 from minifw.proto import caffe2_pb2
 
 SAMPLE = Path(__file__).parent / "fashion_mnist"
 MODEL_FILES = ("init_net.pb", "predict_net.pb")
 BATCH, TEST_BATCH = 64, 250
-LEARNING_RATE, WEIGHT_DECAY = 0.04, 5e-4
+LEARNING_RATE, WEIGHT_DECAY = 0.05, 5e-4
+WARM_UP = 0.2
+"""The share of the steps in which the rate rises from 0. In the others it falls back."""
 SHRINKAGE = 4
 """The factor by which the two pools divide an image's height and width."""
 
@@ -27,18 +29,19 @@ SHRINKAGE = 4
 def add_layers(model: ModelHelper, size: tuple[int, ...], classes: int, is_test: bool) -> Any:
     """From `data`, grey images of this size, to a score for each class."""
 
-    def block(x: Any, name: str, dim_in: int, dim_out: int, kernel: int, group: int = 1) -> Any:
-        x = brew.conv(model, x, name, dim_in, dim_out, kernel, pad=kernel // 2, group=group, no_bias=True)
+    def block(x: Any, name: str, dim_in: int, dim_out: int, group: int = 1) -> Any:
+        x = brew.conv(model, x, name, dim_in, dim_out, kernel=3, pad=1, group=group, no_bias=True)
         x = brew.spatial_bn(model, x, f"{name}_bn", dim_out, is_test=is_test)
         return brew.relu(model, x, f"{name}_relu")
 
-    x = block("data", "conv1", 1, 16, 3)
+    x = block("data", "conv1", 1, 16)
     x = brew.max_pool(model, x, "pool1", kernel=2, stride=2)
-    x = block(x, "conv2", 16, 32, 3)
-    x = block(x, "depthwise", 32, 32, 3, group=32)
-    x = block(x, "pointwise", 32, 64, 1)
+    x = block(x, "conv2", 16, 32)
+    x = block(x, "conv3", 32, 32)
     x = brew.max_pool(model, x, "pool2", kernel=2, stride=2)
-    x = block(x, "conv3", 64, 64, 3)
+    x = block(x, "conv4", 32, 64)
+    x = block(x, "conv5", 64, 64)
+    x = block(x, "depthwise", 64, 64, group=64)
     x = brew.dropout(model, x, "dropout", ratio=0.25, is_test=is_test)
     return brew.fc(model, x, "scores", 64 * (size[0] // SHRINKAGE) * (size[1] // SHRINKAGE), classes)
 
@@ -47,31 +50,44 @@ def as_input(images: NDArray[np.uint8]) -> NDArray[np.float32]:
     return images[:, None] * np.float32(1 / 255)
 
 
+def schedule(steps: int) -> dict[str, Any]:
+    peak = max(round(WARM_UP * steps), 1)
+    rise = {"policy": "linearWarmup", "num_iter": peak}
+    fall = {"policy": "slope", "num_iter_1": peak, "num_iter_2": steps + 1, "multiplier_1": 1.0, "multiplier_2": 0.0}
+    stages = {f"sub_policy_{k}_{key}": value for k, stage in enumerate((rise, fall)) for key, value in stage.items()}
+    return {"policy": "composite", "sub_policy_num_iters": [peak, steps], **stages}
+
+
 def train(data: LabelledImages, classes: int, epochs: int, seed: int) -> None:
+    """Under MPI, the ranks share each batch."""
     batch = min(BATCH, len(data.labels))
     batches = len(data.labels) // batch
     model = ModelHelper("train")
     scores = add_layers(model, data.images.shape[1:], classes, is_test=False)
     _, loss = model.SoftmaxWithLoss([scores, "label"], ["softmax", "loss"])
     model.AddGradientOperators([loss])
+    data_parallel.parallelize(model)
     optimizer.add_weight_decay(model, WEIGHT_DECAY)
-    optimizer.build_sgd(model, LEARNING_RATE, momentum=0.9, policy="poly", power=1.0, max_iter=epochs * batches + 1)
+    optimizer.build_sgd(model, LEARNING_RATE, momentum=0.9, **schedule(epochs * batches))
     model.param_init_net.set_rand_seed(seed)
     model.net.set_rand_seed(seed + 1)
     workspace.RunNetOnce(model.param_init_net)
     workspace.CreateNet(model.net, input_blobs=["data", "label"])
 
-    rng = np.random.default_rng(seed)
-    with tqdm(total=epochs * batches * batch, desc="training", unit=" images", disable=None) as progress:
+    rng, quiet = np.random.default_rng(seed), data_parallel.rank() > 0
+    with tqdm(total=epochs * batches * batch, desc="training", unit=" images", disable=quiet or None) as progress:
         for epoch in range(epochs):
             total = 0.0
-            for chosen in rng.permutation(len(data.labels))[: batches * batch].reshape(batches, batch):
+            order = rng.permutation(len(data.labels))[: batches * batch].reshape(batches, batch)
+            for chosen in data_parallel.shard(order.T).T:
                 workspace.FeedBlob("data", as_input(data.images[chosen]))
                 workspace.FeedBlob("label", data.labels[chosen].astype(np.int32))
                 workspace.RunNet(model.net)
                 total += workspace.FetchBlob(loss).item()
                 progress.update(batch)
-            progress.write(f"epoch {epoch + 1} of {epochs}: loss {total / batches:.3f}")
+            total = data_parallel.mean(total)
+            if not quiet:
+                progress.write(f"epoch {epoch + 1} of {epochs}: loss {total / batches:.3f}")
 
 
 def test(data: LabelledImages, classes: int) -> tuple[ModelHelper, NDArray[np.float32]]:
@@ -107,21 +123,27 @@ def export_and_predict(model: ModelHelper, folder: Path, images: NDArray[np.uint
 @click.option("--seed", type=click.IntRange(0, 2**31), default=0, show_default=True)
 @click.option("--export", type=click.Path(file_okay=False, path_type=Path), help="Keep the model in this folder.")
 def demo(data: Path, device: str, epochs: int, seed: int, export: Path | None) -> None:
-    """Train a convnet on Fashion-MNIST, then export it and predict with the copy."""
+    """Train a convnet on Fashion-MNIST, then export it and predict with the copy. It also runs under mpiexec."""
     training, held_out = read_images(data, "train"), read_images(data, "t10k")
     sizes = training.images.shape[1:], held_out.images.shape[1:]
     if sizes[0] != sizes[1] or min(sizes[0]) < SHRINKAGE:
         raise ValueError(f"the images need one size, at least {SHRINKAGE}x{SHRINKAGE}; got {sizes[0]} and {sizes[1]}")
-    if export:
+    leads = data_parallel.rank() == 0
+    if export and leads:
         export.mkdir(parents=True, exist_ok=True)
         if any((export / name).exists() for name in MODEL_FILES):
             raise FileExistsError(f"{export} already holds a model; choose another folder")
     classes = int(max(training.labels.max(), held_out.labels.max())) + 1
-    click.echo(f"{len(training.labels)} training and {len(held_out.labels)} test images in {classes} classes")
+    if leads:
+        click.echo(f"{len(training.labels)} training and {len(held_out.labels)} test images in {classes} classes")
 
-    option = core.DeviceOption(caffe2_pb2.CUDA if device == "cuda" else caffe2_pb2.CPU)
+    option = core.DeviceOption(caffe2_pb2.CPU)
+    if device == "cuda":
+        option = core.DeviceOption(caffe2_pb2.CUDA, data_parallel.local_rank() % (workspace.NumCudaDevices() or 1))
     with workspace.WorkspaceGuard(workspace.Workspace()), core.DeviceScope(option):
         train(training, classes, epochs, seed)
+        if not leads:
+            return
         model, probabilities = test(held_out, classes)
         click.echo(f"test accuracy: {np.mean(probabilities.argmax(axis=1) == held_out.labels):.1%}")
         with tempfile.TemporaryDirectory() as scratch:

@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 from click.testing import CliRunner
+from launching import mpiexec, needs_mpi
 
 from minifw import workspace
 from minifw.cli import main
@@ -53,3 +54,15 @@ def test_bad_data_gets_one_line(tmp_path):
 def test_the_sample_is_small_and_credited():
     assert sum(path.stat().st_size for path in SAMPLE.iterdir()) < 1_500_000
     assert "Zalando" in (SAMPLE / "LICENSE").read_text()
+
+
+@needs_mpi
+def test_two_ranks_train_together_and_one_reports(tmp_path):
+    command = "from minifw.cli import main; main()"
+    result = mpiexec("-c", command, "demo", "--epochs", 1, "--export", "model", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    lines = result.stdout.splitlines()
+    assert len(lines) == len(set(lines)) == 6
+    assert float(re.search(r"test accuracy: (.*)%", result.stdout)[1]) > 60
+    again = mpiexec("-c", command, "demo", "--export", "model", cwd=tmp_path)
+    assert (again.returncode, again.stderr.count("already holds a model")) == (1, 1)
