@@ -31,6 +31,12 @@ def run(*nets, **inputs):
     return workspace.blobs
 
 
+def gradients_of(kind, *inputs, **arguments):
+    net, blobs = core.Net(kind), {f"x{i}": x for i, x in enumerate(inputs)}
+    gradients = net.AddGradientOperators([getattr(net, kind)(list(blobs), "y", **arguments)])
+    return [run(net, **blobs)[gradients[name]].tolist() for name in blobs]
+
+
 def regression():
     model = ModelHelper()
     model.AddGradientOperators([brew.fc(model, "x", "y", 1, 1)])
@@ -67,6 +73,9 @@ def test_tied_maxima():
     net = core.Net("ties")
     net.AddGradientOperators([net.MaxPool("x", "y", kernel=2)])
     assert run(net, x=np.minimum(IMAGE, 2))["x_grad"].ravel().tolist() == [0, 1, 0, 0]
+    for kind in ("Max", "Min"):
+        assert gradients_of(kind, [1.0], [1.0]) == [[1], [0]]
+        assert gradients_of(f"Reduce{kind}", [1.0, 1.0]) == [[1, 0]]
 
 
 def test_window_arguments():
@@ -131,6 +140,56 @@ def test_python_operators():
         run(core.CreatePythonOperator(scribble, "x", ["y", "z"]))
 
 
+def test_fill_types():
+    kinds = [compute("ConstantFill", IMAGE.astype(dtype), value=0.5).dtype for dtype in ("f2", "f8", "i4")]
+    assert kinds == ["f2", "f8", "f4"]
+
+
+def test_rate_policies():
+    assert compute("LearningRate", [30], base_lr=1.0, policy="poly", max_iter=10, power=2.0) == 0
+    rising = {"num_iter_1": 10, "num_iter_2": 20, "multiplier_1": 1.0, "multiplier_2": 3.0}
+    assert compute("LearningRate", [15], base_lr=1.0, policy="slope", **rising) == 2
+
+
+def scattered(indices):
+    op = core.CreateOperator("ScatterWeightedSum", ["table", "half", "i", "rows", "one"], "table")
+    return run(op, table=[8.0, 8.0], half=[0.5], i=indices, rows=[1.0] * len(indices), one=[1.0])["table"].tolist()
+
+
+def test_repeated_rows():
+    assert scattered([0, 0]) == [6, 8]
+
+
+def test_negative_indices():
+    assert compute("Gather", [[5.0, 6.0]], [-1], axis=1) == [[6]]
+    assert scattered([-1]) == [8, 5]
+
+
+def test_unbounded_clip():
+    assert compute("Clip", [-np.inf, np.inf], min=0.0).tolist() == [0, np.inf]
+
+
+def test_strict_shapes():
+    with pytest.raises(RuntimeError, match=r"scale.*\(1,\)"):
+        compute("AffineChannel", IMAGE, [[1.0]], [0.0])
+    row, column = [[1.0, 2.0]], [[1.0], [2.0]]
+    for kind, *inputs in [("Max", row, column), ("Min", row, column), ("WeightedSum", row, [1.0], column, [1.0])]:
+        with pytest.raises(RuntimeError, match="one shape"):
+            compute(kind, *inputs)
+    with pytest.raises(RuntimeError, match="one shape"):
+        run(core.CreateOperator("MomentumSGD", ["g", "m", "lr"], ["g", "m"]), g=row, m=column, lr=[1.0])
+
+
+def test_empty_windows():
+    with pytest.raises(RuntimeError, match="the last window would be empty"):
+        compute("AveragePool", IMAGE, kernel=1, stride=2, legacy_pad=3)
+
+
+def test_collectives():
+    blobs = run(core.CreateOperator("Allreduce", ["a", "b"], ["a", "b"]), a=[1.0], b=[2.0])
+    assert dict(blobs) == {"a": [1], "b": [2]}
+
+
 def test_lost_inputs():
     net = core.Net("in place")
     with pytest.raises(RuntimeError, match="needs 'a', which it overwrites"):
@@ -156,6 +215,24 @@ def test_sparse_and_dense():
     net = core.Net("tied")
     gradients = net.AddGradientOperators([net.Gather(["table", "i"]), net.Scale("table", scale=10.0)])
     assert run(net, table=[0.0, 0.0, 0.0], i=[2, 2, 0])[gradients["table"]].tolist() == [11, 10, 12]
+
+
+def test_dropped_gradients():
+    net = core.Net("both")
+    with pytest.raises(RuntimeError, match="only 'loss' passes on a gradient"):
+        net.AddGradientOperators(net.SoftmaxWithLoss(["x", "label"], ["softmax", "loss"]))
+
+
+def test_vector_products():
+    with pytest.raises(RuntimeError, match="needs broadcast=1"):
+        gradients_of("BatchMatMul", [1.0, 2.0], [3.0, 4.0])
+    assert gradients_of("BatchMatMul", [1.0, 2.0], [3.0, 4.0], broadcast=1) == [[3, 4], [1, 2]]
+
+
+def test_tensor_exponents():
+    ops, _ = core.GradientRegistry.GetGradientForOp(core.CreateOperator("Pow", ["a", "b"], "y"), ["dy"])
+    assert [op.type for op in ops] == ["PowGradient"]
+    np.testing.assert_allclose(gradients_of("Pow", [2.0], [3.0]), [[12], [8 * np.log(2)]], rtol=1e-6)
 
 
 def test_repeated_layer_names():
