@@ -99,7 +99,7 @@ def options(p: Problem) -> Iterator[Option]:
         return
     [sweep] = sweeps(p.window, p.backward)
     for f in (Winograd(n + 1 - p.window[0].taps, p.window[0].taps) for n in POINTS):
-        if f.outputs not in TUNE.get("fo", (2, 3, 4, 5)):
+        if not 2 <= f.outputs <= (4 if is_filter else 5):
             continue
         tiles = row_count(p.batch, sweep, f)
         per_plane = tiles * (max(reads, 4) * vectors * 0.53 + 5 * ceil_div(reads, lanes) + 5 * vectors)

@@ -193,6 +193,10 @@ class Dense:
         return self.filter.sweeps[0][0]
 
     @property
+    def reads_tiles(self) -> bool:
+        return self.scheme.rows_ready and self._panels.winograd is not None
+
+    @property
     def algorithm(self) -> str:
         return "WINOGRAD" if self._panels.winograd else "DIRECT"
 

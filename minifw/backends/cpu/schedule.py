@@ -2,16 +2,17 @@
 
 from bisect import insort
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Job, round_up
+from minifw.backends.cpu.jobs import Job, Kernel, round_up
 from minifw.backends.cpu.loops import loop_job
 from minifw.backends.cpu.memory import LINE
+from minifw.backends.cpu.slicing import Slice, sliced
 from minifw.backends.cpu.transpose import transpose_job
 from minifw.codegen.kernel import Address, Buffer
 from minifw.planner import expressions as ex
-from minifw.planner.expressions import Expr, Reduction
+from minifw.planner.expressions import Expr, Reduction, View
 from minifw.planner.formula import BoundFormula, formula_of
 from minifw.planner.fusion import Group
 
@@ -32,63 +33,73 @@ class Stage:
     """A store, and an operand that the loop reads only at the position it writes."""
 
 
-def buffer_for(expr: Expr) -> Buffer:
-    return Buffer(expr.size * expr.dtype.itemsize, ARENA_SLOT)
+class _Stager:
+    def __init__(self, groups: Sequence[Group], fixed: Mapping[Expr, Buffer]) -> None:
+        self.fixed, self.buffers = fixed, dict(fixed)
+        self.wholes = {arg.expr: g.head for g in groups if g.head and g.head.kind == ex.ASSEMBLE for arg in g.head.args}
+        self.calls: dict[Expr, Stage] = {}
+        self.stages: list[Stage] = []
+        self.slice = Slice()
+
+    def target(self, expr: Expr) -> Address:
+        home, (dims, offset) = self.wholes.get(expr, expr), expr.detail if expr.kind == ex.PLACE else expr.whole[1:]
+        inner = expr in self.slice.inner
+        if home not in self.buffers or (home is expr and expr not in self.fixed and (inner or not self.slice.number)):
+            self.buffers[home] = Buffer(
+                home.size * home.dtype.itemsize // (self.slice.parts if inner else 1), ARENA_SLOT
+            )
+        return self.buffers[home].pointer(expr.dtype, 0 if inner else offset + self.slice.offset(dims))
+
+    def source(self, view: View, sliced: bool = True) -> Address:
+        if view.expr not in self.buffers:  # a constant that a definition or a kernel reads
+            self.buffers[view.expr] = Buffer(view.expr.dtype.itemsize, ARENA_SLOT)
+            self.stages.append(_constant_stage(view.expr, self.source(view, sliced=False)))
+        start = self.slice.offset(view.dims) if sliced and view.expr not in self.slice.inner else 0
+        return self.buffers[view.expr].pointer(view.expr.dtype, view.offset + start)
+
+    def add(self, group: Group) -> None:
+        head, stage = group.head, Stage(group)
+        if not group.terms or (head and head.kind == ex.ASSEMBLE):
+            return
+        if head and head.kind == ex.RESULT:
+            call = self.calls[head.args[0].expr]
+            call.results.append(head.detail)
+            call.writes.append(self.target(head).buffer)
+            return
+        inputs = [self.source(view, sliced=i == 0) for i, view in enumerate(head.args)] if head else []
+        stage.reads = [pointer.buffer for pointer in inputs]
+        if head and head.kind == ex.CALL:
+            self.calls[head] = stage
+        elif head and head.kind == ex.TRANSPOSE:
+            stage.writes = [(to := self.target(head)).buffer]
+            stage.jobs = [transpose_job(inputs[0], head.args[0].dims, to)]
+        else:
+            self._add_loop(stage, inputs)
+        self.stages.append(stage)
+
+    def _add_loop(self, stage: Stage, inputs: Sequence[Address]) -> None:
+        head, bound, parts = stage.group.head, formula_of(stage.group), self.slice.parts
+        operands = [self.source(view) for view in bound.operands]
+        stores, totals = ([self.target(expr) for expr in exprs] for exprs in (bound.stores, bound.reductions))
+        stage.reusable = list(_reusable(bound, operands, stores, stage.reads))
+        stage.reads += [pointer.buffer for pointer in operands]
+        stage.writes = [pointer.buffer for pointer in (*stores, *totals)]
+        epilogue = Epilogue(bound, operands, stores, totals)
+        if head:
+            kernel: Kernel = head.detail if parts == 1 else replace(head.detail, batch=head.detail.batch // parts)
+            stage.jobs = list(kernel.jobs(inputs, epilogue))
+        else:
+            stage.jobs = [loop_job(bound.size, epilogue)]
+        for expr, partial, total in zip(bound.reductions, epilogue.partials, totals, strict=True):
+            _add_up(stage, expr, partial, total)
 
 
 def make_stages(groups: Sequence[Group], fixed: Mapping[Expr, Buffer]) -> list[Stage]:
     """`fixed` gives the buffers of inputs and outputs. All others are new, and have no place yet."""
-    buffers = dict(fixed)
-    whole = {arg.expr: g.head for g in groups if g.head and g.head.kind == ex.ASSEMBLE for arg in g.head.args}
-    calls: dict[Expr, Stage] = {}
-    stages = []
-
-    def target(expr: Expr) -> Address:
-        if expr.kind == ex.PLACE:
-            if whole[expr] not in buffers:
-                buffers[whole[expr]] = buffer_for(whole[expr])
-            return buffers[whole[expr]].pointer(expr.dtype, expr.detail[1])
-        if expr not in fixed:
-            buffers[expr] = buffer_for(expr)
-        return buffers[expr].pointer(expr.dtype)
-
-    def source(view: ex.View) -> Address:
-        if view.expr not in buffers:  # a constant that a definition or a kernel reads
-            stages.append(_constant_stage(view.expr, target(view.expr)))
-        return buffers[view.expr].pointer(view.expr.dtype, view.offset)
-
-    for group in groups:
-        head, stage = group.head, Stage(group)
-        if not group.terms or (head and head.kind == ex.ASSEMBLE):
-            continue
-        if head and head.kind == ex.RESULT:
-            call = calls[head.args[0].expr]
-            call.results.append(head.detail)
-            call.writes.append(target(head).buffer)
-            continue
-        inputs = [source(view) for view in head.args] if head else []
-        stage.reads = [pointer.buffer for pointer in inputs]
-        if head and head.kind == ex.CALL:
-            calls[head] = stage
-        elif head and head.kind == ex.TRANSPOSE:
-            stage.writes = [(to := target(head)).buffer]
-            stage.jobs = [transpose_job(inputs[0], head.args[0].dims, to)]
-        else:
-            bound = formula_of(group)
-            operands, stores, totals = (
-                [*map(source, bound.operands)],
-                [*map(target, bound.stores)],
-                [*map(target, bound.reductions)],
-            )
-            stage.reusable = list(_reusable(bound, operands, stores, stage.reads))
-            stage.reads += [pointer.buffer for pointer in operands]
-            epilogue = Epilogue(bound, operands, stores, totals)
-            stage.jobs = list(head.detail.jobs(inputs, epilogue)) if head else [loop_job(group.size, epilogue)]
-            stage.writes = [pointer.buffer for pointer in (*stores, *totals)]
-            for expr, partial, total in zip(bound.reductions, epilogue.partials, totals, strict=True):
-                _add_up(stage, expr, partial, total)
-        stages.append(stage)
-    return stages
+    stager = _Stager(groups, fixed)
+    for group, stager.slice in sliced(groups, fixed):
+        stager.add(group)
+    return stager.stages
 
 
 def _reusable(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from minifw.backends.cpu.computation import Computation
 from minifw.backends.cpu.loops import FUSED
@@ -11,11 +12,14 @@ from minifw.ops.types import FLOAT32
 from minifw.planner import expressions as ex
 from minifw.planner.backend import DEFINITION, Backends, Bound, StepInfo
 from minifw.planner.expressions import Expr
+from minifw.planner.fusion import Group
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.plan import Plan
 from minifw.planner.symbolic import Symbolic
 from minifw.planner.tracing import Tracer, trace
 from minifw.planner.values import Form, Value, form_of
+
+T = TypeVar("T")
 
 
 class NativeStep:
@@ -36,10 +40,18 @@ class NativeStep:
     def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Bound | None:
         return self.computation.bind(inputs, varying) if self.run == self.computation.run else None
 
-    def explain(self) -> list[StepInfo]:
-        return [self._describe(stage) for stage in self.computation.executable.stages]
+    def _by_group(self, items: Sequence[T]) -> dict[Group, list[T]]:
+        """One item for each stage, with those of a group's slices together."""
+        found: dict[Group, list[T]] = {}
+        for stage, item in zip(self.computation.executable.stages, items, strict=True):
+            found.setdefault(stage.group, []).append(item)
+        return found
 
-    def _describe(self, stage: Stage) -> StepInfo:
+    def explain(self) -> list[StepInfo]:
+        return [self._describe(stages) for stages in self._by_group(self.computation.executable.stages).values()]
+
+    def _describe(self, stages: Sequence[Stage]) -> StepInfo:
+        stage = stages[0]
         head, terms = stage.group.head, stage.group.terms
         nodes = sorted({term.node for term in terms if term.node}, key=self._position.__getitem__)
         algorithm, detail, work = FUSED, "", stage.group.size * len(terms)
@@ -54,7 +66,7 @@ class NativeStep:
             tuple(node.call.definition.type for node in nodes),
             tuple(node.call.outputs[0] for node in nodes),
             algorithm,
-            detail,
+            detail if len(stages) == 1 else f"{detail} in {len(stages)} slices".strip(),
             "".join(layouts),
             sum(buffer.nbytes for buffer in stage.writes),
             work,
@@ -62,7 +74,7 @@ class NativeStep:
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[float]]:
         seconds: list[float] = []
-        return self._checked_run(inputs, seconds), seconds
+        return self._checked_run(inputs, seconds), [sum(times) for times in self._by_group(seconds).values()]
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,67 @@
+"""Layers whose activations overflow the caches take a batch a few images at a time, through all of them in turn."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from minifw.backends.cpu.dense import Dense
+from minifw.backends.cpu.sliding import Sliding
+from minifw.backends.cpu.tune import TUNE
+from minifw.codegen import target
+from minifw.planner import expressions as ex
+from minifw.planner.expressions import Expr
+from minifw.planner.fusion import Group
+
+MAX_SLICES = 64
+
+
+class Slice(NamedTuple):
+    """One of so many equal `parts` of the batch. The `inner` arrays exist only a slice at a time."""
+
+    number: int = 0
+    parts: int = 1
+    inner: Collection[Expr] = ()
+
+    def offset(self, dims: ex.Dims) -> int:
+        """Where this slice starts in a walk, whose outermost dimension includes the batch."""
+        return self.number * (dims[0][0] // self.parts) * dims[0][1] if self.number else 0
+
+
+def _nbytes(expr: Expr) -> int:
+    return expr.size * expr.dtype.itemsize
+
+
+def _traffic(group: Group) -> int:
+    assert group.head
+    return _nbytes(group.head.args[0].expr) + sum(map(_nbytes, group.stores))
+
+
+def _batch(group: Group) -> int:
+    """The batch of a group that gains from slicing, or else 0. Its weights are read again for every slice."""
+    kernel = group.head and group.head.detail
+    if not group.head or not (isinstance(kernel, Dense) or (isinstance(kernel, Sliding) and kernel.join != "route")):
+        return 0
+    mixes_images = any(term.kind == ex.REDUCE or term.detail == "arange" for term in group.terms)
+    weights = sum(_nbytes(arg.expr) for arg in group.head.args[1:])
+    large = _traffic(group) > max(
+        TUNE.get("sl", 4) * target.current().cache_bytes, TUNE.get("sw", 2) * kernel.batch * weights
+    )
+    return kernel.batch if large and not mixes_images and not getattr(kernel, "reads_tiles", False) else 0
+
+
+def sliced(groups: Sequence[Group], kept: Collection[Expr]) -> Iterator[tuple[Group, Slice]]:
+    """Each group once, or once for each slice."""
+    last_reader = {view.expr: i for i, group in enumerate(groups) for view in group.reads()}
+    done = 0
+    for batch, members in groupby(groups, _batch):
+        run, parts = list(members), 1
+        done += len(run)
+        stored = {expr for group in run for expr in group.stores}
+        inner = {e for e in stored if e not in kept and e.kind != ex.PLACE and last_reader.get(e, 0) < done}
+        reads = [view for group in run for view in group.reads() if view.expr in stored]
+        as_weights = any(arg.expr in stored for group in run if group.head for arg in group.head.args[1:])
+        if batch and inner and not as_weights and all(view.is_whole for view in reads):
+            wanted = max(map(_traffic, run)) / (TUNE.get("ss", 2) * target.current().cache_bytes)
+            parts = max(n for n in range(1, min(batch, MAX_SLICES) + 1) if batch % n == 0 and n <= max(wanted, 1))
+        for number in range(parts):
+            yield from ((group, Slice(number, parts, inner)) for group in run)
