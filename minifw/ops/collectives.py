@@ -42,7 +42,7 @@ def _for_mpi(ctx: Context, ranks: Job, x: Array) -> Array:
         return x
     if not ranks.cuda_aware:
         return x.get()
-    ctx.xp.cuda.Device(x.device.id).synchronize()
+    ctx.xp.cuda.get_current_stream().synchronize()
     return x
 
 
