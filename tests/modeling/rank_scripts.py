@@ -97,6 +97,7 @@ def on_a_gpu(route):
     sys.modules["cupy"], ranks.job().cuda_aware = cupy_stand_in, route == "direct"
     if route == "direct":  # the stand-in's memory is the host's, so any MPI can follow this pointer
         cupy_stand_in.ndarray.__cuda_array_interface__ = property(lambda x: x._host.__array_interface__)
+        del cupy_stand_in.ndarray.__dlpack__  # which mpi4py would prefer, but only the stand-in can read
     with core.DeviceScope(core.DeviceOption(CUDA, data_parallel.local_rank() % 2)):
         return trained()
 
