@@ -1,5 +1,7 @@
 """A kernel as PTX, in which each thread of a GPU runs one task."""
 
+import hashlib
+
 import llvmlite
 
 from minifw.codegen import compiler, disk_cache
@@ -16,7 +18,7 @@ GPU = Target("nvptx64-nvidia-cuda", "sm_75", frozenset({"ptx70"}))
 _ENTRY = """
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
-define ptx_kernel void @{symbol}({parameters}) "nvvm.maxntid"="{block}" {{
+define ptx_kernel void @{symbol}({parameters}) "nvvm.maxntid"="{block}" "nvvm.minctasm"="2" {{
   %block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
   %thread = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
   %b = zext i32 %block to i64
@@ -39,7 +41,7 @@ def entry(launch: Launch) -> Function:
 
 
 def compiled(function: Function) -> bytes:
-    key = f"{function.symbol}-{llvmlite.__version__}.ptx"
+    key = f"{hashlib.sha256(function.text.encode()).hexdigest()}-{GPU.cpu}-{llvmlite.__version__}"
     if (code := disk_cache.read(key)) is None:
         disk_cache.write(key, code := compiler.assembly(function).encode())
     return code

@@ -110,9 +110,6 @@ def parallelize(model: ModelHelper) -> None:
         init.Replicated([], [])
         for names, option in _by_device(init, filter(filled.__contains__, state)):
             init.Broadcast(names, names, device_option=option)
-        for names, option in _by_device(net, dense):
-            for name in names:  # without a reader in its segment, the plan would also compute the images' gradient
-                net.Alias(name, name, device_option=option)
         # Shared again as training starts, for the parameters that are fed or loaded after the init net.
         net.Replicated([], [], shared=list(filter(net.UsedBlobNames().__contains__, state)), own_random=True)
         _average_sparse(model)

@@ -46,11 +46,12 @@ class Step(Protocol):
     inputs: list[Tensor]
     outputs: list[Tensor]
 
-    def run(self, inputs: Sequence[Value]) -> list[Value]: ...
+    @property
+    def run(self) -> Callable[[Sequence[Value]], Sequence[Value]]: ...
 
     def explain(self) -> list[StepInfo]: ...
 
-    def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[float]]:
+    def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
         """Run, and time each line of `explain`."""
 
 

@@ -55,7 +55,7 @@ class Plan:
         for x in last_use.keys() - set(outputs):
             self._frees[last_use[x]].append(slots[x])
         self._results = [slots[y] for y in outputs]
-        self.run: Callable[[Sequence[Value]], list[Value]] = self._run
+        self.run: Callable[[Sequence[Value]], Sequence[Value]] = self._run
         if len(self.steps) == 1 and (self.steps[0].inputs, self.steps[0].outputs) == (inputs, outputs):
             self.run = self.steps[0].run
 

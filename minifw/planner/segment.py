@@ -98,7 +98,8 @@ class Segment:
         for node in nodes:
             # What an operator gives beside its main result or a state, such as the gradient of the images or
             # a dropout mask, is rarely fetched.
-            by_products = node.outputs[0] in read or any(y.name in state for y in node.outputs)
+            main = node.outputs[0]
+            by_products = main in read or main.name in self.needed or any(y.name in state for y in node.outputs)
             for y in node.outputs:
                 result = y not in read and not by_products
                 if last[y.name] is y and (result or y.name in self.needed or y.type.size <= 1):

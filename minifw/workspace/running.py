@@ -81,7 +81,7 @@ class RunningSegment:
         if self.generation != (generation := self.ws.generation()):
             self.generation, self.targets = generation, {}
             self.sources = [self.ws.find(name) or Blob(name) for name in self.segment.inputs]
-        values = [value for blob in self.sources if type(value := blob.content) is Value]
+        values = [value for blob in self.sources if isinstance(value := blob.content, Value)]
         if len(values) == len(self.sources):
             return values
         for blob in self.sources:

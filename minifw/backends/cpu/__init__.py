@@ -16,6 +16,8 @@ from minifw.planner.graph import Node, Tensor
 from minifw.planner.plan import wanted_outputs
 from minifw.planner.values import Value, form_of
 
+SHARED_COPY_BYTES = 1 << 19
+
 
 def _is_numeric(node: Node) -> bool:
     return all(x.type.dtype.kind in "biuf" for x in (*node.inputs, *node.outputs))
@@ -24,6 +26,7 @@ def _is_numeric(node: Node) -> bool:
 class CpuBackend:
     xp: ArrayModule = np
     algorithms: Collection[str] = ("DIRECT", "DEPTHWISE", "WINOGRAD", "WINDOW", "FUSED")
+    _has_kernels = False
 
     def activate(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")
@@ -34,16 +37,26 @@ class CpuBackend:
         return Value(array, form_of(array.shape, array.dtype))
 
     def upload(self, array: Array) -> Value:
-        return self.adopt(array.copy()) if array.dtype.hasobject else copied(array)
+        if array.dtype.hasobject:
+            return self.adopt(array.copy())
+        if array.nbytes >= SHARED_COPY_BYTES and array.flags.c_contiguous:
+            return self._copy(Value(array, form_of(array.shape, array.dtype)))
+        return copied(array)
 
     def download(self, value: Value) -> NDArray[np.generic]:
-        if not isinstance(value, Leased) or len(value.lease.block[1]) < LARGE_BYTES:
+        if not isinstance(value, Leased):
             return np.array(value.data, order="C")
-        from minifw.backends.cpu.step import row_major
+        if len(value.lease.block[1]) < LARGE_BYTES:
+            return value.view().copy()
+        return self._copy(value).lease.array(form_of(value.form.type.shape, value.form.type.dtype), writable=True)
 
-        [copy] = row_major(value.form).run([value]) if value.form.strides else [copied(value.data)]
-        assert isinstance(copy, Leased)
-        return copy.lease.array(copy.form, writable=True)
+    def _copy(self, value: Value) -> Leased:
+        """In row-major order, by all threads once a plan has started them."""
+        if self._has_kernels and (value.form.strides or value.data.nbytes >= SHARED_COPY_BYTES):
+            from minifw.backends.cpu.step import row_major
+
+            return row_major(value)
+        return copied(value.data)
 
     def synchronize(self) -> None:
         """A CPU step has finished when it returns."""
@@ -51,6 +64,7 @@ class CpuBackend:
     def tune(self, nodes: Sequence[Node], wanted: Collection[Tensor]) -> list[Step]:
         from minifw.backends.cpu.step import NativeStep  # LLVM is loaded only by programs that need it
 
+        self._has_kernels = True
         runs = [list(run) for _, run in groupby(nodes, _is_numeric)]
         steps: list[Step] = []
         for run, outputs in zip(runs, wanted_outputs(runs, wanted), strict=True):

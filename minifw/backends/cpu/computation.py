@@ -100,7 +100,7 @@ class Computation:
             kept = self._prepare(inputs, addresses, serials)
         return addresses + kept.addresses, kept
 
-    def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Value]:
+    def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Leased]:
         addresses, _kept = self._addresses(inputs)
         leases = list(map(Lease, self._sizes))
         self.executable.run(addresses + [lease.block[0] for lease in leases], seconds)

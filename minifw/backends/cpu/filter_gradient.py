@@ -59,7 +59,7 @@ def _direct(
                 a, b = dy + start * filters + row, packed or images + start * pixel
                 if packed:
                     pack_windows(
-                        slab, pixel, shape.b_step, 0, x=images, to=b, spans=spans, index=s, rows=(start, start + depth)
+                        slab, pixel, shape.b_step, x=images, to=b, spans=spans, index=s, rows=(start, start + depth)
                     ).call()
                 for j, width in pieces(slab.depth, shape.width):
                     following = [(dy, filters), (x, pixel)][

@@ -51,9 +51,9 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
-def task_count(cycles: float, per_thread: int = 4, fixed: int = 0) -> int:
+def task_count(cycles: float, per_thread: int = 4, fixed: bool = False) -> int:
     """How many tasks to cut some work into. A cut that orders a sum is `fixed`, whatever the number of threads."""
-    wanted = (NOMINAL_THREADS if fixed is True else fixed) if fixed else get_num_threads() * per_thread
+    wanted = NOMINAL_THREADS if fixed else get_num_threads() * per_thread
     while cycles > wanted * MAX_TASK_CYCLES:
         wanted *= 2
     return min(wanted, 1 << max(int(cycles // MIN_TASK_CYCLES).bit_length() - 1, 0))

@@ -99,6 +99,12 @@ class Leased(Value):
         self.lease, self.form, self.address = lease, form, lease.block[0]
         self.serial, self.prepared = next_serial(), None
 
+    def view(self) -> NDArray[Any]:
+        """Quicker than `data`, but valid only while the value lives."""
+        kind, strides = self.form.type, self.form.strides
+        steps = strides and tuple(stride * kind.dtype.itemsize for stride in strides)
+        return np.ndarray(kind.shape, kind.dtype, self.lease.block[1], 0, steps)
+
     def __getattr__(self, name: str) -> Any:
         if name != "data":
             raise AttributeError(name)
@@ -146,8 +152,8 @@ class Arenas:
             return arenas
 
 
-def copied(array: NDArray[Any]) -> Value:
+def copied(array: NDArray[Any]) -> Leased:
     """A row-major copy of an array of numbers."""
     value = Leased(Lease(array.nbytes), form_of(array.shape, array.dtype))
-    np.ndarray(array.shape, array.dtype, value.lease.block[1])[...] = array
+    value.view()[...] = array
     return value

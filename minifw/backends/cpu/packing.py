@@ -8,7 +8,6 @@ from typing import NamedTuple
 from minifw.backends.cpu.jobs import round_up
 from minifw.backends.cpu.sweeps import Span, Steps, lines, source_of
 from minifw.backends.cpu.transpose import transpose_block
-from minifw.backends.cpu.tune import TUNE
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, grid, loop, pieces, ravel, unravel
 from minifw.codegen.kernel import kernel
@@ -61,15 +60,13 @@ def _taps(box: Sequence[int]) -> Iterator[tuple[Int, ...]]:
     return product(*map(range, box)) if prod(box) <= UNROLLED else grid(box)
 
 
-def copy_run(source: Pointer, to: Pointer, length: int, exists: Bool = True, fill: int = 0) -> None:
+def copy_run(source: Pointer, to: Pointer, length: int, exists: Bool = True) -> None:
     """The last few elements take the narrowest vector that holds them, which crosses fewer cache lines."""
     lanes = builder().target.lanes(source.dtype)
     for start, size in pieces(length, UNROLLED * lanes):
         for j in range(0, size, lanes):
-            width = min(max(1 << (size - j - 1).bit_length(), 4), lanes) if TUNE.get("nv", 1) else lanes
-            (to + start + j).store(
-                (source + start + j).load(width, size - j, exists, other=fill), size - j if TUNE.get("ms", 1) else None
-            )
+            width = min(max(1 << (size - j - 1).bit_length(), 4), lanes)
+            (to + start + j).store((source + start + j).load(width, size - j, exists), size - j)
 
 
 @kernel
@@ -77,7 +74,6 @@ def pack_windows(
     slab: Slab,
     pitch: int,
     to_pitch: int,
-    fill: int,
     *,
     x: Pointer,
     to: Pointer,
@@ -85,13 +81,13 @@ def pack_windows(
     index: Int,
     rows: Sequence[Int],
 ) -> None:
-    """One slab of a range of windows, a row each. Pixels of `x` are `pitch` apart, and padding is `fill`."""
+    """One slab of a range of windows, a row each. Pixels of `x` are `pitch` apart."""
     lanes, (corner, channel) = builder().target.lanes(x.dtype), slab.corner(index)
     step, span, channels = slab.steps[-1], spans[-1], slab.channels
     run = slab.box[-1] * channels
     # A few channels would fill no vector, so the taps of a line are copied as one run.
     joined = step.dilation == 1 and channels == pitch and channels % lanes > 0 and run <= UNROLLED * lanes
-    for line, left, right, origin in lines(spans, *rows):
+    for line, left, right, origin in lines([span.outputs for span in spans], *rows):
         for o in loop(right, left):
             row, position = (
                 to + (origin + o - rows[0]) * to_pitch,
@@ -104,11 +100,11 @@ def pack_windows(
                     )
                     source, out = x + channel + pixel * pitch + position * pitch, row + ravel(tap, slab.box[:-1]) * run
                     if inside:
-                        copy_run(source, out, run, exists, fill)
+                        copy_run(source, out, run, exists)
                         continue
                     for t in loop(slab.box[-1]):
                         there = within(position + t * step.dilation, span.size) & exists
-                        copy_run(source + t * (step.dilation * pitch), out + t * channels, channels, there, fill)
+                        copy_run(source + t * (step.dilation * pitch), out + t * channels, channels, there)
 
 
 class Filter(NamedTuple):

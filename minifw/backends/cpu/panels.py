@@ -38,6 +38,11 @@ class Panels(NamedTuple):
         return self.groups, prod(self.slab.counts), self.blocks
 
     @property
+    def pixel(self) -> int:
+        """The channels of the input."""
+        return self.groups * self.slab.all_channels
+
+    @property
     def planes(self) -> int:
         return self.winograd.planes if self.winograd else 1
 

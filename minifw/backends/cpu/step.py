@@ -4,9 +4,12 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
+import numpy as np
+
 from minifw.backends.cpu.computation import Computation
 from minifw.backends.cpu.loops import FUSED
 from minifw.backends.cpu.lowering import CpuLowering
+from minifw.backends.cpu.memory import Leased
 from minifw.backends.cpu.schedule import Stage
 from minifw.ops.types import FLOAT32
 from minifw.planner import expressions as ex
@@ -31,7 +34,7 @@ class NativeStep:
         self.computation, self._backends = Computation(list(inputs.values()), results), backends
         self.run = self._checked_run if checks else self.computation.run
 
-    def _checked_run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Value]:
+    def _checked_run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> Sequence[Value]:
         results = self.computation.run(inputs, seconds)
         if any(flag.data for flag in results[len(self.outputs) :]):
             Plan(list(self._position), self.inputs, [], self._backends, tuned=False).run(inputs)
@@ -72,18 +75,21 @@ class NativeStep:
             work,
         )
 
-    def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[float]]:
+    def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
         seconds: list[float] = []
         return self._checked_run(inputs, seconds), [sum(times) for times in self._by_group(seconds).values()]
 
 
 @lru_cache(maxsize=256)
-def row_major(form: Form) -> Computation:
-    """The copy of a value out of its private layout."""
-    kind = form.type
-    source = Expr(ex.INPUT, None, (), kind.size, kind.dtype, None)
-    xp = Tracer(CpuLowering())
-    copy = Symbolic(xp, source, kind.shape, form.strides).dense().expr
+def _copier(form: Form) -> Computation:
+    shape, bits = form.type.shape, np.dtype(f"u{form.type.dtype.itemsize}")
+    xp, source = Tracer(CpuLowering()), Expr(ex.INPUT, None, (), form.type.size, bits, None)
+    copy = Symbolic(xp, source, shape, form.strides).dense().expr
     return Computation(
-        [source], [(xp.copy_of(source.whole) if copy is source else copy, form_of(kind.shape, kind.dtype))]
+        [source], [(xp.copy_of(source.whole) if copy is source else copy, form_of(shape, form.type.dtype))]
     )
+
+
+def row_major(value: Value) -> Leased:
+    """A copy, out of any private layout."""
+    return _copier(value.form).run([value])[0]

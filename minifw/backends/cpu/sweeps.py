@@ -101,15 +101,15 @@ def target_of(steps: Sequence[Steps], spans: Sequence[Span], output: Sequence[In
     return ravel([output[0], *positions], [0, *(span.extent for span in spans)])
 
 
-def lines(spans: Sequence[Span], first: Int, stop: Int) -> Iterator[tuple[list[Int], Int, Int, Int]]:
-    """The outputs numbered from `first` to `stop`, line by line.
+def lines(extents: Sequence[Int], first: Int, stop: Int) -> Iterator[tuple[list[Int], Int, Int, Int]]:
+    """The pixels numbered from `first` to `stop` in a batch of images, line by line.
 
-    Yields (image, *outer axes), the range along the last axis, and the number of the line's output 0.
+    Yields (image, *outer axes), the range along the last axis, and the number of the line's pixel 0.
     """
     done = Variable(first)
     with as_long_as(lambda: done.value < stop):
         number = done.value
-        *line, left = unravel(number, [0, *(span.outputs for span in spans)])
-        right = at_most(left + (stop - number), spans[-1].outputs)
+        *line, left = unravel(number, [0, *extents])
+        right = at_most(left + (stop - number), extents[-1])
         yield line, left, right, number - left
         done.value = number + (right - left)

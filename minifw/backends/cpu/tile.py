@@ -1,15 +1,14 @@
 """The one register tile. It serves convolution, FC, both gradients and Winograd's products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
 from minifw.backends.cpu.jobs import ceil_div, round_up
 from minifw.backends.cpu.memory import LINE
-from minifw.backends.cpu.tune import TUNE
 from minifw.codegen import target
 from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, cases, loop, when
+from minifw.codegen.control import Variable, cases, grid, loop, ravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, at_most, constant, dot_bytes
@@ -18,6 +17,8 @@ from minifw.ops.types import UINT8, DType
 # The most rows for each number of vectors, by the number of registers. The sums, one row of B and one element
 # of A must fit. Eight sums keep two multiply-add units with a latency of four busy, and more save loads.
 MAX_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {2: 6, 3: 4, 1: 12}}
+MAX_WINDOWS = 8  # each takes an address register
+UNROLLED_DEPTH = 12
 
 
 def tile_width(columns: int, dtype: DType, most: int = 5) -> int:
@@ -28,10 +29,10 @@ def tile_width(columns: int, dtype: DType, most: int = 5) -> int:
     return lanes * next((n for n in choices if vectors % n == 0 and (n > 1 or vectors == 1)), choices[0])
 
 
-def tile_height(rows: int, width: int, dtype: DType) -> int:
+def tile_height(rows: int, width: int, dtype: DType, windows: bool = False) -> int:
     """The rows of a tile: many, but with little waste in the last one."""
     vectors = ceil_div(width, target.current().lanes(dtype))
-    most = min(MAX_ROWS[target.current().registers][vectors], rows)
+    most = min(MAX_ROWS[target.current().registers][vectors], rows, MAX_WINDOWS if windows else rows)
     return min(range(most, 0, -1), key=lambda n: ceil_div(rows, n) * max(n * vectors + 0.7, n + vectors + 0.5, 9))
 
 
@@ -49,9 +50,18 @@ class Tile(NamedTuple):
     """Each int32 of A holds four unsigned bytes, and each of B four signed ones."""
     scattered: tuple[int, int] = (1, 0)
     """What is prefetched lies in so many rows, so many bytes apart. It is taken a line from each row in turn."""
+    box: tuple[int, ...] = ()
+    """For rows that are `Windows`, the taps along each axis, and lastly the length of a run of memory."""
 
     def steps(self, rows: Int, depth: Int) -> Int:
         return (rows + self.height - 1) // self.height * depth
+
+
+class Windows(NamedTuple):
+    """Rows of A that are no matrix: each starts where a table says, and k runs through a box of taps."""
+
+    starts: Pointer
+    strides: Sequence[Int]
 
 
 class Sums(NamedTuple):
@@ -90,6 +100,18 @@ class Ahead(NamedTuple):
         return cls(at.view(UINT8), share * size, at_most((size + steps) // (steps + 1), LINE))
 
 
+def _steps(tile: Tile, depth: Int, windows: Windows | None) -> Iterator[tuple[Int, Int]]:
+    """Each k, with its offset in a row of A."""
+    if windows is None:
+        yield from ((k * tile.a_step, k) for k in loop(depth))
+        return
+    *box, run = tile.box
+    for tap in grid(box):
+        offset = sum(t * stride for t, stride in zip(tap, windows.strides, strict=True))
+        for k in range(run) if run <= UNROLLED_DEPTH else loop(run):
+            yield offset + k, ravel(tap, box) * run + k
+
+
 @kernel
 def multiply(
     tile: Tile,
@@ -100,6 +122,7 @@ def multiply(
     rows: Int,
     depth: Int,
     sums: Sums | None,
+    windows: Windows | None = None,
     finish: Finish | None = None,
     prefetch: Sequence[Ahead] = (),
 ) -> None:
@@ -107,7 +130,7 @@ def multiply(
     lanes = builder().target.lanes(b.dtype)
     vectors = [(j, min(lanes, tile.width - j)) for j in range(0, tile.width, lanes)]
     pitch, fetched = round_up(tile.width, lanes), [Variable(ahead.start) for ahead in prefetch]
-    if tail and finish and TUNE.get("pc", 1):
+    if tail and finish:
         for j, _ in vectors:
             tail.prefetch_shared(finish.arrays, finish.column + j)
     for start in loop(rows, step=tile.height):
@@ -116,17 +139,20 @@ def multiply(
         if tail and finish:
             at = [finish.row_of(top + i) for i in range(tile.height)]
             with when(sums is None or finish.now > 0):
-                for j, _ in vectors if TUNE.get("pe", 1) else ():
+                for j, _ in vectors:
                     tail.prefetch(finish.arrays, at, finish.column + j)
         c = {(i, j): Variable(constant(0, b.dtype, lanes)) for i in range(tile.height) for j, _ in vectors}
         if sums:
             with when(sums.resume > 0):
                 for (i, j), total in c.items():
                     total.value = (sums.at + top * pitch + (i * pitch + j)).load(lanes)
-        for k in loop(depth):
+        starts = [
+            a + ((windows.starts + (top + i)).load() if windows else (top + i) * tile.a_row) for i in range(tile.height)
+        ]
+        for offset, k in _steps(tile, depth, windows):
             right = {j: (b + k * tile.b_step + j).load(lanes, count) for j, count in vectors}
-            for i in range(tile.height):
-                left = (a + top * tile.a_row + k * tile.a_step + i * tile.a_row).splat(lanes)
+            for i, row in enumerate(starts):
+                left = (row + offset).splat(lanes)
                 for j, _ in vectors:
                     before = c[i, j].value
                     c[i, j].value = dot_bytes(before, left, right[j]) if tile.bytewise else before + left * right[j]

@@ -6,21 +6,28 @@ from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, task_count
-from minifw.backends.cpu.sweeps import Span
+from minifw.backends.cpu.sweeps import Span, Steps, Sweep
 from minifw.backends.cpu.winograd import Grid, Matrix, Planes, Winograd, transform_tiles
 from minifw.codegen.control import loop, pieces
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most
+from minifw.planner.symbolic import Symbolic
 
 RUN = 32  # tiles whose pixels stay in the cache from one block of channels to the next
 
 
-def tiling(f: Winograd, spans: Sequence[Span]) -> tuple[Grid, Grid]:
+def tiling(f: Winograd, steps: Sequence[Steps], spans: Sequence[Span]) -> tuple[Grid, Grid]:
     """The tiles over a sweep's input, and over its output."""
-    (h, oh, top, *_), (w, ow, left, *_) = spans
-    counts = [(n + f.outputs - 1) // f.outputs for n in (oh, ow)]
-    return Grid(h, w, top, left, *counts), Grid(oh, ow, 0, 0, *counts)
+    (h, oh, top, *_), (w, ow, left, *_), dilations = *spans, tuple(step.dilation for step in steps)
+    counts = [(n + f.outputs * d - 1) // (f.outputs * d) * d for n, d in zip((oh, ow), dilations, strict=True)]
+    spread = dilations if max(dilations) > 1 else None
+    return Grid(h, w, top, left, *counts, spread), Grid(oh, ow, 0, 0, *counts, spread)
+
+
+def tile_count(batch: int, sweep: Sweep, f: Winograd) -> int:
+    grid = tiling(f, sweep.steps, sweep.spans)[1]
+    return int(batch * grid.rows * grid.columns)
 
 
 class Transform(NamedTuple):
@@ -75,6 +82,9 @@ class Tiles:
     @property
     def size(self) -> int:
         return self.transform.blocks * len(self.transform.matrix) ** 2 * self.transform.plane(self.count)
+
+    def of(self, x: Symbolic) -> Symbolic:
+        return x.xp.kernel(self, [x], (self.size,), x.dtype)
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         cycles, to = (

@@ -17,7 +17,7 @@ from minifw.codegen.memory import Pointer
 def _unfold(slab: Slab, *, x: Pointer, to: Pointer, spans: Sequence[Span], cut: Cut) -> None:
     first, stop = cut.range(task_index())
     rows = to + first * slab.depth
-    pack_windows(slab, slab.channels, slab.depth, 0, x=x, to=rows, spans=spans, index=0, rows=(first, stop)).call()
+    pack_windows(slab, slab.channels, slab.depth, x=x, to=rows, spans=spans, index=0, rows=(first, stop)).call()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ import numpy as np
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
 from minifw.backends.cpu.jobs import round_up
-from minifw.backends.cpu.tune import TUNE
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, pieces, unravel
 from minifw.codegen.kernel import kernel
@@ -137,14 +136,19 @@ class Grid(NamedTuple):
     left: Int
     rows: Int
     columns: Int
+    dilations: Sequence[Int] | None
+    """A dilated convolution is a plain one on each of several interleaved images, whose tiles take turns."""
 
-    def tile(self, number: Int, step: int, size: int) -> list[list[tuple[Int, int, Bool]]]:
-        """For each pixel of a tile: the first pixel of its row, its column, and whether it exists."""
-        image, i, j = unravel(number, (0, self.rows, self.columns))
-        y, x = i * step - self.top, j * step - self.left
-        corner, across = (image * self.height + y) * self.width + x, [within(x + b, self.width) for b in range(size)]
+    def tile(self, number: Int, step: int, size: int) -> list[list[tuple[Int, Int, Bool]]]:
+        """For each pixel of a tile: the first pixel of its row, its distance from that, and whether it exists."""
+        (image, i, j), (dy, dx) = unravel(number, (0, self.rows, self.columns)), self.dilations or (1, 1)
+        y, x = i // dy * (step * dy) + i % dy - self.top, j // dx * (step * dx) + j % dx - self.left
+        corner, across = (
+            (image * self.height + y) * self.width + x,
+            [within(x + b * dx, self.width) for b in range(size)],
+        )
         return [
-            [(corner + a * self.width, b, within(y + a, self.height) & across[b]) for b in range(size)]
+            [(corner + a * dy * self.width, b * dx, within(y + a * dy, self.height) & across[b]) for b in range(size)]
             for a in range(size)
         ]
 
@@ -158,13 +162,13 @@ def transform_tiles(
     for number in loop(stop, first):
         pixels = grid.tile(number, step, size)
         for c, count in pieces(width, lanes):
-
-            def load(start: Int, b: int, exists: Bool, c: Int = c, count: int = count) -> Value:
-                if b >= size - step:  # the next tile's new pixels, which lie too far apart for the processor to guess
-                    (x + c + start * pitch + (b + step) * pitch).prefetch(1)
-                return (x + c + start * pitch + b * pitch).load(lanes, count, exists)
-
-            square = ([load(*pixel) for pixel in row] for row in pixels)
+            # The next tile's new pixels lie too far apart for the processor to guess.
+            for start, b, _ in (pixel for row in pixels for pixel in row[-step:]):
+                (x + c + start * pitch + (b + step) * pitch).prefetch(1)
+            source = x + c
+            square = (
+                [(source + i * pitch + b * pitch).load(lanes, count, exists) for i, b, exists in row] for row in pixels
+            )
             _to_planes(matrix, square, to.walk((number - first) * round_up(width, lanes) + c))
 
 
@@ -188,8 +192,7 @@ def finish_tiles(
         for j, count in pieces(width, lanes):
             square = _from_planes(f.output_matrix, sums.walk((number - first) * round_up(width, lanes) + j), lanes)
             for row, values in zip(pixels, square, strict=True):
-                if TUNE.get("pf", 1):
-                    tail.prefetch(arrays, [start + b + f.outputs for start, b, _ in row], column + j)
+                tail.prefetch(arrays, [start + b + f.outputs for start, b, _ in row], column + j)
                 results = [(start + b, y, exists) for (start, b, exists), y in zip(row, values, strict=True)]
                 tail.apply(arrays, results, column + j, lanes, count)
 
@@ -205,6 +208,5 @@ def finish_filter(
             square = _from_planes(f.filter_matrix, sums.walk((m - first) * round_up(width, lanes) + j), lanes)
             for a, values in enumerate(square):
                 results = [((m * f.taps + a) * f.taps + b, dw, True) for b, dw in enumerate(values)]
-                if TUNE.get("pg", 1):
-                    tail.prefetch(arrays, [row + TUNE.get("pg", 1) * f.taps**2 for row, _, _ in results], column + j)
+                tail.prefetch(arrays, [row + f.taps**2 for row, _, _ in results], column + j)
                 tail.apply(arrays, results, column + j, lanes, count)
