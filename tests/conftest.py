@@ -4,16 +4,17 @@ from pathlib import Path
 from unittest import mock
 
 import cupy_stand_in
+import gpu_emulator
 import pytest
 from hypothesis import HealthCheck, settings
 
 from minifw import backends, core, workspace
-from minifw.backends.cuda import gpu_count
+from minifw.backends.cuda import gpu_count, verdicts
 from minifw.proto.caffe2_pb2 import CUDA
 from minifw.proto.devices import CPU
 from minifw.workspace.workspace import _one_off_program
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED = Path(os.environ.get("MINIFW_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 """Reference data from other projects, which is not part of this repository."""
 
 settings.register_profile(
@@ -39,6 +40,7 @@ def _forget_gpus():
     """Drop whatever refers to a GPU's back end. The CPU's stays, because it owns threads."""
     workspace.ResetWorkspace()
     _one_off_program.cache_clear()
+    verdicts.pending.clear()
     with mock.patch.object(backends, "CpuBackend", return_value=backends.backend_for(CPU)):
         backends.backend_for.cache_clear()
         backends.backend_for(CPU)
@@ -46,13 +48,21 @@ def _forget_gpus():
 
 @pytest.fixture
 def use_cupy(monkeypatch):
-    """A function that makes a module this test's `cupy`. With None, CuPy is not installed."""
+    """A function that makes a module this test's `cupy`. With None, CuPy is not installed. Nor is cuDNN."""
+
+    def use(module):
+        monkeypatch.setitem(sys.modules, "cupy", module)
+        monkeypatch.setitem(sys.modules, "cudnn", None)
+
     _forget_gpus()
-    yield lambda module: monkeypatch.setitem(sys.modules, "cupy", module)
+    yield use
     _forget_gpus()
+    gpu_emulator.assemble()
 
 
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("stand-in", marks=pytest.mark.gpu_emulated), pytest.param("real", marks=pytest.mark.gpu)]
+)
 def cuda(request, use_cupy):
     """The device option of GPU 0. The test runs on the stand-in for CuPy, and again on a real GPU if there is one."""
     if request.param == "stand-in":

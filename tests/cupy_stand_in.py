@@ -2,12 +2,13 @@
 
 That is: NumPy arrays and lists as operands, implicit conversion, arrays of another GPU, strings, and the functions
 and keywords that CuPy lacks. An index that CuPy would silently wrap around fails the test.
+Streams and memory are in `cuda_stand_in`, and kernels and cuBLAS in `gpu_emulator`.
 """
 
 import operator
-import threading
-from types import SimpleNamespace
 
+import cuda_stand_in as cuda
+import gpu_emulator  # noqa: F401, it gives `cuda` its kernels
 import numpy as np
 import pytest
 
@@ -34,37 +35,7 @@ METHODS = """
 ATTRIBUTES = "dtype flags item itemsize nbytes ndim shape size strides tobytes tolist"
 MISSING_KEYWORDS = {"correction", "device", "initial", "like", "stable", "where"}
 TAKE_SEQUENCES = {"concatenate", "einsum", "stack"}
-GPUS = 2
-
-_current = threading.local()
-
-
-class Device:
-    def __init__(self, number):
-        assert 0 <= number < GPUS
-        self.id = number
-
-    def __enter__(self):
-        self.previous, _current.id = _current_gpu(), self.id
-        return self
-
-    def __exit__(self, *_):
-        _current.id = self.previous
-
-    def synchronize(self):
-        """The stand-in's work has finished when a call returns."""
-
-
-def _current_gpu():
-    return getattr(_current, "id", 0)
-
-
-cuda = SimpleNamespace(
-    Device=Device,
-    runtime=SimpleNamespace(
-        getDeviceCount=lambda: GPUS, CUDARuntimeError=type("CUDARuntimeError", (RuntimeError,), {})
-    ),
-)
+WAITING = {"__bool__", "__float__", "__int__", "flatnonzero", "nonzero", "unique"}
 
 
 def _to_host(value, from_anywhere=False):
@@ -75,8 +46,8 @@ def _to_host(value, from_anywhere=False):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
     if not isinstance(value, ndarray):
         return value
-    if value.device.id != _current_gpu() and not from_anywhere:
-        raise ValueError(f"the array is on GPU {value.device.id}, but the current one is {_current_gpu()}")
+    if value.device.id != cuda.current_gpu() and not from_anywhere:
+        raise ValueError(f"the array is on GPU {value.device.id}, but the current one is {cuda.current_gpu()}")
     return value._host
 
 
@@ -84,12 +55,13 @@ def _to_device(result):
     """A result, with arrays and NumPy's scalars as our arrays."""
     if isinstance(result, list | tuple):
         return tuple(map(_to_device, result))
-    return ndarray(np.asarray(result)) if isinstance(result, np.ndarray | np.generic) else result
+    return _holding(np.asarray(result)) if isinstance(result, np.ndarray | np.generic) else result
 
 
 def _call(name, function, args, kwargs):
     if missing := kwargs.keys() & (MISSING_KEYWORDS | ({"mode"} if name == "take" else set())):
         raise TypeError(f"{name}() got an unexpected keyword argument {missing.pop()!r}")
+    cuda.wait() if name in WAITING else cuda.outside_capture("an array operation, which allocates")
     try:
         with np.errstate(all="ignore"):
             return _to_device(function(*_to_host(args), **{key: _to_host(value) for key, value in kwargs.items()}))
@@ -105,22 +77,70 @@ def _operands(args):
     return args
 
 
+def _holding(host):
+    """The array of ours that is `host`. New memory is aligned as CuPy's is."""
+    if host.dtype.kind not in "biuf":
+        raise ValueError(f"Unsupported dtype {host.dtype}")
+    if host.base is None and host.flags.c_contiguous and host.size and host.ctypes.data % 256:
+        given, host = host, cuda.aligned_bytes(host.nbytes).view(host.dtype).reshape(host.shape)
+        host[...] = given
+    array = object.__new__(ndarray)
+    array._host, array.device = host, cuda.Device(cuda.current_gpu())
+    return array
+
+
+def from_dlpack(array):
+    _, number = array.__dlpack_device__()
+    if number != cuda.current_gpu():
+        raise RuntimeError("the array is on a different device")
+    return _holding(_to_host(array.__dlpack__(stream=cuda.get_current_stream().ptr or 1))[...])
+
+
+class _Viewed:
+    def __init__(self, memptr, shape, dtype, strides):
+        self.memptr = memptr
+        layout = {"shape": shape, "typestr": np.dtype(dtype).str, "strides": strides}
+        self.__array_interface__ = layout | {"version": 3, "data": (memptr.ptr, False)}
+
+
 class ndarray:
     __array_ufunc__ = None  # so that NumPy's operators hand over to ours
 
-    def __init__(self, host):
-        if host.dtype.kind not in "biuf":
-            raise ValueError(f"Unsupported dtype {host.dtype}")
-        self._host, self.device = host, Device(_current_gpu())
+    def __init__(self, shape, dtype, memptr, strides=None):
+        self._host, self.device = np.asarray(_Viewed(memptr, shape, dtype, strides)), cuda.Device(memptr.device_id)
+        low, high = np.lib.array_utils.byte_bounds(self._host)
+        assert not self._host.size or memptr.mem.ptr <= low <= high <= memptr.mem.ptr + memptr.mem.size
+
+    @property
+    def data(self):
+        owner = self._host
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        start, end = np.lib.array_utils.byte_bounds(owner)
+        if owner.base is None:
+            cuda.register(owner, start, end - start, self.device.id)
+        return cuda.MemoryPointer(
+            cuda.UnownedMemory(start, end - start, owner, self.device.id), self._host.ctypes.data - start
+        )
+
+    def __dlpack_device__(self):
+        return 2, self.device.id
+
+    def __dlpack__(self, *, stream=None):
+        """The stand-in's capsule is the array itself, so NumPy refuses it, as it does a GPU's."""
+        return self
 
     def __array__(self, *_, **__):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
 
     def get(self, order="C"):
+        cuda.wait()
         return self._host.copy(order)
 
     def __getattr__(self, name):
         if name in ATTRIBUTES.split():
+            if name in ("item", "tobytes", "tolist"):
+                cuda.wait()
             return getattr(self._host, name)
         if name in METHODS.split():
             return lambda *args, **kwargs: _call(name, getattr(np.ndarray, name), (self, *args), kwargs)
@@ -173,8 +193,9 @@ class _Function:
         return _call(self.name, self.function, args, kwargs)
 
     def _transfer(self, source, dtype=None, *, blocking=False, **kwargs):
-        here = isinstance(source, ndarray) and source.device.id == _current_gpu()
-        return ndarray((self.function if here else np.array)(_to_host(source, from_anywhere=True), dtype, **kwargs))
+        here = isinstance(source, ndarray) and source.device.id == cuda.current_gpu()
+        cuda.wait() if blocking else cuda.outside_capture("a transfer")
+        return _holding((self.function if here else np.array)(_to_host(source, from_anywhere=True), dtype, **kwargs))
 
     def at(self, target, index, values):
         if self.name not in ("add", "maximum", "minimum") or target.dtype.itemsize < 4:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minifw.backends import backend_for
+from minifw.backends.cuda import CudaBackend, verdicts
 from minifw.ops.types import OPAQUE
 from minifw.planner.graph import Tensor, build_graph
 from minifw.planner.segment import Segment, input_tensor
@@ -101,10 +102,15 @@ class Blob:
         self.content = to_value(self.name, value, device_of(device_option))
         return True
 
-    def fetch(self) -> Any:
-        """A NumPy copy of the tensor. Anything else is returned as it is."""
+    def fetch(self, on_device: bool = False) -> Any:
+        """A NumPy copy of the tensor, or `on_device` a CuPy one if it is on a GPU. Anything else is given as it is."""
         value = self.value
-        return value.data if value.form is OPAQUE_FORM else backend_for(value.form.device).download(value)
+        if verdicts.pending:  # a value on the CPU may have come from a GPU
+            verdicts.hear()
+        if value.form is OPAQUE_FORM:
+            return value.data
+        backend = backend_for(value.form.device)
+        return backend.export(value) if on_device and isinstance(backend, CudaBackend) else backend.download(value)
 
     def is_tensor(self) -> bool:
         return (x := self.tensor()) is not None and x.type != OPAQUE

@@ -6,10 +6,14 @@ import numpy as np
 from google.protobuf.message import Message
 
 from minifw.backends import backend_for
+from minifw.backends.cuda import CudaBackend
 from minifw.ops.context import Opaque
 from minifw.ops.types import STRING
 from minifw.planner.values import OPAQUE_FORM, Value
-from minifw.proto.devices import CPU, Device
+from minifw.proto.caffe2_pb2 import CUDA, DeviceOption
+from minifw.proto.devices import CPU, Device, device_of
+
+_DLPACK_ON_GPU = (2, 13)  # in device memory, and in managed memory
 
 
 def _to_bytes(item: object) -> bytes:
@@ -41,6 +45,21 @@ def _holds_numpy(given: Any) -> bool:
     return isinstance(given, np.ndarray | np.generic)
 
 
+def _from_dlpack(name: str, given: Any) -> Any:
+    """Another library's array as one of NumPy's or CuPy's, in the same memory."""
+    try:
+        kind, number = given.__dlpack_device__()
+        if kind not in _DLPACK_ON_GPU:
+            return np.from_dlpack(given)
+        home = backend_for(device_of(DeviceOption(device_type=CUDA, device_id=number)))
+        assert isinstance(home, CudaBackend)
+        if (array := home.borrow(given)).dtype.kind not in "biuf":
+            raise TypeError(f"its type {array.dtype} is not supported")
+    except (BufferError, RuntimeError, TypeError, ValueError) as problem:
+        raise TypeError(f"cannot feed blob {name!r}: {problem}") from None
+    return array
+
+
 def to_value(name: str, given: Any, device: Device) -> Value:
     """A private copy of `given` on a device. Strings, and blobs that are not tensors, stay on the CPU."""
     if not isinstance(given, np.ndarray):
@@ -50,5 +69,7 @@ def to_value(name: str, given: Any, device: Device) -> Value:
             return Value(_to_bytes(given), OPAQUE_FORM)
         if isinstance(given, Opaque):
             return Value(given, OPAQUE_FORM)
+        if hasattr(given, "__dlpack_device__") and not isinstance(given := _from_dlpack(name, given), np.ndarray):
+            return backend_for(device).upload(given.get() if device == CPU else given)
     array = to_array(name, given)
     return backend_for(CPU if array.dtype == STRING else device).upload(array)

@@ -23,8 +23,10 @@ def FeedBlob(name: Any, arr: Any, device_option: DeviceOption | None = None) -> 
     return True
 
 
-def FetchBlob(name: Any) -> Any:
-    """A NumPy copy of a tensor, or the bytes of a string."""
+def FetchBlob(name: Any, on_device: bool = False) -> Any:
+    """A NumPy copy of a tensor, or the bytes of a string. With `on_device`, a tensor on a GPU gives a CuPy copy."""
+    if on_device and current.ws.has_blob(name):
+        return current.ws.blobs[name].fetch(on_device)
     return current.ws.fetch(name)
 
 

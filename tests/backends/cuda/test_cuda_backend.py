@@ -7,32 +7,11 @@ import numpy as np
 import pytest
 import recordings
 
-from minifw import brew, core, model_helper, optimizer, workspace
+from minifw import core, workspace
 from minifw.proto.caffe2_pb2 import CPU, CUDA
 from minifw.testing.case import Case
 
 X = np.array([[-1, 2], [3, -4]], np.float32)
-
-
-def differs_on_purpose(case):
-    return "asymmetric pads are ignored" in case.note or (case.op.type == "MaxPool" and "ties" in case.note)
-
-
-@pytest.mark.parametrize("name", recordings.operator_files())
-def test_recordings(name, cuda):
-    for case in recordings.load(name):
-        if differs_on_purpose(case):
-            continue
-        wanted = [(f"{case.name}, {blob}", blob, y) for blob, y in case.outputs.items()]
-        passes = [([case.op], case.inputs, wanted)]
-        if case.grad_ops:
-            inputs = case.inputs | {f"{y}_grad": dy for y, dy in case.dout.items()}
-            wanted = [(f"{case.name}, gradient of {x}", case.grad_names[x][0], dx) for x, dx in case.din.items()]
-            passes.append(([case.op, *case.grad_ops], inputs, wanted))
-        for ops, inputs, wanted in passes:
-            outputs = Case(ops, inputs, [blob for _, blob, _ in wanted], cuda).run()
-            for actual, (label, _, expected) in zip(outputs, wanted, strict=True):
-                recordings.assert_matches(actual, expected, label)
 
 
 def test_invalid_recordings_are_refused(shared, cuda):
@@ -46,36 +25,6 @@ def test_invalid_recordings_are_refused(shared, cuda):
     refusals = [refusal(case, cuda) for case in cases]
     assert refusals == [refusal(case, core.DeviceOption(CPU)) for case in cases]
     assert sum(map(bool, refusals)) > len(cases) / 2
-
-
-def train(device):
-    """The losses of a small convnet, from the same weights and batch on any device."""
-    workspace.ResetWorkspace()
-    rng = np.random.default_rng(0)
-    with core.DeviceScope(device):
-        workspace.FeedBlob("data", rng.normal(size=(8, 2, 8, 8)).astype(np.float32))
-        workspace.FeedBlob("label", rng.integers(3, size=8, dtype=np.int32))
-        model = model_helper.ModelHelper("convnet")
-        x = brew.conv(model, "data", "conv", dim_in=2, dim_out=4, kernel=3, pad=1)
-        x = brew.relu(model, brew.spatial_bn(model, x, "norm", 4, is_test=False), "relu")
-        x = brew.conv(model, x, "depthwise", dim_in=4, dim_out=8, kernel=3, pad=1, group=4)
-        x = brew.dropout(model, brew.max_pool(model, x, "max", kernel=2, stride=2), "drop", ratio=0.1, is_test=False)
-        x = brew.average_pool(model, x, "mean", kernel=3, stride=2, pad=1)
-        _, loss = model.SoftmaxWithLoss([brew.fc(model, x, "fc", dim_in=32, dim_out=3), "label"], ["softmax", "loss"])
-        model.AddGradientOperators([loss])
-        optimizer.build_sgd(model, base_learning_rate=0.05, momentum=0.9, policy="step", stepsize=1, gamma=0.99)
-    for net in (model.param_init_net, model.net):
-        net.set_rand_seed(1)
-    workspace.RunNetOnce(model.param_init_net)
-    workspace.CreateNet(model.net)
-    return [float(workspace.FetchBlob(loss)) for _ in range(15) if workspace.RunNet(model.net)], model.net
-
-
-def test_training_follows_the_cpu(cuda):
-    losses, net = train(cuda)
-    assert {step.detail for step in workspace.Explain(net) if "Conv" in step.operators} == {"CuPy on GPU 0"}
-    assert losses[-1] < losses[0] / 2
-    np.testing.assert_allclose(losses, train(core.DeviceOption(CPU))[0], rtol=1e-3)
 
 
 @pytest.mark.parametrize("created", [False, True])
@@ -100,6 +49,40 @@ def test_feeding_and_fetching_copy(given, cuda):
     assert fetched.flags.c_contiguous
 
 
+class Foreign:
+    """An array of some other library, which offers nothing but DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, Foreign])
+def test_arrays_of_a_gpu_are_fed_and_fetched_as_copies(wrap, cuda):
+    import cupy
+
+    given = cupy.array(X).T
+    workspace.FeedBlob("there", wrap(given), cuda)
+    workspace.FeedBlob("here", wrap(given))
+    workspace.FeedBlob("from the host", wrap(X.T), cuda)
+    given[...] = 0
+    workspace.FetchBlob("there", on_device=True)[...] = 0
+    for name in ("there", "from the host"):
+        fetched = workspace.FetchBlob(name, on_device=True)
+        assert isinstance(fetched, cupy.ndarray) and fetched.flags.c_contiguous
+        np.testing.assert_array_equal(fetched.get(), X.T, strict=True)
+    np.testing.assert_array_equal(workspace.FetchBlob("here", on_device=True), X.T, strict=True)
+    with pytest.raises(RuntimeError, match="'absent' does not exist"):
+        workspace.FetchBlob("absent", on_device=True)
+
+
+def test_a_view_that_is_not_aligned_reaches_a_vector_kernel(cuda):
+    x = np.arange(9, dtype="f")
+    workspace.FeedBlob("X", x, cuda)
+    workspace.RunOperatorOnce(core.CreateOperator("Slice", "X", "tail", starts=[1], ends=[-1], device_option=cuda))
+    workspace.RunOperatorOnce(core.CreateOperator("Sqr", "tail", "Y", device_option=cuda, engine="FUSED"))
+    np.testing.assert_array_equal(workspace.FetchBlob("Y"), x[1:] ** 2)
+
+
 def test_a_blob_on_the_other_device_is_refused(cuda):
     workspace.FeedBlob("host", X)
     workspace.FeedBlob("device", X, cuda)
@@ -109,6 +92,7 @@ def test_a_blob_on_the_other_device_is_refused(cuda):
         workspace.RunOperatorOnce(core.CreateOperator("Relu", "device", "Y"))
 
 
+@pytest.mark.gpu_emulated
 def test_each_gpu_does_its_own_work(use_cupy):
     use_cupy(cupy_stand_in)
     first, second = core.DeviceOption(CUDA, 0), core.DeviceOption(CUDA, 1)
@@ -117,7 +101,9 @@ def test_each_gpu_does_its_own_work(use_cupy):
     with pytest.raises(RuntimeError, match="on GPU 0 but is needed on GPU 1; use Copy"):
         ws.run(core.CreateOperator("Relu", "X", "Y", device_option=second))
     ws.run(core.CreateOperator("Copy", "X", "moved", device_option=second))
-    ws.run(core.CreateOperator("Relu", "moved", "Y", device_option=second))
+    ws.run(core.CreateOperator("Relu", "moved", "positive", device_option=second, engine="FUSED"))
+    ws.feed("identity", np.eye(2, dtype="f"), second)
+    ws.run(core.CreateOperator("MatMul", ["positive", "identity"], "Y", device_option=second, engine="CUBLAS"))
     assert ws.blobs["Y"].value.data.device.id == 1
     np.testing.assert_array_equal(ws.fetch("Y"), [[0, 2], [3, 0]])
 

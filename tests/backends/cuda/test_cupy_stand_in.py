@@ -4,6 +4,8 @@ import cupy_stand_in as cp
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.gpu_emulated
+
 
 @pytest.mark.parametrize(
     "misuse",
@@ -51,9 +53,52 @@ def test_a_reduction_stays_on_the_gpu():
     assert (type(total), total.dtype, total.get()) == (cp.ndarray, np.float32, 6)
 
 
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x.get(),
+        lambda x: x @ x,
+        lambda x: float(x[0]),
+        lambda x: cp.asarray([1.0]),
+        lambda x: cp.cuda.alloc(8),
+        lambda x: cp.cuda.get_current_stream().synchronize(),
+        lambda x: cp.cuda.queue(print, cp.cuda.Stream.null.ptr),
+    ],
+)
+def test_a_capture_refuses_what_waits_or_allocates_and_is_then_void(misuse):
+    x = cp.ones(3)
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match="CaptureUnsupported"):
+            misuse(x)
+        with pytest.raises(RuntimeError, match="CaptureInvalidated"):
+            stream.end_capture()
+
+
+def test_a_graph_runs_only_when_launched_and_keeps_its_addresses():
+    source, target = cp.ones(3), cp.zeros(3)
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        target.data.copy_from_device_async(source.data, source.nbytes)
+        graph = stream.end_capture()
+    assert target.tolist() == [0, 0, 0]
+    graph.launch()
+    assert target.tolist() == [1, 1, 1]
+    del source
+    with pytest.raises(RuntimeError, match="IllegalAddress"):
+        graph.launch()
+
+
 def test_real_cupy_has_every_name():
     real = pytest.importorskip("cupy")
     assert [name for name in f"{cp.FROM_HOST} {cp.ON_DEVICE} {cp.AS_IN_NUMPY}".split() if not hasattr(real, name)] == []
     operators = [name for name, value in vars(cp.ndarray).items() if name[:2] == "__" and callable(value)]
     members = {*cp.METHODS.split(), *cp.ATTRIBUTES.split(), *operators} - {"__getattr__"}
+    used = (
+        "Device MemoryPointer Module Stream UnownedMemory alloc alloc_pinned_memory get_current_stream get_elapsed_time"
+    )
+    assert [name for name in used.split() if not hasattr(real.cuda, name)] == []
+    for kind in ("Event", "Graph", "MemoryPointer", "Module", "Stream"):
+        methods = {name for name, x in vars(getattr(cp.cuda, kind)).items() if name[0] != "_" and callable(x)}
+        assert methods <= {*dir(getattr(real.cuda, kind))}
     assert [name for name in members if not hasattr(real.ndarray, name)] == []

@@ -1,0 +1,129 @@
+"""Convolution through cuDNN's graph interface, where that is installed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from math import prod
+from typing import Any
+
+from minifw.backends.cpu.convolution import Problem
+from minifw.backends.cpu.jobs import round_up
+from minifw.backends.cuda.gpu import Gpu
+from minifw.backends.cuda.jobs import Job, Kernel, Site, resolve
+from minifw.backends.cuda.loops import Sink
+from minifw.backends.cuda.passes import Precision, work_of
+from minifw.codegen.kernel import Address
+from minifw.ops.types import FLOAT16, FLOAT32, FLOAT64, UINT8, Shape
+from minifw.ops.window import Axis, Window
+
+MAX_WORKSPACE_BYTES = 1 << 30
+_WORKSPACE_ALIGNMENT = 256
+_TYPES = {FLOAT16: "HALF", FLOAT32: "FLOAT", FLOAT64: "DOUBLE"}
+_PASSES = {"convolve": "conv_fprop", "convolve_data_gradient": "conv_dgrad", "convolve_filter_gradient": "conv_wgrad"}
+_UIDS = (1, 2, 3)
+
+
+@cache
+def _library(gpu: Gpu) -> tuple[Any, int]:
+    """The frontend and a handle for this GPU, or None and 0."""
+    try:
+        import cudnn
+
+        cudnn.backend_version()  # the frontend imports without the library
+    except (ImportError, RuntimeError):
+        return None, 0
+    with gpu.activate():
+        return cudnn, cudnn.create_handle()
+
+
+def _trailing_pad(axis: Axis) -> int:
+    """Of the pads that give this many outputs, the nearest to the leading one. More engines take equal pads."""
+    least = (axis.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 - axis.size - axis.pad
+    return min(max(axis.pad, least), least + axis.stride - 1)
+
+
+def _layout(shape: Shape) -> tuple[list[int], list[int]]:
+    """A channels-last array in cuDNN's terms: the sizes and strides of its axes, with the channels second."""
+    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [shape[0], shape[-1], *shape[1:-1]], [strides[0], 1, *strides[1:-1]]
+
+
+def describe(cudnn: Any, handle: int, p: Problem, precision: Precision) -> Any:
+    """The graph of one pass. cuDNN has no 1-D convolution."""
+    p = p._replace(window=Window([*[Axis(1, 1, 1)] * (2 - len(p.window)), *p.window]))
+    stored, summed = (getattr(cudnn.data_type, _TYPES[dtype]) for dtype in (p.dtype, precision.sums))
+    graph = cudnn.pygraph(io_data_type=stored, compute_data_type=summed, handle=handle)
+    *operands, (sizes, strides) = map(_layout, p.shapes)
+    a, b = (graph.tensor(*layout, uid=uid) for layout, uid in zip(operands, _UIDS, strict=False))
+    result = getattr(graph, _PASSES[p.kind])(
+        a,
+        b,
+        pre_padding=[axis.pad for axis in p.window],
+        post_padding=[_trailing_pad(axis) for axis in p.window],
+        stride=[axis.stride for axis in p.window],
+        dilation=[axis.dilation for axis in p.window],
+    )
+    result.set_output(True).set_dim(sizes).set_stride(strides).set_uid(_UIDS[2])
+    return graph
+
+
+@lru_cache(maxsize=1024)
+def _graph(gpu: Gpu, p: Problem, precision: Precision) -> Any:
+    """The graph with its candidate plans, or None. Those that round more than asked, or do not repeat, are barred."""
+    cudnn, handle = _library(gpu)
+    if cudnn is None or not 1 <= len(p.window) <= 3 or any(_trailing_pad(axis) < 0 for axis in p.window):
+        return None
+    barred = ["NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION"]
+    barred += [] if precision.tf32 or p.dtype != FLOAT32 else ["TENSOR_CORE", "DOWN_CONVERT_INPUTS"]
+    with suppress(cudnn.cudnnGraphNotSupportedError, RuntimeError), gpu.lock, gpu.activate():
+        graph = describe(cudnn, handle, p, precision)
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
+        graph.deselect_workspace_greater_than(MAX_WORKSPACE_BYTES)
+        graph.check_support()
+        return graph
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _builds(gpu: Gpu, graph: Any, index: int) -> bool:
+    with suppress(_library(gpu)[0].cudnnGraphNotSupportedError, RuntimeError), gpu.lock, gpu.activate():
+        graph.build_plan_at_index(index)
+        return True
+    return False
+
+
+def plans(gpu: Gpu, p: Problem, precision: Precision) -> Iterator["Cudnn"]:
+    """The plans that can be built, from the one that cuDNN expects to be the fastest."""
+    if (graph := _graph(gpu, p, precision)) is not None:
+        yield from (Cudnn(p, graph, i) for i in range(graph.get_execution_plan_count()) if _builds(gpu, graph, i))
+
+
+@dataclass(frozen=True)
+class Cudnn(Kernel):
+    """Its result is of the type of its operands."""
+
+    problem: Problem
+    graph: Any
+    index: int
+
+    algorithm = "CUDNN"
+
+    @property
+    def summary(self) -> tuple[str, int]:
+        return f"{self.problem.kind} by {self.graph.get_plan_name_at_index(self.index)}", work_of(self.problem)
+
+    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
+        cudnn, handle = _library(site.gpu)
+        workspace = site.scratch(UINT8, self.graph.get_workspace_size_plan_at_index(self.index) + _WORKSPACE_ALIGNMENT)
+
+        def job(bases: Sequence[int]) -> None:
+            cudnn.set_stream(handle, site.gpu.cuda.get_current_stream().ptr)
+            pointers = {uid: resolve(x, bases) for uid, x in zip(_UIDS, (*inputs, sink.target), strict=True)}
+            aligned = round_up(resolve(workspace, bases), _WORKSPACE_ALIGNMENT)
+            self.graph.execute_plan_at_index(pointers, aligned, self.index, handle)
+
+        yield job

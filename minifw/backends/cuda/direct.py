@@ -1,0 +1,159 @@
+"""Convolution without matrices, for depthwise and narrow groups, and for int8.
+
+A thread takes one channel and a run of outputs along the last axis. It loads the inputs under that run once for
+all the taps along the axis, so a 31-tap row costs 77 loads for 496 multiply-adds. A warp takes neighbouring
+channels, and a block's warps take neighbouring rows, whose inputs overlap and so stay in the first-level cache.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import gcd, prod
+
+from minifw.backends.cpu.convolution import Problem
+from minifw.backends.cpu.jobs import ceil_div
+from minifw.backends.cpu.sweeps import Sweep, source_of, sweeps, target_of
+from minifw.backends.cuda.jobs import ENOUGH_THREADS, WARP, Job, Kernel, Site, Threads, thread
+from minifw.backends.cuda.loops import SECTOR, Arrays, Chain, Sink
+from minifw.backends.cuda.passes import work_of
+from minifw.codegen.control import Variable, grid, loop, pieces, ravel, unravel, when
+from minifw.codegen.kernel import Address, kernel
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Int, Value, at_least, at_most, constant, within
+from minifw.ops.types import DType, Shape
+from minifw.ops.window import Axis, Window
+
+MAX_UNROLLED_TAPS = 32
+MAX_RUN = 16  # with a row of taps and the inputs in flight, it fits the 128 registers that leave a GPU half full
+
+
+def _sweeps(p: Problem) -> list[Sweep]:
+    """A last axis that is too long to unroll is looped over, like the others."""
+    long = not p.window or p.window[-1].taps > MAX_UNROLLED_TAPS
+    return sweeps(Window([*p.window, *[Axis(1, 1, 1)] * long]), p.backward)
+
+
+def _run(sweep: Sweep) -> int:
+    """The outputs that a thread takes: a row in equal pieces, which are longer where there are more taps to share."""
+    outputs = sweep.outputs[-1]
+    return ceil_div(outputs, ceil_div(outputs, MAX_RUN if sweep.steps[-1].taps > 3 else MAX_RUN // 2))
+
+
+def _side_by_side(channels: int) -> int:
+    """How many channels go to consecutive threads."""
+    return tile if (tile := gcd(channels, WARP)) >= SECTOR else channels
+
+
+@dataclass(frozen=True)
+class _Direct(Kernel):
+    problem: Problem
+    algorithm: str
+    dtype: DType
+    """Of the sums. The operands may be narrower."""
+    rectify: bool
+    """Apply Relu to the first operand."""
+
+    @property
+    def summary(self) -> tuple[str, int]:
+        return self.problem.kind, work_of(self.problem)
+
+    def line(self, sweep: Sweep, start: Pointer, pitch: int, first: Int) -> Callable[[int, int], Value]:
+        """The input for each (output after `first`, tap) along the last axis. Each is loaded once."""
+        step, span = sweep.steps[-1], sweep.spans[-1]
+        origin = first * step.stride - span.pad
+
+        @cache
+        def at(k: int) -> Value:
+            x = (start + (origin + k) * pitch).load(when=within(origin + k, span.size)).astype(self.dtype)
+            return at_least(x, 0) if self.rectify else x
+
+        return lambda output, tap: at(output * step.stride + tap * step.dilation)
+
+
+class Direct(_Direct):
+    """The forward pass or the data gradient. The filter is (tap, channel that a group reads, channel written)."""
+
+    @property
+    def columns(self) -> int:
+        return self.problem.shapes[2][-1]
+
+    def threads(self, sweep: Sweep) -> Shape:
+        *rows, outputs = sweep.outputs
+        tile = _side_by_side(self.columns)
+        return self.problem.batch, self.columns // tile, ceil_div(outputs, _run(sweep)), *rows, tile
+
+    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
+        for sweep in _sweeps(self.problem):
+            launch = convolve(self, sweep, sink.chain, x=inputs[0], w=inputs[1], arrays=sink.arrays)
+            yield Threads(site.gpu, launch, prod(self.threads(sweep)))
+
+
+@kernel
+def convolve(d: Direct, sweep: Sweep, chain: Chain, *, x: Pointer, w: Pointer, arrays: Arrays) -> None:
+    (steps, spans, first_tap), (reads, writes), run = sweep, d.problem.sides, _run(sweep)
+    threads, pitch = d.threads(sweep), d.problem.groups * reads
+    for image, tile, piece, *row, member in thread(threads):
+        channel, first = tile * threads[-1] + member, piece * run
+        sums = [Variable(constant(0, d.dtype)) for _ in range(run)]
+        for taps in grid([step.taps for step in steps[:-1]]):
+            pixel, exists = source_of(steps, spans, [image, *row], taps)
+            tap = first_tap + sum(t * step.tap_step for t, step in zip(taps, steps, strict=False))
+            with when(exists):
+                for c in loop(reads):
+                    inputs = d.line(sweep, x + pixel * pitch + channel // writes * reads + c, pitch, first)
+                    for t in range(steps[-1].taps):
+                        weight = (w + ((tap + t * steps[-1].tap_step) * reads + c) * d.columns + channel).load()
+                        for o, total in enumerate(sums):
+                            total.value += inputs(o, t) * weight.astype(d.dtype)
+        for o, total in enumerate(sums):
+            with when(o < sweep.outputs[-1] - (threads[2] - 1) * run or first + o < sweep.outputs[-1]):
+                position = target_of(steps, spans, [image, *row, first + o]) * d.columns + channel
+                chain.apply(arrays, position, head=total.value)
+
+
+class DirectFilterGradient(_Direct):
+    """Each part sums over some rows of dy. A thread keeps the sums for one row of taps."""
+
+    @property
+    def sweep(self) -> Sweep:
+        return _sweeps(self.problem)[0]
+
+    @property
+    def rows(self) -> Shape:
+        return self.problem.batch, *self.sweep.outputs[:-1]
+
+    @property
+    def rows_per_part(self) -> int:
+        p = self.problem
+        threads = prod(p.shapes[2]) // self.sweep.steps[-1].taps
+        return ceil_div(prod(self.rows), ceil_div(ENOUGH_THREADS, threads))
+
+    @property
+    def shape(self) -> Shape:
+        p = self.problem
+        return ceil_div(prod(self.rows), self.rows_per_part), *p.window.kernel, p.channels, p.groups * p.filters
+
+    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
+        launch = filter_gradient(self, x=inputs[0], dy=inputs[1], dw=sink.target)
+        yield Threads(site.gpu, launch, prod(self.shape) // self.sweep.steps[-1].taps)
+
+
+@kernel
+def filter_gradient(d: DirectFilterGradient, *, x: Pointer, dy: Pointer, dw: Pointer) -> None:
+    p, sweep, parts, filters = d.problem, d.sweep, d.shape[0], d.shape[-1]
+    *outer_taps, width = [step.taps for step in sweep.steps]
+    side, pitch, outputs = _side_by_side(filters), p.groups * p.channels, sweep.outputs[-1]
+    for tile, part, *taps, c, member in thread([filters // side, parts, *outer_taps, p.channels, side]):
+        m = tile * side + member
+        sums = [Variable(constant(0, d.dtype)) for _ in range(width)]
+        for row in loop(at_most((part + 1) * d.rows_per_part, prod(d.rows)), part * d.rows_per_part):
+            pixel, exists = source_of(sweep.steps, sweep.spans, unravel(row, d.rows), taps)
+            with when(exists):
+                for first, run in pieces(outputs, _run(sweep)):
+                    inputs = d.line(sweep, x + pixel * pitch + m // p.filters * p.channels + c, pitch, first)
+                    for o in range(run):
+                        slope = (dy + (row * outputs + first + o) * filters + m).load().astype(d.dtype)
+                        for t, total in enumerate(sums):
+                            total.value += inputs(o, t) * slope
+        for t, total in enumerate(sums):
+            (dw + ravel([part, *taps, t, c, m], [parts, *outer_taps, width, p.channels, filters])).store(total.value)

@@ -1,0 +1,105 @@
+"""One GPU: its stream, its memory, and the values in it.
+
+All work goes to the default stream, in the order in which it is asked for. So memory can be given back, and used
+again, while the work that reads it is still waiting.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from minifw.ops.context import Array, ArrayModule
+from minifw.ops.types import DType, Shape
+from minifw.planner.values import Form, Value, next_serial
+from minifw.proto.devices import Device
+
+ALIGNMENT = 64
+"""Every value starts at a multiple of this, so that kernels and libraries can read whole vectors."""
+
+
+def load_cupy() -> tuple[ArrayModule, int]:
+    """CuPy and the number of GPUs, or a `RuntimeError` that says what is missing."""
+    try:
+        import cupy
+        from cupy import cuda
+    except ImportError as problem:
+        raise RuntimeError(f"CuPy cannot be imported ({problem}); install minifw[cuda12] or minifw[cuda13]") from None
+    try:
+        return cupy, cuda.runtime.getDeviceCount()
+    except cuda.runtime.CUDARuntimeError as problem:
+        raise RuntimeError(f"CUDA finds no GPU ({problem})") from None
+
+
+class Arena:
+    """Memory for the intermediate arrays of a run. Runs take turns, so all plans on a GPU share one."""
+
+    def __init__(self, cuda: Any) -> None:
+        self._cuda, self._nbytes = cuda, 0
+        self._memory: Any = None
+
+    def address(self, nbytes: int) -> int:
+        if nbytes > self._nbytes:
+            self._memory, self._nbytes = None, 0  # first, so that there is room for the larger one
+            self._memory, self._nbytes = self._cuda.alloc(nbytes), nbytes
+        return int(self._memory.ptr) if nbytes else 0
+
+
+class Gpu:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        try:
+            self.xp, count = load_cupy()
+        except RuntimeError as problem:
+            raise RuntimeError(f"cannot use {device}: {problem}") from None
+        if not 0 <= device.number < count:
+            raise RuntimeError(f"cannot use {device}: CUDA finds {count}, numbered from 0")
+        self.cuda = self.xp.cuda
+        self.lock = threading.RLock()
+        """Held while a run queues its work, and while the libraries' handles are in use."""
+        self._arena: weakref.ref[Arena] | None = None
+
+    @cached_property
+    def capture_stream(self) -> Any:
+        """Graphs are captured apart from the default stream, so that they take in no other thread's work."""
+        return self.cuda.Stream(non_blocking=True)
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        with self.cuda.Device(self.device.number), self.cuda.Stream.null:
+            yield
+
+    def wait(self) -> None:
+        with self.activate():
+            self.cuda.Stream.null.synchronize()
+
+    def arena(self) -> Arena:
+        """It lives as long as a plan holds it."""
+        with self.lock:
+            arena = (self._arena and self._arena()) or Arena(self.cuda)
+            self._arena = weakref.ref(arena)
+            return arena
+
+    def array(self, memory: Any, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
+        """A view of the memory that one of CuPy's pointers leads to. `strides` are in elements."""
+        steps = None if strides is None else tuple(stride * dtype.itemsize for stride in strides)
+        return self.xp.ndarray(shape, dtype, memory, steps)
+
+
+class Placed(Value):
+    """A result of a run, in the block that holds them all. Its array is made only when it is asked for."""
+
+    __slots__ = ("_gpu", "_start", "block")
+
+    def __init__(self, gpu: Gpu, block: Any, start: int, form: Form) -> None:
+        self._gpu, self.block, self._start, self.form, self.address = gpu, block, start, form, block.ptr + start
+        self.serial, self.prepared = next_serial(), None
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "data":
+            raise AttributeError(name)
+        kind = self.form.type
+        self.data = self._gpu.array(self.block + self._start, kind.shape, kind.dtype, self.form.strides)
+        return self.data

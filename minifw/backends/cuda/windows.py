@@ -1,0 +1,118 @@
+"""Pooling, Im2Col and their gradients. Each thread gathers one vector of channels of the result."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from minifw.backends.cuda.jobs import Job, Kernel, Site, Threads, thread
+from minifw.backends.cuda.loops import Arrays, Chain, Sink
+from minifw.codegen.control import Variable, loop, ravel, unravel, when
+from minifw.codegen.evaluate import neutral
+from minifw.codegen.kernel import Address, kernel
+from minifw.codegen.maths import isnan, maximum
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Bool, Int, Value, as_value, at_least, at_most, constant, equal, where, within
+from minifw.ops.types import INT32, DType, Shape
+from minifw.ops.window import Axis, Window
+
+Join = Literal["unfold", "fold", "sum", "spread", "max", "argmax", "route"]
+"""`spread` is the gradient of `sum`. `route` gives dy to the tap that `argmax` found."""
+
+
+def _positions(axis: Axis, output: Int) -> Iterator[tuple[Int, Int]]:
+    """The positions inside one window, with their taps. Pooling has no dilation."""
+    start = output * axis.stride - axis.pad
+    for position in loop(at_most(start + axis.taps, axis.size), at_least(start, 0)):
+        yield position, position - start
+
+
+def _windows(axis: Axis, position: Int) -> Iterator[tuple[Int, Int]]:
+    """The windows that hold one position, with the tap that it is in each."""
+    reach = position + axis.pad
+    first = (at_least(reach - (axis.taps - 1) * axis.dilation, 0) + axis.stride - 1) // axis.stride
+    for output in loop(at_most(reach // axis.stride + 1, axis.outputs), first):
+        gap = reach - output * axis.stride
+        with when(equal(gap % axis.dilation, 0)):
+            yield output, gap // axis.dilation
+
+
+def _sources(axes: Sequence[Axis], at: Sequence[Int], back: bool, pixel: Int, tap: Int) -> Iterator[tuple[Int, Int]]:
+    """The pixels that the result's pixel `at` gathers, each with its tap, in row-major order."""
+    if not axes:
+        yield pixel, tap
+        return
+    axis = axes[0]
+    for i, t in (_windows if back else _positions)(axis, at[0]):
+        extent = axis.outputs if back else axis.size
+        yield from _sources(axes[1:], at[1:], back, pixel * extent + i, tap * axis.taps + t)
+
+
+@dataclass(frozen=True)
+class Gather(Kernel):
+    join: Join
+    batch: int
+    window: Window
+    channels: int
+    dtype: DType
+    """Of the arithmetic. Inputs may be narrower."""
+    groups: int = 1
+    """Columns are (pixel, group, tap, channel), which makes each group's a matrix."""
+
+    algorithm = "WINDOW"
+
+    @property
+    def backward(self) -> bool:
+        return self.join in ("fold", "spread", "route")
+
+    @property
+    def shape(self) -> Shape:
+        image = self.window.input_shape if self.backward else self.window.output_shape
+        return (self.batch, *image, *[self.window.taps] * (self.join == "unfold"), self.channels)
+
+    @property
+    def columns(self) -> int:
+        return self.channels
+
+    @property
+    def summary(self) -> tuple[str, int]:
+        return self.join, self.batch * prod(self.window.output_shape) * self.window.taps * self.channels
+
+    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
+        lanes = sink.lanes(self.channels // self.groups)
+        launch = (unfold if self.join == "unfold" else gather)(self, sink.chain, lanes, xs=inputs, arrays=sink.arrays)
+        yield Threads(site.gpu, launch, prod(self.shape) // lanes)
+
+
+@kernel
+def unfold(g: Gather, chain: Chain, lanes: int, *, xs: Sequence[Pointer], arrays: Arrays) -> None:
+    width = g.channels // g.groups
+    for [i] in thread([prod(g.shape) // lanes]):
+        extents = [g.batch, *g.window.output_shape, g.groups, g.window.taps, width // lanes]
+        pixel, *outputs, group, tap, j = unravel(i, extents)
+        inside: Bool = True
+        for axis, o, t in zip(g.window, outputs, unravel(tap, g.window.kernel), strict=True):
+            position = o * axis.stride + t * axis.dilation - axis.pad
+            pixel, inside = pixel * axis.size + position, within(position, axis.size) & inside
+        x = (xs[0] + pixel * g.channels + group * width + j * lanes).load(lanes, when=inside)
+        chain.apply(arrays, i * lanes, lanes, x.astype(g.dtype))
+
+
+@kernel
+def gather(g: Gather, chain: Chain, lanes: int, *, xs: Sequence[Pointer], arrays: Arrays) -> None:
+    width = g.channels // g.groups
+    for [i] in thread([prod(g.shape) // lanes]):
+        image, *at, group, j = unravel(i, [*g.shape[:-1], g.groups, width // lanes])
+        total = Variable(neutral("maximum" if "max" in g.join else "add", g.dtype, lanes))
+        winner = Variable(constant(-1, INT32, lanes))
+        for pixel, tap in _sources(g.window, at, g.backward, image, 0):
+            row = ravel([pixel, group, tap], [0, g.groups, g.window.taps]) if g.join == "fold" else pixel
+            x, best = (xs[0] + row * width + j * lanes).load(lanes).astype(g.dtype), total.value
+            number: Value = as_value(tap).astype(INT32)
+            if g.join == "argmax":  # the first NaN, or else the first maximum
+                wins = (x > best) | (isnan(x) & ~isnan(best)) | (winner.value < 0)
+                winner.value = where(wins, number, winner.value)
+            elif g.join == "route":
+                x = where(equal((xs[1] + row * width + j * lanes).load(lanes), number), x, 0.0)
+            total.value = maximum(best, x) if "max" in g.join else best + x
+        chain.apply(arrays, i * lanes, lanes, (winner if g.join == "argmax" else total).value)

@@ -1,0 +1,165 @@
+"""Whole nets on a GPU: training, graph replay, and checks that are heard of later."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import cuda_stand_in
+import cupy_stand_in
+import numpy as np
+import pytest
+
+from minifw import brew, core, model_helper, optimizer, workspace
+from minifw.backends.cuda import cublas
+from minifw.proto.caffe2_pb2 import CPU, CUDA
+from minifw.workspace.current import current
+
+
+def convnet(model):
+    x = brew.conv(model, "data", "conv", dim_in=2, dim_out=4, kernel=3, pad=1)
+    x = brew.relu(model, brew.spatial_bn(model, x, "norm", 4, is_test=False), "relu")
+    x = brew.conv(model, x, "depthwise", dim_in=4, dim_out=8, kernel=3, pad=1, group=4)
+    x = brew.dropout(model, brew.max_pool(model, x, "max", kernel=2, stride=2), "drop", ratio=0.1, is_test=False)
+    x = brew.average_pool(model, x, "mean", kernel=3, stride=2, pad=1)
+    return brew.fc(model, x, "fc", dim_in=32, dim_out=3)
+
+
+def branches(model):
+    """With a concatenation, and a definition between its graphs."""
+    x = brew.fc(model, "data", "first", dim_in=128, dim_out=8)
+    both = brew.concat(model, [model.net.Tanh(x, "bounded"), model.net.Relu(x, "relu", engine="NUMPY")], "both")
+    return brew.fc(model, both, "fc", dim_in=16, dim_out=3)
+
+
+def sgd(model):
+    optimizer.build_sgd(model, base_learning_rate=0.05, momentum=0.9, policy="step", stepsize=1, gamma=0.98)
+
+
+def adam(model):
+    optimizer.build_adam(model, base_learning_rate=0.01)
+
+
+def feed(device, step, label=None):
+    rng = np.random.default_rng(step % 2)
+    workspace.FeedBlob("data", rng.normal(size=(8, 2, 8, 8)).astype(np.float32), device)
+    workspace.FeedBlob("label", rng.integers(3, size=8, dtype=np.int32) if label is None else label, device)
+
+
+def create(device, body=convnet, update=sgd):
+    """A training net, with the same weights on any device."""
+    workspace.ResetWorkspace()
+    with core.DeviceScope(device):
+        model = model_helper.ModelHelper("model")
+        _, loss = model.SoftmaxWithLoss([body(model), "label"], ["softmax", "loss"])
+        model.AddGradientOperators([loss])
+        update(model)
+    for net in (model.param_init_net, model.net):
+        net.set_rand_seed(1)
+    feed(device, 0)
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net)
+    return model.net
+
+
+def train(device, net, steps=24):
+    losses = []
+    for step in range(steps):
+        feed(device, step)
+        workspace.RunNet(net)
+        losses.append(float(workspace.FetchBlob("loss")))
+    return losses
+
+
+@pytest.mark.parametrize(("body", "update", "definitions"), [(convnet, sgd, []), (branches, adam, ["Relu"])])
+def test_training_follows_the_cpu(body, update, definitions, cuda, caplog):
+    losses, hidden = train(cuda, net := create(cuda, body, update)), workspace.FetchBlob("relu")
+    on_cupy = {
+        step.operators[0].removesuffix("Gradient") for step in workspace.Explain(net) if step.algorithm == "NUMPY"
+    }
+    assert on_cupy == {"LearningRate", *definitions}
+    assert losses[-1] < losses[0] / 2 and "capture failed" not in caplog.text
+    cpu = core.DeviceOption(CPU)
+    np.testing.assert_allclose(losses, train(cpu, create(cpu, body, update)), rtol=2e-3)
+    np.testing.assert_allclose(hidden, workspace.FetchBlob("relu"), atol=2e-3)
+
+
+def test_a_steady_loop_is_all_graph_replays(cuda, monkeypatch):
+    train(cuda, net := create(cuda), 30)
+    monkeypatch.setattr("minifw.backends.cuda.executable._launch", lambda *_: pytest.fail("a plain launch"))
+    assert np.isfinite(train(cuda, net, 6)).all()
+
+
+@pytest.fixture
+def stand_in(use_cupy):
+    use_cupy(cupy_stand_in)
+    return core.DeviceOption(CUDA, 1)
+
+
+@pytest.mark.gpu_emulated
+def test_a_run_does_not_wait(stand_in):
+    net = create(stand_in)
+    waits = cuda_stand_in.counts["waits"]
+    workspace.RunNet(net, 12)
+    assert cuda_stand_in.counts["waits"] == waits
+    assert np.isfinite(workspace.FetchBlob("loss"))
+
+
+@pytest.mark.gpu_emulated
+def test_what_cannot_be_captured_runs_as_plain_launches(stand_in, monkeypatch, caplog):
+    expected, multiply = train(stand_in, create(stand_in), 16), cublas._multiply
+    monkeypatch.setattr(cublas, "_multiply", lambda *arguments: (cuda_stand_in.wait(), multiply(*arguments)))
+    assert train(stand_in, create(stand_in), 16) == expected
+    assert "its capture failed" in caplog.text
+
+
+def test_a_value_that_is_kept_survives_later_replays(cuda):
+    train(cuda, net := create(cuda), 16)
+    weights = workspace.FetchBlob("fc_w")
+    workspace.RunOperatorOnce(core.CreateOperator("Alias", "fc_w", "kept", device_option=cuda))
+    train(cuda, net, 8)
+    np.testing.assert_array_equal(workspace.FetchBlob("kept"), weights)
+    assert not np.array_equal(workspace.FetchBlob("fc_w"), weights)
+
+
+@pytest.mark.parametrize("later_runs", [0, 1, 8])
+def test_a_bad_label_is_the_operators_error_by_the_next_fetch(later_runs, cuda):
+    train(cuda, net := create(cuda), 2)
+    feed(cuda, 0, np.int32([0, 1, 2, 7, 0, 1, 2, 0]))
+    with pytest.raises(RuntimeError, match=r"(?s)SoftmaxWithLoss.*label must be from 0 to 2; got 7"):
+        workspace.RunNet(net)
+        for step in range(later_runs):
+            feed(cuda, step)
+            workspace.RunNet(net)
+        workspace.FetchBlob("fc_w")
+    assert np.isfinite(train(cuda, net, 2)).all()
+
+
+def test_a_bad_label_is_heard_of_through_a_copy_on_the_cpu(cuda):
+    net = create(cuda)
+    feed(cuda, 0, np.full(8, -1, np.int32))
+    workspace.RunNet(net)
+    workspace.RunOperatorOnce(core.CreateOperator("CopyGPUToCPU", "loss", "copy", device_option=cuda))
+    with pytest.raises(RuntimeError, match="got -1"):
+        workspace.FetchBlob("copy")
+
+
+def test_profiling_times_every_step(cuda):
+    net = create(cuda)
+    steps = []
+    current.ws.created_net(net).run(steps)
+    assert len(steps) > 10 and all(step.seconds >= 0 for step in steps)
+
+
+def test_threads_share_a_gpu(cuda):
+    start = threading.Barrier(4)
+
+    def work(k):
+        ws, net = workspace.Workspace(), core.Net("square")
+        net.MatMul([net.Negative("X", "minus"), "X"], "Y")
+        net.RunAllOnGPU()
+        ws.feed("X", x := np.full((8, 8), k, "f"), cuda)
+        running = ws.create_net(net)
+        start.wait()
+        return all(running.run() or np.array_equal(ws.fetch("Y"), -x @ x) for _ in range(20))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
