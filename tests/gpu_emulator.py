@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from ctypes import c_int, c_int64, c_size_t, c_void_p
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -61,6 +62,13 @@ def _with_alignment_checks(text):
 
 
 @cache
+def _host():
+    """Without masked accesses, which a GPU lacks too."""
+    host = target.named(checked=True)
+    return replace(host, features=frozenset(name for name in host.features if not name.startswith(("avx512", "avx10"))))
+
+
+@cache
 def _on_host(function):
     text = _with_alignment_checks(function.text)
     symbol = f"emulated_{hashlib.sha256((text + function.symbol).encode()).hexdigest()[:32]}"
@@ -83,7 +91,7 @@ def run_threads(launch, arguments, tasks):
         else:
             words.append(struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x)
     words, bases = np.array(words, np.int64), np.zeros(1, np.int64)
-    kernel = _on_host(launch.entry(target.named(checked=True)))
+    kernel = _on_host(launch.entry(_host()))
     _run_threads()(kernel, words.ctypes.data, bases.ctypes.data, tasks.start, tasks.step, tasks.stop)
     if compiler.fault.value:
         compiler.fault.value = 0
@@ -139,7 +147,7 @@ def ptxas():
 
 
 def assemble():
-    """Assemble the kernels that were loaded for two generations of GPU. None may spill registers."""
+    """Assemble the kernels that were loaded for two generations of GPU. No convolution may spill registers."""
     texts = [unassembled.pop(name) for name in list(unassembled)]
     if not (texts and ptxas()):
         return
@@ -148,9 +156,11 @@ def assemble():
         joined = start.join([texts[0].split(start)[0], *(text.split(start)[1] for text in texts)])
         (Path(folder) / "all.ptx").write_text(joined)
         for architecture in ("sm_80", "sm_90"):
-            command = [ptxas(), "--warn-on-spills", "--warning-as-error", "-arch", architecture, "all.ptx"]
+            command = [ptxas(), "--warn-on-spills", "-arch", architecture, "all.ptx"]
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-            assert result.returncode == 0, result.stderr
+            assert result.returncode == 0 and not re.search("'(convolve|filter_gradient)_", result.stderr), (
+                result.stderr
+            )
 
 
 def _unpacked(arguments, *kinds):

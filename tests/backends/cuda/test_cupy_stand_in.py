@@ -4,6 +4,12 @@ import cupy_stand_in as cp
 import numpy as np
 import pytest
 
+from minifw.backends import backend_for
+from minifw.backends.cuda.jobs import Threads, thread
+from minifw.codegen.kernel import Buffer, kernel
+from minifw.ops.types import FLOAT32
+from minifw.proto.devices import Device
+
 pytestmark = pytest.mark.gpu_emulated
 
 
@@ -87,6 +93,26 @@ def test_a_graph_runs_only_when_launched_and_keeps_its_addresses():
     del source
     with pytest.raises(RuntimeError, match="IllegalAddress"):
         graph.launch()
+
+
+@kernel
+def shift(by, lanes, threads, *, x):
+    for [i] in thread([threads]):
+        (x + i * lanes).store((x + i * lanes + by).load(lanes))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [((0, 1, 9), "outside its buffer"), ((1, 4, 1), "not aligned"), ((1, 1, 7), "order of its threads")],
+)
+def test_a_faulty_kernel_fails_the_test(arguments, message, use_cupy):
+    use_cupy(cp)
+    x, gpu = cp.arange(16, dtype=FLOAT32), backend_for(Device("cuda"))
+    at = Buffer(8 * FLOAT32.itemsize).pointer(FLOAT32)
+    Threads(gpu, shift(4, 4, 1, x=at), 1)([x.data.ptr])
+    assert x.tolist()[:8] == [4, 5, 6, 7] * 2
+    with pytest.raises(pytest.fail.Exception, match=message):
+        Threads(gpu, shift(*arguments, x=at), arguments[-1])([x.data.ptr])
 
 
 def test_real_cupy_has_every_name():
