@@ -1,6 +1,7 @@
 """The benchmarks' nets, written once in PyTorch. Layers are named as in timm, so that its trained weights load."""
 
 from collections import OrderedDict
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -95,7 +96,7 @@ def vgg(widths=(64, 0, 128, 0, 256, 256, 0, 512, 512, 0, 512, 512, 0)):
 
 def mlp(sizes=(784, 256, 64, 10), dropout=0.0):
     layers = []
-    for c, m in zip(sizes, sizes[1:], strict=False):
+    for c, m in pairwise(sizes):
         layers += [nn.ReLU(inplace=True), *[nn.Dropout(dropout)] * (dropout > 0), nn.Linear(c, m)]
     return nn.Sequential(*layers[1 + (dropout > 0) :])
 

@@ -29,7 +29,7 @@ def evaluate(
     values: list[Value] = []
     for function, args, dtype in formula.instructions:
         if function == HEAD and head is not None:
-            value = head
+            value = head.astype(dtype)
         elif function == OPERAND:
             value = operand(*args)
         elif function == PARAMETER:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from math import factorial, inf, nan
 
-from minifw.codegen.values import Value, at_least, at_most, equal, intrinsic, where
+from minifw.codegen.values import Value, as_value, at_least, at_most, equal, intrinsic, where
 from minifw.ops.types import FLOAT32, INT32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
@@ -28,8 +28,8 @@ def _small_expm1(r: Value) -> Value:
 
 def exp(x: Value) -> Value:
     """2**n * exp(r) with x = n ln(2) + r. The power is applied in halves, so that it may underflow gradually."""
-    x = at_most(at_least(x, -104.0), 89.0)
-    shifted = x * (1 / (_LN2_HIGH + _LN2_LOW)) + _ROUNDER
+    x = as_value(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes)
+    shifted: Value = x * (1 / (_LN2_HIGH + _LN2_LOW)) + _ROUNDER
     whole = shifted - _ROUNDER
     n = shifted.view(INT32) - 0x4B400000
     first, second = (((part + 127) << 23).view(FLOAT32) for part in (n >> 1, n - (n >> 1)))

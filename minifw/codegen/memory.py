@@ -60,7 +60,7 @@ class Pointer:
         b, size = builder(), self.dtype.itemsize
         address = Value(b.pure(f"ptrtoint ptr {self.ref} to i64"))
         first, count = at_least(first, 0), at_most(count, lanes)
-        inside = (address + first * size >= self.bounds[0]) & (address + count * size <= self.bounds[1])
+        inside: Value = (address + first * size >= self.bounds[0]) & (address + count * size <= self.bounds[1])
         b.declarations[f"@{FAULT} = external global i64"] = None
         with branch(~inside & when & (first < count)):
             b.do(f"store i64 1, ptr @{FAULT}")

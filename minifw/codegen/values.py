@@ -14,6 +14,8 @@ from minifw.codegen.builder import builder
 from minifw.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
 
 Int: TypeAlias = Union[int, "Value"]
+Size: TypeAlias = Any
+"""In a run-time argument: an int as a plan is made, and a `Value` as a kernel is written."""
 Bool: TypeAlias = Union[bool, "Value"]
 Number: TypeAlias = Union[float, "Value"]
 

@@ -56,7 +56,7 @@ class Context:
         return _scramble(_scramble(position + self.key[:1]) ^ salted).reshape(shape)
 
     def insist(self, ok: Array, explain: Callable[[], str]) -> None:
-        """Refuse data unless all of `ok` is true. Compiled code goes on and is refused afterwards, so it must be safe."""
+        """Refuse data unless all of `ok` is true. Compiled code goes on regardless, and is refused at its end."""
         if record := getattr(self.xp, "record_check", None):
             record(ok)
         elif not bool(ok.all()):

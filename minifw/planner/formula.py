@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from minifw.ops.types import DType
 from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr, View
-from minifw.planner.fusion import Group
+from minifw.planner.groups import Group
 
 HEAD, OPERAND, PARAMETER = "head", "operand", "parameter"
 

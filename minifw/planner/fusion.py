@@ -7,35 +7,18 @@ kernel's loop takes in the roots that follow from its result: its epilogue.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr, View
+from minifw.planner.groups import Group, cheap_terms
+from minifw.planner.recompute import recompute
 
 MAX_TERMS = 96  # in one root, and four times as many in a loop. It bounds compile time and recursion
 MAX_ROOTS = 10
 SMALL_WORK = 20_000
-STALE = 6  # kernels after which an array has left the cache, so computing it again is as quick as reading it
-LARGE = 1 << 16
 _LOOPS = (ex.ELEMENTWISE, ex.REDUCE, ex.PLACE)
-_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "sqrt", "divide", "arange"}
-
-
-@dataclass(eq=False)
-class Group:
-    """One loop over `size` positions, or one step of another kind."""
-
-    head: Expr | None
-    """What is not a plain loop: a kernel, a transpose, a call, and so on."""
-    size: int
-    terms: dict[Expr, None] = field(default_factory=dict)
-    """The expressions that it evaluates, each after its arguments."""
-    stores: list[Expr] = field(default_factory=list)
-
-    def reads(self) -> Iterator[View]:
-        return (arg for term in self.terms for arg in term.args if arg.expr not in self.terms or not arg.is_whole)
 
 
 class _Tree(NamedTuple):
@@ -116,7 +99,8 @@ class _Scheduler:
                 yield self._finish(self._gather(root))
 
     def _gather(self, first: Expr) -> list[Expr]:
-        members, candidates = [], [first]
+        members: list[Expr] = []
+        candidates = [first]
         for root in candidates:
             if root not in self.waits or self.waits[root] or (members and not self._fits(root, members)):
                 continue
@@ -160,7 +144,8 @@ class _Scheduler:
         for term in reversed(group.terms):
             later = any(user in again or not (user in group.terms or user in self.stored) for user in self.users[term])
             if term in self.must_store or term.kind in (ex.REDUCE, ex.PLACE) or later:
-                if self._is_inlined(term) and len(cheap_sources(term, self._is_inlined) or (0, 0)) <= 1:
+                cheap = self._is_inlined(term) and cheap_terms(term, self._is_inlined)
+                if cheap and len(cheap[1]) <= 1:
                     again.add(term)
                 else:
                     group.stores.insert(0, term)
@@ -168,66 +153,6 @@ class _Scheduler:
         return group
 
 
-def cheap_sources(expr: Expr, is_inside: Callable[[Expr], bool]) -> list[Expr] | None:
-    """The full-size arrays that an elementwise expression follows from, or None if it takes more than a few steps."""
-    terms = ex.reachable([expr], lambda e: e is not expr and not is_inside(e))
-    inside = [e for e in terms if e is expr or is_inside(e)]
-    if any(e.kind != ex.ELEMENTWISE or e.detail in _COSTLY for e in inside) or len(inside) > 8:
-        return None
-    return [e for e in terms if e not in inside and e.kind != ex.CONSTANT and e.size * 2 > expr.size]
-
-
-def _recompute(groups: list[Group], outputs: Collection[Expr]) -> Iterator[Group]:
-    """Rather than keep an activation for the backward pass, compute it again from an array that is kept anyway."""
-    stored = {expr for group in groups for expr in group.stores}
-    last_read = {view.expr: i for i, group in enumerate(groups) for view in group.reads()}
-    touched: dict[Expr, int] = {}
-    clock = 0
-
-    def is_inside(expr: Expr) -> bool:
-        return expr.kind == ex.ELEMENTWISE and expr not in stored and not (expr.steady and expr.weighted)
-
-    for i, group in enumerate(groups):
-        clock += group.head is not None and group.head.kind == ex.KERNEL
-        reads = list(group.reads())
-        for expr in dict.fromkeys(view.expr for view in reads):
-            if expr.size < LARGE or expr in outputs or expr not in touched:
-                continue
-            sources = cheap_sources(expr, is_inside) or []
-            if len(sources) != 1 or last_read.get(sources[0], -1) < i or sources[0] not in stored:
-                continue
-            terms = [
-                e
-                for e in ex.reachable([expr], lambda e, top=expr: e is not top and not is_inside(e))
-                if e is expr or is_inside(e)
-            ]
-            if (
-                all(
-                    view.is_whole and view not in (group.head.args if group.head else ())
-                    for view in reads
-                    if view.expr is expr
-                )
-                and sources[0].whole in reads
-                and _same_cuts(terms, group)
-            ):
-                group.terms = dict.fromkeys(
-                    sorted({*group.terms, *terms}, key=lambda e: (e is not group.head, e.serial))
-                )
-            elif clock - touched[expr] > STALE:
-                yield Group(None, expr.size, dict.fromkeys(terms), [expr])
-        touched.update((expr, clock) for expr in (*group.stores, *(view.expr for view in group.reads())))
-        yield group
-
-
-def _same_cuts(terms: Sequence[Expr], group: Group) -> bool:
-    """Whether the group's loops already turn every corner that `terms` need."""
-
-    def cuts(exprs: Collection[Expr]) -> set[int]:
-        return set[int]().union(*(ex.cuts_of(arg.dims) for expr in exprs for arg in expr.args))
-
-    return (group.head is None or group.head.kind == ex.KERNEL) and cuts(terms) <= cuts(group.terms)
-
-
 def fuse(outputs: Collection[Expr], given: Collection[Expr] = ()) -> list[Group]:
     """The groups that compute `outputs` from the inputs and from what is `given`, in order."""
-    return list(_recompute(list(_Scheduler(outputs, given).groups()), outputs))
+    return list(recompute(list(_Scheduler(outputs, given).groups()), outputs))

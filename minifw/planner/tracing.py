@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from minifw.ops.errors import OperatorError
 from minifw.ops.types import BOOL, FLOAT16, FLOAT32, INT64, DType, Shape
 from minifw.ops.window import Window
 from minifw.planner import expressions as ex
@@ -210,7 +211,7 @@ class Tracer:
         """One `Reduction` for each run of reduced axes that lie together in memory, from the innermost."""
         if x.dtype in (FLOAT16, BOOL):
             raise Untraceable(f"there is no kernel for a reduction of {x.dtype}")
-        axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)  # type: ignore[arg-type]
+        axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
         order = [i for i in x.order if x.shape[i] != 1]
         for run in reversed([list(run) for reduced, run in groupby(order, axes.__contains__) if reduced]):
             extent, inner = (prod(x.shape[i] for i in part) for part in (run, order[order.index(run[-1]) + 1 :]))
@@ -298,6 +299,8 @@ def _trace_node(xp: Tracer, node: Node, inputs: list[Symbolic]) -> list[Symbolic
             if not all(x.type.size and xp.lowering.supports(x.type.dtype) for x in (*node.inputs, *node.outputs)):
                 raise Untraceable("a blob is empty, or of a type without kernels")
             return [xp.asarray(y) for y in Definition(node)(xp, list(inputs))]
+        except OperatorError:
+            raise
         except Exception as problem:  # the definition itself will report it, if it is a fault
             reason = str(problem)
     layouts = [(x.shape, x.strides, x.offset) for x in inputs]

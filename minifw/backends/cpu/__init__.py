@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minifw.backends.cpu.memory import LARGE_BYTES, Lease, Leased, copied
+from minifw.backends.cpu.memory import LARGE_BYTES, Leased, copied
 from minifw.ops.context import Array, ArrayModule
 from minifw.planner.backend import Step
 from minifw.planner.definitions import DefinitionStep

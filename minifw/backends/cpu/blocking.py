@@ -9,7 +9,6 @@ from minifw.backends.cpu.sweeps import Sweep
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.cpu.tile import tile_height
 from minifw.backends.cpu.tiles import tile_count
-from minifw.backends.cpu.tune import TUNE
 from minifw.backends.cpu.windows import Frame
 from minifw.backends.cpu.winograd import Planes
 from minifw.codegen import target
@@ -49,7 +48,7 @@ class Blocking:
         vectors = ceil_div(panels.columns, panels.lanes)
         self.cycles = (self.rows + 2) * (self.terms + 8 * groups * panels.planes) * vectors / 2
         # Winograd's tasks stream larger filters, so they are fewer. The cut of a sum ignores the number of threads.
-        self.tasks = task_count(self.cycles, 1 if f else TUNE["dt"], fixed=reduces)
+        self.tasks = task_count(self.cycles, 1 if f else 2, fixed=reduces)
         self.threads = min(self.tasks, 2 if reduces else get_num_threads())
         options = sorted({min(1 << k, groups * blocks) for k in range((groups * blocks).bit_length() + 1)})
         self.cuts = min(map(self._cuts, options), key=self._overhead)
@@ -62,11 +61,13 @@ class Blocking:
         by_block = Cut.into(blocks, ceil_div(shares, by_group.parts))
         shares, room = by_group.parts * by_block.parts, target.current().cache_bytes // self.dtype.itemsize
         sums = panels.width * (by_block.longest if slabs > 1 else panels.winograd is not None)
-        if panels.winograd:
-            most = int(0.8 * room) // (panels.planes * (sums + panels.depth * (not self.scheme.rows_ready)))
+        if f := panels.winograd:
+            # Groups share cache lines, so the pixels themselves should stay too.
+            pixels = (groups > 1) * f.outputs**2 * by_group.longest * (panels.slab.all_channels + panels.columns)
+            most = int(0.8 * room) // (f.planes * (sums + panels.depth * (not self.scheme.rows_ready)) + pixels)
         else:
             read = groups * panels.slab.all_channels * prod(min(s.stride, s.taps) for s in self.sweep.steps)
-            most = int(TUNE["droom"] * room) // (sums + (panels.depth if self.scheme.rows_ready else read) + 16)
+            most = int(0.3 * room) // (sums + (panels.depth if self.scheme.rows_ready else read) + 16)
             most = most if self.scheme.rows_ready else max(most, 64)
         fitting = round_up(ceil_div(self.rows, max(most, self.height)), ceil_div(self.threads, shares))
         return [Cut.into(self.rows, max(ceil_div(self.tasks, shares), fitting), self.height), by_group, by_block]
@@ -76,8 +77,8 @@ class Blocking:
         scheme, f = self.scheme, self.panels.winograd
         # Cycles for a task to get an element of A, and of B. A filter that is only read is prefetched.
         a = 0.375 if f and not scheme.rows_ready else 0.125 / max(self.sweep.taps if not f else 1, 1)
-        b = 0.4 if not scheme.gathered or (f and not scheme.transformed) else 0.125 if f else TUNE["bd"]
-        shares = cuts[2].parts * (1 if f or scheme.rows_ready else cuts[1].parts)
+        b = 0.4 if not scheme.gathered or (f and not scheme.transformed) else 0.125 if f else 0.03
+        shares = cuts[2].parts * cuts[1].parts
         rounds = ceil_div(prod(cut.parts for cut in cuts), self.threads)
         idle = prod(cut.longest / cut.total for cut in cuts) * rounds * self.threads - 1
         return self.terms * (self.rows * a * shares + self.panels.columns * b * cuts[0].parts) + idle * self.cycles
@@ -97,7 +98,7 @@ class Blocking:
             tiles = Planes(x, self.rows * pitch + panels.lanes) if scheme.rows_ready else planes(pitch)
         elif frame.padded:
             ranges = (frame.under(*chunks.range(i)) for i in range(chunks.parts))
-            padded = scratch(dtype, max(int(high - low) for low, high in ranges) * panels.pixel)
+            padded = scratch(dtype, max(high - low for low, high in ranges) * panels.pixel)
         return Memory(
             tiles,
             padded,

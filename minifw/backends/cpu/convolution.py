@@ -17,7 +17,6 @@ from minifw.backends.cpu.sliding_gradient import SlidingFilterGradient
 from minifw.backends.cpu.sweeps import Sweep, sweeps
 from minifw.backends.cpu.tile import tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform, tile_count, tiling
-from minifw.backends.cpu.tune import TUNE
 from minifw.backends.cpu.winograd import POINTS, Winograd
 from minifw.codegen import target
 from minifw.ops.types import INT8, INT32, UINT8, DType, Shape
@@ -108,26 +107,24 @@ def options(p: Problem) -> Iterator[Option]:
 
 def _winograd_options(p: Problem) -> Iterator[Option]:
     (reads, writes), (rows, columns), taps = p.sides, p.window, p.window.taps
-    if rows.taps != columns.taps or rows.taps < 3 or max(rows.stride, columns.stride) > 1:
+    if rows.taps != columns.taps or not 3 <= rows.taps <= 5 or max(rows.stride, columns.stride) > 1:
         return
     if p.for_filter and p.groups > 1:
         return
     vectors, [sweep] = ceil_div(writes, p.lanes), sweeps(p.window, p.backward)
     for f in (Winograd(points + 1 - rows.taps, rows.taps) for points in POINTS):
-        if f not in ACCURATE or (p.for_filter and f.outputs > 4):
+        if not 2 <= f.outputs <= (4 if p.for_filter else 5):  # larger ones come too near a relative error of 1e-5
             continue
         tiles = tile_count(p.batch, sweep, f)
-        per_tile = max(reads, 4) * vectors * 0.53 + 5 * ceil_div(reads, p.lanes) + 5 * vectors
+        per_tile = max(reads, 4) * vectors * 0.53 + (
+            5 if p.groups == 1 else 12 if (reads % p.lanes or writes % p.lanes) else 7
+        ) * (ceil_div(reads, p.lanes) + vectors)
         ready, transform = (p.groups * f.planes * n for n in (tiles * per_tile, reads * vectors * 2.5))
         late = p.for_filter or tiles <= FEW_TILES
         build = partial(_winograd_filter, p, f) if p.for_filter else partial(_dense, p, f=f, late=late)
         yield Option("WINOGRAD", p.cycles(ready + transform, taps if late else f.planes), build)
         if p.steady and late:
             yield Option("WINOGRAD", p.cycles(ready, f.planes), partial(_dense, p, f=f))
-
-
-ACCURATE = {Winograd(*sizes) for sizes in [(2, 3), (4, 3), (3, 4), (5, 4), (2, 5), (4, 5), (3, 6), (2, 7)]}
-"""The relative error of these stays below half of the 1e-5 that we promise."""
 
 
 def _coarsened(p: Problem) -> Problem | None:
@@ -161,7 +158,7 @@ def _panels(p: Problem, sweep: Sweep, f: Winograd | None, late: bool) -> Panels:
     """A panel that its own task prepares is small, so that it stays in the cache."""
     (reads, writes), filter_size = p.sides, p.window.taps * p.channels
     strides = Filter(filter_size, 1, p.channels) if p.backward else Filter(1, filter_size, p.channels)
-    slab = Slab.within(TUNE["dkt"] if late else TUNE["dk"], sweep.steps, reads, p.lanes)
+    slab = Slab.within(256 if late else 1024, sweep.steps, reads, p.lanes)
     if f or not sweep.taps:
         channels = Slab.within(32 if late else 64, (), reads, p.lanes).channels if f else reads
         slab = Slab(sweep.steps, reads, tuple(step.taps for step in sweep.steps), channels)
@@ -213,7 +210,7 @@ def _direct_filter(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
     [sweep] = sweeps(p.window, False)
     if sweep.is_pointwise and p.groups == 1 and p.channels < 2 * p.lanes <= p.filters:
         # Vectors run along x's channels. Where dy has many more, the transposed product fills them better.
-        return _direct_filter(p._replace(channels=p.filters, filters=p.channels), dy, x).T
+        return _direct_filter(p._replace(channels=p.filters, filters=p.channels), dy, x).transpose()
     kernel = DirectFilterGradient.of(p.batch, sweep, p.groups, p.channels, p.filters, p.dtype)
     return x.xp.kernel(kernel, [x, dy], (kernel.cuts[0].parts, *p.shapes[2]), p.dtype).sum(0)
 
@@ -224,7 +221,7 @@ def _winograd_filter(p: Problem, f: Winograd, x: Symbolic, dy: Symbolic) -> Symb
     all_fit = f.planes * p.filters * width * p.dtype.itemsize <= 0.6 * target.current().cache_bytes
     of_x = Tiles(Transform(f.input_matrix, f.outputs, p.channels, width, p.lanes), over_x, count)
     of_dy = Tiles(
-        Transform(f.output_matrix, f.outputs, p.filters, p.filters if all_fit else TUNE["gm"], p.lanes), over_y, count
+        Transform(f.output_matrix, f.outputs, p.filters, p.filters if all_fit else 2 * p.lanes, p.lanes), over_y, count
     )
     kernel = WinogradFilterGradient(f, (of_x, of_dy), 2 * dy.size * p.window.taps * p.channels)
     inputs = [side.of(a) if shared else a for a, side, shared in zip((x, dy), kernel.sides, kernel.shared, strict=True)]

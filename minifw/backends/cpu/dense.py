@@ -15,10 +15,10 @@ from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up
 from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.sweeps import Span, Sweep
-from minifw.backends.cpu.tile import Ahead, Finish, Sums, Tile, Windows, multiply
+from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, Windows, multiply
 from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.windows import Frame, copy_padded, fill_tables
-from minifw.backends.cpu.winograd import Planes, Winograd, finish_tiles
+from minifw.backends.cpu.winograd import Outputs, Planes, Winograd, finish_tiles
 from minifw.codegen.control import loop, piece_length, ravel, unravel, when
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
@@ -116,10 +116,8 @@ def _direct(design: _Design, *, operands: _Operands) -> None:
             end = Finish(task.arrays, where(s + 1 < panels.counts[1], 0, 1), task.chunk[0], column, memory.targets)
             # A single row only streams its weights, which the processor does best alone.
             fetch = [Ahead.over(following, panels.size(False), tile.steps(task.rows, slab.depth))] * (tile.height > 1)
-            sizes = {"rows": task.rows, "depth": depth, "windows": windows}
-            multiply(
-                tile, design.tail, a=a, b=b, sums=sums and Sums(sums.at, s), finish=end, prefetch=fetch, **sizes
-            ).call()
+            matrices = Matrices(a, b, task.rows, depth, sums and Sums(sums.at, s), windows)
+            multiply(tile, design.tail, m=matrices, finish=end, prefetch=fetch).call()
 
 
 @kernel
@@ -142,10 +140,10 @@ def _winograd(design: _Design, f: Winograd, *, operands: _Operands) -> None:
                     fetch = Ahead.over(right + panels.plane, panels.plane, tile.steps(rows, depth))
                 else:
                     fetch = Ahead.over(following, ceil_div(panels.size(False), f.planes), tile.steps(rows, depth), e)
-                multiply(tile, None, a=left, b=right, rows=rows, depth=depth, sums=kept, prefetch=[fetch]).call()
+                multiply(tile, None, m=Matrices(left, right, rows, depth, kept), prefetch=[fetch]).call()
             with when(equal(s, panels.counts[1] - 1)):
-                result = {"grid": over_y, "tiles": task.chunk, "arrays": task.arrays, "column": column}
-                finish_tiles(f, design.tail, tile.width, sums=sums, **result).call()
+                outputs = Outputs(task.arrays, task.chunk, column)
+                finish_tiles(f, design.tail, tile.width, sums=sums, grid=over_y, to=outputs).call()
 
 
 @dataclass(frozen=True)

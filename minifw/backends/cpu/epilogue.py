@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minifw.backends.cpu.tune import TUNE
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop
 from minifw.codegen.evaluate import evaluate, neutral
@@ -78,14 +77,15 @@ class Tail(NamedTuple):
                     continue
                 before = neutral(function, partial.dtype, lanes) if total is None else total
                 total = FUNCTIONS[function](before, row_terms[i])
-                total = total if exists is True else where(in_all_lanes(exists, lanes), total, before)
+                if isinstance(exists, Value):
+                    total = where(in_all_lanes(exists, lanes), total, before)
             (partial + column).store(FUNCTIONS[function]((partial + column).load(lanes, count), total), count)
 
     def prefetch(self, arrays: Arrays, rows: Sequence[Int], column: Int) -> None:
         """Start on the cache lines that `apply` will need there. Rows lie too far apart for the processor to guess."""
         for pointer, (row_stride, column_stride) in zip([*arrays.operands, *arrays.stores], self.strides, strict=True):
             for row in rows if row_stride and column_stride else ():
-                (pointer + column + row * row_stride).prefetch(TUNE.get("el", 2))
+                (pointer + column + row * row_stride).prefetch()
 
     def prefetch_shared(self, arrays: Arrays, column: Int) -> None:
         """Likewise for the operands that all rows share."""

@@ -12,10 +12,9 @@ from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, scratch, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
 from minifw.backends.cpu.sweeps import Span, Sweep
-from minifw.backends.cpu.tile import Ahead, Finish, Sums, Tile, multiply, tile_height, tile_width
+from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, multiply, tile_height, tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform
-from minifw.backends.cpu.tune import TUNE
-from minifw.backends.cpu.winograd import Grid, Planes, Winograd, finish_filter
+from minifw.backends.cpu.winograd import Grid, Outputs, Planes, Winograd, finish_filter
 from minifw.codegen import target
 from minifw.codegen.control import loop, piece_length, pieces, unravel
 from minifw.codegen.kernel import kernel, task_index
@@ -23,7 +22,7 @@ from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, where
 from minifw.ops.types import DType
 
-RUN = TUNE["gp"]  # pixels or tiles in one product, whose B then stays in the first-level cache
+RUN = 128  # pixels or tiles in one product, whose B then stays in the first-level cache
 MAX_SPLIT = 1 << 14  # terms that are added one after another, which bounds the rounding error
 
 
@@ -32,50 +31,47 @@ def _splits(depth: int, cycles: float, parts: int) -> Cut:
     return Cut.into(depth, min(ceil_div(task_count(cycles, fixed=True), parts), ceil_div(depth, RUN)), most=MAX_SPLIT)
 
 
+class _Design(NamedTuple):
+    slab: Slab
+    groups: int
+    filters: int
+    """In each group."""
+    tile: Tile
+    pointwise: bool
+
+
+class _Operands(NamedTuple):
+    x: Pointer
+    dy: Pointer
+    packed: Pointer | None
+    sums: Pointer
+    spans: Sequence[Span]
+    cuts: Sequence[Cut]
+
+
 @kernel
-def _direct(
-    slab: Slab,
-    groups: int,
-    shape: Tile,
-    pointwise: bool,
-    tail: Tail,
-    *,
-    x: Pointer,
-    dy: Pointer,
-    arrays: Arrays,
-    spans: Sequence[Span],
-    cuts: Sequence[Cut],
-    packed: Pointer | None,
-    sums: Pointer,
-) -> None:
+def _direct(design: _Design, tail: Tail, *, operands: _Operands, arrays: Arrays) -> None:
+    (slab, groups, _, tile, pointwise), (x, dy, packed, sums, spans, cuts) = design, operands
     split, *_ = task = unravel(task_index(), [cut.parts for cut in cuts])
     (first, stop), (g0, g1), (m0, m1), (s0, s1) = (cut.range(i) for cut, i in zip(cuts, task, strict=True))
-    pixel, filters, rows, shares = groups * slab.all_channels, shape.a_step, m1 - m0, ceil_div(slab.depth, shape.width)
+    pixel, filters, rows = groups * slab.all_channels, groups * design.filters, m1 - m0
+    streams = [(dy, filters), (x, pixel)][: 1 + (pointwise and slab.depth == pixel)]
+    shares = ceil_div(slab.depth, tile.width)
     for group in loop(g1, g0):
-        images, row = x + group * slab.all_channels, group * (filters // groups) + m0
+        images, row = x + group * slab.all_channels, group * design.filters + m0
         for s in loop(s1, s0):
             for start in loop(stop, first, RUN):
-                depth = at_most(stop - start, RUN)
-                a, b = dy + start * filters + row, packed or images + start * pixel
+                end, a, b = at_most(start + RUN, stop), dy + start * filters + row, packed or images + start * pixel
                 if packed:
                     pack_windows(
-                        slab, pixel, shape.b_step, x=images, to=b, spans=spans, index=s, rows=(start, start + depth)
+                        slab, pixel, tile.b_step, x=images, to=b, spans=spans, index=s, rows=(start, end)
                     ).call()
-                for j, width in pieces(slab.depth, shape.width):
-                    following = [(dy, filters), (x, pixel)][
-                        : (1 + (pointwise and slab.depth == pixel)) * TUNE.get("pd", 1)
-                    ]
-                    fetch = [
-                        Ahead.over(
-                            at + (start + RUN) * n, RUN * n // shares, shape.steps(rows, depth), j // shape.width
-                        )
-                        for at, n in following
-                    ]
-                    end = Finish(arrays, where(start + RUN < stop, 0, 1), split * filters + row, s * slab.depth + j)
-                    kept, tile = Sums(sums + j * rows, start - first), shape._replace(width=width)
-                    multiply(
-                        tile, tail, a=a, b=b + j, rows=rows, depth=depth, sums=kept, finish=end, prefetch=fetch
-                    ).call()
+                for j, width in pieces(slab.depth, tile.width):
+                    steps, share = tile.steps(rows, end - start), j // tile.width
+                    fetch = [Ahead.over(at + end * n, RUN * n // shares, steps, share) for at, n in streams]
+                    finish = Finish(arrays, where(end < stop, 0, 1), split * filters + row, s * slab.depth + j)
+                    matrices = Matrices(a, b + j, rows, end - start, Sums(sums + j * rows, start - first))
+                    multiply(tile._replace(width=width), tail, m=matrices, finish=finish, prefetch=fetch).call()
 
 
 @dataclass(frozen=True)
@@ -84,12 +80,9 @@ class DirectFilterGradient:
     reduces: ClassVar[bool] = False
 
     sweep: Sweep
-    slab: Slab
-    filters: int
-    """In each group."""
-    tile: Tile
-    in_place: bool
-    """x is the matrix B as it lies."""
+    design: _Design
+    packs: bool
+    """x is copied, and not read where it lies."""
     cuts: tuple[Cut, ...]
     """Of the pixels, groups, filters and slabs."""
     cycles: float
@@ -99,12 +92,9 @@ class DirectFilterGradient:
         cls, batch: int, sweep: Sweep, groups: int, channels: int, filters: int, dtype: DType
     ) -> "DirectFilterGradient":
         lanes, pixels = target.current().lanes(dtype), batch * prod(sweep.outputs)
-        slab = Slab.within(TUNE["gk"], sweep.steps, channels, lanes)
+        slab = Slab.within(256 if filters < 256 else 128, sweep.steps, channels, lanes)
         slabs, width = prod(slab.counts), tile_width(slab.depth, dtype)
         height = tile_height(filters, min(width, slab.depth), dtype)
-        in_place = sweep.is_pointwise and slab.depth == groups * channels and channels % (lanes // 2) == 0
-        pitch = channels if in_place else round_up(slab.depth, 2 * lanes) + lanes  # odd, to use every cache set
-        tile = Tile(height, width, 1, groups * filters, pitch, filters % height > 0)
         cycles = (pixels + 8) * groups * filters * slabs * ceil_div(slab.depth, lanes) / 2
         tasks = task_count(cycles, fixed=True)
         if pixels > 8 * tasks * max(filters, RUN):  # each task then reads only its own pixels
@@ -114,31 +104,26 @@ class DirectFilterGradient:
         wanted = min(ceil_div(tasks, by_group.parts * by_slab.parts), ceil_div(filters, 96))
         by_filter = Cut.into(filters, wanted, height, target.current().cache_bytes // 16 // slab.depth)
         splits = _splits(pixels, cycles, by_group.parts * by_slab.parts * by_filter.parts)
-        return cls(sweep, slab, filters, tile, in_place, (splits, by_group, by_filter, by_slab), cycles)
+        packs = not sweep.is_pointwise or slab.depth < groups * channels or channels % (lanes // 2) > 0
+        pitch = round_up(slab.depth + lanes, 2 * lanes) - lanes if packs else channels  # odd, to use every cache set
+        tile = Tile(height, width, 1, groups * filters, pitch, filters % height > 0)
+        design = _Design(slab, groups, filters, tile, sweep.is_pointwise)
+        return cls(sweep, design, packs, (splits, by_group, by_filter, by_slab), cycles)
 
     @property
     def summary(self) -> tuple[str, int]:
-        return "filter gradient", 2 * self.cuts[0].total * self.cuts[1].total * self.filters * self.columns
+        return "filter gradient", 2 * self.cuts[0].total * self.design.groups * self.design.filters * self.columns
 
     @property
     def columns(self) -> int:
-        return self.sweep.taps * self.slab.all_channels
+        return self.sweep.taps * self.design.slab.all_channels
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        (x, dy), (_, by_group, by_filter, _), slab, tile = inputs, self.cuts, self.slab, self.tile
-        packed = None if self.in_place else scratch(x.dtype, RUN * tile.b_step)
-        sums = scratch(x.dtype, by_filter.longest * round_up(slab.depth, tile.width))
-        static = slab, by_group.total, tile, self.sweep.is_pointwise, epilogue.tail(self.columns)
-        launch = _direct(
-            *static,
-            x=x,
-            dy=dy,
-            arrays=epilogue.arrays,
-            spans=self.sweep.spans,
-            cuts=self.cuts,
-            packed=packed,
-            sums=sums,
-        )
+        (x, dy), slab, tile = inputs, self.design.slab, self.design.tile
+        packed = scratch(x.dtype, RUN * tile.b_step) if self.packs else None
+        sums = scratch(x.dtype, self.cuts[2].longest * round_up(slab.depth, tile.width))
+        operands = _Operands(x, dy, packed, sums, self.sweep.spans, self.cuts)
+        launch = _direct(self.design, epilogue.tail(self.columns), operands=operands, arrays=epilogue.arrays)
         yield Job(launch, prod(cut.parts for cut in self.cuts), self.cycles)
 
 
@@ -182,10 +167,11 @@ def _winograd(
                 for e in loop(f.planes):
                     left, right, total = (planes.at + e * planes.stride for planes in (a, b, sums))
                     fetch = [Ahead.over(right + b.stride, depth * tile.b_step, tile.steps(rows, depth))]
-                    kept = Sums(total, start - first)
-                    multiply(tile, None, a=left, b=right, rows=rows, depth=depth, sums=kept, prefetch=fetch).call()
+                    multiply(
+                        tile, None, m=Matrices(left, right, rows, depth, Sums(total, start - first)), prefetch=fetch
+                    ).call()
             top, column = split * of_dy.channels + j * of_dy.width, i * of_x.width
-            finish_filter(f, tail, width, sums=sums, filters=(top, top + rows), arrays=arrays, column=column).call()
+            finish_filter(f, tail, width, sums=sums, to=Outputs(arrays, (top, top + rows), column)).call()
 
 
 @dataclass(frozen=True)
@@ -201,7 +187,7 @@ class WinogradFilterGradient:
 
     @property
     def shared(self) -> list[bool]:
-        return [other.transform.blocks > TUNE.get("sh", 2) for other in self.sides[::-1]]
+        return [other.transform.blocks > 2 for other in self.sides[::-1]]
 
     @property
     def summary(self) -> tuple[str, int]:
@@ -222,7 +208,7 @@ class WinogradFilterGradient:
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         f, splits, dtype, (of_x, of_dy) = self.f, self.splits, inputs[0].dtype, (side.transform for side in self.sides)
-        run = RUN if all(self.shared) else TUNE.get("lr", 32)
+        run = RUN if all(self.shared) else RUN // 4
 
         def planes(stride: int) -> Planes:
             return Planes(scratch(dtype, f.planes * stride), stride)

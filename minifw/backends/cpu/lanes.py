@@ -91,6 +91,6 @@ def blocks(kinds: Sequence[Block], ends: Sequence[Int], step: Steps, span: Span)
 
 
 def line_sweeps(window: Window, backward: bool) -> tuple[Sweep, ...]:
-    """The last axis's taps are unrolled, so one that has very many or very long ones gets an axis of one pixel after it."""
+    """The last axis's taps are unrolled, so one with very many or much padding is followed by an axis of one pixel."""
     long = window and (window[-1].taps > MAX_LINE_TAPS or abs(window[-1].pad) > 2 * MAX_LINE_TAPS)
     return tuple(sweeps(Window([*window, Axis(1, 1, 1)]) if long else window, backward))

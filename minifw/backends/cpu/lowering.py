@@ -70,7 +70,10 @@ def _convolution(xp: Tracer, kind: Any, a: Symbolic, b: Symbolic, window: Window
     found = list(options(problem))
     forced = next((name for name in xp.node.call.engines if any(option.algorithm == name for option in found)), None)
     if forced is None and getattr(xp.node.call.op, "exhaustive_search", False):
-        return found[_fastest(problem, target.current())].build(a, b)
+        try:
+            return found[_fastest(problem, target.current())].build(a, b)
+        except ArithmeticError as disagreement:
+            raise xp.node.error(disagreement) from None
     return min((o for o in found if forced in (None, o.algorithm)), key=lambda option: option.cycles).build(a, b)
 
 
@@ -85,7 +88,7 @@ def _fastest(problem: Problem, _: target.Target) -> int:
     for option in options(problem):
         seconds, result = measure(option, problem, operands)
         if not (error := np.linalg.norm(result - expected)) <= 1e-4 * np.linalg.norm(expected):
-            raise AssertionError(f"{option.algorithm} is off by {error:.3g} on {problem}")
+            raise ArithmeticError(f"{option.algorithm} is off by {error:.3g} on {problem}")
         times.append(seconds)
     return times.index(min(times))
 

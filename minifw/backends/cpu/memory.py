@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -121,7 +121,7 @@ def array_maker(form: Form) -> Callable[[], NDArray[Any]]:
 
 def array_address(array: NDArray[Any]) -> int:
     try:
-        return addressof(c_char.from_buffer(array))  # a third of the time of the general way
+        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]  # a third of the time
     except (TypeError, ValueError):
         return int(array.ctypes.data)
 
@@ -134,7 +134,7 @@ def address_of(value: Value) -> int:
 class Arenas:
     """Memory for the intermediate arrays of a run: one block for each run under way, shared by all plans that fit."""
 
-    _alive: "WeakValueDictionary[int, Arenas]" = WeakValueDictionary()
+    _alive: ClassVar["WeakValueDictionary[int, Arenas]"] = WeakValueDictionary()
     _lock = threading.Lock()
 
     def __init__(self, nbytes: int) -> None:

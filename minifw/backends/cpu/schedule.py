@@ -14,7 +14,7 @@ from minifw.codegen.kernel import Address, Buffer
 from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr, Reduction, View
 from minifw.planner.formula import BoundFormula, formula_of
-from minifw.planner.fusion import Group
+from minifw.planner.groups import Group
 
 ARENA_SLOT = 2
 

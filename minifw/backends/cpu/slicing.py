@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from minifw.backends.cpu.dense import Dense
 from minifw.backends.cpu.sliding import Sliding
-from minifw.backends.cpu.tune import TUNE
 from minifw.codegen import target
 from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr
-from minifw.planner.fusion import Group
+from minifw.planner.groups import Group
 
 MAX_SLICES = 64
+SLICE_CACHES = 4  # what a layer reads and writes of a slice, in private caches
 
 
 class Slice(NamedTuple):
@@ -43,9 +43,7 @@ def _batch(group: Group) -> int:
         return 0
     mixes_images = any(term.kind == ex.REDUCE or term.detail == "arange" for term in group.terms)
     weights = sum(_nbytes(arg.expr) for arg in group.head.args[1:])
-    large = _traffic(group) > max(
-        TUNE.get("sl", 4) * target.current().cache_bytes, TUNE.get("sw", 2) * kernel.batch * weights
-    )
+    large = _traffic(group) > max(SLICE_CACHES * target.current().cache_bytes, 2 * kernel.batch * weights)
     return kernel.batch if large and not mixes_images and not getattr(kernel, "reads_tiles", False) else 0
 
 
@@ -61,7 +59,7 @@ def sliced(groups: Sequence[Group], kept: Collection[Expr]) -> Iterator[tuple[Gr
         reads = [view for group in run for view in group.reads() if view.expr in stored]
         as_weights = any(arg.expr in stored for group in run if group.head for arg in group.head.args[1:])
         if batch and inner and not as_weights and all(view.is_whole for view in reads):
-            wanted = max(map(_traffic, run)) / (TUNE.get("ss", 2) * target.current().cache_bytes)
+            wanted = max(map(_traffic, run)) / (SLICE_CACHES * target.current().cache_bytes)
             parts = max(n for n in range(1, min(batch, MAX_SLICES) + 1) if batch % n == 0 and n <= max(wanted, 1))
         for number in range(parts):
             yield from ((group, Slice(number, parts, inner)) for group in run)

@@ -13,7 +13,6 @@ from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.lanes import Block, Groups, blocks, line_of
 from minifw.backends.cpu.sweeps import Span, Steps, Sweep, source_of, target_of
-from minifw.backends.cpu.tune import TUNE
 from minifw.codegen import target
 from minifw.codegen.control import Variable, grid, loop, pieces, unravel, when
 from minifw.codegen.kernel import kernel, task_index
@@ -40,6 +39,13 @@ class _Shape(NamedTuple):
     @property
     def pitch(self) -> int:
         return self.groups.number * self.groups.inputs * (self.taps if self.join == "fold" else 1)
+
+
+class _Place(NamedTuple):
+    spans: Sequence[Span]
+    ends: Sequence[Int]
+    first_tap: Int
+    cut: Cut
 
 
 def _join_line(
@@ -78,19 +84,9 @@ def _join_line(
 
 
 @kernel
-def _slide(
-    shape: _Shape,
-    tail: Tail,
-    *,
-    x: Pointer,
-    other: Pointer,
-    arrays: Arrays,
-    spans: Sequence[Span],
-    ends: Sequence[Int],
-    first_tap: Int,
-    cut: Cut,
-) -> None:
+def _slide(shape: _Shape, tail: Tail, *, x: Pointer, other: Pointer, arrays: Arrays, place: _Place) -> None:
     """`other` is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
+    spans, ends, first_tap, cut = place
     join, steps, groups = shape.join, shape.steps, shape.groups
     blank = constant(-inf if join in ("max", "argmax") else 0, x.dtype, groups.lanes)
     arrays, (first, stop) = arrays.at_part(task_index(), shape.columns), cut.range(task_index())
@@ -122,8 +118,7 @@ def _slide(
                         beside = other + (g * groups.outputs if join == "convolve" else at)
                         tap_number = first_tap + sum(t * step.tap_step for t, step in zip(tap, steps, strict=False))
                         _join_line(shape, block, count, x + at, beside, tap_number, totals, winners)
-                results = [result.value.astype(tail.formula.instructions[0].dtype) for result in winners or totals]
-                outputs = [(row, result, True) for row, result in zip(rows, results, strict=True)]
+                outputs = [(row, result.value, True) for row, result in zip(rows, winners or totals, strict=True)]
                 tail.apply(arrays, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
 
 
@@ -155,21 +150,17 @@ class Sliding:
             self.batch * prod(s.outputs) * groups.vectors * (s.taps * groups.inputs * 0.7 + 3) for s in self.sweeps
         ]
         cuts = [
-            Cut.into(
-                self.batch * prod(sweep.outputs[:-1]), task_count(cycles, TUNE.get("st", 2), fixed=epilogue.reduces)
-            )
+            Cut.into(self.batch * prod(sweep.outputs[:-1]), task_count(cycles, 2, fixed=epilogue.reduces))
             for sweep, cycles in zip(self.sweeps, costs, strict=True)
         ]
         large = (
             self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * 4
-            > TUNE.get("lg", 2) * target.current().cache_bytes
+            > 2 * target.current().cache_bytes
         )
         arrays = epilogue.with_partials(sum(cut.parts for cut in cuts) * self.columns)
         for sweep, cut, cycles in zip(self.sweeps, cuts, costs, strict=True):
-            line = line_of(sweep, min(target.current().registers // 3, TUNE["R"]), groups.inputs)
+            line = line_of(sweep, min(target.current().registers // 3, 8), groups.inputs)
             shape = _Shape(self.join, sweep.steps, groups, self.taps, line.blocks, len(sweep.steps) > 1 and large)
-            where_ = {"spans": sweep.spans, "ends": line.ends, "first_tap": sweep.first_tap}
-            yield Job(
-                _slide(shape, tail, x=inputs[0], other=inputs[-1], arrays=arrays, cut=cut, **where_), cut.parts, cycles
-            )
+            place = _Place(sweep.spans, line.ends, sweep.first_tap, cut)
+            yield Job(_slide(shape, tail, x=inputs[0], other=inputs[-1], arrays=arrays, place=place), cut.parts, cycles)
             arrays = arrays.at_part(cut.parts, self.columns)

@@ -10,7 +10,6 @@ from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.lanes import Block, Groups, blocks, line_of
 from minifw.backends.cpu.sweeps import Span, Steps, Sweep, source_of
-from minifw.backends.cpu.tune import TUNE
 from minifw.codegen import target
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
 from minifw.codegen.kernel import kernel, task_index
@@ -56,7 +55,7 @@ def _filter_gradient(
                             groups.spread((gradients + (o + i) * dy_pitch).load(lanes, count * groups.inputs), j)
                             for i in range(block.pixels)
                         ]
-                        if j == 0 and len(steps) > 1 and TUNE.get("gx", 1):
+                        if j == 0 and len(steps) > 1:  # the next line's memory
                             for i in range(block.pixels):
                                 (gradients + (spans[-1].outputs + o + i) * dy_pitch).prefetch()
                             for down in range(1, min(steps[-2].stride, 2) + 1):

@@ -15,8 +15,8 @@ from minifw.ops.types import FLOAT32
 from minifw.planner import expressions as ex
 from minifw.planner.backend import DEFINITION, Backends, Bound, StepInfo
 from minifw.planner.expressions import Expr
-from minifw.planner.fusion import Group
 from minifw.planner.graph import Node, Tensor
+from minifw.planner.groups import Group
 from minifw.planner.plan import Plan
 from minifw.planner.symbolic import Symbolic
 from minifw.planner.tracing import Tracer, trace
@@ -61,7 +61,7 @@ class NativeStep:
         if head and head.kind == ex.CALL and head.node:
             algorithm, detail, work = DEFINITION, head.detail[1], head.node.work
         elif head and head.kind == ex.KERNEL:
-            algorithm, detail, work = head.detail.algorithm, *head.detail.summary
+            algorithm, (detail, work) = head.detail.algorithm, head.detail.summary
         elif head:
             algorithm, work = "TRANSPOSE", 0
         layouts = {"channels-last" if head and head.kind == ex.KERNEL and head.detail.columns else ""}

@@ -10,7 +10,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from minifw.codegen.control import Variable, as_long_as, ravel, unravel
-from minifw.codegen.values import Bool, Int, at_most, within
+from minifw.codegen.values import Bool, Int, Size, at_most, within
 from minifw.ops.window import Axis, Window
 
 
@@ -27,11 +27,11 @@ class Steps(NamedTuple):
 class Span(NamedTuple):
     """What follows from the image. Output `o` goes to `phase + o * spacing` of the result's `extent`."""
 
-    size: Int
-    outputs: Int
-    pad: Int
-    phase: Int
-    extent: Int
+    size: Size
+    outputs: Size
+    pad: Size
+    phase: Size
+    extent: Size
 
 
 class Sweep(NamedTuple):
@@ -45,7 +45,7 @@ class Sweep(NamedTuple):
 
     @property
     def outputs(self) -> list[int]:
-        return [span.outputs for span in self.spans if isinstance(span.outputs, int)]
+        return [span.outputs for span in self.spans]
 
     @property
     def is_pointwise(self) -> bool:
@@ -88,7 +88,8 @@ def source_of(
     steps: Sequence[Steps], spans: Sequence[Span], output: Sequence[Int], tap: Sequence[Int]
 ) -> tuple[Int, Bool]:
     """For (image, *outer axes) of an output and an outer tap: the first pixel of the input line, and if it exists."""
-    line, exists = output[0], True
+    line: Int = output[0]
+    exists: Bool = True
     for step, span, o, t in zip(steps, spans, output[1:], tap, strict=False):
         position = o * step.stride - span.pad + t * step.dilation
         line, exists = line * span.size + position, within(position, span.size) & exists

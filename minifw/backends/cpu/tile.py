@@ -71,6 +71,16 @@ class Sums(NamedTuple):
     resume: Int
 
 
+class Matrices(NamedTuple):
+    a: Pointer
+    b: Pointer
+    rows: Int
+    """At least the tile's height."""
+    depth: Int
+    sums: Sums | None
+    windows: Windows | None = None
+
+
 class Finish(NamedTuple):
     """Where C lies in the result that the epilogue sees."""
 
@@ -114,19 +124,10 @@ def _steps(tile: Tile, depth: Int, windows: Windows | None) -> Iterator[tuple[In
 
 @kernel
 def multiply(
-    tile: Tile,
-    tail: Tail | None,
-    *,
-    a: Pointer,
-    b: Pointer,
-    rows: Int,
-    depth: Int,
-    sums: Sums | None,
-    windows: Windows | None = None,
-    finish: Finish | None = None,
-    prefetch: Sequence[Ahead] = (),
+    tile: Tile, tail: Tail | None, *, m: Matrices, finish: Finish | None = None, prefetch: Sequence[Ahead] = ()
 ) -> None:
-    """A column of tiles. There are at least `tile.height` rows."""
+    """A column of tiles."""
+    a, b, rows, depth, sums, windows = m
     lanes = builder().target.lanes(b.dtype)
     vectors = [(j, min(lanes, tile.width - j)) for j in range(0, tile.width, lanes)]
     pitch, fetched = round_up(tile.width, lanes), [Variable(ahead.start) for ahead in prefetch]

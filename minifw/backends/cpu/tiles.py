@@ -19,10 +19,12 @@ RUN = 32  # tiles whose pixels stay in the cache from one block of channels to t
 
 def tiling(f: Winograd, steps: Sequence[Steps], spans: Sequence[Span]) -> tuple[Grid, Grid]:
     """The tiles over a sweep's input, and over its output."""
-    (h, oh, top, *_), (w, ow, left, *_), dilations = *spans, tuple(step.dilation for step in steps)
-    counts = [(n + f.outputs * d - 1) // (f.outputs * d) * d for n, d in zip((oh, ow), dilations, strict=True)]
-    spread = dilations if max(dilations) > 1 else None
-    return Grid(h, w, top, left, *counts, spread), Grid(oh, ow, 0, 0, *counts, spread)
+    (y, x), dilations = spans, tuple(step.dilation for step in steps)
+    rows, columns = (
+        (s.outputs + f.outputs * d - 1) // (f.outputs * d) * d for s, d in zip(spans, dilations, strict=True)
+    )
+    tiles = rows, columns, dilations if max(dilations) > 1 else None
+    return Grid(y.size, x.size, y.pad, x.pad, *tiles), Grid(y.outputs, x.outputs, 0, 0, *tiles)
 
 
 def tile_count(batch: int, sweep: Sweep, f: Winograd) -> int:

@@ -13,7 +13,7 @@ from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, ravel, unravel
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, as_value, at_least, at_most, constant, where, within
+from minifw.codegen.values import Bool, Int, Size, as_value, at_least, at_most, constant, where, within
 
 
 class Frame(NamedTuple):
@@ -46,7 +46,7 @@ class Frame(NamedTuple):
         positions = [o * step.stride - (0 if self.padded else span.pad) for o, step, span in axes]
         return ravel([output[0], *positions], [0, *self.extents])
 
-    def under(self, first: Int, stop: Int) -> tuple[Int, Int]:
+    def under(self, first: Int, stop: Int) -> tuple[Size, Size]:
         """The range of pixels that holds a range of windows."""
         low, high = (self.corner(unravel(n, [0, *(span.outputs for span in self.spans)])) for n in (first, stop - 1))
         return low, high + sum((s.taps - 1) * n for s, n in zip(self.steps, self.tap_strides, strict=True)) + 1

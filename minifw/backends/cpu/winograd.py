@@ -17,7 +17,7 @@ from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, pieces, unravel
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, Value, within
+from minifw.codegen.values import Bool, Int, Size, Value, within
 
 # Besides 0 and infinity, each of these with both signs. They keep the entries of all three matrices near 1.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
@@ -130,12 +130,12 @@ def _from_planes(matrix: Matrix, at: Iterator[Pointer], lanes: int) -> Iterator[
 class Grid(NamedTuple):
     """A batch of images under tiles, the first of which starts `top` and `left` before the image."""
 
-    height: Int
-    width: Int
-    top: Int
-    left: Int
-    rows: Int
-    columns: Int
+    height: Size
+    width: Size
+    top: Size
+    left: Size
+    rows: Size
+    columns: Size
     dilations: Sequence[Int] | None
     """A dilated convolution is a plain one on each of several interleaved images, whose tiles take turns."""
 
@@ -181,12 +181,17 @@ def transform_filter(f: Winograd, size: int, plane: int, *, w: Pointer, to: Poin
         _to_planes(f.filter_matrix, square, Planes(to, plane).walk(k))
 
 
+class Outputs(NamedTuple):
+    arrays: Arrays
+    span: Sequence[Int]
+    """A range of tiles, or of filters."""
+    column: Int
+
+
 @kernel
-def finish_tiles(
-    f: Winograd, tail: Tail, width: int, *, sums: Planes, grid: Grid, tiles: Sequence[Int], arrays: Arrays, column: Int
-) -> None:
+def finish_tiles(f: Winograd, tail: Tail, width: int, *, sums: Planes, grid: Grid, to: Outputs) -> None:
     """From (plane, tile, column) to the outputs of a range of tiles."""
-    lanes, (first, stop) = builder().target.lanes(sums.at.dtype), tiles
+    lanes, (arrays, (first, stop), column) = builder().target.lanes(sums.at.dtype), to
     for number in loop(stop, first):
         pixels = grid.tile(number, f.outputs, f.outputs)
         for j, count in pieces(width, lanes):
@@ -198,11 +203,9 @@ def finish_tiles(
 
 
 @kernel
-def finish_filter(
-    f: Winograd, tail: Tail, width: int, *, sums: Planes, filters: Sequence[Int], arrays: Arrays, column: Int
-) -> None:
+def finish_filter(f: Winograd, tail: Tail, width: int, *, sums: Planes, to: Outputs) -> None:
     """From (plane, filter, channel) to the gradients of a range of filters, whose rows are their taps."""
-    lanes, (first, stop) = builder().target.lanes(sums.at.dtype), filters
+    lanes, (arrays, (first, stop), column) = builder().target.lanes(sums.at.dtype), to
     for m in loop(stop, first):
         for j, count in pieces(width, lanes):
             square = _from_planes(f.filter_matrix, sums.walk((m - first) * round_up(width, lanes) + j), lanes)
