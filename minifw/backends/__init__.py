@@ -13,4 +13,4 @@ def backend_for(device: Device) -> Backend:
         return CpuBackend()
     from minifw.backends.cuda import CudaBackend
 
-    return CudaBackend(device)
+    return CudaBackend(device, backend_for)

@@ -34,6 +34,10 @@ class BoundFormula:
     stores: list[Expr]
     reductions: list[Expr]
 
+    @property
+    def store_walks(self) -> tuple[ex.Dims, ...]:
+        return tuple(expr.detail[0] if expr.kind == ex.PLACE else expr.whole.dims for expr in self.stores)
+
 
 def formula_of(group: Group) -> BoundFormula:
     instructions: list[Instruction] = []

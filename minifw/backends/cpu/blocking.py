@@ -3,14 +3,15 @@
 from math import prod
 from typing import NamedTuple
 
-from minifw.backends.cpu.jobs import Cut, ceil_div, round_up, scratch, task_count
+from minifw.backends.cpu.jobs import Cut, scratch, task_count
 from minifw.backends.cpu.panels import Panels
-from minifw.backends.cpu.sweeps import Sweep
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.cpu.tile import tile_height
 from minifw.backends.cpu.tiles import tile_count
 from minifw.backends.cpu.windows import Frame
 from minifw.backends.cpu.winograd import Planes
+from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.sweeps import Sweep
 from minifw.codegen import target
 from minifw.codegen.memory import Pointer
 from minifw.ops.types import INT64, DType

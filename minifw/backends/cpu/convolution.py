@@ -3,23 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from minifw.backends.cpu.blocking import Scheme
 from minifw.backends.cpu.dense import Dense
 from minifw.backends.cpu.filter_gradient import DirectFilterGradient, WinogradFilterGradient
-from minifw.backends.cpu.jobs import ceil_div
 from minifw.backends.cpu.lanes import MAX_LANES, Groups, line_sweeps
 from minifw.backends.cpu.packing import Filter, Slab
 from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.sliding import Sliding
 from minifw.backends.cpu.sliding_gradient import SlidingFilterGradient
-from minifw.backends.cpu.sweeps import Sweep, sweeps
 from minifw.backends.cpu.tile import tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform, tile_count, tiling
 from minifw.backends.cpu.winograd import POINTS, Winograd
+from minifw.backends.problem import Problem
+from minifw.backends.rounding import ceil_div
+from minifw.backends.sweeps import Sweep, sweeps
 from minifw.codegen import target
-from minifw.ops.types import INT8, INT32, UINT8, DType, Shape
+from minifw.ops.types import INT8, INT32, UINT8, Shape
 from minifw.ops.window import Axis, Window
 from minifw.planner.symbolic import Symbolic
 
@@ -28,54 +29,14 @@ FEW_ROWS = 128  # that one or two tasks take, so that they may as well gather th
 FEW_TILES = 64
 
 
-class Problem(NamedTuple):
-    """One pass. The operands are (x, w), (dy, w) or (x, dy)."""
+def _lanes(p: Problem) -> int:
+    return target.current().lanes(p.dtype)
 
-    kind: Literal["convolve", "convolve_data_gradient", "convolve_filter_gradient"]
-    batch: int
-    window: Window
-    groups: int
-    channels: int
-    """Of x, in each group."""
-    filters: int
-    """In each group."""
-    dtype: DType
-    steady: bool
-    """The filter is a weight that can be prepared once."""
 
-    @property
-    def backward(self) -> bool:
-        return self.kind == "convolve_data_gradient"
-
-    @property
-    def for_filter(self) -> bool:
-        return self.kind == "convolve_filter_gradient"
-
-    @property
-    def sides(self) -> tuple[int, int]:
-        """The channels of a group that are summed over or broadcast, and those that vectors run along."""
-        return (self.channels, self.filters) if self.kind == "convolve" else (self.filters, self.channels)
-
-    @property
-    def shapes(self) -> tuple[Shape, Shape, Shape]:
-        """Of the two operands and the result."""
-        x = (self.batch, *self.window.input_shape, self.groups * self.channels)
-        y = (self.batch, *self.window.output_shape, self.groups * self.filters)
-        w = (self.groups * self.filters, *self.window.kernel, self.channels)
-        return (x, y, w) if self.for_filter else (y, w, x) if self.backward else (x, w, y)
-
-    @property
-    def pixels(self) -> int:
-        return self.batch * prod(self.window.output_shape)
-
-    @property
-    def lanes(self) -> int:
-        return target.current().lanes(self.dtype)
-
-    def cycles(self, arithmetic: float, planes: int) -> float:
-        """With the time to stream so many planes of weights, which partly overlaps it."""
-        memory = planes * self.groups * self.channels * self.filters * self.dtype.itemsize / BYTES_PER_CYCLE
-        return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
+def _cycles(p: Problem, arithmetic: float, planes: int) -> float:
+    """With the time to stream so many planes of weights, which partly overlaps it."""
+    memory = planes * p.groups * p.channels * p.filters * p.dtype.itemsize / BYTES_PER_CYCLE
+    return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
 
 class Option(NamedTuple):
@@ -88,15 +49,15 @@ class Option(NamedTuple):
 def options(p: Problem) -> Iterator[Option]:
     (reads, writes), taps, quantised = p.sides, p.window.taps, p.dtype == INT8
     if p.for_filter:  # its vectors run across taps too, and it packs the windows
-        per_pixel = reads * ceil_div(writes * taps, p.lanes) * 0.55 + 2 * taps * ceil_div(writes, p.lanes)
+        per_pixel = reads * ceil_div(writes * taps, _lanes(p)) * 0.55 + 2 * taps * ceil_div(writes, _lanes(p))
     else:
-        per_pixel = (ceil_div(reads, 4) if quantised else reads) * taps * (ceil_div(writes, p.lanes) * 0.5 + 0.08) + 4
+        per_pixel = (ceil_div(reads, 4) if quantised else reads) * taps * (ceil_div(writes, _lanes(p)) * 0.5 + 0.08) + 4
     direct = _quantised if quantised else _direct_filter if p.for_filter else _dense
-    yield Option("DIRECT", p.cycles(p.pixels * p.groups * per_pixel, taps), partial(direct, p))
+    yield Option("DIRECT", _cycles(p, p.pixels * p.groups * per_pixel, taps), partial(direct, p))
     if p.groups > 1 and max(p.sides) <= MAX_LANES:
         groups = Groups.of(p.groups, reads, writes, p.dtype)
         # Shuffles that leave a quarter of a vector are slower, and wider ones than a register are several.
-        rate = (0.6 if max(p.sides) <= 4 else 0.8) * (groups.lanes / p.lanes) ** 2
+        rate = (0.6 if max(p.sides) <= 4 else 0.8) * (groups.lanes / _lanes(p)) ** 2
         yield Option("DEPTHWISE", p.pixels * groups.vectors * taps * reads * rate, partial(_narrow, p))
     if len(p.window) == 2 and not quantised:
         yield from _winograd_options(p)
@@ -111,20 +72,20 @@ def _winograd_options(p: Problem) -> Iterator[Option]:
         return
     if p.for_filter and p.groups > 1:
         return
-    vectors, [sweep] = ceil_div(writes, p.lanes), sweeps(p.window, p.backward)
+    vectors, [sweep] = ceil_div(writes, _lanes(p)), sweeps(p.window, p.backward)
     for f in (Winograd(points + 1 - rows.taps, rows.taps) for points in POINTS):
         if not 2 <= f.outputs <= (4 if p.for_filter else 5):  # larger ones come too near a relative error of 1e-5
             continue
         tiles = tile_count(p.batch, sweep, f)
         per_tile = max(reads, 4) * vectors * 0.53 + (
-            5 if p.groups == 1 else 12 if (reads % p.lanes or writes % p.lanes) else 7
-        ) * (ceil_div(reads, p.lanes) + vectors)
+            5 if p.groups == 1 else 12 if (reads % _lanes(p) or writes % _lanes(p)) else 7
+        ) * (ceil_div(reads, _lanes(p)) + vectors)
         ready, transform = (p.groups * f.planes * n for n in (tiles * per_tile, reads * vectors * 2.5))
         late = p.for_filter or tiles <= FEW_TILES
         build = partial(_winograd_filter, p, f) if p.for_filter else partial(_dense, p, f=f, late=late)
-        yield Option("WINOGRAD", p.cycles(ready + transform, taps if late else f.planes), build)
+        yield Option("WINOGRAD", _cycles(p, ready + transform, taps if late else f.planes), build)
         if p.steady and late:
-            yield Option("WINOGRAD", p.cycles(ready, f.planes), partial(_dense, p, f=f))
+            yield Option("WINOGRAD", _cycles(p, ready, f.planes), partial(_dense, p, f=f))
 
 
 def _coarsened(p: Problem) -> Problem | None:
@@ -158,12 +119,12 @@ def _panels(p: Problem, sweep: Sweep, f: Winograd | None, late: bool) -> Panels:
     """A panel that its own task prepares is small, so that it stays in the cache."""
     (reads, writes), filter_size = p.sides, p.window.taps * p.channels
     strides = Filter(filter_size, 1, p.channels) if p.backward else Filter(1, filter_size, p.channels)
-    slab = Slab.within(256 if late else 1024, sweep.steps, reads, p.lanes)
+    slab = Slab.within(256 if late else 1024, sweep.steps, reads, _lanes(p))
     if f or not sweep.taps:
-        channels = Slab.within(32 if late else 64, (), reads, p.lanes).channels if f else reads
+        channels = Slab.within(32 if late else 64, (), reads, _lanes(p)).channels if f else reads
         slab = Slab(sweep.steps, reads, tuple(step.taps for step in sweep.steps), channels)
     width = tile_width(writes, p.dtype, (2 if late else 4) if f else 5)
-    return Panels(slab, strides, p.groups, p.filters * filter_size, writes, width, p.lanes, f)
+    return Panels(slab, strides, p.groups, p.filters * filter_size, writes, width, _lanes(p), f)
 
 
 def _dense(
@@ -178,7 +139,7 @@ def _dense(
         w = w.xp.kernel(packed, [w], (max(packed.starts[-1], 1),), p.dtype)
     ready = len(parts) == 1 and parts[0].is_pointwise
     if f and late and panels.blocks > 4:  # tasks take a few columns each, and would all transform the same tiles
-        transform = Transform(f.input_matrix, f.outputs, panels.pixel, panels.depth, p.lanes)
+        transform = Transform(f.input_matrix, f.outputs, panels.pixel, panels.depth, _lanes(p))
         ready, x = True, Tiles(transform, tiling(f, *parts[0][:2])[0], tile_count(p.batch, parts[0], f)).of(x)
     kernel = Dense(p.batch, tuple(parts), packed, Scheme(ready, gathered, packed.transformed, bytewise))
     return x.xp.kernel(kernel, [x, w], p.shapes[2], p.dtype)
@@ -208,7 +169,7 @@ def _narrow(p: Problem, x: Symbolic, other: Symbolic) -> Symbolic:
 
 def _direct_filter(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
     [sweep] = sweeps(p.window, False)
-    if sweep.is_pointwise and p.groups == 1 and p.channels < 2 * p.lanes <= p.filters:
+    if sweep.is_pointwise and p.groups == 1 and p.channels < 2 * _lanes(p) <= p.filters:
         # Vectors run along x's channels. Where dy has many more, the transposed product fills them better.
         return _direct_filter(p._replace(channels=p.filters, filters=p.channels), dy, x).transpose()
     kernel = DirectFilterGradient.of(p.batch, sweep, p.groups, p.channels, p.filters, p.dtype)
@@ -219,9 +180,11 @@ def _winograd_filter(p: Problem, f: Winograd, x: Symbolic, dy: Symbolic) -> Symb
     [sweep], width = sweeps(p.window, False), tile_width(p.channels, p.dtype, 4)
     count, (over_x, over_y) = tile_count(p.batch, sweep, f), tiling(f, sweep.steps, sweep.spans)
     all_fit = f.planes * p.filters * width * p.dtype.itemsize <= 0.6 * target.current().cache_bytes
-    of_x = Tiles(Transform(f.input_matrix, f.outputs, p.channels, width, p.lanes), over_x, count)
+    of_x = Tiles(Transform(f.input_matrix, f.outputs, p.channels, width, _lanes(p)), over_x, count)
     of_dy = Tiles(
-        Transform(f.output_matrix, f.outputs, p.filters, p.filters if all_fit else 2 * p.lanes, p.lanes), over_y, count
+        Transform(f.output_matrix, f.outputs, p.filters, p.filters if all_fit else 2 * _lanes(p), _lanes(p)),
+        over_y,
+        count,
     )
     kernel = WinogradFilterGradient(f, (of_x, of_dy), 2 * dy.size * p.window.taps * p.channels)
     inputs = [side.of(a) if shared else a for a, side, shared in zip((x, dy), kernel.sides, kernel.shared, strict=True)]

@@ -12,13 +12,14 @@ from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.blocking import Blocking, Memory, Scheme
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up
+from minifw.backends.cpu.jobs import Cut, Job
 from minifw.backends.cpu.panels import PackedFilter, Panels
-from minifw.backends.cpu.sweeps import Span, Sweep
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, Windows, multiply
 from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.windows import Frame, copy_padded, fill_tables
 from minifw.backends.cpu.winograd import Outputs, Planes, Winograd, finish_tiles
+from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen.control import loop, piece_length, ravel, unravel, when
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer

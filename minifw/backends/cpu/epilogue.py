@@ -11,7 +11,7 @@ from minifw.codegen.maths import FUNCTIONS
 from minifw.codegen.memory import Pointer, in_all_lanes
 from minifw.codegen.values import Bool, Int, Value, constant, where
 from minifw.ops.types import FLOAT32, INT64
-from minifw.planner.expressions import PLACE, Dims, Expr, strides_along
+from minifw.planner.expressions import Dims, strides_along
 from minifw.planner.formula import BoundFormula, Formula
 
 
@@ -114,7 +114,7 @@ class Epilogue:
     @property
     def walks(self) -> list[Dims]:
         """Through each operand and each store."""
-        return [view.dims for view in self.bound.operands] + [_walk(expr) for expr in self.bound.stores]
+        return [view.dims for view in self.bound.operands] + list(self.bound.store_walks)
 
     def tail(self, columns: int) -> Tail:
         strides = (strides_along(dims, (self.bound.size // columns, columns)) for dims in self.walks)
@@ -128,8 +128,3 @@ class Epilogue:
         ]
         self.partials = [partial.buffer for partial in partials]
         return self.arrays._replace(partials=partials)
-
-
-def _walk(store: Expr) -> Dims:
-    dims: Dims = store.detail[0] if store.kind == PLACE else store.whole.dims
-    return dims

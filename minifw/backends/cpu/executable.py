@@ -2,22 +2,23 @@
 
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from minifw.backends.arena import place_buffers
 from minifw.backends.cpu import threads
-from minifw.backends.cpu.jobs import ceil_div
 from minifw.backends.cpu.memory import Arenas, allocate
-from minifw.backends.cpu.schedule import ARENA_SLOT, Stage, make_stages, place_buffers, place_scratch
+from minifw.backends.cpu.schedule import jobs_for, place_scratch
+from minifw.backends.cpu.slicing import sliced
+from minifw.backends.rounding import ceil_div
+from minifw.backends.stages import ARENA_SLOT, Schedule, definition_call, resolve
 from minifw.codegen import compiler, target
-from minifw.codegen.kernel import Buffer
+from minifw.codegen.kernel import Address
 from minifw.ops.types import DType, Shape
 from minifw.planner import expressions as ex
-from minifw.planner.definitions import Definition
 from minifw.planner.expressions import Expr
-from minifw.planner.fusion import fuse
 
 MAX_CALL_CYCLES = 5e8  # after which Python gets a turn, to notice Ctrl-C
 
@@ -34,32 +35,8 @@ class _Memory:
         }
 
 
-def _definition_call(stage: Stage) -> Callable[[Sequence[int]], None]:
-    """The definition reads the arrays where they are, and its results are copied to their places."""
-    call = stage.group.head
-    assert call and call.node
-    node, definition = call.node, Definition(call.node)
-    inputs = list(zip(stage.reads, call.args, call.detail[0], strict=True))
-
-    def run(bases: Sequence[int]) -> None:
-        arrays = [
-            np.asarray(
-                _Memory(
-                    bases[b.slot] + b.start + offset * arg.expr.dtype.itemsize, shape, strides, arg.expr.dtype, False
-                )
-            )
-            for b, arg, (shape, strides, offset) in inputs
-        ]
-        try:
-            with np.errstate(all="ignore"):
-                results = definition(np, arrays)
-        except Exception as problem:
-            definition.fail(problem)
-        for i, b in zip(stage.results, stage.writes, strict=True):
-            y = node.outputs[i].type
-            np.asarray(_Memory(bases[b.slot] + b.start, y.shape, None, y.dtype, True))[...] = results[i]
-
-    return run
+def _view(at: Address, bases: Sequence[int], shape: Shape, strides: Shape | None, writable: bool) -> Any:
+    return np.asarray(_Memory(resolve(at, bases), shape, strides, at.dtype, writable))
 
 
 class Executable:
@@ -67,25 +44,22 @@ class Executable:
 
     def __init__(self, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
         self.target = target.current()
-        groups = fuse(set(outputs), set(inputs))
-        data = list(dict.fromkeys(v.expr for group in groups for v in group.reads() if v.expr.kind == ex.DATA))
-        self._data = [expr.detail for expr in data]
+        schedule = Schedule(inputs, outputs, sliced)
+        self.stages, self._data = schedule.stages, schedule.data
         self._data_addresses = [array.ctypes.data for array in self._data]
-        slots = enumerate([*data, *inputs, *outputs], ARENA_SLOT + 1)
-        self.stages = make_stages(groups, {e: Buffer(e.size * e.dtype.itemsize, slot) for slot, e in slots})
+        stage_jobs = [jobs_for(stage) for stage in self.stages]
         self._scratch_start = place_buffers(self.stages)
-        self._scratch = max((place_scratch(job) for stage in self.stages for job in stage.jobs), default=0)
-        self._pack = struct.Struct(f"{ARENA_SLOT + 1 + len(data) + len(inputs) + len(outputs)}Q").pack
+        self._scratch = max((place_scratch(job) for jobs in stage_jobs for job in jobs), default=0)
+        self._pack = struct.Struct(f"{ARENA_SLOT + 1 + len(self._data) + len(inputs) + len(outputs)}Q").pack
         self._threads, self._arenas = 0, Arenas.holding(0)
 
         words: list[int] = []
         rows: list[list[int]] = []
         self._staged: list[list[Any]] = []  # for each stage, its calls: (first row, rows, cycles), or a definition
-        for stage in self.stages:
-            self._staged.append(
-                [_definition_call(stage)] if stage.group.head and stage.group.head.kind == ex.CALL else []
-            )
-            for job in stage.jobs:
+        for stage, jobs in zip(self.stages, stage_jobs, strict=True):
+            quietly = np.errstate(all="ignore")
+            self._staged.append([quietly(definition_call(stage, np, _view))] if stage.kind == ex.CALL else [])
+            for job in jobs:
                 function, start = compiler.address_of(job.launch.entry(self.target)), len(words)
                 words += job.launch.words(self.target.checked)
                 step = max(ceil_div(job.tasks, 1 + int(job.cycles // MAX_CALL_CYCLES)), threads.get_num_threads())

@@ -9,12 +9,13 @@ from math import prod
 from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, scratch, task_count
+from minifw.backends.cpu.jobs import Cut, Job, scratch, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
-from minifw.backends.cpu.sweeps import Span, Sweep
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, multiply, tile_height, tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform
 from minifw.backends.cpu.winograd import Grid, Outputs, Planes, Winograd, finish_filter
+from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen import target
 from minifw.codegen.control import loop, piece_length, pieces, unravel
 from minifw.codegen.kernel import kernel, task_index

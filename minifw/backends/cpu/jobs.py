@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.threads import get_num_threads
+from minifw.backends.rounding import ceil_div
 from minifw.codegen.kernel import Buffer, Launch
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, where
@@ -41,14 +42,6 @@ class Kernel(Protocol):
         """Its epilogue may reduce over the rows."""
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]: ...
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 def task_count(cycles: float, per_thread: int = 4, fixed: bool = False) -> int:

@@ -5,8 +5,8 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from minifw.backends.cpu.jobs import ceil_div
-from minifw.backends.cpu.sweeps import Span, Steps, Sweep, sweeps
+from minifw.backends.rounding import ceil_div
+from minifw.backends.sweeps import Span, Steps, Sweep, sweeps
 from minifw.codegen import target
 from minifw.codegen.control import loop
 from minifw.codegen.values import Int, Value, shuffle

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Job, ceil_div, round_up, task_count
+from minifw.backends.cpu.jobs import Job, task_count
+from minifw.backends.rounding import ceil_div, round_up
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, unravel, when
 from minifw.codegen.evaluate import neutral
@@ -16,7 +17,6 @@ from minifw.ops.types import FLOAT32
 from minifw.planner.expressions import Reduction, cuts_of, loop_extents, strides_along
 from minifw.planner.formula import Formula
 
-FUSED = "FUSED"
 REDUCED_ROWS = 4  # summed in registers between two updates of the partial results
 MAX_RUN = 1 << 14  # terms that are added one after another, which bounds the rounding error
 

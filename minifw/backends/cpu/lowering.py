@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from minifw.backends.cpu.computation import Computation
-from minifw.backends.cpu.convolution import Option, Problem, options
+from minifw.backends.cpu.convolution import Option, options
 from minifw.backends.cpu.lanes import Groups, line_sweeps
 from minifw.backends.cpu.memory import copied
 from minifw.backends.cpu.sliding import Join, Sliding
-from minifw.backends.cpu.sweeps import sweeps
 from minifw.backends.cpu.unfold import Unfold
+from minifw.backends.problem import Problem
+from minifw.backends.sweeps import sweeps
 from minifw.codegen import target
 from minifw.ops import window_primitives
 from minifw.ops.types import FLOAT16, FLOAT64, INT32, UINT8, DType
@@ -61,11 +62,7 @@ def _slide(join: Join, inputs: Sequence[Symbolic], window: Window, backward: boo
 
 
 def _convolution(xp: Tracer, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int) -> Symbolic:
-    is_filter = kind == "convolve_filter_gradient"
-    channels, filters = (a.shape[-1] // groups, b.shape[-1]) if is_filter else (b.shape[-1], len(b))
-    problem = Problem(
-        kind, len(a), window, groups, channels, filters // groups, a.dtype, b.expr.steady and not is_filter
-    )
+    problem = Problem.of(kind, a, b, window, groups)
     assert xp.node
     found = list(options(problem))
     forced = next((name for name in xp.node.call.engines if any(option.algorithm == name for option in found)), None)

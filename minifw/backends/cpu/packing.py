@@ -5,9 +5,9 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from minifw.backends.cpu.jobs import round_up
-from minifw.backends.cpu.sweeps import Span, Steps, lines, source_of
 from minifw.backends.cpu.transpose import transpose_block
+from minifw.backends.rounding import round_up
+from minifw.backends.sweeps import Span, Steps, lines, source_of
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, grid, loop, pieces, ravel, unravel
 from minifw.codegen.kernel import kernel

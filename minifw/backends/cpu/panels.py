@@ -6,9 +6,10 @@ from math import prod
 from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, scratch, task_count
+from minifw.backends.cpu.jobs import Cut, Job, scratch, task_count
 from minifw.backends.cpu.packing import Filter, Slab, pack_filter
 from minifw.backends.cpu.winograd import Winograd, transform_filter
+from minifw.backends.rounding import ceil_div, round_up
 from minifw.codegen.control import loop, piece_length, unravel
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer

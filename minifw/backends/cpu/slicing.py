@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 from minifw.backends.cpu.dense import Dense
 from minifw.backends.cpu.sliding import Sliding
+from minifw.backends.stages import Slice
 from minifw.codegen import target
 from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr
@@ -13,18 +13,6 @@ from minifw.planner.groups import Group
 
 MAX_SLICES = 64
 SLICE_CACHES = 4  # what a layer reads and writes of a slice, in private caches
-
-
-class Slice(NamedTuple):
-    """One of so many equal `parts` of the batch. The `inner` arrays exist only a slice at a time."""
-
-    number: int = 0
-    parts: int = 1
-    inner: Collection[Expr] = ()
-
-    def offset(self, dims: ex.Dims) -> int:
-        """Where this slice starts in a walk, whose outermost dimension includes the batch."""
-        return self.number * (dims[0][0] // self.parts) * dims[0][1] if self.number else 0
 
 
 def _nbytes(expr: Expr) -> int:

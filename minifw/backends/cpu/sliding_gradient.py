@@ -9,7 +9,7 @@ from typing import ClassVar
 from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.lanes import Block, Groups, blocks, line_of
-from minifw.backends.cpu.sweeps import Span, Steps, Sweep, source_of
+from minifw.backends.sweeps import Span, Steps, Sweep, source_of
 from minifw.codegen import target
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
 from minifw.codegen.kernel import kernel, task_index

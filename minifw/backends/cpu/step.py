@@ -7,13 +7,11 @@ from typing import TypeVar
 import numpy as np
 
 from minifw.backends.cpu.computation import Computation
-from minifw.backends.cpu.loops import FUSED
 from minifw.backends.cpu.lowering import CpuLowering
 from minifw.backends.cpu.memory import Leased
-from minifw.backends.cpu.schedule import Stage
 from minifw.ops.types import FLOAT32
 from minifw.planner import expressions as ex
-from minifw.planner.backend import DEFINITION, Backends, Bound, StepInfo
+from minifw.planner.backend import Backends, Bound, StepInfo
 from minifw.planner.expressions import Expr
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.groups import Group
@@ -51,29 +49,8 @@ class NativeStep:
         return found
 
     def explain(self) -> list[StepInfo]:
-        return [self._describe(stages) for stages in self._by_group(self.computation.executable.stages).values()]
-
-    def _describe(self, stages: Sequence[Stage]) -> StepInfo:
-        stage = stages[0]
-        head, terms = stage.group.head, stage.group.terms
-        nodes = sorted({term.node for term in terms if term.node}, key=self._position.__getitem__)
-        algorithm, detail, work = FUSED, "", stage.group.size * len(terms)
-        if head and head.kind == ex.CALL and head.node:
-            algorithm, detail, work = DEFINITION, head.detail[1], head.node.work
-        elif head and head.kind == ex.KERNEL:
-            algorithm, (detail, work) = head.detail.algorithm, head.detail.summary
-        elif head:
-            algorithm, work = "TRANSPOSE", 0
-        layouts = {"channels-last" if head and head.kind == ex.KERNEL and head.detail.columns else ""}
-        return StepInfo(
-            tuple(node.call.definition.type for node in nodes),
-            tuple(node.call.outputs[0] for node in nodes),
-            algorithm,
-            detail if len(stages) == 1 else f"{detail} in {len(stages)} slices".strip(),
-            "".join(layouts),
-            sum(buffer.nbytes for buffer in stage.writes),
-            work,
-        )
+        by_group = self._by_group(self.computation.executable.stages)
+        return [stages[0].describe(self._position) for stages in by_group.values()]
 
     def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
         seconds: list[float] = []

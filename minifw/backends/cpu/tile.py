@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
-from minifw.backends.cpu.jobs import ceil_div, round_up
 from minifw.backends.cpu.memory import LINE
+from minifw.backends.rounding import ceil_div, round_up
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, grid, loop, ravel, when

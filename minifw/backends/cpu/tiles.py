@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Cut, Job, ceil_div, round_up, task_count
-from minifw.backends.cpu.sweeps import Span, Steps, Sweep
+from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.winograd import Grid, Matrix, Planes, Winograd, transform_tiles
+from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.sweeps import Span, Steps, Sweep
 from minifw.codegen.control import loop, pieces
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-from minifw.backends.cpu.jobs import Job, ceil_div, task_count
+from minifw.backends.cpu.jobs import Job, task_count
+from minifw.backends.rounding import ceil_div
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, unravel

@@ -8,7 +8,7 @@ from typing import ClassVar
 from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
-from minifw.backends.cpu.sweeps import Span, Sweep
+from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
 

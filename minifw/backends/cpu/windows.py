@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from minifw.backends.cpu.loops import vectors
-from minifw.backends.cpu.sweeps import Span, Steps, lines, target_of
+from minifw.backends.sweeps import Span, Steps, lines, target_of
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, ravel, unravel
 from minifw.codegen.kernel import kernel

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minifw.backends.cpu.epilogue import Arrays, Tail
-from minifw.backends.cpu.jobs import round_up
+from minifw.backends.rounding import round_up
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, pieces, unravel
 from minifw.codegen.kernel import kernel

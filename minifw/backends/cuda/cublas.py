@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minifw.backends.cpu.convolution import Problem
-from minifw.backends.cpu.sweeps import sweeps
 from minifw.backends.cuda.gpu import Gpu
-from minifw.backends.cuda.jobs import Job, Kernel, Site, resolve
+from minifw.backends.cuda.jobs import Job, Kernel, Site
 from minifw.backends.cuda.loops import Sink
 from minifw.backends.cuda.passes import Precision, roles, work_of
 from minifw.backends.cuda.windows import Gather
+from minifw.backends.problem import Problem
+from minifw.backends.stages import resolve
+from minifw.backends.sweeps import sweeps
 from minifw.codegen.kernel import Address
 from minifw.ops.types import FLOAT16, FLOAT32, FLOAT64
 

@@ -7,12 +7,13 @@ from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
-from minifw.backends.cpu.convolution import Problem
-from minifw.backends.cpu.jobs import round_up
 from minifw.backends.cuda.gpu import Gpu
-from minifw.backends.cuda.jobs import Job, Kernel, Site, resolve
+from minifw.backends.cuda.jobs import Job, Kernel, Site
 from minifw.backends.cuda.loops import Sink
 from minifw.backends.cuda.passes import Precision, work_of
+from minifw.backends.problem import Problem
+from minifw.backends.rounding import round_up
+from minifw.backends.stages import resolve
 from minifw.codegen.kernel import Address
 from minifw.ops.types import FLOAT16, FLOAT32, FLOAT64, UINT8, Shape
 from minifw.ops.window import Axis, Window

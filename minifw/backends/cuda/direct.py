@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from functools import cache
 from math import gcd, prod
 
-from minifw.backends.cpu.convolution import Problem
-from minifw.backends.cpu.jobs import ceil_div
-from minifw.backends.cpu.sweeps import Sweep, source_of, sweeps, target_of
 from minifw.backends.cuda.jobs import ENOUGH_THREADS, WARP, Job, Kernel, Site, Threads, thread
 from minifw.backends.cuda.loops import SECTOR, Arrays, Chain, Sink
 from minifw.backends.cuda.passes import work_of
+from minifw.backends.problem import Problem
+from minifw.backends.rounding import ceil_div
+from minifw.backends.sweeps import Sweep, source_of, sweeps, target_of
 from minifw.codegen.control import Variable, grid, loop, pieces, ravel, unravel, when
 from minifw.codegen.kernel import Address, kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Value, at_least, at_most, constant, within
+from minifw.codegen.values import Int, Value, as_value, at_least, at_most, constant, within
 from minifw.ops.types import DType, Shape
 from minifw.ops.window import Axis, Window
 
@@ -65,7 +65,7 @@ class _Direct(Kernel):
         @cache
         def at(k: int) -> Value:
             x = (start + (origin + k) * pitch).load(when=within(origin + k, span.size)).astype(self.dtype)
-            return at_least(x, 0) if self.rectify else x
+            return as_value(at_least(x, 0)) if self.rectify else x
 
         return lambda output, tap: at(output * step.stride + tap * step.dilation)
 

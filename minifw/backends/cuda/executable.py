@@ -8,69 +8,42 @@ from functools import partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
-from minifw.backends.cpu.jobs import round_up
-from minifw.backends.cpu.schedule import ARENA_SLOT, Stage, _Stager, place_buffers
+from minifw.backends.arena import place_buffers
 from minifw.backends.cuda.gpu import Gpu
-from minifw.backends.cuda.jobs import Job, Site, resolve
+from minifw.backends.cuda.jobs import Job, Site
 from minifw.backends.cuda.loops import Arrays, Chain, Sink, elementwise_job, reduction_jobs, transpose_job
-from minifw.codegen.kernel import Buffer
+from minifw.backends.rounding import round_up
+from minifw.backends.stages import ARENA_SLOT, Schedule, Stage, definition_call, resolve
+from minifw.codegen.kernel import Address
 from minifw.ops.context import Array
-from minifw.ops.types import DType, Shape
+from minifw.ops.types import Shape
 from minifw.planner import expressions as ex
-from minifw.planner.definitions import Definition
 from minifw.planner.expressions import Expr
-from minifw.planner.formula import formula_of
-from minifw.planner.fusion import fuse
 
 MAX_GRAPHS = 16
 SPACING = 256
 """Results start at multiples of this in their block."""
 
 
-def _is_definition(stage: Stage) -> bool:
-    return stage.group.head is not None and stage.group.head.kind == ex.CALL
-
-
-def _call_definition(gpu: Gpu, stage: Stage, bases: Sequence[int]) -> None:
-    """The definition reads the arrays where they are, and its results are copied to their places."""
-    call = stage.group.head
-    assert call and call.node
-
-    def view(buffer: Buffer, dtype: DType, shape: Shape, strides: Shape | None = None, offset: int = 0) -> Array:
-        memory = gpu.cuda.UnownedMemory(resolve(buffer.pointer(dtype), bases), buffer.nbytes, None, gpu.device.number)
-        return gpu.array(gpu.cuda.MemoryPointer(memory, offset * dtype.itemsize), shape, dtype, strides)
-
-    inputs = zip(stage.reads, call.args, call.detail[0], strict=True)
-    definition = Definition(call.node)
-    try:
-        results = definition(gpu.xp, [view(buffer, arg.expr.dtype, *layout) for buffer, arg, layout in inputs])
-    except Exception as problem:
-        definition.fail(problem)
-    for i, buffer in zip(stage.results, stage.writes, strict=True):
-        view(buffer, results[i].dtype, results[i].shape)[...] = gpu.xp.asarray(results[i])
+def _view(gpu: Gpu, at: Address, bases: Sequence[int], shape: Shape, strides: Shape | None, _: bool) -> Array:
+    start = resolve(at.buffer.pointer(at.dtype), bases)
+    memory = gpu.cuda.UnownedMemory(start, at.buffer.nbytes, None, gpu.device.number)
+    return gpu.array(gpu.cuda.MemoryPointer(memory, at.offset * at.dtype.itemsize), shape, at.dtype, strides)
 
 
 def _jobs(gpu: Gpu, stage: Stage) -> list[Job]:
-    """A stage reads its head's arguments and then its operands, and writes its stores and then its reductions."""
-    head = stage.group.head
-    if _is_definition(stage):
-        return [partial(_call_definition, gpu, stage)]
-    args = head.args if head else ()
+    head, site = stage.group.head, Site(gpu, stage.temporary)
+    if stage.kind == ex.CALL:
+        return [definition_call(stage, gpu.xp, partial(_view, gpu))]
     if head and head.kind == ex.TRANSPOSE:
-        source = stage.reads[0].pointer(head.dtype, args[0].offset)
-        return [transpose_job(Site(gpu, stage.writes), source, args[0].dims, stage.writes[0].pointer(head.dtype))]
-    bound = formula_of(stage.group)
-    reads = [b.pointer(v.expr.dtype, v.offset) for b, v in zip(stage.reads, (*args, *bound.operands), strict=True)]
-    places = [e.detail if e.kind == ex.PLACE else (e.whole.dims, 0) for e in (*bound.stores, *bound.reductions)]
-    del stage.writes[len(places) :]  # the CPU's partial sums
-    written = zip(stage.writes, (*bound.stores, *bound.reductions), places, strict=True)
-    writes, stores = [buffer.pointer(e.dtype, offset) for buffer, e, (_, offset) in written], len(bound.stores)
-    chain = Chain(bound.formula, tuple(view.dims for view in bound.operands), tuple(d for d, _ in places[:stores]))
-    site, sink = Site(gpu, stage.writes), Sink(chain, Arrays(reads[len(args) :], bound.parameters, writes[:stores]))
+        return [transpose_job(site, stage.inputs[0], head.args[0].dims, stage.stores[0])]
+    bound = stage.bound
+    chain = Chain(bound.formula, tuple(view.dims for view in bound.operands), bound.store_walks)
+    sink = Sink(chain, Arrays(stage.operands, bound.parameters, stage.stores))
     if head:
-        return list(head.detail.queue(site, reads[: len(args)], sink))
+        return list(head.detail.queue(site, stage.inputs, sink))
     if bound.reductions:
-        return list(reduction_jobs(site, sink, bound.reductions[0].detail, writes[stores:]))
+        return list(reduction_jobs(site, sink, bound.reductions[0].detail, stage.totals))
     return [elementwise_job(site, sink, stage.group.size)]
 
 
@@ -87,29 +60,23 @@ class Executable:
     """
 
     def __init__(self, gpu: Gpu, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
-        groups = fuse(set(outputs), set(inputs))
-        data = list(dict.fromkeys(v.expr for group in groups for v in group.reads() if v.expr.kind == ex.DATA))
+        schedule = Schedule(inputs, outputs)
         with gpu.activate():
-            self._data = [gpu.xp.asarray(expr.detail) for expr in data]
-        sizes = {expr: expr.size * expr.dtype.itemsize for expr in (*outputs, *data, *inputs)}
-        *starts, self._block_bytes = accumulate((round_up(sizes[e], SPACING) for e in outputs), initial=0)
-        self.starts = dict(zip(outputs, starts, strict=True))
-        fixed = {expr: Buffer(sizes[expr], 0, start) for expr, start in self.starts.items()}
-        fixed |= {expr: Buffer(sizes[expr], slot) for slot, expr in enumerate([*data, *inputs], ARENA_SLOT + 1)}
-        stager = _Stager(groups, fixed)
-        for group in groups:
-            stager.add(group)
-        self.gpu, self.stages = gpu, stager.stages
+            self._data = [gpu.xp.asarray(array) for array in schedule.data]
+        sizes = (round_up(expr.size * expr.dtype.itemsize, SPACING) for expr in outputs)
+        *starts, self._block_bytes = accumulate(sizes, initial=0)
+        self.gpu, self.stages, self.starts = gpu, schedule.stages, dict(zip(outputs, starts, strict=True))
         self._jobs = [_jobs(gpu, stage) for stage in self.stages]
         self._arena, self._arena_bytes = gpu.arena(), place_buffers(self.stages)
-        runs = groupby(zip(self.stages, self._jobs, strict=True), lambda pair: not _is_definition(pair[0]))
+        runs = groupby(zip(self.stages, self._jobs, strict=True), lambda pair: pair[0].kind != ex.CALL)
         self._pieces = [(capturable, [job for _, jobs in run for job in jobs]) for capturable, run in runs]
         self._graphs: OrderedDict[tuple[int, ...], list[Any] | None] = OrderedDict()
         self._captures = True
 
     def _bases(self, block: Any, addresses: Sequence[int]) -> tuple[int, ...]:
         arena = self._arena.address(self._arena_bytes)
-        return (*[block.ptr] * ARENA_SLOT, arena, *(array.data.ptr for array in self._data), *addresses)
+        data, outputs = (x.data.ptr for x in self._data), (block.ptr + start for start in self.starts.values())
+        return (*[0] * ARENA_SLOT, arena, *data, *addresses, *outputs)
 
     def _capture(self, jobs: Sequence[Job], bases: Sequence[int]) -> Any:
         """The graph of the jobs, or None."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from minifw.ops.context import Array, ArrayModule
 from minifw.ops.types import DType, Shape
+from minifw.planner.backend import Backends
 from minifw.planner.values import Form, Value, next_serial
 from minifw.proto.devices import Device
 
@@ -48,8 +49,8 @@ class Arena:
 
 
 class Gpu:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, backends: Backends) -> None:
+        self.device, self.backends = device, backends
         try:
             self.xp, count = load_cupy()
         except RuntimeError as problem:

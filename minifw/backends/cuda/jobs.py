@@ -6,12 +6,12 @@ from functools import cache, cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from minifw.backends.cpu.jobs import ceil_div
-from minifw.backends.cpu.schedule import ARENA_SLOT
 from minifw.backends.cuda.gpu import Gpu
+from minifw.backends.rounding import ceil_div
+from minifw.backends.stages import resolve
 from minifw.codegen import ptx
 from minifw.codegen.control import unravel, when
-from minifw.codegen.kernel import Address, Buffer, Function, Launch, task_index
+from minifw.codegen.kernel import Address, Function, Launch, task_index
 from minifw.codegen.values import Int
 from minifw.ops.types import DType
 
@@ -24,10 +24,6 @@ ENOUGH_THREADS = 1 << 17
 
 Job = Callable[[Sequence[int]], None]
 """Queues some work, given a run's base address for each slot. It neither waits nor allocates, so it can be captured."""
-
-
-def resolve(address: Address, bases: Sequence[int]) -> int:
-    return bases[address.buffer.slot] + address.buffer.start + address.offset * address.dtype.itemsize
 
 
 def thread(extents: Sequence[int]) -> Iterator[list[Int]]:
@@ -70,25 +66,18 @@ class Site:
     """What a stage's jobs are made for."""
 
     gpu: Gpu
-    buffers: list[Buffer]
-
-    def scratch(self, dtype: DType, size: int) -> Address:
-        """Memory that lasts until the stage's last job has run."""
-        self.buffers.append(Buffer(size * dtype.itemsize, ARENA_SLOT))
-        return self.buffers[-1].pointer(dtype)
+    scratch: Callable[[DType, int], Address]
+    """Gives memory that lasts until the stage's last job has run."""
 
 
 class Kernel:
-    """The `detail` of a KERNEL expression, as on the CPU. `queue` takes the place of `jobs`."""
+    """The `detail` of a KERNEL expression. Each also has an `algorithm` and a `summary`, for `Explain`."""
 
     reduces = False
 
     @property
     def columns(self) -> int:
         return 0
-
-    def jobs(self, *_: object) -> Sequence[object]:
-        return ()
 
     def queue(self, site: Site, inputs: Sequence[Address], sink: "Sink") -> Iterator[Job]:
         raise NotImplementedError

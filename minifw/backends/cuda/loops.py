@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple, Self
 
-from minifw.backends.cpu.jobs import ceil_div
 from minifw.backends.cuda.jobs import ENOUGH_THREADS, WARP, Job, Site, Threads, thread
+from minifw.backends.rounding import ceil_div
 from minifw.codegen.control import Variable, loop, ravel, unravel
 from minifw.codegen.evaluate import evaluate, neutral
 from minifw.codegen.kernel import Address, kernel

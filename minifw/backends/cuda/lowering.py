@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minifw.backends.cpu.convolution import Problem
 from minifw.backends.cuda import cudnn
 from minifw.backends.cuda.cublas import Product, is_pointwise
 from minifw.backends.cuda.direct import Direct, DirectFilterGradient
@@ -17,6 +16,7 @@ from minifw.backends.cuda.gpu import Gpu
 from minifw.backends.cuda.jobs import Kernel
 from minifw.backends.cuda.passes import Precision
 from minifw.backends.cuda.windows import Gather, Join
+from minifw.backends.problem import Problem
 from minifw.ops import window_primitives
 from minifw.ops.types import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType
 from minifw.ops.window import Window
@@ -83,9 +83,8 @@ class GpuLowering:
         rectified = _before("at_least", a) if getattr(op, "fuse_relu_before_depthwise_conv", False) else None
         if kind == "convolve_data_gradient":
             rectified = None
-        is_filter, halves = kind == "convolve_filter_gradient", xp.node.inputs[0].type.dtype == FLOAT16
-        channels, filters = (a.shape[-1] // groups, b.shape[-1]) if is_filter else (b.shape[-1], len(b))
-        p = Problem(kind, len(a), window, groups, channels, filters // groups, FLOAT16 if halves else dtype, False)
+        halves = xp.node.inputs[0].type.dtype == FLOAT16
+        p = Problem.of(kind, a, b, window, groups)._replace(dtype=FLOAT16 if halves else dtype, steady=False)
         sums = INT32 if dtype == INT8 else FLOAT16 if halves and getattr(op, "float16_compute", False) else dtype
         precision = Precision(sums, p.dtype == FLOAT32 and "TENSORCORE" in engines)
         found = partial(options, self.gpu, p, precision, rectified is not None)

@@ -1,9 +1,8 @@
 """What the algorithms for a convolution's three passes have in common."""
 
-from math import prod
 from typing import NamedTuple, TypeVar
 
-from minifw.backends.cpu.convolution import Problem
+from minifw.backends.problem import Problem
 from minifw.ops.types import DType
 
 T = TypeVar("T")
@@ -21,4 +20,4 @@ def roles(p: Problem, a: T, b: T, result: T) -> tuple[T, T, T]:
 
 
 def work_of(p: Problem) -> int:
-    return 2 * p.batch * prod(p.window.output_shape) * p.window.taps * p.groups * p.channels * p.filters
+    return 2 * p.pixels * p.window.taps * p.groups * p.channels * p.filters

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from minifw.backends import backend_for
-from minifw.backends.cpu.step import NativeStep
 from minifw.backends.cuda import verdicts
 from minifw.backends.cuda.executable import SPACING, Executable
 from minifw.backends.cuda.gpu import Gpu, Placed
@@ -49,7 +47,7 @@ def steps_for(gpu: Gpu, nodes: Sequence[Node], wanted: Collection[Tensor]) -> li
     steps: list[Step] = []
     for run, outputs in zip(runs, wanted_outputs(runs, wanted), strict=True):
         steps += (
-            [GpuStep(gpu, run, outputs)] if _stays_on_gpu(run[0]) else [DefinitionStep(n, backend_for) for n in run]
+            [GpuStep(gpu, run, outputs)] if _stays_on_gpu(run[0]) else [DefinitionStep(n, gpu.backends) for n in run]
         )
     return steps
 
@@ -85,7 +83,7 @@ class GpuStep:
         known = [y for y in wanted if y.device == CPU]
         self.gpu, self.inputs, self.outputs = gpu, list(inputs), [*outputs, *known]
         self._known = [
-            backend_for(CPU).adopt(np.array(y.type.value, y.type.dtype).reshape(y.type.shape)) for y in known
+            gpu.backends(CPU).adopt(np.array(y.type.value, y.type.dtype).reshape(y.type.shape)) for y in known
         ]
         self._position = {node: i for i, node in enumerate(nodes)}
         results, exprs = list(dict.fromkeys([*self._checks, *outputs.values()])), list(inputs.values())
@@ -114,11 +112,11 @@ class GpuStep:
         node = self._checks[check].node
         assert node
         inputs = [
-            evidence.get(i) or backend_for(x.device).adopt(np.zeros(x.type.shape, x.type.dtype))
+            evidence.get(i) or self.gpu.backends(x.device).adopt(np.zeros(x.type.shape, x.type.dtype))
             for i, x in enumerate(self.inputs)
         ]
         try:
-            Plan(list(self._position)[: self._position[node] + 1], self.inputs, [], backend_for, tuned=False).run(
+            Plan(list(self._position)[: self._position[node] + 1], self.inputs, [], self.gpu.backends, tuned=False).run(
                 inputs
             )
             raise node.error("its data was refused")
@@ -129,7 +127,7 @@ class GpuStep:
             raise
 
     def explain(self) -> list[StepInfo]:
-        return [NativeStep._describe(self, [stage]) for stage in self.executable.stages]  # type: ignore[arg-type]
+        return [stage.describe(self._position) for stage in self.executable.stages]
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[float]]:
         seconds: list[float] = []

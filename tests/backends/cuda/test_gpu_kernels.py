@@ -18,9 +18,9 @@ from ops.test_convolution import planar, random
 from testing import test_caffe2_own_tests as caffe2
 
 from minifw import core, workspace
-from minifw.backends.cpu.convolution import Problem
 from minifw.backends.cuda import cublas, cudnn, loops
 from minifw.backends.cuda.passes import Precision
+from minifw.backends.problem import Problem
 from minifw.codegen import ptx
 from minifw.codegen.kernel import Buffer
 from minifw.ops.types import FLOAT16, FLOAT32, UINT8
