@@ -31,6 +31,13 @@ def shared():
     return SHARED
 
 
+@pytest.fixture
+def ws():
+    """An empty workspace, which is the current one during the test."""
+    with workspace.WorkspaceGuard(fresh := workspace.Workspace()):
+        yield fresh
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs a GPU")

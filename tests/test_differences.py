@@ -11,7 +11,6 @@ from minifw.model_helper import ModelHelper
 
 from minifw import brew, core, mobile_exporter, optimizer, utils, workspace
 
-pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
 IMAGE = np.arange(1, 5, dtype=np.float32).reshape(1, 1, 2, 2)
 ONE = np.ones((1, 1, 1, 1), np.float32)

@@ -5,7 +5,6 @@ from minifw.model_helper import ModelHelper
 
 from minifw import brew, core, workspace
 
-pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
 
 # A layer on a 2x4x6x6 input: its output's shape, and its parameters' shapes, in NCHW order.

@@ -19,7 +19,6 @@ from minifw.proto.caffe2_pb2 import TensorProtos
 from minifw.proto.databases import write_records
 from minifw.proto.tensors import to_tensor
 
-pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
 
 

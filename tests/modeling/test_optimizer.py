@@ -9,7 +9,6 @@ from minifw.model_helper import ModelHelper
 
 from minifw import core, optimizer, workspace
 
-pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
 W = np.array([[1.0, -2.0], [0.5, 3.0], [-1.5, 0.25]])
 X = np.array([[0.5, 1.0], [2.0, -0.25], [1.5, 1.0]])

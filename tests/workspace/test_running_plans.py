@@ -2,7 +2,6 @@ import pytest
 
 from minifw import core, workspace
 
-pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
 
 

@@ -8,7 +8,6 @@ from minifw import core, workspace
 from minifw.proto.caffe2_pb2 import CUDA
 from minifw.workspace.current import current
 
-pytest_plugins = ["fresh_workspace"]
 pytestmark = pytest.mark.usefixtures("ws")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
