@@ -7,13 +7,15 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
 MAX_BYTES = 128 << 20
 
 
 def _folder() -> Path:
-    folder = Path(os.environ.get("MINIFW_CACHE") or platformdirs.user_cache_path("minifw")) / "kernels"
+    if not (cache_path := os.environ.get("MINIFW_CACHE")):
+        import platformdirs  # only here, so that a checkout with a cache of its own runs without it
+
+        cache_path = platformdirs.user_cache_dir("minifw")
+    folder = Path(cache_path, "kernels")
     folder.mkdir(0o700, parents=True, exist_ok=True)
     status = folder.stat()
     if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
