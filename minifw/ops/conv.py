@@ -22,6 +22,7 @@ class Convolution(WindowOperator, abstract=True):
 
     group: int = 1
     exhaustive_search: bool = False
+    float16_compute: bool = False  # a GPU may then keep sums of float16 in float16
     no_gradient_to_input: bool = False
     fuse_relu_before_depthwise_conv: bool = False
 

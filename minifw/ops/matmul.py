@@ -29,7 +29,7 @@ def _matrix(x: Array, axis: int, transposed: bool = False) -> Array:
 class _Dense(Operator, weights="W b"):
     axis: int = 1
     axis_w: int = 1
-    float16_compute: bool = False  # a hint that float16 sums would do; they are float32 all the same
+    float16_compute: bool = False  # a GPU may then keep sums of float16 in float16
 
     outputs_first: ClassVar[bool] = True
     """Whether W is (outputs, inputs)."""
