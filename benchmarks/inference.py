@@ -25,11 +25,9 @@ def load(name):
 def measure(name, batch):
     model = load(name)
     x = np.random.default_rng(0).standard_normal((batch, 784) if name == "MLP" else (batch, 3, 224, 224), "f")
-    onnx_model = runtimes.exported(model, x)
     contenders = {
         "minifw": runtimes.on_minifw(model),
-        "OpenVINO": runtimes.on_openvino(onnx_model),
-        "onnxruntime": runtimes.on_onnxruntime(onnx_model),
+        **runtimes.on_peers(model, x),
         "PyTorch: eager": runtimes.on_pytorch(model),
         "PyTorch: frozen": runtimes.on_pytorch(model, x),
     }

@@ -102,13 +102,11 @@ def forward(layer):
     conv = layer.module()
     x = layer.laid_out(torch.randn(layer.batch, layer.channels, *layer.size))
     model = Permuted(conv).eval() if layer.order == "NHWC" else conv
-    onnx_model = runtimes.exported(model, x)
     result, ours = layer.on_minifw("Conv", x=x, w=layer.laid_out(conv.weight), b=conv.bias.detach().numpy())
     model.to(memory_format=torch.channels_last if layer.order == "NHWC" else torch.contiguous_format)
     contenders = {
         "minifw": ours,
-        "OpenVINO": partial(runtimes.on_openvino(onnx_model), x),
-        "onnxruntime": partial(runtimes.on_onnxruntime(onnx_model), x),
+        **{name: partial(run, x) for name, run in runtimes.on_peers(model, x).items()},
         "PyTorch": torch.inference_mode()(lambda: model(torch.from_numpy(x)).contiguous().numpy()),
     }
     for name, run in list(contenders.items())[1:]:

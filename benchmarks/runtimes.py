@@ -2,16 +2,14 @@
 
 import copy
 import io
-import sys
 import warnings
 
 import torch
+from peers import on_onnxruntime, on_openvino
 from translate import translate
 
 from minifw import core, workspace
 from minifw.backends.cpu.threads import get_num_threads
-
-sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None  # its usage reporting starts there
 
 
 def exported(model, x):
@@ -36,27 +34,12 @@ def on_minifw(model):
     return lambda x: predictor.run([x])[0]
 
 
-def on_openvino(onnx_model):
-    import openvino
-
-    engine = openvino.Core()
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": get_num_threads(),
+def on_peers(model, x):
+    onnx_model = exported(model, x)
+    return {
+        "OpenVINO": on_openvino(onnx_model, get_num_threads()),
+        "onnxruntime": on_onnxruntime(onnx_model, get_num_threads()),
     }
-    request = engine.compile_model(engine.read_model(onnx_model), "CPU", settings).create_infer_request()
-    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
-
-
-def on_onnxruntime(onnx_model):
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = get_num_threads()
-    session = onnxruntime.InferenceSession(onnx_model, options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"data": x})[0]
 
 
 def on_pytorch(model, x=None):

@@ -1,0 +1,28 @@
+"""An ONNX model on the other inference runtimes, in float32, as functions from a NumPy array to a NumPy array."""
+
+import sys
+
+sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None  # its usage reporting starts there
+
+
+def on_openvino(onnx_model, threads):
+    import openvino
+
+    engine = openvino.Core()
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = engine.compile_model(engine.read_model(onnx_model), "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+def on_onnxruntime(onnx_model, threads):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(onnx_model, options, providers=["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"data": x})[0]
