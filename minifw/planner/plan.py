@@ -1,6 +1,6 @@
 """A plan: the steps that take a graph's inputs to the tensors that a run stores."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -8,6 +8,7 @@ from minifw.planner.backend import Backends, Bound, Step, StepInfo
 from minifw.planner.definitions import DefinitionStep
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.values import Value
+from minifw.proto.devices import CPU
 
 LARGE_WORK = 4_000_000
 """Operations from which work that is run only once repays compiling kernels for it."""
@@ -32,9 +33,19 @@ def wanted_outputs(runs: Sequence[Sequence[Node]], outputs: Iterable[Tensor]) ->
     ]
 
 
+def host_first(nodes: Sequence[Node], on_gpu: Callable[[Node], bool]) -> list[Node]:
+    """The host's work goes first unless it needs a GPU's results, so that it does not cut a GPU's work in two."""
+    late: set[Tensor] = set()
+    for node in nodes:
+        if on_gpu(node) or not late.isdisjoint(node.inputs):
+            late.update(node.outputs)
+    return sorted(nodes, key=lambda node: not late.isdisjoint(node.outputs))
+
+
 def _choose_steps(nodes: Sequence[Node], outputs: Sequence[Tensor], backends: Backends) -> list[Step]:
     """Offer each run of nodes on one device to its back end."""
-    runs = [list(run) for _, run in groupby(nodes, lambda node: node.call.device)]
+    ordered = host_first(nodes, lambda node: node.call.device != CPU)
+    runs = [list(run) for _, run in groupby(ordered, lambda node: node.call.device)]
     pairs = zip(runs, wanted_outputs(runs, outputs), strict=True)
     return [step for run, wanted in pairs for step in backends(run[0].call.device).tune(run, wanted)]
 
@@ -55,11 +66,10 @@ class Plan:
         for x in last_use.keys() - set(outputs):
             self._frees[last_use[x]].append(slots[x])
         self._results = [slots[y] for y in outputs]
-        self.run: Callable[[Sequence[Value]], Sequence[Value]] = self._run
         if len(self.steps) == 1 and (self.steps[0].inputs, self.steps[0].outputs) == (inputs, outputs):
-            self.run = self.steps[0].run
+            self.run = self.steps[0].run  # type: ignore[method-assign, assignment]
 
-    def _run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Value]:
+    def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> Sequence[Value]:
         slots = dict(enumerate(inputs))
         filled = len(inputs)
         for step, reads, frees in zip(self.steps, self._reads, self._frees, strict=True):
@@ -85,7 +95,7 @@ class Plan:
     def explain(self) -> list[StepInfo]:
         return [line for step in self.steps for line in step.explain()]
 
-    def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[StepInfo]]:
+    def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[StepInfo]]:
         seconds: list[float] = []
-        outputs = self._run(inputs, seconds)
+        outputs = Plan.run(self, inputs, seconds)
         return outputs, [replace(line, seconds=time) for line, time in zip(self.explain(), seconds, strict=True)]

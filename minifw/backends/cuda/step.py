@@ -17,7 +17,7 @@ from minifw.planner.backend import Step, StepInfo
 from minifw.planner.definitions import DefinitionStep
 from minifw.planner.expressions import Expr
 from minifw.planner.graph import Node, Tensor
-from minifw.planner.plan import Plan, wanted_outputs
+from minifw.planner.plan import Plan, host_first, wanted_outputs
 from minifw.planner.tracing import trace
 from minifw.planner.values import Value
 from minifw.proto.devices import CPU
@@ -37,13 +37,7 @@ def _stays_on_gpu(node: Node) -> bool:
 
 
 def steps_for(gpu: Gpu, nodes: Sequence[Node], wanted: Collection[Tensor]) -> list[Step]:
-    """What the host does, such as a learning rate, goes first where it can, so that it does not split a graph."""
-    late: set[Tensor] = set()
-    for node in nodes:
-        if _stays_on_gpu(node) or late.intersection(node.inputs):
-            late.update(node.outputs)
-    ordered = sorted(nodes, key=lambda node: not late.isdisjoint(node.outputs))
-    runs = [list(run) for _, run in groupby(ordered, _stays_on_gpu)]
+    runs = [list(run) for _, run in groupby(host_first(nodes, _stays_on_gpu), _stays_on_gpu)]
     steps: list[Step] = []
     for run, outputs in zip(runs, wanted_outputs(runs, wanted), strict=True):
         steps += (
