@@ -1,6 +1,6 @@
 """A plan: the steps that take a graph's inputs to the tensors that a run stores."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
