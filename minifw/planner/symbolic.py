@@ -8,25 +8,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minifw.ops.types import FLOAT32, FLOAT64, DType, Shape
-from minifw.planner.expressions import TRANSPOSE, Expr, View, merged
+from minifw.planner import layouts
+from minifw.planner.expressions import TRANSPOSE, Expr, View
+from minifw.planner.layouts import Layout, Order, dense_strides
 
 if TYPE_CHECKING:
-    from minifw.planner.tracing import Tracer
+    from minifw.planner.tracer import Tracer
 
 Axes = int | Sequence[int] | None
 
 
 class Untraceable(Exception):
     """The definition does something that only real arrays can."""
-
-
-def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """With the axes in `order` from the outermost. An axis of one element has the stride 0."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if order is None else order):
-        if shape[axis] != 1:
-            strides[axis], step = step, step * shape[axis]
-    return tuple(strides)
 
 
 def _function(name: str, reflected: bool = False) -> Callable[..., "Symbolic"]:
@@ -87,7 +80,7 @@ class Symbolic:
         return self.xp.matmul(self, other)
 
     def astype(self, dtype: Any, copy: bool = True) -> "Symbolic":
-        return self if np.dtype(dtype) == self.dtype else self.xp.apply("astype", [self], np.dtype(dtype))
+        return self if dtype == self.expr.dtype else self.xp.apply("astype", [self], np.dtype(dtype))
 
     # Layout
 
@@ -96,15 +89,13 @@ class Symbolic:
         return Symbolic(self.xp, self.expr, tuple(shape), tuple(strides), self.offset + offset)
 
     @property
-    def order(self) -> list[int]:
-        """The axes as they lie in memory, from the outermost. Broadcast ones come first."""
-        return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]) or -np.inf)
+    def layout(self) -> Layout:
+        return self.shape, self.strides
 
-    def walk(self, order: Sequence[int] | None = None) -> View:
-        axes = range(self.ndim) if order is None else order
-        return View(self.expr, merged((self.shape[axis], self.strides[axis]) for axis in axes), self.offset)
+    def walk(self, order: Order) -> View:
+        return View(self.expr, layouts.walk(self.shape, self.strides, order), self.offset)
 
-    def operand(self, order: Sequence[int]) -> View:
+    def operand(self, order: Order) -> View:
         """A walk that a vector loop can follow: its innermost stride is 0 or 1."""
         view = self.walk(order)
         if not view.dims or view.dims[-1][1] in (0, 1):
@@ -114,7 +105,7 @@ class Symbolic:
         copy = self.xp.add_expr(TRANSPOSE, None, (source,), source.size, self.dtype)
         return Symbolic(self.xp, copy, self.shape, dense_strides(shape, order)).walk(order)
 
-    def dense(self, order: Sequence[int] | None = None) -> "Symbolic":
+    def dense(self, order: Order | None = None) -> "Symbolic":
         """The same elements as the whole of an expression, by default in row-major order."""
         order = range(self.ndim) if order is None else order
         view = self.operand(order)
@@ -133,26 +124,9 @@ class Symbolic:
             shape[shape.index(-1)] = self.size // -prod(shape)
         if prod(shape) != self.size:
             raise Untraceable(f"it reshapes {self.shape} to {shape}")
-        strides, runs, left, stride = [], list(self.walk().dims), 1, 0
-        for extent in reversed(shape):
-            if left == 1 and extent > 1:
-                left, stride = runs.pop()
-            if left % extent:
-                return self.dense(self._order_for(shape)).reshape(shape)
-            strides.append(stride)
-            left, stride = left // extent, stride * extent
-        return self.strided(shape, strides[::-1])
-
-    def _order_for(self, shape: Sequence[int]) -> list[int]:
-        """The order nearest to the present one in which the axes that a reshape merges lie together."""
-        corners = {prod(shape[axis:]) for axis in range(len(shape))}
-        groups: list[list[int]] = []
-        for axis in range(self.ndim):
-            if prod(self.shape[axis:]) in corners or not groups:
-                groups.append([])
-            groups[-1].append(axis)
-        rank = self.order.index
-        return [axis for group in sorted(groups, key=lambda group: max(map(rank, group))) for axis in group]
+        if (strides := layouts.reshaped(self.walk(range(self.ndim)).dims, new := tuple(shape))) is None:
+            return self.dense(layouts.order_for_reshape(*self.layout, new)).reshape(new)
+        return Symbolic(self.xp, self.expr, new, strides, self.offset)
 
     def ravel(self) -> "Symbolic":
         return self.reshape(-1)
