@@ -1,9 +1,11 @@
 """From LLVM text to machine code in this process."""
 
 import ctypes
-import os
+import signal
 import struct
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,14 +16,28 @@ from minifw.codegen import disk_cache
 from minifw.codegen.kernel import Function
 from minifw.codegen.memory import FAULT
 from minifw.codegen.target import Target, named
+from minifw.planner.locks import planning
 
 fault = ctypes.c_int64()
 """Set by checked code."""
 
 _addresses: dict[str, int] = {}
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child that inherited a held lock would wait for ever
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put Ctrl-C off to the end of the block. In llvmlite it would leave a lock held, or be lost in a finalizer."""
+    handler, arrived = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    try:
+        signal.signal(signal.SIGINT, lambda number, frame: arrived.append(number))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, None)
 
 
 def _new_machine(target: Target) -> Any:
@@ -68,7 +84,7 @@ def _undefined_symbols(code: bytes) -> set[str]:
 
 
 def object_code(function: Function) -> bytes:
-    with _lock:
+    with planning, _uninterrupted():
         code: bytes = _machine(function.target).emit_object(optimised(function))
     # The linker would accept a call of a missing library routine, and the process would crash there.
     if missing := _undefined_symbols(code) - {FAULT, *(callee.symbol for callee in function.callees)}:
@@ -78,7 +94,7 @@ def object_code(function: Function) -> bytes:
 
 def assembly(function: Function) -> str:
     """The function's text for an assembler, after the full pipeline, which narrows indices and unrolls loops."""
-    with _lock:
+    with planning, _uninterrupted():
         machine, module = _machine(function.target), optimised(function)
         passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
         passes.getModulePassManager().run(module, passes)
@@ -88,9 +104,9 @@ def assembly(function: Function) -> str:
 def address_of(function: Function) -> int:
     """Compile or load the function and those that it calls. Code stays for the life of the process."""
     if function.symbol not in _addresses:
-        with _lock:
-            for callee in function.callees:
-                address_of(callee)
+        for callee in function.callees:
+            address_of(callee)
+        with planning, _uninterrupted():
             if function.symbol not in _addresses:
                 key = f"{function.symbol}-{llvmlite.__version__}"
                 if (code := disk_cache.read(key)) is None:

@@ -8,6 +8,12 @@ from functools import cache
 from pathlib import Path
 
 MAX_BYTES = 128 << 20
+_SUFFIX = ".minifw"  # of kernels and their drafts. No other file in the folder is ever deleted
+
+
+def _require_private(status: os.stat_result) -> None:
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        raise PermissionError("others can write to code that we would run")
 
 
 def _folder() -> Path:
@@ -17,9 +23,7 @@ def _folder() -> Path:
         cache_path = platformdirs.user_cache_dir("minifw")
     folder = Path(cache_path, "kernels")
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o022):
-        raise PermissionError(f"{folder} holds code that we would run, and others can write to it")
+    _require_private(folder.stat())
     return folder
 
 
@@ -28,29 +32,41 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def read(key: str) -> bytes | None:
-    with suppress(OSError):
-        content = (_folder() / key).read_bytes()
-        if content[:32] == _checksum(key, content[32:]):
-            return content[32:]
+    with suppress(OSError), (_folder() / (key + _SUFFIX)).open("rb") as file:
+        _require_private(os.fstat(file.fileno()))
+        checksum, code = file.read(32), file.read(MAX_BYTES // 16)
+        if checksum == _checksum(key, code):
+            return code
     return None
 
 
 @cache
 def _room(folder: Path) -> list[int]:
-    """Delete the oldest files beyond half the limit. Returns the bytes that may be written before the next look."""
-    kept = 0
-    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
-        if (kept := kept + entry.stat().st_size) > MAX_BYTES // 2:
-            os.unlink(entry)
-    return [MAX_BYTES // 2]
+    """Delete the oldest files beyond half the limit. Returns the bytes that may be written before the next look.
+
+    That is an eighth of the other half, because other processes may be writing too.
+    """
+    files, kept = [], 0
+    for path in folder.glob("*" + _SUFFIX):
+        with suppress(OSError):  # another process may have just renamed or deleted it
+            files.append(((status := path.stat()).st_mtime, status.st_size, path))
+    for _, size, path in sorted(files, reverse=True):
+        if (kept := kept + size) > MAX_BYTES // 2:
+            with suppress(OSError):
+                path.unlink()
+    return [MAX_BYTES // 16]
 
 
 def write(key: str, code: bytes) -> None:
     with suppress(OSError):
-        room = _room(folder := _folder())
-        room[0] -= len(code)
+        room, content = _room(folder := _folder()), _checksum(key, code) + code
+        room[0] -= len(content)
         if room[0] < 0:
             _room.cache_clear()
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(_checksum(key, code) + code)
-        os.replace(file.name, folder / key)
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+            os.replace(draft, folder / (key + _SUFFIX))
+        finally:
+            Path(draft).unlink(missing_ok=True)

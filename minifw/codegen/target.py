@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from minifw.ops.types import DType
+from minifw.planner.locks import planning
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,10 +68,11 @@ _PORTABLE = {
 @cache
 def named(name: str = "host", checked: bool = False) -> Target:
     """The host, or a processor with narrower vectors."""
-    import llvmlite.binding as llvm
+    with planning:
+        import llvmlite.binding as llvm
 
-    features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
-    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, checked)
+        features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
+        host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, checked)
     if name == "host":
         return host
     if name not in _PORTABLE:
@@ -85,24 +88,24 @@ def runs_here(target: Target) -> bool:
 
 @cache
 def _default() -> Target:
-    target = named(os.environ.get("MINIFW_TARGET", "host"), os.environ.get("MINIFW_CHECKED", "0") != "0")
+    target = named(os.environ.get("MINIFW_TARGET") or "host", os.environ.get("MINIFW_CHECKED", "") not in ("", "0"))
     if not runs_here(target):
         raise RuntimeError(f"this processor cannot run MINIFW_TARGET={os.environ['MINIFW_TARGET']}")
     return target
 
 
-_chosen: list[Target] = []
+_chosen: ContextVar[Target | None] = ContextVar("target", default=None)
 
 
 def current() -> Target:
-    return _chosen[-1] if _chosen else _default()
+    return _chosen.get() or _default()
 
 
 @contextmanager
 def using(target: Target) -> Iterator[None]:
-    """Make the plans of this block, in every thread, for another target."""
-    _chosen.append(target)
+    """Make the plans of this block, in this thread alone, for another target."""
+    token = _chosen.set(target)
     try:
         yield
     finally:
-        _chosen.pop()
+        _chosen.reset(token)

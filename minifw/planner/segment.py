@@ -1,6 +1,5 @@
 """A net as segments, each of which is planned as a whole once the forms of its inputs are known."""
 
-import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -11,6 +10,7 @@ from minifw.ops.schema import REGISTRY
 from minifw.ops.types import OPAQUE, UINT32, TensorType
 from minifw.planner.backend import Backends
 from minifw.planner.graph import MAX_RANK, Call, Node, Tensor, build_graph
+from minifw.planner.locks import planning
 from minifw.planner.plan import Plan, deserves_kernels
 from minifw.planner.values import Value
 from minifw.proto.caffe2_pb2 import NetDef
@@ -56,7 +56,6 @@ class Segment:
         self.shape_inputs = {name for call in calls for name in call.shape_inputs}
         self._described = [i for i, name in enumerate(self.inputs) if name in self.shape_inputs]
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._lock = threading.Lock()
 
     def plan(self, values: Sequence[Value], also: frozenset[str] = frozenset(), only: bool = False) -> Plan:
         """The plan for these inputs. It stores `also` beside the usual outputs, or `only` those."""
@@ -64,10 +63,10 @@ class Segment:
         for i in self._described:
             key += (input_tensor("", values[i], self.backends, with_elements=True).type,)
         if (plan := self._plans.get(key)) is None:
-            plan = self.make_plan(self.input_tensors(values), also, only)
-            with self._lock:
+            with planning:  # threads that meet here make one plan between them
+                plan = self._plans.get(key) or self.make_plan(self.input_tensors(values), also, only)
                 self._plans[key] = plan
-                if len(self._plans) > MAX_PLANS:
+                while len(self._plans) > MAX_PLANS:
                     del self._plans[next(iter(self._plans))]
         return plan
 
@@ -90,7 +89,8 @@ class Segment:
         outputs = [scope[name] for name in self.outputs if name in stored]
         for y in outputs:
             y.row_major = only
-        return Plan(nodes, inputs + keys, outputs, self.backends, tuned)
+        with planning:
+            return Plan(nodes, inputs + keys, outputs, self.backends, tuned)
 
     def _worth_storing(self, nodes: Sequence[Node], last: dict[str, Tensor]) -> Iterator[str]:
         read = {x for node in nodes for x in node.inputs}

@@ -1,6 +1,7 @@
 """What a blob holds: an immutable value, and the form by which plans are looked up."""
 
 import itertools
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -38,4 +39,4 @@ class Value:
         self.data, self.form = data, form
         self.serial = next_serial()
         self.address = 0  # of the first element, once a back end has asked
-        self.prepared: dict[Any, Any] | None = None  # what kernels derived from it, which dies with it
+        self.prepared: MutableMapping[Any, Any] | None = None  # what kernels derived from it, which dies with it

@@ -1,7 +1,7 @@
 """Named blobs and running nets."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minifw.core import GlobalInit
 from minifw.core.scope import CurrentNameScope as GetNameScope
@@ -35,12 +35,16 @@ from minifw.workspace.predictor import Predictor
 from minifw.workspace.serialization import DeserializeBlob, SerializeBlob
 from minifw.workspace.workspace import Workspace
 
+if TYPE_CHECKING:
+    from minifw.backends.cpu.threads import get_num_threads, set_num_threads
+
 __all__ = [
     "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet", "CurrentWorkspace", "DeserializeBlob", "Explain",
     "FeedBlob", "FetchBlob", "FetchBlobs", "GetNameScope", "GlobalInit", "GpuDeviceType", "HasBlob",
     "InferShapesAndTypes", "NumCudaDevices", "NumGpuDevices", "Predictor", "RegisteredOperators", "ResetBlob",
     "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce", "RunOperatorOnce", "RunOperatorsOnce", "RunPlan",
-    "SerializeBlob", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs", "has_hip_support",
+    "SerializeBlob", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs", "get_num_threads",
+    "has_hip_support", "set_num_threads",
 ]  # fmt: skip
 
 C = SimpleNamespace(Workspace=Workspace, Blob=Blob)
@@ -51,6 +55,11 @@ has_hip_support = False
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("has_gpu_support", "has_cuda_support"):  # looked up on demand, because CuPy is slow to import
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return NumCudaDevices() > 0
+    """Names that are looked up on demand, because CuPy and the kernel language are slow to import."""
+    if name in ("has_gpu_support", "has_cuda_support"):
+        return NumCudaDevices() > 0
+    if name in ("get_num_threads", "set_num_threads"):
+        from minifw.backends.cpu import threads
+
+        return getattr(threads, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

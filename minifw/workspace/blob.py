@@ -39,7 +39,7 @@ class Pins:
 class Recipe:
     """One run of a segment: its inputs, from which any of its outputs can be computed again."""
 
-    __slots__ = ("_tensors", "inputs", "pins", "run", "segment", "values")
+    __slots__ = ("__weakref__", "_tensors", "inputs", "pins", "run", "segment", "values")
 
     def __init__(self, segment: Segment, inputs: Sequence[Value], pins: Pins) -> None:
         self.segment, self.pins, self.run = segment, pins, pins.runs

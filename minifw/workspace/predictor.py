@@ -89,7 +89,7 @@ class Predictor:
             draws = not all(getattr(call.op, "is_test", False) for call in part.random)
             if not draws and part.inputs == self._names and len(stored) == len(self._wanted):
                 self._segment, self._order = part, [stored.index(name) for name in self.outputs]
-                self._bindable = part.shape_inputs.isdisjoint(self.inputs)
+                self._bindable = part.shape_inputs.isdisjoint(self.inputs) and len(stored) == len(self.outputs)
                 self._weights += [backend_for(CPU).adopt(np.zeros(KEY_TYPE.shape, KEY_TYPE.dtype))] * len(part.random)
 
     def _values(self, inputs: Inputs) -> list[Value]:
@@ -152,5 +152,5 @@ class Predictor:
     def bind(self, inputs: Inputs) -> tuple[Workspace, RunningNet]:
         """A new workspace with the weights and these inputs, and the net in it, for explaining or profiling."""
         ws, net = self._start(self._values(inputs))
-        ws.nets[net.name] = net
+        ws.nets[net.name] = net.for_keeping()
         return ws, net

@@ -3,7 +3,11 @@
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from copy import copy
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +17,7 @@ from minifw.ops.context import Array, Context, Opaque
 from minifw.ops.errors import OperatorError, Refusal, require, suggest
 from minifw.planner.backend import DEFINITION, StepInfo
 from minifw.planner.graph import Call
+from minifw.planner.locks import fork_safe_lock
 from minifw.planner.segment import Program, Segment
 from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.devices import CPU
@@ -21,6 +26,8 @@ from minifw.workspace.replicas import Replica
 
 if TYPE_CHECKING:
     from minifw.workspace.workspace import Workspace
+
+_drawing = fork_safe_lock()  # threads that share a Predictor share its random streams
 
 
 def _digest(*parts: object) -> int:
@@ -50,84 +57,92 @@ class RunningNet:
         self.program, self.name, self._streams = program, program.name, ws.random_streams
         seeded = [call for call in program.calls if call.seed is not None and _draws(call) and not program.one_off]
         self._restarted = [call.outputs[0] for call in seeded]
-        self._ws, self._replica = ws, (replica := Replica.of(program))
+        self._ws: Callable[[], Workspace | None] = lambda: ws
+        self._replica = replica = Replica.of(program)
         self.parts = [
-            _Effect(part, ws) if isinstance(part, Call) else RunningSegment(part, ws, i, replica.salt if replica else 0)
+            _Effect(part) if isinstance(part, Call) else RunningSegment(part, i, replica.salt if replica else 0)
             for i, part in enumerate(program.parts)
             if not (replica and isinstance(part, Call) and replica.skips(part))
         ]
 
+    def for_keeping(self) -> "RunningNet":
+        """The same net for its workspace to hold. A cycle between the two would leave all blobs to the collector."""
+        twin = copy(self)
+        twin._ws = weakref.ref(self._ws())
+        return twin
+
     def run(self, profile: list[StepInfo] | None = None) -> None:
         """Run once. With a list, time each step and append its line."""
+        if (ws := self._ws()) is None:
+            raise RuntimeError(f"the workspace of net {self.name!r} no longer exists")
         if self._replica:
-            self._replica.before_run(self._ws)
+            self._replica.before_run(ws)
         while self._restarted:  # a new net starts from its seeds, whatever an earlier net drew for the same blobs
             if isinstance(self._streams.get(name := self._restarted.pop()), _Advanced):
                 del self._streams[name]
         for part in self.parts:
-            part.run(profile)
+            part.run(ws, profile)
 
 
 class RunningSegment:
-    def __init__(self, segment: Segment, ws: "Workspace", position: int, salt: int) -> None:
-        self.segment, self.ws, self.position, self.salt = segment, ws, position, salt
+    def __init__(self, segment: Segment, position: int, salt: int) -> None:
+        self.segment, self.position, self.salt = segment, position, salt
         self.pins = Pins()
-        self.recipe: Recipe | None = None
+        self.recipe: weakref.ref[Recipe] | None = None  # it lives only while a blob holds it
         self.generation = -1  # of the workspace's names, when the blobs below were looked up
         self.sources: list[Blob] = []
         self.targets: dict[str, Blob] = {}
 
-    def _inputs(self) -> list[Value]:
-        if self.generation != (generation := self.ws.generation()):
-            self.generation, self.targets = generation, {}
-            self.sources = [self.ws.find(name) or Blob(name) for name in self.segment.inputs]
+    def _inputs(self, ws: "Workspace") -> list[Value]:
+        if self.generation != (generation := ws.generation()):
+            self.sources = [ws.find(name) or Blob(name) for name in self.segment.inputs]
+            self.targets, self.generation = {}, generation
         values = [value for blob in self.sources if isinstance(value := blob.content, Value)]
         if len(values) == len(self.sources):
             return values
         for blob in self.sources:
             if blob.content is None:
                 self.generation = -1
-                raise missing_input(self.segment.calls, blob.name, self.ws)
+                raise missing_input(self.segment.calls, blob.name, ws)
         return [blob.value for blob in self.sources]
 
-    def _keys(self) -> list[Value]:
+    def _keys(self, ws: "Workspace") -> list[Value]:
         """A key for each random operator. With a seed, a one-off run always gets the same ones."""
-        keys, streams = [], self.ws.random_streams
+        keys, streams = [], ws.random_streams
         for i, call in enumerate(self.segment.random):
             key = int.from_bytes(os.urandom(8)) if call.seed is None else _digest(call.seed, self.position, i)
             if not self.segment.one_off and _draws(call):
-                key = streams.get(call.outputs[0], key)
-                streams[call.outputs[0]] = _Advanced(_digest(key))
+                with _drawing:
+                    key = streams.get(call.outputs[0], key)
+                    streams[call.outputs[0]] = _Advanced(_digest(key))
             key = _digest(key, self.salt) if self.salt else key
             keys.append(backend_for(CPU).adopt(np.array(divmod(key, 1 << 32), np.uint32)))
         return keys
 
-    def run(self, profile: list[StepInfo] | None) -> None:
-        segment, inputs = self.segment, self._inputs()
+    def run(self, ws: "Workspace", profile: list[StepInfo] | None) -> None:
+        segment, inputs = self.segment, self._inputs(ws)
         plan = segment.plan(inputs, pinned := self.pins.names)
         if segment.random:
-            inputs += self._keys()
-        if self.recipe:
-            self.recipe.drop()  # it keeps the last run's inputs alive, whose memory this run can use
+            inputs += self._keys(ws)
+        if self.recipe and (last := self.recipe()):
+            last.drop()  # it keeps the last run's inputs alive, whose memory this run can use
         if profile is None:
             outputs = plan.run(inputs)
         else:
             outputs, lines = plan.profile(inputs)
             profile += lines
         if not self.targets:
-            self.targets = {name: self.ws.create_blob(name) for name in segment.outputs}
+            self.targets = {name: ws.create_blob(name) for name in segment.outputs}
         self.pins.count_run()
-        if not pinned and len(outputs) == len(self.targets):
-            self.recipe = None
-            for blob, value in zip(self.targets.values(), outputs, strict=True):
-                blob.content = value
-            return
-        stored = dict(zip(plan.names, outputs, strict=True))
-        recipe = self.recipe = Recipe(segment, inputs, self.pins)
-        # A pinned value is read through the recipe, which notes that the pin is still of use.
-        recipe.values = {name: stored.pop(name) for name in pinned}
-        for name, blob in self.targets.items():
-            blob.content = stored.get(name, recipe)
+        contents: Sequence[Value | Recipe] = outputs
+        if pinned or len(outputs) < len(self.targets):
+            stored = dict(zip(plan.names, outputs, strict=True))
+            self.recipe = weakref.ref(recipe := Recipe(segment, inputs, self.pins))
+            # A pinned value is read through the recipe, which notes that the pin is still of use.
+            recipe.values = {name: stored.pop(name) for name in pinned}
+            contents = [*map(stored.get, self.targets, repeat(recipe))]
+        # A loop in Python could be cut by Ctrl-C, and leave some weights a step ahead of the others.
+        deque(map(setattr, self.targets.values(), repeat("content"), contents), 0)
 
 
 def _in_private_layout(y: Array, like: Value) -> bool:
@@ -140,18 +155,18 @@ def _in_private_layout(y: Array, like: Value) -> bool:
 class _Effect:
     """An operator with side effects. Its outputs' types are whatever it returns."""
 
-    def __init__(self, call: Call, ws: "Workspace") -> None:
-        self.call, self.ws = call, ws
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
-    def run(self, profile: list[StepInfo] | None) -> None:
+    def run(self, ws: "Workspace", profile: list[StepInfo] | None) -> None:
         call, start = self.call, time.perf_counter()
         inputs = []
         for name in call.inputs:
-            if (blob := self.ws.find(name)) is None or blob.content is None:
-                raise missing_input([call], name, self.ws)
+            if (blob := ws.find(name)) is None or blob.content is None:
+                raise missing_input([call], name, ws)
             inputs.append(blob.value)
         try:
-            outputs = self._compute(inputs)
+            outputs = self._compute(ws, inputs)
         except Exception as problem:
             refused = isinstance(problem, Refusal)
             message = problem if refused else f"{type(problem).__name__}: {problem}"
@@ -160,15 +175,15 @@ class _Effect:
             )
         for name, value in zip(call.outputs, outputs, strict=True):
             if value is not None:
-                self.ws.create_blob(name).content = value
+                ws.create_blob(name).content = value
         if profile is not None:
             profile.append(describe_effect(call, time.perf_counter() - start))
 
-    def _compute(self, inputs: list[Value]) -> list[Value | None]:
+    def _compute(self, ws: "Workspace", inputs: list[Value]) -> list[Value | None]:
         call, backend = self.call, backend_for(self.call.device)
         call.check_inputs([x.form for x in inputs])
         with backend.activate():
-            results = call.op.forward(Context(backend.xp, call.definition, blobs=self.ws), *(x.data for x in inputs))
+            results = call.op.forward(Context(backend.xp, call.definition, blobs=ws), *(x.data for x in inputs))
             require(len(results) >= len(call.outputs), f"it gave {len(results)} outputs; {len(call.outputs)} are named")
             outputs: list[Value | None] = []
             for i, (port, y) in enumerate(zip(call.op.output_ports, results, strict=False)):

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from minifw.backends import backend_for
+from minifw.backends.cpu.memory import release_spares
 from minifw.core.net import Net
 from minifw.core.plans import ExecutionStep, Plan
 from minifw.core.reference import blob_name
@@ -117,15 +118,18 @@ class Workspace:
 
     def remove_blob(self, name: Any) -> bool:
         """Forget a blob of its own, and say whether there was one."""
-        removed = self._blobs.pop(blob_name(name), None) is not None
+        if blob := self._blobs.pop(blob_name(name), None):
+            blob.content = None  # a net that has looked it up would keep the value alive
         self._removals += 1
-        return removed
+        return blob is not None
 
     def reset(self) -> None:
-        """Forget every net, and every blob of its own."""
-        for table in (self._blobs, self.nets, self._one_off, self.random_streams):
+        """Forget every net, and every blob of its own, and free their memory."""
+        for table in (self.nets, self._one_off, self.random_streams):
             table.clear()
-        self._removals += 1
+        for name in list(self._blobs):
+            self.remove_blob(name)
+        release_spares()
 
     def prepare(self, net: Any) -> RunningNet:
         """A net for running many times here, which the workspace does not keep."""
@@ -142,7 +146,7 @@ class Workspace:
         for call in program.calls:
             for name in call.outputs:
                 self.create_blob(name)
-        self.nets[program.name] = running
+        self.nets[program.name] = running.for_keeping()
         return running
 
     def created_net(self, net: Any) -> RunningNet:
@@ -167,5 +171,5 @@ class Workspace:
         if (running := self._one_off.get(program)) is None:
             if len(self._one_off) >= MAX_ONE_OFF_NETS:
                 self._one_off.clear()
-            running = self._one_off[program] = RunningNet(program, self)
+            running = self._one_off[program] = RunningNet(program, self).for_keeping()
         return running

@@ -1,17 +1,28 @@
 """An executable from values to values, with what follows from the weights alone computed once."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from numpy.typing import NDArray
 
 from minifw.backends.cpu.executable import Executable
-from minifw.backends.cpu.memory import Lease, Leased, address_of, allocate_together, array_address, array_maker
+from minifw.backends.cpu.memory import (
+    Lease,
+    Leased,
+    address_of,
+    allocate_together,
+    array_address,
+    array_maker,
+    shelf_for,
+)
 from minifw.codegen import target
 from minifw.planner import expressions as ex
 from minifw.planner.backend import Bound
 from minifw.planner.expressions import Expr
+from minifw.planner.locks import planning
 from minifw.planner.values import Form, Value
 
 
@@ -19,11 +30,22 @@ def _is_prepared(expr: Expr) -> bool:
     return expr.steady and expr.weighted
 
 
+class _Key:
+    """One object for each description. What a value keeps under it goes when the last plan that has it does."""
+
+
+_keys = WeakValueDictionary[bytes, _Key]()
+
+
+def _key_of(description: str) -> _Key:
+    return _keys.setdefault(hashlib.sha256(description.encode()).digest(), _Key())
+
+
 class _Recipe(NamedTuple):
     expr: Expr
     sources: list[int]
     """Positions among the computation's inputs."""
-    key: bytes
+    key: _Key
     """Equal in every plan that prepares the same array from such sources."""
 
 
@@ -34,7 +56,7 @@ def _recipe(expr: Expr, positions: dict[Expr, int]) -> _Recipe:
         + ((e.detail.tobytes(),) if e.kind == ex.DATA else () if e.kind == ex.INPUT else (e.detail,))
         for e in numbers
     ]
-    key = hashlib.sha256(f"{target.current().description} {described}".encode()).digest()
+    key = _key_of(f"{target.current().description} {described}")
     return _Recipe(expr, [positions[e] for e in numbers if e.kind == ex.INPUT], key)
 
 
@@ -45,8 +67,10 @@ class _Prepared(NamedTuple):
     memory: Any
 
 
-def _keep(owner: Value, key: bytes, prepared: _Prepared) -> _Prepared:
-    owner.prepared = {**(owner.prepared or {}), key: prepared}
+def _keep(owner: Value, key: _Key, prepared: _Prepared) -> _Prepared:
+    if (kept := owner.prepared) is None:
+        kept = owner.prepared = WeakKeyDictionary()
+    kept[key] = prepared
     return prepared
 
 
@@ -55,13 +79,14 @@ class Computation:
         self._inputs, self._target = inputs, target.current()
         results = list(dict.fromkeys(expr for expr, _ in outputs))
         self._sizes = [expr.size * expr.dtype.itemsize for expr in results]
+        self._alike = [*map(Counter(self._sizes).__getitem__, self._sizes)]
         number = {expr: i for i, expr in enumerate(results)}
         self._outputs = [(number[expr], form) for expr, form in outputs]
         positions = {expr: i for i, expr in enumerate(inputs)}
         prepared = [e for e in ex.reachable(results, _is_prepared) if _is_prepared(e) and e.kind != ex.INPUT]
         self._recipes = [_recipe(expr, positions) for expr in prepared]
         self._weights = sorted({i for recipe in self._recipes for i in recipe.sources})
-        self._key = hashlib.sha256(repr([(r.key, r.sources) for r in self._recipes]).encode()).digest()
+        self._key = _key_of(repr([(id(r.key), r.sources) for r in self._recipes]))
         self._preparer: tuple[list[Expr], Executable] | None = None
         self.executable = Executable([*inputs, *prepared], results)
 
@@ -77,7 +102,7 @@ class Computation:
                 missing.append(i)
         if exprs := [self._recipes[i].expr for i in missing]:
             if (preparer := self._preparer) is None or preparer[0] != exprs:
-                with target.using(self._target):
+                with planning, target.using(self._target):
                     preparer = self._preparer = exprs, Executable(self._inputs, exprs)
             places, memory = allocate_together([expr.size * expr.dtype.itemsize for expr in exprs])
             preparer[1].run(addresses + places)
@@ -95,14 +120,14 @@ class Computation:
         if not self._weights:
             return addresses, None
         serials = [inputs[i].serial for i in self._weights]
-        kept = (inputs[self._weights[0]].prepared or {}).get(self._key)
+        kept = None if (known := inputs[self._weights[0]].prepared) is None else known.get(self._key)
         if kept is None or kept.serials != serials:
             kept = self._prepare(inputs, addresses, serials)
         return addresses + kept.addresses, kept
 
     def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Leased]:
         addresses, _kept = self._addresses(inputs)
-        leases = list(map(Lease, self._sizes))
+        leases = list(map(Lease, map(shelf_for, self._sizes, self._alike)))
         self.executable.run(addresses + [lease.block[0] for lease in leases], seconds)
         return [Leased(leases[i], form) for i, form in self._outputs]
 
@@ -111,7 +136,7 @@ class Computation:
             return None
         fixed, kept = self._addresses(inputs)
         alive = [kept, *(value for i, value in enumerate(inputs) if i not in varying)]
-        makers, execute = [array_maker(form) for _, form in self._outputs], self.executable.run
+        makers, execute = [array_maker(form, len(self._outputs)) for _, form in self._outputs], self.executable.run
 
         def run(arrays: Sequence[NDArray[Any]], alive: object = alive) -> list[NDArray[Any]]:
             addresses, results = fixed.copy(), []

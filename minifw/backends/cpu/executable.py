@@ -9,7 +9,7 @@ import numpy as np
 
 from minifw.backends.arena import place_buffers
 from minifw.backends.cpu import threads
-from minifw.backends.cpu.memory import Arenas, allocate
+from minifw.backends.cpu.memory import allocate, arenas_for
 from minifw.backends.cpu.schedule import jobs_for, place_scratch
 from minifw.backends.cpu.slicing import sliced
 from minifw.backends.rounding import ceil_div
@@ -51,7 +51,7 @@ class Executable:
         self._scratch_start = place_buffers(self.stages)
         self._scratch = max((place_scratch(job) for jobs in stage_jobs for job in jobs), default=0)
         self._pack = struct.Struct(f"{ARENA_SLOT + 1 + len(self._data) + len(inputs) + len(outputs)}Q").pack
-        self._threads, self._arenas = 0, Arenas.holding(0)
+        self._arenas = 0, arenas_for(0)  # with the number of threads that they have scratch memory for
 
         words: list[int] = []
         rows: list[list[int]] = []
@@ -87,13 +87,12 @@ class Executable:
 
     def run(self, addresses: Sequence[int], seconds: list[float] | None = None) -> None:
         """With a list, append the time of each stage."""
-        pool = threads.pool()
-        if pool.threads > self._threads:
-            self._arenas = Arenas.holding(self._scratch_start + self._scratch * pool.threads)
-            self._threads = pool.threads
-        arenas = self._arenas
+        pool, (room, arenas) = threads.pool(), self._arenas
+        if pool.threads > room:
+            arenas = arenas_for(self._scratch_start + self._scratch * pool.threads)
+            self._arenas = pool.threads, arenas
         try:
-            arena = arenas.free.pop()
+            arena = arenas.pop()
         except IndexError:
             arena = allocate(arenas.nbytes)
         bases = (arena[0] + self._scratch_start, self._scratch, arena[0], *self._data_addresses, *addresses)
@@ -107,7 +106,7 @@ class Executable:
                     call(bases)
             if seconds is not None:
                 seconds.append(time.perf_counter() - start)
-        arenas.free.append(arena)
+        arenas.append(arena)
         if self.target.checked and compiler.fault.value:
             compiler.fault.value = 0
             raise AssertionError("a kernel reached outside its buffers")

@@ -1,21 +1,24 @@
 """Aligned memory that is used again, because a fresh page costs more than most kernels spend on it."""
 
-import threading
+import weakref
+from bisect import bisect
+from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char
 from functools import partial
 from itertools import accumulate
-from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minifw.planner.locks import planning
 from minifw.planner.values import Form, Value, form_of, next_serial
 
 LINE = 64
 LARGE_BYTES = 1 << 16
-MIN_SPARE_BYTES = 64 << 20
+RECENT_BYTES = 64 << 20
+HUGE_BYTES = 1 << 30
 
 Block = tuple[int, NDArray[np.uint8]]
 """An address, and the bytes there."""
@@ -34,43 +37,70 @@ def allocate_together(sizes: Sequence[int]) -> tuple[list[int], Block]:
     return [block[0] + start for start in starts], block
 
 
-class _Spares:
-    """Blocks that values have given back, by size. They never outweigh those in use by much."""
+class Shelf(deque[Block]):
+    """At most `maxlen` spare blocks of one size. They go with the last lease or plan that refers to the shelf."""
 
-    def __init__(self) -> None:
-        self.blocks: dict[int, list[Block]] = {}
-        self.spare = self.used = 0  # estimates, because threads race to count
+    def __init__(self, nbytes: int, most: int | None = None) -> None:
+        super().__init__(maxlen=most)
+        self.nbytes, self.most = nbytes, most or 0
 
-    def take(self, nbytes: int) -> Block:
-        self.used += nbytes
-        try:
-            block = self.blocks[nbytes].pop()
-        except LookupError:
-            return allocate(nbytes)
-        self.spare -= nbytes
-        return block
 
-    def give(self, block: Block) -> None:
-        nbytes = len(block[1])
-        self.used -= nbytes
-        self.spare += nbytes
-        self.blocks.setdefault(nbytes, []).append(block)
-        if self.spare > MIN_SPARE_BYTES + self.used or len(self.blocks) > 1024:
-            self.blocks, self.spare = {}, 0
+_shelves: dict[int, weakref.ref[Shelf]] = {}
+_recent: list[Shelf] = []  # kept for work that frees all that it allocates
+_arenas = weakref.WeakValueDictionary[int, Shelf]()
+
+
+def shelf_for(nbytes: int, most: int = 2) -> Shelf:
+    """The shelf for work that takes so many blocks at a time. Threads that race here only reuse less."""
+    if (known := _shelves.get(nbytes)) and (shelf := known()) is not None and shelf.most >= most:
+        return shelf
+    if len(_shelves) > 4096:
+        _shelves.clear()
+    _shelves[nbytes] = weakref.ref(shelf := Shelf(nbytes, max(most, 2)))
+    if nbytes * shelf.most <= RECENT_BYTES:
+        newest = [shelf, *_recent[:31]]
+        _recent[:] = newest[: bisect([*accumulate(each.nbytes * each.most for each in newest)], RECENT_BYTES)]
+    return shelf
+
+
+def _size_class(nbytes: int) -> int:
+    """A power of two, so that similar plans share. Pages that are never touched cost nothing."""
+    return 1 << (nbytes - 1).bit_length() if nbytes < HUGE_BYTES else nbytes
+
+
+def arenas_for(nbytes: int) -> Shelf:
+    """Memory for the intermediate arrays of a run: one block for each run under way.
+
+    A small plan does not borrow from a large one, whose memory it would keep alive.
+    """
+    size = _size_class(max(nbytes, 1 << 22))
+    with planning:
+        size = min((other for other in _arenas if other >= size >= HUGE_BYTES), default=size)
+        return _arenas.setdefault(size, Shelf(size))
+
+
+def release_spares() -> None:
+    """Free what is kept only for the speed of later runs."""
+    _recent.clear()
+    for known in (*_arenas.valuerefs(), *_shelves.copy().values()):
+        if shelf := known():
+            shelf.clear()
 
 
 class Lease:
-    """A block that is given back when the last value or array that uses it is gone."""
+    """A block that goes back to its shelf when the last value or array that uses it is gone.
 
-    __slots__ = ("block",)
-    _spares = _Spares()
+    The finalizer is a slot that holds a built-in, because Ctrl-C is lost if it arrives in one written in Python.
+    """
 
-    def __init__(self, nbytes: int) -> None:
-        self.block = self._spares.take(nbytes)
+    __slots__ = ("__del__", "block")
 
-    def __del__(self) -> None:
-        if hasattr(self, "block"):
-            self._spares.give(self.block)
+    def __init__(self, shelf: Shelf) -> None:
+        try:
+            self.block = block = shelf.pop()
+        except IndexError:
+            self.block = block = allocate(shelf.nbytes)
+        self.__del__ = partial(shelf.append, block)
 
     def array(self, form: Form, writable: bool = False) -> NDArray[Any]:
         return np.asarray(_Exported(self, form, writable))
@@ -112,11 +142,12 @@ class Leased(Value):
         return self.data
 
 
-def array_maker(form: Form) -> Callable[[], NDArray[Any]]:
-    """Makes row-major arrays for a user."""
+def array_maker(form: Form, most: int) -> Callable[[], NDArray[Any]]:
+    """Makes row-major arrays for a user, who takes so many at a time."""
     if (nbytes := form.type.size * form.type.dtype.itemsize) < LARGE_BYTES:
         return partial(np.empty, form.type.shape, form.type.dtype)
-    return lambda: Lease(nbytes).array(form, writable=True)
+    shelf = shelf_for(_size_class(nbytes), most)
+    return lambda: Lease(shelf).array(form, writable=True)
 
 
 def array_address(array: NDArray[Any]) -> int:
@@ -131,29 +162,8 @@ def address_of(value: Value) -> int:
     return address
 
 
-class Arenas:
-    """Memory for the intermediate arrays of a run: one block for each run under way, shared by all plans that fit."""
-
-    _alive: ClassVar["WeakValueDictionary[int, Arenas]"] = WeakValueDictionary()
-    _lock = threading.Lock()
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.free: list[Block] = []
-
-    @classmethod
-    def holding(cls, nbytes: int) -> "Arenas":
-        """Sizes are powers of two, so that similar plans share. Pages that are never touched cost nothing."""
-        with cls._lock:
-            if fitting := [arenas for size, arenas in cls._alive.items() if size >= nbytes]:
-                return min(fitting, key=lambda arenas: arenas.nbytes)
-            size = 1 << max(nbytes.bit_length(), 22) if nbytes < 1 << 30 else nbytes
-            arenas = cls._alive[size] = cls(size)
-            return arenas
-
-
 def copied(array: NDArray[Any]) -> Leased:
     """A row-major copy of an array of numbers."""
-    value = Leased(Lease(array.nbytes), form_of(array.shape, array.dtype))
+    value = Leased(Lease(shelf_for(array.nbytes)), form_of(array.shape, array.dtype))
     value.view()[...] = array
     return value

@@ -9,15 +9,18 @@ import numpy as np
 from minifw.backends.cpu.computation import Computation
 from minifw.backends.cpu.lowering import CpuLowering
 from minifw.backends.cpu.memory import Leased
+from minifw.codegen import target
 from minifw.ops.types import FLOAT32
 from minifw.planner import expressions as ex
 from minifw.planner.backend import Backends, Bound, StepInfo
 from minifw.planner.expressions import Expr
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.groups import Group
+from minifw.planner.locks import planning
 from minifw.planner.plan import Plan
 from minifw.planner.symbolic import Symbolic
-from minifw.planner.tracing import Tracer, trace
+from minifw.planner.tracer import Tracer
+from minifw.planner.tracing import trace
 from minifw.planner.values import Form, Value, form_of
 
 T = TypeVar("T")
@@ -30,9 +33,10 @@ class NativeStep:
         self._position = {node: i for i, node in enumerate(nodes)}
         results = [(expr, y.form) for y, expr in outputs.items()] + [(flag, form_of((), FLOAT32)) for flag in checks]
         self.computation, self._backends = Computation(list(inputs.values()), results), backends
-        self.run = self._checked_run if checks else self.computation.run
+        if not checks:
+            self.run = self.computation.run  # type: ignore[method-assign]
 
-    def _checked_run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> Sequence[Value]:
+    def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> Sequence[Value]:
         results = self.computation.run(inputs, seconds)
         if any(flag.data for flag in results[len(self.outputs) :]):
             Plan(list(self._position), self.inputs, [], self._backends, tuned=False).run(inputs)
@@ -54,19 +58,19 @@ class NativeStep:
 
     def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
         seconds: list[float] = []
-        return self._checked_run(inputs, seconds), [sum(times) for times in self._by_group(seconds).values()]
+        return self.run(inputs, seconds), [sum(times) for times in self._by_group(seconds).values()]
 
 
 @lru_cache(maxsize=256)
-def _copier(form: Form) -> Computation:
+def _copier(form: Form, _: target.Target) -> Computation:
     shape, bits = form.type.shape, np.dtype(f"u{form.type.dtype.itemsize}")
     xp, source = Tracer(CpuLowering()), Expr(ex.INPUT, None, (), form.type.size, bits, None)
     copy = Symbolic(xp, source, shape, form.strides).dense().expr
-    return Computation(
-        [source], [(xp.copy_of(source.whole) if copy is source else copy, form_of(shape, form.type.dtype))]
-    )
+    result = xp.copy_of(source.whole) if copy is source else copy
+    with planning:
+        return Computation([source], [(result, form_of(shape, form.type.dtype))])
 
 
 def row_major(value: Value) -> Leased:
     """A copy, out of any private layout."""
-    return _copier(value.form).run([value])[0]
+    return _copier(value.form, target.current()).run([value])[0]

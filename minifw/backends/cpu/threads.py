@@ -12,10 +12,10 @@ import os
 import threading
 from contextlib import suppress
 from functools import cache
-from math import ceil
-from pathlib import Path
+from numbers import Integral
 from typing import Any
 
+from minifw.backends.cpu.cores import available_cores
 from minifw.backends.cpu.memory import allocate
 from minifw.codegen import target
 from minifw.codegen.builder import builder
@@ -24,7 +24,9 @@ from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.values import Int, Value, as_value, equal, where
 from minifw.ops.types import INT64
+from minifw.planner.locks import planning
 
+MAX_THREADS = 1024
 ROW = 4  # words in a row of the table: function, arguments, first task, end of the tasks
 SCRATCH_SLOT, SCRATCH_STRIDE_SLOT = 0, 1  # in the table of bases
 
@@ -120,6 +122,11 @@ def _native() -> tuple[Any, Any]:
     return ctypes.CFUNCTYPE(None, word, word, word, word, word)(run), ctypes.CFUNCTYPE(None, word, word, word)(serve)
 
 
+def _wake(alarm: threading.Lock) -> None:
+    with suppress(RuntimeError):  # another thread just has
+        alarm.release()
+
+
 class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -131,12 +138,15 @@ class Pool:
         self._state[[_YIELD, _THREADS]] = ctypes.cast(give_way, ctypes.c_void_p).value, threads
         self._in_use = threading.Lock()
         self._alarms = [threading.Lock() for _ in range(threads - 1)]  # released to wake a worker
-        self._workers = [
-            threading.Thread(target=self._work, args=(i + 1, alarm), name=f"minifw-{i + 1}", daemon=True)
-            for i, alarm in enumerate(self._alarms)
-        ]
-        for worker in self._workers:
-            worker.start()
+        self._workers: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """If the system refuses a thread, the others take its tasks."""
+        with suppress(RuntimeError):
+            for i, alarm in enumerate(self._alarms, 1):
+                worker = threading.Thread(target=self._work, args=(i, alarm), name=f"minifw-{i}", daemon=True)
+                worker.start()
+                self._workers.append(worker)
 
     def _work(self, thread: int, alarm: threading.Lock) -> None:
         while alarm.acquire() and not self._state[_STOP]:
@@ -148,67 +158,65 @@ class Pool:
             with self._in_use:
                 for alarm in self._alarms:
                     if alarm.locked():
-                        alarm.release()
+                        _wake(alarm)
                 self._run(0, table, rows, bases, self._address)
         else:
             self._run(0, table, rows, bases, 0)
 
     def close(self) -> None:
-        """Workers that are still in native code as the interpreter exits would crash it."""
-        with self._in_use:
-            self._state[_STOP] = 1
-            for alarm, worker in zip(self._alarms, self._workers, strict=True):
-                with suppress(RuntimeError):
-                    alarm.release()
-                worker.join()
-
-
-def _available_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # a container's quota
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            cores = min(cores, ceil(quota / period)) if quota > 0 else cores
-    return cores
+        """Stop the workers. A run that is under way, or that comes later, finishes without them."""
+        self._state[_STOP] = 1
+        for alarm in self._alarms:
+            _wake(alarm)
+        for worker in self._workers:
+            worker.join()
 
 
 class _Current:
     threads = 0
     pool: Pool | None = None
-    lock = threading.Lock()
+
+
+def _checked(count: object, name: str) -> int:
+    if not isinstance(count, Integral) or not 1 <= int(count) <= MAX_THREADS:
+        raise ValueError(f"{name} must be an integer from 1 to {MAX_THREADS}; got {count!r}")
+    return int(count)
 
 
 def get_num_threads() -> int:
-    """`MINIFW_THREADS`, or else the cores that this process may use."""
+    """What `set_num_threads` chose, or else `MINIFW_THREADS`, or else the cores that this process may use."""
     if not _Current.threads:
-        given = os.environ.get("MINIFW_THREADS")
-        if given and not (given.isdecimal() and int(given) > 0):
-            raise ValueError(f"MINIFW_THREADS must be a positive integer; got {given!r}")
-        _Current.threads = int(given) if given else _available_cores()
+        given = os.environ.get("MINIFW_THREADS") or str(min(available_cores(), MAX_THREADS))
+        _Current.threads = _checked(int(given) if given.isdecimal() else given, "MINIFW_THREADS")
     return _Current.threads
+
+
+def _stop_workers() -> None:
+    with planning:
+        old, _Current.pool = _Current.pool, None
+        if old:
+            old.close()
 
 
 def set_num_threads(count: int) -> None:
     """Run kernels on this many threads from now on. Results do not depend on it."""
-    if count < 1:
-        raise ValueError(f"the number of threads must be positive; got {count}")
-    with _Current.lock:
-        old, _Current.pool, _Current.threads = _Current.pool, None, count
-    if old:
-        old.close()
+    _Current.threads = _checked(count, "the number of threads")
+    _stop_workers()
 
 
 def pool() -> Pool:
     if (current := _Current.pool) is None:
-        with _Current.lock:
-            current = _Current.pool = _Current.pool or Pool(get_num_threads())
+        with planning:
+            if (current := _Current.pool) is None:
+                current = _Current.pool = Pool(get_num_threads())
+                current.start()
     return current
 
 
 def _forget_workers() -> None:
-    _Current.pool, _Current.lock = None, threading.Lock()
+    _Current.pool = None
 
 
-atexit.register(set_num_threads, 1)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_workers)
+atexit.register(set_num_threads, 1)  # workers that are still in native code as the interpreter exits would crash it
+if hasattr(os, "register_at_fork"):  # Python warns of a fork beside threads. The next run starts new ones
+    os.register_at_fork(before=_stop_workers, after_in_child=_forget_workers)

@@ -1,0 +1,32 @@
+"""How many cores this process may use."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from math import ceil
+from pathlib import Path, PurePosixPath
+
+
+def quotas(root: Path = Path("/")) -> Iterator[float]:
+    """The CPU quota, in cores, of each Linux control group that this process is in, up to the root."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return
+    for line in lines:
+        controllers, _, name = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount, files = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
+        # A container may see its own group as the root, under the name that the host knows it by.
+        for group in (own := PurePosixPath(name.lstrip("/")), *own.parents):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                text = " ".join((root / "sys/fs/cgroup" / mount / group / file).read_text() for file in files)
+                quota, period = map(int, text.split())
+                if quota > 0 and period > 0:
+                    yield quota / period
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return ceil(min([cores, *quotas(root)]))
