@@ -55,6 +55,9 @@ class Symbolic:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"an array's {name} is not traced")
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise Untraceable("it reads the elements of an array")
 

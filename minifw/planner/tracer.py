@@ -197,7 +197,7 @@ class Tracer:
         )
 
     def sign(self, x: Symbolic) -> Symbolic:
-        return self.where(x > 0, 1, self.where(x < 0, -1, x))
+        return self.where(x > 0, 1, x if x.dtype.kind == "u" else self.where(x < 0, -1, x))
 
     def power(self, x: Symbolic, exponent: Any) -> Symbolic:
         if type(exponent) not in (int, float) or x.dtype.kind != "f" or not np.isfinite(exponent):
@@ -205,7 +205,9 @@ class Tracer:
         if exponent == 0:
             return self.full(x.shape, 1, x.dtype)
         if exponent != int(exponent):
-            return self.sqrt(x) if exponent == 0.5 else self.exp(self.log(x) * exponent)  # type: ignore[no-any-return]
+            return (
+                self.sqrt(x) if exponent == 0.5 else self.exp(self.log(self.where(x == -np.inf, np.inf, x)) * exponent)
+            )  # type: ignore[no-any-return]
         if exponent < 0:
             return self.power(1 / x, -exponent)
         half = self.power(x * x, exponent // 2) if exponent > 1 else None

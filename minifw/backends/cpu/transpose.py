@@ -1,9 +1,10 @@
 """The kernel that changes a layout: it copies a strided view in square blocks, each turned in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
+from typing import NamedTuple
 
-from minifw.backends.cpu.jobs import Job, task_count
+from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.rounding import ceil_div
 from minifw.codegen import target
 from minifw.codegen.builder import builder
@@ -12,8 +13,6 @@ from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Value, at_most, constant, shuffle, transposed
 from minifw.planner.expressions import Dims
-
-BOX = (256, 64)  # elements along the source's rows and along the result's, in one unit of work
 
 
 def transpose_block(source: Pointer, pitch: Int, to: Pointer, to_pitch: Int, rows: Int, columns: Int) -> None:
@@ -41,60 +40,77 @@ def _interleaved(rows: Sequence[Value], start: int) -> Value:
     return result
 
 
+class _Side(NamedTuple):
+    """One of the two dimensions that change places, cut into boxes."""
+
+    extent: Int
+    box: Int
+
+    def vectors(self, short: int, box: Int, lanes: int) -> Iterator[tuple[Int, Int]]:
+        """The start of each vector in one box, and how many elements are left from there."""
+        if short:
+            yield 0, short
+        else:
+            for start in loop(at_most((box + 1) * self.box, self.extent), box * self.box, lanes):
+                yield start, self.extent - start
+
+
+class _Walk(NamedTuple):
+    at: Pointer
+    outer: Sequence[Int]
+    pitch: Int
+
+    def start(self, coordinates: Sequence[Int]) -> Pointer:
+        return self.at + sum(i * stride for i, stride in zip(coordinates, self.outer, strict=True))
+
+
 @kernel
 def _transpose(
     short: tuple[int, int],
     packed: bool,
     *,
-    source: Pointer,
-    to: Pointer,
-    extents: Sequence[Int],
-    strides: Sequence[Sequence[Int]],
+    source: _Walk,
+    to: _Walk,
+    sides: Sequence[_Side],
     counts: Sequence[Int],
-    units: Sequence[Int],
+    cut: Cut,
 ) -> None:
-    """`short` gives the extents that are below a vector's, and 0 for others."""
-    lanes, (total, each) = builder().target.lanes(source.dtype), units
-    (*source_steps, pitch), (*to_steps, to_pitch) = strides
-    for unit in loop(at_most((task_index() + 1) * each, total), task_index() * each):
+    """`short` gives the sides that are below a vector's length, and 0 for others. `packed` rows leave no gaps."""
+    lanes, (first, stop) = builder().target.lanes(to.at.dtype), cut.range(task_index())
+    to_pitch = short[1] if packed else to.pitch
+    for unit in loop(stop, first):
         *outer, box_j, box_i = unravel(unit, counts)
-        a, b = (
-            p + sum(k * s for k, s in zip(outer, steps, strict=True))
-            for p, steps in ((source, source_steps), (to, to_steps))
-        )
-        for i in loop(
-            (short[1] and 1) or at_most((box_i + 1) * BOX[1], extents[1]), 0 if short[1] else box_i * BOX[1], lanes
-        ):
-            for j in loop(
-                (short[0] and 1) or at_most((box_j + 1) * BOX[0], extents[0]), 0 if short[0] else box_j * BOX[0], lanes
-            ):
-                columns, rows = short[0] or extents[0] - j, short[1] or extents[1] - i
+        a, b = source.start(outer), to.start(outer)
+        for i, rows in sides[1].vectors(short[1], box_i, lanes):
+            for j, columns in sides[0].vectors(short[0], box_j, lanes):
                 for whole in cases((bool(short[0]) or columns >= lanes) & (bool(short[1]) or rows >= lanes)):
                     height, width = (
-                        (short[1] or lanes, short[0] or lanes) if whole else (rows, short[0] or at_most(columns, lanes))
+                        n or (lanes if whole else at_most(left, lanes))
+                        for n, left in ((short[1], rows), (short[0], columns))
                     )
-                    step = short[1] if packed else to_pitch
-                    transpose_block(a + i * pitch + j, pitch, b + j * step + i, step, height, width)
+                    transpose_block(
+                        a + i * source.pitch + j, source.pitch, b + j * to_pitch + i, to_pitch, height, width
+                    )
 
 
 def transpose_job(source: Pointer, dims: Dims, to: Pointer) -> Job:
     walk = [(extent, stride, prod(n for n, _ in dims[axis + 1 :])) for axis, (extent, stride) in enumerate(dims)]
-    last = walk.pop()
-    along = next((dim for dim in walk if dim[1] == 1), (1, 1, 0))
+    (rows, pitch, _), lanes = walk.pop(), target.current().lanes(source.dtype)
+    columns, _, to_pitch = along = next((dim for dim in walk if dim[1] == 1), (1, 1, 0))
     outer = [dim for dim in walk if dim is not along]
-    extents = along[0], last[0]
-    counts = [*(dim[0] for dim in outer), *map(ceil_div, extents, BOX)]
-    lanes = target.current().lanes(source.dtype)
-    cycles = prod(dim[0] for dim in outer) * prod(ceil_div(n, lanes) for n in extents) * (20 + 5 * min(*extents, lanes))
-    each = ceil_div(prod(counts), task_count(cycles))
+    # Long rows of the result are written a few at a time, or they would evict each other from the cache.
+    box = (16, 1024) if rows > 128 else (256, 128)
+    counts = [*(dim[0] for dim in outer), ceil_div(columns, box[0]), ceil_div(rows, box[1])]
+    blocks = prod(counts[:-2]) * ceil_div(columns, lanes) * ceil_div(rows, lanes)
+    cycles = blocks * (20 + 5 * min(columns, rows, lanes))
+    cut = Cut.into(prod(counts), task_count(cycles))
     launch = _transpose(
-        (along[0] if along[0] < lanes else 0, last[0] if last[0] < lanes else 0),
-        last[0] == along[2] < lanes,
-        source=source,
-        to=to,
-        extents=extents,
-        strides=([*(dim[1] for dim in outer), last[1]], [*(dim[2] for dim in outer), along[2]]),
+        (columns * (columns < lanes), rows * (rows < lanes)),
+        rows == to_pitch < lanes,
+        source=_Walk(source, [dim[1] for dim in outer], pitch),
+        to=_Walk(to, [dim[2] for dim in outer], to_pitch),
+        sides=(_Side(columns, box[0]), _Side(rows, box[1])),
         counts=counts,
-        units=(prod(counts), each),
+        cut=cut,
     )
-    return Job(launch, ceil_div(prod(counts), each), cycles)
+    return Job(launch, cut.parts, cycles)
