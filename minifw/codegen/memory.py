@@ -13,6 +13,7 @@ from minifw.codegen.values import (
     at_least,
     at_most,
     constant,
+    first_lane,
     llvm_type,
     suffix,
 )
@@ -92,6 +93,9 @@ class Pointer:
         if x.dtype != self.dtype:
             raise TypeError(f"cannot store {x.dtype} through a pointer to {self.dtype}")
         b, x, count = builder(), x.astype(self._stored), x.lanes if count is None else count
+        if isinstance(count, int) and count == 1 < x.lanes:
+            # For a mask of one lane and integers that were just narrowed, LLVM's AVX-512 code stores the wide integer.
+            x = first_lane(x)
         when = self._guarded(x.lanes, 0, count, when)
         if when is not True and not (b.target.has_masks and x.lanes > 1):
             with branch(when):

@@ -234,12 +234,16 @@ def shuffle(lanes: Sequence[int], a: Value, b: Value | None = None) -> Value:
     return Value(builder().pure(f"shufflevector {a}, {a if b is None else b}, {order}"), a.dtype, len(lanes))
 
 
+def first_lane(x: Value) -> Value:
+    return Value(builder().pure(f"extractelement {x}, i32 0"), x.dtype)
+
+
 def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Reduce a vector to a scalar, by halves."""
     half = x.lanes // 2
     while half:
         x, half = combine(x, shuffle([lane ^ half for lane in range(x.lanes)], x)), half // 2
-    return Value(builder().pure(f"extractelement {x}, i32 0"), x.dtype)
+    return first_lane(x)
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
