@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -47,7 +48,9 @@ def _forget_gpus():
     """Drop whatever refers to a GPU's back end. The CPU's stays, because it owns threads."""
     workspace.ResetWorkspace()
     _one_off_program.cache_clear()
-    verdicts.pending.clear()
+    for thread in list(verdicts.pending):
+        with suppress(RuntimeError):
+            verdicts.hear(True, thread)
     with mock.patch.object(backends, "CpuBackend", return_value=backends.backend_for(CPU)):
         backends.backend_for.cache_clear()
         backends.backend_for(CPU)

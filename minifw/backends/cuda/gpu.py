@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from minifw.backends.cuda.verdicts import Verdict
 from minifw.ops.context import Array, ArrayModule
 from minifw.ops.types import DType, Shape
 from minifw.planner.backend import Backends
@@ -90,17 +91,29 @@ class Gpu:
 
 
 class Placed(Value):
-    """A result of a run, in the block that holds them all. Its array is made only when it is asked for."""
+    """A result of a run, in the block that holds them all. Its array is made only when it is asked for.
 
-    __slots__ = ("_gpu", "_start", "block")
+    Whatever asks, such as a fetch, a copy or `Save`, first hears the run's verdict. If that is a refusal, state has
+    kept its old elements, and any other result is `doubtful`: it raises the refusal whenever it is read.
+    """
 
-    def __init__(self, gpu: Gpu, block: Any, start: int, form: Form) -> None:
+    __slots__ = ("_gpu", "_start", "_verdict", "block", "doubtful")
+
+    def __init__(self, gpu: Gpu, block: Any, start: int, form: Form, verdict: Verdict | None, is_state: bool) -> None:
         self._gpu, self.block, self._start, self.form, self.address = gpu, block, start, form, block.ptr + start
         self.serial, self.prepared = next_serial(), None
+        self._verdict, self.doubtful = verdict, verdict is not None and not is_state
+
+    def confirm(self) -> None:
+        if self._verdict:
+            self._verdict.hear()
+            if self.doubtful:
+                self._verdict.enforce()
 
     def __getattr__(self, name: str) -> Any:
         if name != "data":
             raise AttributeError(name)
+        self.confirm()
         kind = self.form.type
         self.data = self._gpu.array(self.block + self._start, kind.shape, kind.dtype, self.form.strides)
         return self.data

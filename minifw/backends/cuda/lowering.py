@@ -23,7 +23,7 @@ from minifw.ops.window import Window
 from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr
 from minifw.planner.symbolic import Symbolic, Untraceable
-from minifw.planner.tracing import Tracer
+from minifw.planner.tracer import Tracer
 
 NARROW = 4  # channels in a group, up to which matrices are too thin
 MAX_PHASES = 64  # of a strided data gradient, each of which is a launch of the direct kernel

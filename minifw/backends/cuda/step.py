@@ -1,7 +1,7 @@
 """The plan step that runs a stretch of a net on a GPU's kernels."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import groupby
 from typing import Any
 
@@ -17,8 +17,11 @@ from minifw.planner.backend import Step, StepInfo
 from minifw.planner.definitions import DefinitionStep
 from minifw.planner.expressions import Expr
 from minifw.planner.graph import Node, Tensor
+from minifw.planner.layouts import memory_order
 from minifw.planner.plan import Plan, host_first, wanted_outputs
-from minifw.planner.tracing import trace
+from minifw.planner.symbolic import Symbolic
+from minifw.planner.tracer import Tracer
+from minifw.planner.tracing import Trace, trace
 from minifw.planner.values import Value
 from minifw.proto.devices import CPU
 
@@ -50,6 +53,22 @@ def _sources(roots: Collection[Expr]) -> set[Expr]:
     return {expr for expr in ex.reachable(roots, lambda _: False) if expr.kind == ex.INPUT}
 
 
+def _guarded_state(xp: Tracer, traced: Trace, nodes: Sequence[Node]) -> dict[Tensor, Expr]:
+    """The outputs that take an input's place, each as that input if a check fails. So a refused run loses nothing."""
+    if not traced.checks:
+        return {}
+    passed = reduce(xp.maximum, (Symbolic(xp, flag, ()) for flag in traced.checks)) == 0
+    before, guarded = {(x.name, x.type, x.device): x for x in traced.inputs if x.type.size}, {}
+    for node in nodes:
+        xp.node = node
+        for y in filter(traced.outputs.__contains__, node.outputs):
+            if x := before.get((y.name, y.type, y.device)):
+                old = Symbolic(xp, traced.inputs[x], x.type.shape, x.strides)
+                new = Symbolic(xp, traced.outputs[y], y.type.shape, y.strides)
+                guarded[y] = xp.where(passed, new, old).dense(memory_order(new.strides)).expr
+    return guarded
+
+
 class _Inlet:
     """Where one input comes in. A value from the CPU, or one that is fed for every run, is copied to a fixed place."""
 
@@ -73,7 +92,9 @@ class _Inlet:
 
 class GpuStep:
     def __init__(self, gpu: Gpu, nodes: Sequence[Node], wanted: Collection[Tensor]) -> None:
-        inputs, outputs, self._checks = trace(nodes, {y for y in wanted if y.device != CPU}, GpuLowering(gpu))
+        traced = trace(nodes, {y for y in wanted if y.device != CPU}, lowering := GpuLowering(gpu))
+        state = _guarded_state(Tracer(lowering), traced, nodes)
+        inputs, outputs, self._checks = traced.inputs, traced.outputs | state, traced.checks
         known = [y for y in wanted if y.device == CPU]
         self.gpu, self.inputs, self.outputs = gpu, list(inputs), [*outputs, *known]
         self._known = [
@@ -85,11 +106,14 @@ class GpuStep:
         self._inlets = [(i, _Inlet(gpu, x)) for i, x in enumerate(self.inputs) if exprs[i] in read]
         self._evidence = [i for i, expr in enumerate(exprs) if expr in checked]
         self.executable = Executable(gpu, [exprs[i] for i, _ in self._inlets], results)
-        self._results = [(self.executable.starts[expr], y.form) for y, expr in outputs.items()]
+        self._results = [(self.executable.starts[expr], y.form, y in state) for y, expr in outputs.items()]
 
     def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Value]:
         verdicts.hear()
-        gpu = self.gpu
+        for x in inputs:
+            if type(x) is Placed and x.doubtful:  # an update must not use the gradients of a run that was refused
+                x.confirm()
+        gpu, verdict = self.gpu, None
         with gpu.lock, gpu.activate():
             addresses = [x.address if type(x := inputs[i]) is Placed else inlet.address(x) for i, inlet in self._inlets]
             if seconds is None:
@@ -98,8 +122,9 @@ class GpuStep:
                 block, seconds[:] = self.executable.profile(addresses)
             if self._checks:
                 evidence = {i: inputs[i] for i in self._evidence}
-                verdicts.expect(gpu, block, len(self._checks), SPACING, partial(self._refuse, evidence))
-        return [*(Placed(gpu, block, start, form) for start, form in self._results), *self._known]
+                verdict = verdicts.Verdict(gpu.cuda, block, len(self._checks), SPACING, partial(self._refuse, evidence))
+        placed = (Placed(gpu, block, start, form, verdict, is_state) for start, form, is_state in self._results)
+        return [*placed, *self._known]
 
     def _refuse(self, evidence: dict[int, Value], check: int) -> None:
         """Let the definitions say what is wrong. Zeros do for the inputs that no check reads."""
@@ -109,15 +134,12 @@ class GpuStep:
             evidence.get(i) or self.gpu.backends(x.device).adopt(np.zeros(x.type.shape, x.type.dtype))
             for i, x in enumerate(self.inputs)
         ]
+        nodes = list(self._position)[: self._position[node] + 1]
         try:
-            Plan(list(self._position)[: self._position[node] + 1], self.inputs, [], self.gpu.backends, tuned=False).run(
-                inputs
-            )
+            Plan(nodes, self.inputs, [], self.gpu.backends, tuned=False).run(inputs)
             raise node.error("its data was refused")
         except OperatorError as error:
-            error.add_note(
-                f"{self.gpu.device} finished that run all the same, so the blobs that it wrote are not valid"
-            )
+            error.add_note(f"{self.gpu.device} found this after that run had returned. The run updated no weights")
             raise
 
     def explain(self) -> list[StepInfo]:

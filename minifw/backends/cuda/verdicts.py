@@ -1,45 +1,63 @@
 """Checks of data that a GPU makes as it runs. The host hears of them later, so that it need not wait."""
 
 import threading
-from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
-from minifw.backends.cuda.gpu import Gpu
+
+class Verdict:
+    """On one run, whose float32 flags lie `spacing` bytes apart. `refuse` gets the number of the first that is set."""
+
+    def __init__(self, cuda: Any, memory: Any, count: int, spacing: int, refuse: Callable[[int], None]) -> None:
+        pinned = cuda.alloc_pinned_memory(count * spacing)
+        memory.copy_to_host_async(pinned.ptr, count * spacing)
+        self._flags = np.frombuffer(pinned, np.float32, count * spacing // 4)[:: spacing // 4]
+        self.arrived, self.thread = cuda.Stream.null.record(), threading.current_thread()
+        self._refuse: Callable[[int], None] | None = refuse
+        with _lock:
+            pending.setdefault(self.thread, []).append(self)
+
+    def enforce(self) -> None:
+        """Wait for the flags, and raise the run's error if it has one."""
+        if refuse := self._refuse:
+            if not self.arrived.done:
+                self.arrived.synchronize()
+            if self._flags.any():
+                refuse(int(self._flags.argmax()))
+            self._refuse = None  # it holds inputs of the run
+
+    def hear(self) -> None:
+        """Unless it is known to be clean, wait for all that its thread has not heard yet."""
+        if self._refuse:
+            hear(True, self.thread)
 
 
-class _Verdict(NamedTuple):
-    arrived: Any
-    flags: Any
-    refuse: Callable[[int], None]
-
-
-pending: deque[_Verdict] = deque()
+pending: dict[threading.Thread, list[Verdict]] = {}
+"""By the thread that asked for the runs, so that one thread's bad data is not another's error."""
 _lock = threading.Lock()
 
 
-def expect(gpu: Gpu, memory: Any, count: int, spacing: int, refuse: Callable[[int], None]) -> None:
-    """Send for float32 flags that lie `spacing` bytes apart. `refuse` will get the number of the first that is set."""
-    pinned = gpu.cuda.alloc_pinned_memory(count * spacing)
-    memory.copy_to_host_async(pinned.ptr, count * spacing)
-    flags = np.frombuffer(pinned, np.float32, count * spacing // 4)[:: spacing // 4]
-    pending.append(_Verdict(gpu.cuda.Stream.null.record(), flags, refuse))
-
-
-def hear(wait: bool = False) -> None:
-    """Raise the first refusal that has arrived. Those behind it are dropped, so that one fault gives one error."""
+def _take(thread: threading.Thread, wait: bool) -> list[Verdict]:
+    """A verdict stays pending until it has arrived, because its memory must outlive the copy."""
+    for verdict in list(pending.get(thread, ())) if wait else ():
+        verdict.arrived.synchronize()
     with _lock:
-        while pending:
-            if wait:
-                pending[0].arrived.synchronize()
-            elif not pending[0].arrived.done:
-                return
-            if (verdict := pending.popleft()).flags.any():
-                break
-        else:
-            return
-        while pending:
-            pending.popleft().arrived.synchronize()  # its memory must outlive the copy
-    verdict.refuse(int(verdict.flags.argmax()))
+        queue = pending.pop(thread, [])
+        arrived = list(takewhile(lambda verdict: verdict.arrived.done, queue))
+        if rest := queue[len(arrived) :]:
+            pending[thread] = rest
+    return arrived
+
+
+def hear(wait: bool = False, thread: threading.Thread | None = None) -> None:
+    """Raise the first refusal that has arrived. Those behind it are dropped, so that one fault gives one error."""
+    if (thread := thread or threading.current_thread()) in pending:
+        try:
+            for verdict in _take(thread, wait):
+                verdict.enforce()
+        except RuntimeError:
+            _take(thread, wait=True)
+            raise

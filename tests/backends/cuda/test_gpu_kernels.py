@@ -162,14 +162,23 @@ def test_tf32_is_off_unless_the_engine_allows_it(engine, cuda, emulated, with_cu
     assert total(f"{engine},TENSORCORE") in ([{64}] if emulated else [{64}, total(engine)])
 
 
-def test_float16_is_summed_in_float32_unless_float16_compute_is_set(cuda, monkeypatch):
-    x, w = np.full((1, 4), 30000, np.float16), np.ones((1, 4), np.float16)  # the sum overflows float16
+@pytest.mark.parametrize(("kind", "geometry"), [("FC", {}), ("Conv", {"kernel": 1})])
+def test_float16_is_summed_in_float32_unless_float16_compute_is_set(kind, geometry, cuda):
+    x = np.full((1, 4, 1, 1), 30000, np.float16)  # the sum overflows float16
 
     def total(**arguments):
-        op = core.CreateOperator("FC", ["X", "W", "b"], "Y", engine="CUBLAS", **arguments)
-        return Case([op], {"X": x, "W": w, "b": np.float16([-60000])}, ["Y"], cuda).run()[0].item()
+        op = core.CreateOperator(kind, ["X", "W", "b"], "Y", engine="CUBLAS", **geometry, **arguments)
+        return Case([op], {"X": x, "W": np.ones_like(x), "b": np.float16([-60000])}, ["Y"], cuda).run()[0].item()
 
     assert (total(), total(float16_compute=True)) == (60000, np.inf)
+
+
+@pytest.mark.parametrize("engine", ["DEPTHWISE", "CUBLAS", "CUDNN"])
+def test_a_convolution_with_float16_compute(engine, cuda, request):
+    if engine == "CUDNN":
+        request.getfixturevalue("with_cudnn")
+    x, w = random(2, 16, 6, 5, dtype="f2"), random(16, 4, 3, 3, dtype="f2")
+    check(cuda, engine, planar(pad=1, group=4), x, w, tolerance=1e-2, float16_compute=True)  # 60 roundings of 5e-4
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,15 @@ def test_a_run_does_not_wait(stand_in):
 
 
 @pytest.mark.gpu_emulated
+@pytest.mark.parametrize("update", [sgd, adam])
+def test_a_training_step_is_one_graph(update, stand_in):
+    train(stand_in, net := create(stand_in, update=update))
+    replays = cuda_stand_in.counts["replays"]
+    train(stand_in, net, 4)
+    assert cuda_stand_in.counts["replays"] == replays + 4
+
+
+@pytest.mark.gpu_emulated
 def test_what_cannot_be_captured_runs_as_plain_launches(stand_in, monkeypatch, caplog):
     expected, multiply = train(stand_in, create(stand_in), 16), cublas._multiply
     monkeypatch.setattr(cublas, "_multiply", lambda *arguments: (cuda_stand_in.wait(), multiply(*arguments)))
@@ -133,13 +142,93 @@ def test_a_bad_label_is_the_operators_error_by_the_next_fetch(later_runs, cuda):
     assert np.isfinite(train(cuda, net, 2)).all()
 
 
-def test_a_bad_label_is_heard_of_through_a_copy_on_the_cpu(cuda):
-    net = create(cuda)
-    feed(cuda, 0, np.full(8, -1, np.int32))
-    workspace.RunNet(net)
-    workspace.RunOperatorOnce(core.CreateOperator("CopyGPUToCPU", "loss", "copy", device_option=cuda))
+BAD = np.full(8, -1, np.int32)
+
+
+def state_of(net):
+    """The blobs on the GPU that the net reads, and then overwrites."""
+    written, names = set(), set()
+    for op in net.Proto().op:
+        names |= {*op.input} - written
+        written |= {*op.output}
+    return {name: workspace.FetchBlob(name) for name in names & written - {"optimizer_iteration"}}
+
+
+def with_a_python_operator(model):
+    """The updates are then in another step than the check."""
+    model.net.Python(lambda *_: None)([], [])
+    sgd(model)
+
+
+@pytest.mark.parametrize(("body", "update"), [(convnet, sgd), (branches, adam), (branches, with_a_python_operator)])
+def test_a_run_with_a_bad_label_changes_no_state(body, update, cuda):
+    train(cuda, net := create(cuda, body, update), 12)
+    before = state_of(net)
+    feed(cuda, 0, BAD)
     with pytest.raises(RuntimeError, match="got -1"):
-        workspace.FetchBlob("copy")
+        workspace.RunNet(net, 2)
+        workspace.FetchBlob("fc_w")
+    assert len(before) >= 8
+    np.testing.assert_equal(state_of(net), before)
+    train(cuda, net, 1)
+    assert not np.array_equal(workspace.FetchBlob("fc_w"), before["fc_w"])
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "?"])
+def test_state_of_any_type_and_layout_is_kept(dtype, cuda):
+    net, state = core.Net("turning"), (np.arange(18).reshape(3, 3, 2) % 5).astype(dtype)
+    net.Copy(net.Transpose("state", "turned", axes=[1, 0, 2]), "state")
+    net.LabelCrossEntropy(["p", "label"], "loss")
+    net.RunAllOnGPU()
+    for name, array in {"state": state, "p": np.ones((8, 2), "f"), "label": BAD + 1}.items():
+        workspace.FeedBlob(name, array, cuda)
+    workspace.CreateNet(net)
+    workspace.RunNet(net)
+    workspace.FeedBlob("label", BAD, cuda)
+    workspace.RunNet(net)
+    with pytest.raises(RuntimeError, match="got -1"):
+        workspace.FetchBlob("state")
+    np.testing.assert_array_equal(workspace.FetchBlob("state"), state.swapaxes(0, 1), strict=True)
+
+
+def test_the_results_of_a_refused_run_are_never_given_out(cuda):
+    net = create(cuda)
+    feed(cuda, 0, BAD)
+    workspace.RunNet(net)
+    for kind, engine in [("CopyGPUToCPU", ""), ("Negative", "FUSED"), ("Negative", "NUMPY")]:
+        with pytest.raises(RuntimeError, match="got -1"):
+            workspace.RunOperatorOnce(core.CreateOperator(kind, "loss", "copy", device_option=cuda, engine=engine))
+    for name in ("loss", "softmax"):
+        with pytest.raises(RuntimeError, match="got -1"):
+            workspace.FetchBlob(name)
+    assert not workspace.HasBlob("copy")
+
+
+@pytest.mark.parametrize("kind", ["Save", "Checkpoint"])
+def test_a_bad_label_is_heard_of_before_a_file_is_written(kind, cuda, tmp_path):
+    net, path = create(cuda), tmp_path / "weights"
+    save = core.CreateOperator(
+        kind, ["optimizer_iteration", "fc_w"], [], db=str(path), db_type="minidb", absolute_path=1
+    )
+    feed(cuda, 0, BAD)
+    workspace.RunNet(net)
+    with pytest.raises(RuntimeError, match="got -1"):
+        workspace.RunOperatorOnce(save)
+    assert not path.exists()
+    workspace.RunOperatorOnce(save)
+    assert path.exists()
+
+
+def test_a_bad_label_reaches_another_thread_only_through_its_results(cuda):
+    net = create(cuda)
+    ws, other = current.ws, workspace.Workspace()
+    other.feed("X", np.float32([3]), cuda)
+    feed(cuda, 0, BAD)
+    workspace.RunNet(net)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(other.fetch, "X").result() == 3
+        with pytest.raises(RuntimeError, match="got -1"):
+            pool.submit(ws.fetch, "fc_w").result()
 
 
 def test_profiling_times_every_step(cuda):
