@@ -15,6 +15,7 @@ from minifw.backends.cpu.sliding import Sliding
 from minifw.backends.cpu.sliding_gradient import SlidingFilterGradient
 from minifw.backends.cpu.tile import tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform, tile_count, tiling
+from minifw.backends.cpu.windows import Frame
 from minifw.backends.cpu.winograd import POINTS, Winograd
 from minifw.backends.problem import Problem
 from minifw.backends.rounding import ceil_div
@@ -27,6 +28,7 @@ from minifw.planner.symbolic import Symbolic
 BYTES_PER_CYCLE = 6  # at which a core streams weights that are in no cache of its own
 FEW_ROWS = 128  # that one or two tasks take, so that they may as well gather the filter themselves
 FEW_TILES = 64
+SMALL_COPY = 1 << 22  # elements
 
 
 def _lanes(p: Problem) -> int:
@@ -46,6 +48,13 @@ class Option(NamedTuple):
     build: Callable[[Symbolic, Symbolic], Symbolic]
 
 
+def _padding_fits(p: Problem) -> bool:
+    """A direct task may copy a whole image with its padding, which huge pads put out of proportion to the tensors."""
+    frames = (Frame.of(sweep.steps, sweep.spans) for sweep in sweeps(p.window, p.backward))
+    images = prod(p.window.input_shape) + prod(p.window.output_shape)
+    return bool(max(prod(frame.extents) for frame in frames) <= 16 * images + SMALL_COPY // (p.groups * p.sides[0]))
+
+
 def options(p: Problem) -> Iterator[Option]:
     (reads, writes), taps, quantised = p.sides, p.window.taps, p.dtype == INT8
     if p.for_filter:  # its vectors run across taps too, and it packs the windows
@@ -53,7 +62,8 @@ def options(p: Problem) -> Iterator[Option]:
     else:
         per_pixel = (ceil_div(reads, 4) if quantised else reads) * taps * (ceil_div(writes, _lanes(p)) * 0.5 + 0.08) + 4
     direct = _quantised if quantised else _direct_filter if p.for_filter else _dense
-    yield Option("DIRECT", _cycles(p, p.pixels * p.groups * per_pixel, taps), partial(direct, p))
+    if p.for_filter or _padding_fits(p):
+        yield Option("DIRECT", _cycles(p, p.pixels * p.groups * per_pixel, taps), partial(direct, p))
     if p.groups > 1 and max(p.sides) <= MAX_LANES:
         groups = Groups.of(p.groups, reads, writes, p.dtype)
         # Shuffles that leave a quarter of a vector are slower, and wider ones than a register are several.
@@ -73,6 +83,8 @@ def _winograd_options(p: Problem) -> Iterator[Option]:
     if p.for_filter and p.groups > 1:
         return
     vectors, [sweep] = ceil_div(writes, _lanes(p)), sweeps(p.window, p.backward)
+    if any(axis.dilation > max(outputs, 8) for axis, outputs in zip(p.window, sweep.outputs, strict=True)):
+        return  # there is a tile for each phase of the dilation, and most would be empty
     for f in (Winograd(points + 1 - rows.taps, rows.taps) for points in POINTS):
         if not 2 <= f.outputs <= (4 if p.for_filter else 5):  # larger ones come too near a relative error of 1e-5
             continue

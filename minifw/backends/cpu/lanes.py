@@ -15,6 +15,7 @@ from minifw.ops.window import Axis, Window
 
 MAX_LANES = 64
 MAX_LINE_TAPS = 32
+MAX_LINE_PAD = 64
 MAX_UNROLLED = 3000  # terms in a kernel, beyond which it compiles too slowly
 
 
@@ -67,7 +68,8 @@ def _line(step: Steps, size: int, outputs: int, pad: int, pixels: int) -> Line:
         return count, range(max(-left, 0), min(size - left, reach))
 
     runs: list[tuple[Block, int]] = []
-    for (count, inside), starts in groupby(range(0, outputs, pixels), block):
+    every, edge = range(0, outputs, pixels), MAX_LINE_PAD + 2  # the blocks between the edges are all alike
+    for (count, inside), starts in groupby(sorted({*every[:edge], *every[-edge:]}), block):
         terms = ((t, i, i * step.stride + t * step.dilation) for t in reversed(range(step.taps)) for i in range(count))
         found = Block(count, tuple(term for term in terms if term[2] in inside))
         if runs and runs[-1][0] == found:
@@ -90,7 +92,14 @@ def blocks(kinds: Sequence[Block], ends: Sequence[Int], step: Steps, span: Span)
             yield block, o, o * step.stride - span.pad
 
 
+def _line_pad(sweep: Sweep) -> int:
+    """How far the windows reach past either end of a line."""
+    step, (size, outputs, pad, *_) = sweep.steps[-1], sweep.spans[-1]
+    return int(max(pad, (outputs - 1) * step.stride + (step.taps - 1) * step.dilation + 1 - pad - size))
+
+
 def line_sweeps(window: Window, backward: bool) -> tuple[Sweep, ...]:
     """The last axis's taps are unrolled, so one with very many or much padding is followed by an axis of one pixel."""
-    long = window and (window[-1].taps > MAX_LINE_TAPS or abs(window[-1].pad) > 2 * MAX_LINE_TAPS)
-    return tuple(sweeps(Window([*window, Axis(1, 1, 1)]) if long else window, backward))
+    parts = sweeps(window, backward)
+    long = window and (window[-1].taps > MAX_LINE_TAPS or max(map(_line_pad, parts)) > MAX_LINE_PAD)
+    return tuple(sweeps(Window([*window, Axis(1, 1, 1)]), backward) if long else parts)

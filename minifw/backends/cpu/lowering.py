@@ -22,7 +22,7 @@ from minifw.ops.types import FLOAT16, FLOAT64, INT32, UINT8, DType
 from minifw.ops.window import Window
 from minifw.planner.expressions import INPUT, Expr
 from minifw.planner.symbolic import Symbolic, Untraceable
-from minifw.planner.tracing import Tracer
+from minifw.planner.tracer import Tracer
 from minifw.planner.values import form_of
 
 MAX_SWEEPS = 4096
@@ -64,7 +64,8 @@ def _slide(join: Join, inputs: Sequence[Symbolic], window: Window, backward: boo
 def _convolution(xp: Tracer, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int) -> Symbolic:
     problem = Problem.of(kind, a, b, window, groups)
     assert xp.node
-    found = list(options(problem))
+    if not (found := list(options(problem))):
+        raise Untraceable("its padding is far larger than its images")
     forced = next((name for name in xp.node.call.engines if any(option.algorithm == name for option in found)), None)
     if forced is None and getattr(xp.node.call.op, "exhaustive_search", False):
         try:

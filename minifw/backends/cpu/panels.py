@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
 from typing import ClassVar, NamedTuple
 
@@ -122,7 +123,7 @@ class PackedFilter:
     def starts(self) -> list[int]:
         """Of each sweep's panels, and lastly their end."""
         sizes = [prod(panels.counts) * panels.size(self.transformed) for panels, _ in self.sweeps]
-        return [sum(sizes[:i]) for i in range(len(sizes) + 1)]
+        return list(accumulate(sizes, initial=0))
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         w, to = inputs[0].view(self.dtype), epilogue.arrays.stores[0]
