@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from minifw.planner.capacity import shortage
+
 MAX_BYTES = 1 << 33
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -37,6 +39,8 @@ def _parse(file: io.BufferedIOBase) -> NDArray[Any]:
     if prod(filter(None, shape)) * dtype.itemsize > MAX_BYTES:
         raise ValueError(f"its shape {shape} is past the limit of {MAX_BYTES >> 30} GiB")
     size = prod(shape) * dtype.itemsize
+    if problem := shortage(size):
+        raise ValueError(f"its shape {shape} takes {problem}")
     if len(data := _read_up_to(file, size + 1)) != size:
         found = f"it is truncated after {len(data)}" if len(data) < size else "it holds more"
         raise ValueError(f"its shape {shape} takes {size} bytes, but {found}")

@@ -11,7 +11,7 @@ from minifw.ops.element_types import named_type
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
-from minifw.ops.types import FLOAT32, INT64, STRING, UINT8, DType, Shape, TensorType, integers_in
+from minifw.ops.types import FLOAT32, INT64, STRING, UINT8, DType, Shape, TensorType, integers_in, require_rank
 from minifw.proto.caffe2_pb2 import OperatorDef, TensorProto
 
 MAX_CONSTANT = 64
@@ -41,6 +41,7 @@ class Fill(Operator, abstract=True, inputs="like?", outputs="Y", in_place="like:
             shape = self.shape
         else:
             shape = (integers_in("the input", like) if self.input_as_shape else like.shape) + self.extra_shape
+        require_rank("the output", shape)
         require(min(shape, default=0) >= 0, f"a size must not be negative; got {shape}")
         return shape
 

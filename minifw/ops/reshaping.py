@@ -13,6 +13,7 @@ from minifw.ops.types import (
     TensorType,
     float_type,
     integers_in,
+    require_rank,
     require_single,
     resized,
     resolve_axis,
@@ -51,6 +52,7 @@ class Reshape(_View, inputs="X shape?", outputs="Y old_shape", shape_inputs="sha
 
     def new_shape(self, *inputs: TensorType) -> Shape:
         x, asked = inputs[0], integers_in("shape", inputs[1]) if self.shape is None else self.shape
+        require_rank("the output", asked)
         shape = tuple(x.shape[i] if size == 0 and x.size and i < x.ndim else size for i, size in enumerate(asked))
         require(
             shape.count(-1) <= 1 and min(shape, default=0) >= -1, f"only one size may be -1, and none less: {asked}"

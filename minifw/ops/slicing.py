@@ -11,6 +11,7 @@ from minifw.ops.types import (
     ANYTHING,
     FLOATS,
     INT32,
+    INT64,
     Shape,
     TensorType,
     along,
@@ -41,7 +42,7 @@ class _Joint(Operator, widens=False):
 class Concat(_Joint, inputs="X+", outputs="Y split_info", constant_outputs="split_info", host="split_info"):
     """Joins the inputs along `axis`, by default the channels of `order`, or with `add_axis` along a new axis there.
 
-    `split_info` holds each input's size along that axis.
+    `split_info` holds each input's size along that axis, as int32 if that holds them and otherwise as int64.
     """
 
     def infer(self, *xs: TensorType) -> list[TensorType]:
@@ -56,7 +57,7 @@ class Concat(_Joint, inputs="X+", outputs="Y split_info", constant_outputs="spli
                 raise Refusal(f"the inputs may differ only along axis {axis}; got {shapes[0]} and {shape}")
         sizes = tuple(shape[axis] for shape in shapes)
         whole = TensorType(resized(shapes[0], axis, sum(sizes)), common_type(ANYTHING, *xs))
-        return [whole, TensorType((len(xs),), INT32, sizes)]
+        return [whole, TensorType((len(xs),), INT32 if max(sizes) < 2**31 else INT64, sizes)]
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
         join = ctx.xp.stack if self.add_axis else ctx.xp.concatenate

@@ -15,6 +15,8 @@ BOOL, INT8, UINT8, INT32, UINT32, INT64 = map(np.dtype, ("?", "i1", "u1", "i4", 
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("f2", "f4", "f8"))
 STRING = np.dtype(object)  # elements are bytes
 
+MAX_RANK = 16
+
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
@@ -30,6 +32,10 @@ class TensorType:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def elements(self) -> tuple[Any, ...]:
@@ -80,6 +86,12 @@ def require_single(port: str, x: TensorType, kinds: str = FLOATS) -> None:
     """The rule for a rate, a weight or a counter: one element in any shape, and of any width."""
     require_kind(port, x, kinds)
     require(x.size == 1, f"{port} must have one element; got {x}")
+
+
+def require_rank(name: str, shape: Shape) -> Shape:
+    """It comes before any arithmetic on a shape from a file, whose product could have millions of digits."""
+    require(len(shape) <= MAX_RANK, f"{name} would have {len(shape)} dimensions; the limit is {MAX_RANK}")
+    return shape
 
 
 def integers_in(port: str, x: TensorType) -> Shape:

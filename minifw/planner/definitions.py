@@ -46,7 +46,8 @@ class Definition:
         """Raise what went wrong in the definition as its operator's error."""
         if isinstance(problem, Refusal):
             raise self.node.error(problem) from None
-        raise self.node.error(f"{type(problem).__name__}: {problem}") from problem
+        kind = "out of memory" if isinstance(problem, MemoryError) else type(problem).__name__
+        raise self.node.error(f"{kind}: {problem}") from problem
 
     def _checked(self, i: int, results: Sequence[Array]) -> Array:
         wanted = self.types[i]
@@ -70,7 +71,7 @@ def describe(node: Node) -> StepInfo:
         tuple(node.call.outputs[:1]),
         DEFINITION,
         detail="" if node.call.device == CPU else f"CuPy on {node.call.device}",
-        memory=sum(y.type.size * y.type.dtype.itemsize for y in node.outputs),
+        memory=sum(y.type.nbytes for y in node.outputs),
         work=node.work,
     )
 

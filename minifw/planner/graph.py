@@ -6,12 +6,13 @@ from itertools import compress
 
 from minifw.ops.errors import OperatorError, Refusal, require
 from minifw.ops.schema import Operator, instantiate
-from minifw.ops.types import OPAQUE, Shape, TensorType
+from minifw.ops.types import MAX_RANK as MAX_RANK
+from minifw.ops.types import OPAQUE, Shape, TensorType, require_rank
+from minifw.planner.capacity import shortage
 from minifw.planner.values import Form, form_of
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from minifw.proto.devices import CPU, Device, device_of
 
-MAX_RANK = 16
 MAX_BYTES = 1 << 38
 
 
@@ -117,12 +118,22 @@ def infer_node(call: Call, scope: Mapping[str, Tensor]) -> Node:
 
 
 def _check_limits(name: str, y: TensorType) -> None:
+    require_rank(f"output {name!r}", y.shape)
     if min(y.shape, default=0) < 0:
         raise Refusal(f"output {name!r} would have the shape {y.shape}")
-    if y.ndim > MAX_RANK:
-        raise Refusal(f"output {name!r} would have {y.ndim} dimensions; the limit is {MAX_RANK}")
-    if TensorType(tuple(filter(None, y.shape)), y.dtype).size * y.dtype.itemsize > MAX_BYTES:
+    if TensorType(tuple(filter(None, y.shape)), y.dtype).nbytes > MAX_BYTES:
         raise Refusal(f"output {name!r} would be {y}; the limit is {MAX_BYTES >> 30} GiB")
+
+
+def _check_memory(nodes: Sequence[Node], scope: Mapping[str, Tensor]) -> None:
+    """Every plan stores the main results that nothing reads. The system might grant each, and then kill the process."""
+    read = {x for node in nodes for x in node.inputs}
+    mains = [(y, node) for node in nodes for y in node.outputs[:1] if y.device == CPU]
+    results = {node: y.type.nbytes for y, node in mains if y not in read and scope[y.name] is y}
+    if problem := shortage(sum(results.values())):
+        largest, others = max(results, key=results.__getitem__), len(results) - 1
+        whose = f"with those of {others} more operators, its results" if others else "its results"
+        raise largest.error(f"{whose} take {problem}")
 
 
 def build_graph(calls: Iterable[Call], scope: dict[str, Tensor]) -> list[Node]:
@@ -131,4 +142,5 @@ def build_graph(calls: Iterable[Call], scope: dict[str, Tensor]) -> list[Node]:
     for call in calls:
         nodes.append(node := infer_node(call, scope))
         scope.update((y.name, y) for y in node.outputs)
+    _check_memory(nodes, scope)
     return nodes

@@ -17,7 +17,7 @@ _TEXT = (str, bytes, Message)
 def _encode(value: str | bytes | Message) -> bytes:
     if isinstance(value, Message):
         return value.SerializeToString()
-    return value.encode() if isinstance(value, str) else value
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value
 
 
 def make_argument(name: str, value: Any) -> Argument:

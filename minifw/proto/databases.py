@@ -84,7 +84,9 @@ def _read_lmdb(path: FilePath, start: bytes) -> Records:
             yield from (Record(key, value, key) for key, value in cursor)
 
 
-def _is_lmdb(db_type: str) -> bool:
+def _is_lmdb(path: FilePath, db_type: str) -> bool:
+    if "\0" in os.fspath(path):
+        raise OSError(f"a path cannot hold a zero byte; got {os.fspath(path)!r}")
     if db_type not in get_args(DatabaseType):
         raise ValueError(f"db_type must be 'minidb' or 'lmdb'; got {db_type!r}")
     return db_type.lower() == "lmdb"
@@ -92,9 +94,9 @@ def _is_lmdb(db_type: str) -> bool:
 
 def write_records(path: FilePath, records: Iterable[tuple[str, bytes]], db_type: str = "minidb") -> None:
     """Replace a database by these keys and values, all or nothing."""
-    (_write_lmdb if _is_lmdb(db_type) else _write_minidb)(path, records)
+    (_write_lmdb if _is_lmdb(path, db_type) else _write_minidb)(path, records)
 
 
 def read_records(path: FilePath, db_type: str = "minidb", start: bytes = b"") -> Records:
     """The records in their stored order. The database is open until the generator ends or is closed."""
-    return (_read_lmdb if _is_lmdb(db_type) else _read_minidb)(path, start)
+    return (_read_lmdb if _is_lmdb(path, db_type) else _read_minidb)(path, start)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from minifw.proto.caffe2_pb2 import TensorProto
 
+MAX_STORED_RANK = 64  # NumPy's own, so that whatever was fed and saved can be loaded
+
 _STORAGE: dict[int, tuple[np.dtype[Any], str]] = {
     TensorProto.FLOAT: (np.dtype("f4"), "float_data"),
     TensorProto.DOUBLE: (np.dtype("f8"), "double_data"),
@@ -89,7 +91,9 @@ def tensor_elements(tensor: TensorProto) -> NDArray[Any]:
 
 def shaped(elements: NDArray[Any], dims: Sequence[int]) -> NDArray[Any]:
     """`elements` in the shape that their message claims."""
-    if min(dims, default=0) < 0 or prod(dims) != elements.size:
+    if len(dims) > MAX_STORED_RANK:
+        raise ValueError(f"it has {len(dims)} dimensions; the limit is {MAX_STORED_RANK}")
+    if min(dims, default=0) < 0 or prod(dims) != elements.size or prod(filter(None, dims)) >= 1 << 60:
         raise ValueError(f"the shape is {tuple(dims)!r:.80}, but there are {elements.size} elements")
     return elements.reshape(tuple(dims))
 

@@ -9,11 +9,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 from minifw.io.onnx.rules import Symbol
-from minifw.ops.errors import require
-from minifw.planner.graph import MAX_RANK
+from minifw.ops.types import MAX_RANK
+from minifw.planner.capacity import usable_bytes
+from minifw.proto.files import FormatError
 
-MAX_FOLDED_ELEMENTS = 1 << 28
-"""By how many elements, in all, the results may exceed the constants that they are made from."""
+MAX_GROWTH_BYTES = 1 << 30
+"""By how much, in all, the constants that an import makes may exceed a few copies of the model's own."""
+COPIES = 8
 
 FOLDED = {
     *("Constant", "ConstantOfShape", "Range", "Cast", "CastLike"),
@@ -35,12 +37,27 @@ FOLDED = {
 }
 
 
+class Budget:
+    """For constants that are out of all proportion to the file. A net of them takes several times their memory."""
+
+    def __init__(self, label: str, model_bytes: int) -> None:
+        self.label, self.growth = label, min(MAX_GROWTH_BYTES, usable_bytes() // 8)
+        self.left: float = self.growth + COPIES * model_bytes
+
+    def spend(self, nbytes: float, blob: str) -> None:
+        self.left -= nbytes
+        if self.left < 0:
+            raise FormatError(
+                f"{self.label}: its constants would grow by more than {self.growth >> 20} MiB at {blob!r}"
+            )
+
+
 class Folder:
-    def __init__(self, opset: int) -> None:
-        self.opset, self.budget = opset, MAX_FOLDED_ELEMENTS
+    def __init__(self, opset: int, budget: Budget) -> None:
+        self.opset, self.budget = opset, budget
 
     def _charge(self, node: onnx.NodeProto, arrays: dict[str, Any]) -> None:
-        """Refuse, before computing it, a result that is out of all proportion to the file."""
+        """Pay for a result before computing it."""
         types = {
             name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in arrays.items()
@@ -52,8 +69,9 @@ class Folder:
         if node.op_type == "Range":  # whose size ONNX infers for some types only
             start, limit, step = (arrays[name].item() for name in node.input)
             size = (limit - start) / step
-        self.budget -= max(size - max((x.size for x in arrays.values()), default=0), 0)
-        require(self.budget >= 0, f"its constants would grow by more than {MAX_FOLDED_ELEMENTS} elements")
+        self.budget.spend(
+            max(size, 0) * helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type).itemsize, node.output[0]
+        )
 
     def fold(self, node: onnx.NodeProto, inputs: Sequence[Symbol | None]) -> list[Any]:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -61,7 +79,9 @@ class Folder:
         from onnx.reference import ReferenceEvaluator  # slow to import
 
         arrays = {name: x.constant for name, x in zip(node.input, inputs, strict=True) if x}
-        if node.op_type not in ("Constant", "Split"):
+        if node.op_type == "Split":
+            self.budget.spend(arrays[node.input[0]].nbytes, node.output[0])
+        elif node.op_type != "Constant":
             self._charge(node, arrays)
         # In a graph, because the evaluator takes a lone node to be of the newest opset.
         graph = helper.make_graph([node], "", [], list(map(helper.make_empty_tensor_value_info, node.output)))

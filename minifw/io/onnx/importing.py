@@ -15,7 +15,7 @@ from onnx import numpy_helper
 
 from minifw.io.mobile_exporter import assemble
 from minifw.io.onnx.builders import NetBuilder, definition
-from minifw.io.onnx.folding import FOLDED, Folder
+from minifw.io.onnx.folding import FOLDED, Budget, Folder
 from minifw.io.onnx.fusions import fuse
 from minifw.io.onnx.reading import DOMAINS, Inputs, label_of, read_attributes, read_inputs, read_model
 from minifw.io.onnx.rules import IMPORTS, ConversionError, Step, Symbol, needed_steps, unsupported_attributes
@@ -46,6 +46,7 @@ class _Importer:
             self.arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
         except (ValueError, TypeError, KeyError) as problem:
             raise FormatError(f"{self.label} has a damaged weight: {problem}") from None
+        self.nbytes = sum(x.nbytes for x in self.arrays.values()) + sum(node.ByteSize() for node in self.graph.node)
 
     def _unsupported(self, node: onnx.NodeProto) -> list[str]:
         """What is wrong with a node, whatever its inputs are."""
@@ -69,12 +70,13 @@ class _Importer:
         return results
 
     def convert(self, types: Mapping[str, TensorType]) -> list[Step]:
-        g, folder = NetBuilder(self.names, self.opset, fuse), Folder(self.opset)
+        g, folder = NetBuilder(self.names, self.opset, fuse), Folder(self.opset, Budget(self.label, self.nbytes))
+        stored, weights = Budget(self.label, self.nbytes), set[Symbol]()
         known = {name: Symbol(name, x.shape, x.dtype, x) for name, x in self.arrays.items()}
         known |= {name: Symbol(name, x.shape, x.dtype) for name, x in types.items()}
         defined, problems = {"", *known}, list[tuple[str, str, object]]()
         for node in self.graph.node:
-            g.place, g.output_count = "".join(node.output[:1]), len(node.output)
+            g.place, g.output_count, built = "".join(node.output[:1]), len(node.output), len(g.steps)
             try:
                 reasons = self._unsupported(node) + [f"nothing gives its input {x!r}" for x in {*node.input} - defined]
                 if not reasons and all(name in known for name in node.input if name):
@@ -82,8 +84,13 @@ class _Importer:
                     for name, y in zip(node.output, results, strict=False):
                         if name:
                             known[name] = self._named(y, name)
+            except FormatError:
+                raise
             except Exception as problem:  # a damaged model can break a rule in any way
                 reasons = [str(problem) or type(problem).__name__]
+            new = {x for step in g.steps[built:] for x in step.inputs if x.constant is not None} - weights
+            stored.spend(sum(x.constant.nbytes for x in new), g.place)
+            weights |= new
             defined.update(node.output)
             problems += [(node.op_type, g.place, reason) for reason in reasons]
         problems += [
@@ -94,6 +101,7 @@ class _Importer:
         for name in (output.name for output in self.graph.output):
             if (x := known[name]).name != name or x.constant is not None:
                 source = x if x.constant is None else g.constant(x.constant, name=f"{name}/constant")
+                stored.spend(getattr(x.constant, "nbytes", 0), name)
                 known[name] = self._named(g.op("Copy", source), name)
         return needed_steps(g.steps, [known[y.name] for y in self.graph.output])
 

@@ -1,7 +1,9 @@
 """ONNX files, and the parts of a model in plain Python terms."""
 
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,32 @@ def _parse(source: Any) -> onnx.ModelProto:
     return parse_message(onnx.ModelProto, data, label_of(source))
 
 
+def _nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from _nodes_within(graph.node)
+
+
+def _check_inlined_size(model: onnx.ModelProto, label: str) -> None:
+    """Forty functions that each call the last one twice would be a trillion nodes. A large node counts as several."""
+    bodies = defaultdict[tuple[str, str, str] | None, list[onnx.NodeProto]](list)
+    bodies[None] += _nodes_within(model.graph.node)
+    for function in model.functions:
+        bodies[function.domain, function.name, function.overload] += _nodes_within(function.node)
+    calls = {key: [(x.domain, x.op_type, x.overload) for x in nodes] for key, nodes in bodies.items()}
+    sizes: dict[Any, int] = {}
+    try:
+        for key in filter(bodies.__contains__, TopologicalSorter(calls).static_order()):
+            own = sum(1 + node.ByteSize() // 1024 for node in bodies[key]) if key else 0
+            sizes[key] = min(own + sum(sizes.get(callee, 0) for callee in calls[key]), MAX_OPERATORS + 1)
+    except CycleError:
+        raise FormatError(f"{label} has a function that calls itself") from None
+    if sizes[None] > MAX_OPERATORS:
+        raise FormatError(f"{label} has functions that expand to more than {MAX_OPERATORS} nodes")
+
+
 def read_model(source: Any) -> tuple[onnx.ModelProto, int]:
     """A model with its weights in it and its functions written out, and its opset."""
     model, label = _parse(source), label_of(source)
@@ -46,6 +74,8 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, int]:
         raise FormatError(f"{label} is truncated or is not a whole model: it has no opset, or no outputs")
     if opset > (newest := onnx.defs.onnx_opset_version()) or opset < OLDEST_OPSET:
         raise FormatError(f"{label} has opset {opset}; those from {OLDEST_OPSET} to {newest} are supported")
+    if model.functions:
+        _check_inlined_size(model, label)
     try:
         if is_path(source):  # ONNX refuses a weight file outside the model's folder
             load_external_data_for_model(model, str(Path(source).absolute().parent))
