@@ -153,7 +153,8 @@ def assemble():
         return
     start = ".visible .entry"
     with tempfile.TemporaryDirectory() as folder:
-        joined = start.join([texts[0].split(start)[0], *(text.split(start)[1] for text in texts)])
+        header = max(text.split(start)[0] for text in texts)  # with the latest version of PTX
+        joined = start.join([header, *(text.split(start)[1] for text in texts)])
         (Path(folder) / "all.ptx").write_text(joined)
         for architecture in ("sm_80", "sm_90"):
             command = [ptxas(), "--warn-on-spills", "-arch", architecture, "all.ptx"]

@@ -1,6 +1,7 @@
 """A kernel as PTX, in which each thread of a GPU runs one task."""
 
 import hashlib
+from dataclasses import replace
 
 import llvmlite
 
@@ -14,6 +15,10 @@ BLOCK = 256
 
 GPU = Target("nvptx64-nvidia-cuda", "sm_75", frozenset({"ptx70"}))
 """The oldest that CUDA 13 runs on. The driver translates its PTX for any later GPU."""
+
+_MAX_PARAMETERS = 512
+_NEWER = replace(GPU, features=frozenset({"ptx81"}))
+"""For a kernel with more parameters, up to eight times as many. It needs the driver of CUDA 12.1."""
 
 _ENTRY = """
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
@@ -37,7 +42,8 @@ def entry(launch: Launch) -> Function:
     parameters = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(kinds))
     # A GPU would make an unaligned access byte by byte, so its kernels must align each to its whole size.
     text = body.text.replace(f"void @{body.symbol}", "internal void @body").replace(", align 1\n", "\n")
-    return Function(body.symbol, text + _ENTRY.format(symbol=body.symbol, parameters=parameters, block=BLOCK), (), GPU)
+    text += _ENTRY.format(symbol=body.symbol, parameters=parameters, block=BLOCK)
+    return Function(body.symbol, text, (), GPU if len(launch.leaves) <= _MAX_PARAMETERS else _NEWER)
 
 
 def compiled(function: Function) -> bytes:

@@ -294,3 +294,9 @@ def test_the_assembler_is_there_and_refuses_bad_ptx():
     gpu_emulator.unassembled["bad"] = ".version 7.0\n.target sm_75\n.visible .entry bad() { add.f32 %x, %y; }"
     with pytest.raises(AssertionError, match="ptxas"):
         gpu_emulator.assemble()
+
+
+def test_a_loop_with_more_than_4_kb_of_arguments(cuda):
+    inputs = {f"x{i}": np.full(3, i, "f") for i in range(560)}
+    [y] = Case([core.CreateOperator("Sum", list(inputs), "Y", engine="FUSED")], inputs, ["Y"], cuda).run()
+    np.testing.assert_array_equal(y, [sum(range(560))] * 3)
