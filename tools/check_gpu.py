@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
 IMPORTS = "import cupy, hypothesis, pytest, xdist, minifw.backends.cuda.step; assert cupy.cuda.runtime.getDeviceCount()"
-PYTEST = ["-m", "pytest", "-q", "--tb=short", "-n", "auto", "--maxprocesses", "12"]
+PYTEST = ["-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors", "-n", "auto", "--maxprocesses", "12"]
 STAGES = [
     ("CuPy, a GPU and minifw's dependencies", 30, ["-c", IMPORTS]),
     ("Tests marked gpu", 220, [*PYTEST, "-m", "gpu"]),
