@@ -46,7 +46,7 @@ def check_close(name, got, expected, tolerance=1e-4):
         sys.exit(f"{name}: results differ by {np.abs(got - expected).max():.3g}")
 
 
-def table(title, results):
+def table(title, results, mean=True):
     """Markdown for {row: {contender: seconds}}, with the geometric mean of the speedups."""
     columns = list(next(iter(results.values())))
     lines = [
@@ -57,5 +57,7 @@ def table(title, results):
         lines.append(
             f"| {row} | {' | '.join(f'{times[name] * 1e3:.3g}' for name in columns)} | {speedup(times):.2f}x |"
         )
-    mean = statistics.geometric_mean(map(speedup, results.values()))
-    return "\n".join([*lines, f"| Geometric mean {'| ' * len(columns)}| **{mean:.2f}x** |"]).replace("e+03", "e3")
+    if mean:
+        overall = statistics.geometric_mean(map(speedup, results.values()))
+        lines.append(f"| Geometric mean {'| ' * len(columns)}| **{overall:.2f}x** |")
+    return "\n".join(lines)

@@ -1,0 +1,87 @@
+"""Measure everything in docs/performance.md, and rewrite its tables and its chart.
+
+Arguments choose among the parts: inference, training, layers, operators, resources, chart.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import inference
+import layers
+import operators
+import resources
+import training
+from timing import table
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+PAGES = DOCS / "performance.md", DOCS / "performance-tables.md"
+COLOURS = {"minifw": "#1f6feb", "OpenVINO": "#7d8590", "onnxruntime": "#afb8c1", "PyTorch": "#e8a87c"}
+
+
+def between(name):
+    return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def put(name, text):
+    print(text, end="\n\n", flush=True)
+    for page in PAGES:
+        page.write_text(between(name).sub(lambda _: f"\n{text}\n\n", page.read_text()))
+
+
+def rows(name):
+    """A table of the page as {row: {contender: milliseconds}}."""
+    header, _, *body, _ = (line.strip("| ").split(" | ") for line in between(name).search(PAGES[0].read_text())[0].strip().splitlines())
+    return {row[0]: {peer.removesuffix(" (ms)"): float(ms) for peer, ms in zip(header[1:-1], row[1:-1], strict=True)} for row in body}
+
+
+def chart():
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.hashsalt": "minifw", "svg.fonttype": "none", "font.size": 10}
+    panels = {"Inference, batch 1": rows("batch 1"), "Inference, batch 8": rows("batch 8"), "Training step": rows("training")}
+    figure, axes = pyplot.subplots(1, 3, figsize=(12, 3.6), sharey=True, width_ratios=[5, 5, 3], layout="constrained")
+    for ax, (title, results) in zip(axes, panels.items(), strict=True):
+        for i, times in enumerate(results.values()):
+            best = min(ms for peer, ms in times.items() if peer != "minifw")
+            for j, (peer, ms) in enumerate(times.items()):
+                width = 0.8 / len(times)
+                bars = ax.bar(i - 0.4 + (j + 0.5) * width, best / ms, width, color=COLOURS[peer], label=peer if i == 0 else None)
+                if peer == "minifw":
+                    ax.bar_label(bars, fmt="{:.1f}x")
+        ax.set_xticks(range(len(results)), [name.partition(",")[0] for name in results], rotation=20)
+        ax.set_title(title)
+        ax.spines[["top", "right"]].set_visible(False)
+    axes[0].set_ylabel("Speed, with the fastest peer as 1")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+
+
+def measure_inference():
+    put("batch 1", table("Batch 1", inference.results(1)))
+    put("batch 8", table("Batch 8", inference.results(8)))
+    put("vgg", table("Batch 8", inference.results(8, ["VGG"]), mean=False))
+
+
+def measure_training():
+    put("training", table("Step", training.results(training.MAIN)))
+    put("more training", table("Step", training.results(training.OTHERS)))
+
+
+def measure_layers():
+    for name, text in zip(("passes", "int8", "layers"), layers.tables(), strict=True):
+        put(name, text)
+
+
+PARTS = {
+    "inference": measure_inference,
+    "training": measure_training,
+    "layers": measure_layers,
+    "operators": lambda: put("operators", "\n".join(operators.report())),
+    "resources": lambda: put("resources", resources.table()),
+    "chart": chart,
+}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
