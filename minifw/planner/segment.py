@@ -7,9 +7,9 @@ from typing import Any
 
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY
-from minifw.ops.types import OPAQUE, UINT32, TensorType
+from minifw.ops.types import MAX_RANK, OPAQUE, UINT32, TensorType
 from minifw.planner.backend import Backends
-from minifw.planner.graph import MAX_RANK, Call, Node, Tensor, build_graph
+from minifw.planner.graph import Call, Node, Tensor, build_graph
 from minifw.planner.locks import planning
 from minifw.planner.plan import Plan, deserves_kernels
 from minifw.planner.values import Value

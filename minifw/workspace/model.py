@@ -10,6 +10,7 @@ from minifw.core.reference import blob_name
 from minifw.ops.errors import OperatorError, Refusal, suggest
 from minifw.ops.schema import REGISTRY, instantiate
 from minifw.ops.types import TensorType
+from minifw.planner.capacity import shortage
 from minifw.planner.segment import Program
 from minifw.proto import caffe2_pb2
 from minifw.proto.arguments import argument_value
@@ -17,6 +18,7 @@ from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorPro
 from minifw.proto.files import FormatError
 from minifw.proto.nets import is_path, read_net
 from minifw.proto.tensors import data_type_of, dtype_of
+from minifw.workspace.explaining import infer_types
 from minifw.workspace.running import RunningNet
 from minifw.workspace.workspace import Workspace, as_net
 
@@ -185,6 +187,10 @@ class Model:
     def load_weights(self) -> Workspace:
         """A new workspace in which the init net has run, on the CPU."""
         refuse_unsupported(self.init_net.op, self.init_label)
-        ws = Workspace()
-        RunningNet(Program(on_device(self.init_net, DeviceOption()), backend_for, one_off=True), ws).run()
+        program = Program(on_device(self.init_net, DeviceOption()), backend_for, one_off=True)
+        if len(program.parts) > 1:  # each segment checks only its own share
+            types = infer_types(self.init_net.op, {}).values()
+            if problem := shortage(sum(x.size * x.dtype.itemsize for x in types)):
+                raise FormatError(f"{self.init_label} fills {problem}")
+        RunningNet(program, ws := Workspace()).run()
         return ws

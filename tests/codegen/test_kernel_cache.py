@@ -38,7 +38,7 @@ def test_any_damage_is_a_miss(folder):
 def test_processes_fill_it_at_once_and_survive_its_damage(folder):
     narrow = ["sse4"] if target.runs_here(target.named("sse4")) else []
     processes = [python(CHECK, MINIFW_TARGET=name) for name in ["host", "host", *narrow]]
-    assert not any([output_of(process) for process in processes])
+    assert {*map(output_of, processes)} == {""}
     whole = {path: path.read_bytes() for path in folder.iterdir()}
     assert whole and not list(folder.glob("draft*"))
     for path, content in whole.items():

@@ -9,7 +9,7 @@ from workloads import ConvNet, Perceptron, close
 
 from minifw import core, workspace
 from minifw.backends.cpu import memory
-from minifw.planner import segment
+from minifw.planner import capacity, segment
 
 MB = 1 << 20
 WIDE = (512, 1024, 256)  # 3 MB of weights
@@ -120,3 +120,14 @@ def test_training_allocates_nothing_once_it_is_under_way(monkeypatch):
         ws.feed("x", x)
         net.run()
     assert not sizes
+
+
+def test_weights_that_cannot_fit_are_refused_whatever_stands_between_them(monkeypatch):
+    monkeypatch.setattr(capacity, "usable_bytes", lambda: 100 * MB)
+    init_net, net = core.Net("init"), core.Net("predict")
+    for i in range(3):
+        init_net.ConstantFill([], f"w{i}", shape=[10 * MB])
+        init_net.CreateMutex([], f"mutex{i}")
+    net.Sum(["x", "w0", "w1", "w2"], "y")
+    with pytest.raises(RuntimeError, match=r"the init net fills .* GiB, but this process can have only"):
+        workspace.Predictor(init_net, net)
