@@ -104,7 +104,7 @@ class Blocking:
             tiles,
             padded,
             scratch(INT64, rows) if windows else None,
-            scratch(INT64, rows) if any(step.spacing > 1 for step in self.sweep.steps) else None,
+            scratch(INT64, rows) if windows and any(step.spacing > 1 for step in self.sweep.steps) else None,
             None if scheme.gathered else scratch(dtype, panels.size(False)),
             scratch(dtype, panels.size(True)) if f and not scheme.transformed else None,
             planes(panels.width, self.cuts[2].longest if slabs > 1 else 1) if f or slabs > 1 else None,
