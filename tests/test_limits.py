@@ -12,6 +12,7 @@ import pytest
 from recordings import WAYS, run
 
 from minifw import workspace
+from minifw.codegen import target
 from minifw.io.idx import read_idx
 from minifw.io.mobile_exporter import make_op
 from minifw.planner import capacity
@@ -142,3 +143,29 @@ def test_more_than_2_to_the_31_elements(way):
         ws.run(make_op("Reshape", ["x"], ["x", "old"], shape=[1, rows, width]))
         sums = {(0, i, k): mark for (i, _), mark in marks.items() for k in (0, 1)}
         assert marked("Conv", ["x", "w"], kernels=[1], order="NHWC") == sums
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        make_op("Save", ["x"], [], db="db", blob_name_overrides=[b"\xff"]),
+        make_op("Load", [], [], db="db", load_all=1, add_prefix=b"\xff"),
+    ],
+)
+def test_a_blob_name_that_is_not_utf8(op):
+    with pytest.raises(RuntimeError, match="must be UTF-8"):
+        run([op], {"x": np.ones(1)})
+
+
+@pytest.mark.parametrize("stride", [2, 1000])
+def test_a_strided_gradient_for_images_of_one_pixel(stride):
+    dy, w = np.arange(27, dtype="f4").reshape(9, 3), np.arange(6, dtype="f4").reshape(3, 2)
+    inputs = {name: x[..., None, None] for name, x in {"x": np.ones((9, 2), "f4"), "w": w, "dy": dy}.items()}
+    with target.using(target.named(checked=True)):
+        ws = run([make_op("ConvBackwardData", inputs, ["dx"], kernel=1, stride=stride)], inputs, "created")
+    np.testing.assert_array_equal(ws.fetch("dx")[..., 0, 0], dy @ w)
+
+
+def test_saving_a_type_that_the_format_lacks(tmp_path):
+    with pytest.raises(RuntimeError, match="blob 'x' cannot be saved: a tensor of uint32"):
+        run([make_op("Save", ["x"], [], db=str(tmp_path / "db"))], {"x": np.ones(1, "u4")})

@@ -63,6 +63,13 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     raise Refusal(f"argument {name!r} must be {wanted}; got {shown!r:.80}")
 
 
+def require_utf8(name: str, text: str) -> str:
+    """The rule for a string that goes into a message. `convert` keeps other bytes as surrogates, which paths allow."""
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise Refusal(f"{name} must be UTF-8; got {text!r:.200}")
+    return text
+
+
 def refuse_misspelt(given: Collection[str], known: Mapping[str, Any]) -> None:
     """Refuse an unknown argument that looks like a known one. Any other is a hint for someone else."""
     for name in given:

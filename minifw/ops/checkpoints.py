@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, cast
 
+from minifw.ops.arguments import require_utf8
 from minifw.ops.context import Array, Blobs, Context
 from minifw.ops.db_input import as_reader
 from minifw.ops.errors import Refusal, require, suggest
@@ -58,6 +59,7 @@ class Save(_Stored, inputs="X+", opaque_inputs="X", any_device="X"):
 
     def check(self) -> None:
         require(self.db, "argument 'db' is required")
+        require_utf8("blob_name_overrides", ", ".join(self.blob_name_overrides))
         count = len(self.blob_name_overrides)
         require(count in (0, self.n_inputs), f"blob_name_overrides has {count} names for {self.n_inputs} inputs")
 
@@ -109,6 +111,7 @@ class Load(_Stored, inputs="reader*", outputs="Y*", opaque_inputs="reader"):
 
     def check(self) -> None:
         require(self.db or self.dbs or self.n_inputs, "it needs 'db', 'dbs' or a reader")
+        require_utf8("add_prefix", self.add_prefix)
         require(self.load_all or self.n_outputs, "it needs outputs or load_all=1")
         if count := len(self.source_blob_names):
             require(count == self.n_outputs, f"source_blob_names has {count} names for {self.n_outputs} outputs")

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from minifw.ops.arguments import require_utf8
 from minifw.ops.context import Array, Context, Opaque
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker
@@ -63,7 +64,9 @@ class CreateDB(Operator, outputs="reader", effect=True, files=True):
 
     def forward(self, ctx: Context) -> list[DBReader]:
         require(os.path.exists(self.db), f"the database {self.db!r} does not exist")
-        state = DBReaderProto(source=os.path.abspath(self.db), db_type=self.db_type)
+        state = DBReaderProto(
+            source=require_utf8("the database's path", os.path.abspath(self.db)), db_type=self.db_type
+        )
         state.num_shards, state.shard_id = self.num_shards, self.shard_id
         reader = DBReader(state)
         reader.read(0)

@@ -8,10 +8,11 @@ import numpy as np
 from minifw.ops.context import Array, Opaque
 from minifw.ops.counters import Mutex
 from minifw.ops.db_input import DBReader
+from minifw.ops.errors import Refusal
 from minifw.proto.caffe2_pb2 import CUDA, BlobProto, DBReaderProto, DeviceOption
 from minifw.proto.databases import read_records, write_records
 from minifw.proto.files import FilePath, FormatError, parse_message
-from minifw.proto.tensors import fill_tensor, shaped, tensor_elements
+from minifw.proto.tensors import data_type_of, fill_tensor, shaped, tensor_elements
 
 CHUNK_ELEMENTS = 1 << 20
 
@@ -39,8 +40,12 @@ def encode_blob(name: str, x: Any, chunk: int = CHUNK_ELEMENTS) -> Iterator[Blob
     elif isinstance(x, Mutex):
         yield BlobProto(name=name, type=_MUTEX, content=b"")
     elif isinstance(x, Opaque):
-        raise ValueError(f"blob {name!r} holds a {type(x).__name__}, which cannot be saved")
+        raise Refusal(f"blob {name!r} holds a {type(x).__name__}, which cannot be saved")
     else:
+        try:
+            data_type_of(x.dtype)
+        except ValueError as problem:
+            raise Refusal(f"blob {name!r} cannot be saved: {problem}") from None
         flat = (x if isinstance(x, np.ndarray) else x.get()).reshape(-1)
         step = chunk if chunk > 0 else flat.size or 1
         for begin in range(0, flat.size or 1, step):

@@ -58,7 +58,7 @@ def _open_lmdb(path: FilePath, **options: Any) -> Iterator[Any]:
     except ModuleNotFoundError:
         raise ModuleNotFoundError("LMDB needs the lmdb package: pip install 'minifw[lmdb]'") from None
     try:
-        with _lmdb_in_use, lmdb.open(os.fspath(path), **options) as database:
+        with _lmdb_in_use, lmdb.open(os.fsencode(path), **options) as database:
             # LMDB maps the file, so touching a page past its end would kill the process.
             needed = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
             if (size := Path(path, "data.mdb").stat().st_size) < needed:

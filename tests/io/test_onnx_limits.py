@@ -10,7 +10,7 @@ from minifw.proto.files import FormatError
 pytest.importorskip("onnx")
 from onnx import helper, numpy_helper
 
-from minifw.io.onnx import folding, from_onnx
+from minifw.io.onnx import ConversionError, folding, from_onnx
 
 OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
 SIZE = 1 << 16
@@ -24,7 +24,7 @@ def model(nodes, functions=(), size=SIZE):
 
 
 def test_one_constant_of_terabytes():
-    with pytest.raises(FormatError, match=r"would grow by more than \d+ MiB at 'y'"):
+    with pytest.raises(ConversionError, match=r"at 'y': its constants would grow by more than \d+ MiB"):
         from_onnx(model([node("ConstantOfShape", ["size"], ["y"])], size=1 << 40))
 
 
@@ -36,7 +36,7 @@ def test_many_copies_of_a_constant(kind, monkeypatch):
 
     monkeypatch.setattr(folding, "MAX_GROWTH_BYTES", 1 << 20)
     from_onnx(copies(2))
-    with pytest.raises(FormatError, match="would grow by more than 1 MiB"):
+    with pytest.raises(ConversionError, match="would grow by more than 1 MiB"):
         from_onnx(copies(5))
 
 

@@ -8,10 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from minifw.io.onnx.rules import Symbol
+from minifw.io.onnx.rules import ConversionError, Symbol
 from minifw.ops.types import MAX_RANK
 from minifw.planner.capacity import usable_bytes
-from minifw.proto.files import FormatError
 
 MAX_GROWTH_BYTES = 1 << 30
 """By how much, in all, the constants that an import makes may exceed a few copies of the model's own."""
@@ -37,6 +36,10 @@ FOLDED = {
 }
 
 
+class OverBudget(ConversionError):
+    """It ends an import at once, with no more nodes or sizes tried."""
+
+
 class Budget:
     """For constants that are out of all proportion to the file. A net of them takes several times their memory."""
 
@@ -47,9 +50,8 @@ class Budget:
     def spend(self, nbytes: float, blob: str) -> None:
         self.left -= nbytes
         if self.left < 0:
-            raise FormatError(
-                f"{self.label}: its constants would grow by more than {self.growth >> 20} MiB at {blob!r}"
-            )
+            problem = "a constant", blob, f"its constants would grow by more than {self.growth >> 20} MiB"
+            raise OverBudget(f"import {self.label}", [problem])
 
 
 class Folder:

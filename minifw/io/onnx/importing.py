@@ -15,7 +15,7 @@ from onnx import numpy_helper
 
 from minifw.io.mobile_exporter import assemble
 from minifw.io.onnx.builders import NetBuilder, definition
-from minifw.io.onnx.folding import FOLDED, Budget, Folder
+from minifw.io.onnx.folding import FOLDED, Budget, Folder, OverBudget
 from minifw.io.onnx.fusions import fuse
 from minifw.io.onnx.reading import DOMAINS, Inputs, label_of, read_attributes, read_inputs, read_model
 from minifw.io.onnx.rules import IMPORTS, ConversionError, Step, Symbol, needed_steps, unsupported_attributes
@@ -84,7 +84,7 @@ class _Importer:
                     for name, y in zip(node.output, results, strict=False):
                         if name:
                             known[name] = self._named(y, name)
-            except FormatError:
+            except OverBudget:
                 raise
             except Exception as problem:  # a damaged model can break a rule in any way
                 reasons = [str(problem) or type(problem).__name__]
@@ -132,6 +132,8 @@ def _trials(importer: _Importer, inputs: Inputs) -> list[list[Step]]:
         for types in dict.fromkeys(tuple(_at_sizes(inputs, *trial).items()) for trial in trials):
             try:
                 results.append(importer.convert(dict(types)))
+            except OverBudget:
+                raise
             except ConversionError as error:
                 errors.append(error)
         if results:
