@@ -16,7 +16,7 @@ from minifw.codegen import disk_cache
 from minifw.codegen.kernel import Function
 from minifw.codegen.memory import FAULT
 from minifw.codegen.target import Target, named
-from minifw.planner.locks import planning
+from minifw.planner.locks import compiling
 
 fault = ctypes.c_int64()
 """Set by checked code."""
@@ -84,7 +84,7 @@ def _undefined_symbols(code: bytes) -> set[str]:
 
 
 def object_code(function: Function) -> bytes:
-    with planning, _uninterrupted():
+    with compiling, _uninterrupted():
         code: bytes = _machine(function.target).emit_object(optimised(function))
     # The linker would accept a call of a missing library routine, and the process would crash there.
     if missing := _undefined_symbols(code) - {FAULT, *(callee.symbol for callee in function.callees)}:
@@ -94,7 +94,7 @@ def object_code(function: Function) -> bytes:
 
 def assembly(function: Function) -> str:
     """The function's text for an assembler, after the full pipeline, which narrows indices and unrolls loops."""
-    with planning, _uninterrupted():
+    with compiling, _uninterrupted():
         machine, module = _machine(function.target), optimised(function)
         passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
         passes.getModulePassManager().run(module, passes)
@@ -106,7 +106,7 @@ def address_of(function: Function) -> int:
     if function.symbol not in _addresses:
         for callee in function.callees:
             address_of(callee)
-        with planning, _uninterrupted():
+        with compiling, _uninterrupted():
             if function.symbol not in _addresses:
                 key = f"{function.symbol}-{llvmlite.__version__}"
                 if (code := disk_cache.read(key)) is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from minifw.ops.types import DType
-from minifw.planner.locks import planning
+from minifw.planner.locks import compiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ _PORTABLE = {
 @cache
 def named(name: str = "host", checked: bool = False) -> Target:
     """The host, or a processor with narrower vectors."""
-    with planning:
+    with compiling:
         import llvmlite.binding as llvm
 
         features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)

@@ -4,8 +4,7 @@ import hashlib
 import os
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from itertools import repeat
 from typing import TYPE_CHECKING
@@ -27,6 +26,7 @@ from minifw.workspace.replicas import Replica
 if TYPE_CHECKING:
     from minifw.workspace.workspace import Workspace
 
+_CONTENT = repeat("content")
 _drawing = fork_safe_lock()  # threads that share a Predictor share its random streams
 
 
@@ -134,15 +134,16 @@ class RunningSegment:
         if not self.targets:
             self.targets = {name: ws.create_blob(name) for name in segment.outputs}
         self.pins.count_run()
-        contents: Sequence[Value | Recipe] = outputs
+        contents: Iterable[Value | Recipe] = outputs
         if pinned or len(outputs) < len(self.targets):
-            stored = dict(zip(plan.names, outputs, strict=True))
             self.recipe = weakref.ref(recipe := Recipe(segment, inputs, self.pins))
-            # A pinned value is read through the recipe, which notes that the pin is still of use.
-            recipe.values = {name: stored.pop(name) for name in pinned}
-            contents = [*map(stored.get, self.targets, repeat(recipe))]
+            stored: dict[str, Value | Recipe] = dict.fromkeys(self.targets, recipe)
+            for i, name in enumerate(plan.names):
+                # A pinned value is read through the recipe, which notes that the pin is still of use.
+                (recipe.values if name in pinned else stored)[name] = outputs[i]
+            contents = stored.values()
         # A loop in Python could be cut by Ctrl-C, and leave some weights a step ahead of the others.
-        deque(map(setattr, self.targets.values(), repeat("content"), contents), 0)
+        any(map(setattr, self.targets.values(), _CONTENT, contents))
 
 
 def _in_private_layout(y: Array, like: Value) -> bool:

@@ -79,7 +79,8 @@ class Computation:
         self._inputs, self._target = inputs, target.current()
         results = list(dict.fromkeys(expr for expr, _ in outputs))
         self._sizes = [expr.size * expr.dtype.itemsize for expr in results]
-        self._alike = [*map(Counter(self._sizes).__getitem__, self._sizes)]
+        alike = Counter(self._sizes)
+        self._blocks = [(size, alike[size]) for size in self._sizes]
         number = {expr: i for i, expr in enumerate(results)}
         self._outputs = [(number[expr], form) for expr, form in outputs]
         positions = {expr: i for i, expr in enumerate(inputs)}
@@ -127,7 +128,7 @@ class Computation:
 
     def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Leased]:
         addresses, _kept = self._addresses(inputs)
-        leases = list(map(Lease, map(shelf_for, self._sizes, self._alike)))
+        leases = [Lease(shelf_for(size, alike)) for size, alike in self._blocks]
         self.executable.run(addresses + [lease.block[0] for lease in leases], seconds)
         return [Leased(leases[i], form) for i, form in self._outputs]
 
