@@ -63,7 +63,7 @@ def measure(case):
         found = torch.autograd.grad(y, list(wanted.values()), dy, retain_graph=True)
         return [
             dx.clone(memory_format=torch.contiguous_format)
-            if dx.data_ptr() == dy.data_ptr() or 0 in dx.stride()
+            if dx.untyped_storage().data_ptr() == dy.data_ptr() or 0 in dx.stride()
             else dx
             for dx in found
         ]

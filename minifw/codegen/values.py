@@ -238,6 +238,15 @@ def first_lane(x: Value) -> Value:
     return Value(builder().pure(f"extractelement {x}, i32 0"), x.dtype)
 
 
+def permuted(x: Value, lanes: Value) -> Value:
+    """`shuffle` by lanes that are known only as it runs. LLVM finds the one instruction where there is one."""
+    b, scalar, result = builder(), llvm_type(x.dtype), "poison"
+    for i in range(x.lanes):
+        element = b.pure(f"extractelement {x}, i32 {b.pure(f'extractelement {lanes}, i32 {i}')}")
+        result = b.pure(f"insertelement {x.type} {result}, {scalar} {element}, i32 {i}")
+    return Value(result, x.dtype, x.lanes)
+
+
 def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Reduce a vector to a scalar, by halves."""
     half = x.lanes // 2

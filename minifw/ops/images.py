@@ -9,15 +9,13 @@ from minifw.ops.channels import Channelwise
 from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.indexing import add_rows
+from minifw.ops.index_primitives import add_at, take
 from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
 from minifw.ops.slicing import pad_axis
 from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, along, float_type, require_kind, resized
 from minifw.ops.window_arguments import WindowOperator
 from minifw.proto.caffe2_pb2 import OperatorDef
-
-_BACKWARDS = slice(None, None, -1)
 
 
 class _Padding(WindowOperator):
@@ -44,11 +42,9 @@ class _Padding(WindowOperator):
             require(side >= least, f"{self.mode} pads {self.values('pad')} need a side of {least} or more; got {side}")
         return shape
 
-    def sources(self, size: int, head: int, tail: int) -> tuple[slice, slice]:
-        """The parts of a side that its two pads repeat, from the first element to the last."""
-        if self.mode == "edge":
-            return slice(0, min(head, 1)), slice(size - min(tail, 1), size)
-        return slice(1, head + 1), slice(size - 1 - tail, size - 1)
+    def sources(self, xp: ArrayModule, size: int, head: int, tail: int) -> Array:
+        """The pixel that each position of a padded side repeats."""
+        return xp.asarray(np.pad(np.arange(size, dtype=INT64), (head, tail), self.mode))
 
 
 class PadImage(_Padding, inputs="X", outputs="Y"):
@@ -64,12 +60,8 @@ class PadImage(_Padding, inputs="X", outputs="Y"):
         for axis, *pads in self.sides(x.ndim):
             if self.mode == "constant":
                 x = pad_axis(ctx.xp, x, axis, pads[0], pads[1], self.value)
-                continue
-            mirrored = (x[along(axis, part)][along(axis, _BACKWARDS)] for part in self.sources(x.shape[axis], *pads))
-            head, tail = (
-                ctx.xp.broadcast_to(part, resized(x.shape, axis, pad)) for part, pad in zip(mirrored, pads, strict=True)
-            )
-            x = ctx.xp.concatenate([head, x, tail], axis=axis)
+            elif any(pads):
+                x = take(ctx.xp, x, self.sources(ctx.xp, x.shape[axis], *pads), axis)
         for axis, head, tail in self.sides(x.ndim, -1):
             x = x[along(axis, slice(head, x.shape[axis] - tail))]
         return [x]
@@ -89,12 +81,10 @@ class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
             dy = pad_axis(ctx.xp, dy, axis, head, tail)
         for axis, head, tail in self.sides(dy.ndim):
             size = dy.shape[axis] - head - tail
-            pads = dy[along(axis, slice(head))], dy[along(axis, slice(head + size, None))]
-            dy = dy[along(axis, slice(head, head + size))]
-            for pad, source in zip(pads, self.sources(size, head, tail), strict=True):
-                if self.mode != "constant" and pad.shape[axis]:
-                    folded = pad.sum(axis=axis, keepdims=True) if self.mode == "edge" else pad[along(axis, _BACKWARDS)]
-                    dy = dy + pad_axis(ctx.xp, folded, axis, source.start, size - source.stop)
+            if self.mode == "constant":
+                dy = dy[along(axis, slice(head, head + size))]
+            elif head or tail:
+                dy = add_at(ctx.xp, dy, self.sources(ctx.xp, size, head, tail), axis, size)
         return [dy]
 
 
@@ -148,7 +138,7 @@ class ResizeNearest(_Resizing, inputs="X scales?", outputs="Y", shape_inputs="sc
         if not math.prod(shape):
             return [ctx.xp.zeros(shape, x.dtype)]
         for axis in sorted(self.spatial_axes(x), key=factors.__getitem__):  # shrink first
-            x = x.take(self.sources(ctx.xp, x.shape[axis], shape[axis], factors[axis]), axis=axis)
+            x = take(ctx.xp, x, self.sources(ctx.xp, x.shape[axis], shape[axis], factors[axis]), axis)
         return [x]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
@@ -169,7 +159,5 @@ class ResizeNearestGradient(Backward, _Resizing, inputs="dY X scales?", outputs=
         if not dy.size:
             return [xp.zeros_like(x)]
         for axis in sorted(self.spatial_axes(x), key=factors.__getitem__, reverse=True):
-            rows = xp.moveaxis(dy, axis, 0)
-            sources = self.sources(xp, x.shape[axis], len(rows), factors[axis])
-            dy = xp.moveaxis(add_rows(xp, xp.zeros((x.shape[axis], *rows.shape[1:]), dy.dtype), sources, rows), 0, axis)
+            dy = add_at(xp, dy, self.sources(xp, x.shape[axis], dy.shape[axis], factors[axis]), axis, x.shape[axis])
         return [dy]

@@ -2,9 +2,10 @@
 
 from math import prod
 
-from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.context import Array, Context
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
+from minifw.ops.index_primitives import add_at, take
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.sums import scalar, weighted_sum, weighted_type
@@ -23,18 +24,16 @@ from minifw.ops.types import (
 from minifw.proto.caffe2_pb2 import OperatorDef
 
 
-def out_of_range(port: str, indices: Array, least: int, size: int) -> str:
-    low = int(indices.min())
-    return f"{port} must be from {least} to {size - 1}; got {low if low < least else int(indices.max())}"
-
-
-def checked_indices(port: str, indices: Array, size: int, wrap: bool = False) -> Array:
+def checked_indices(ctx: Context, port: str, indices: Array, size: int, wrap: bool = False) -> Array:
     """`indices` as int64 in [0, size). With `wrap`, a negative one counts from the end."""
-    least = -size if wrap else 0
-    low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, size - 1)
-    if low < least or high >= size:
-        raise Refusal(out_of_range(port, indices, least, size))
-    return indices.astype(INT64) % size if low < 0 else indices.astype(INT64)
+    least, wide = -size if wrap else 0, indices.astype(INT64)
+
+    def explain() -> str:
+        low = int(indices.min())
+        return f"{port} must be from {least} to {size - 1}; got {low if low < least else int(indices.max())}"
+
+    ctx.insist((wide >= least * (indices.dtype.kind == "i")) & (wide < size), explain)
+    return ctx.xp.where(wide < 0, wide + size, wide) if least else wide
 
 
 def check_rows(port: str, rows: TensorType, indices: TensorType, table: TensorType, kinds: str = FLOATS) -> None:
@@ -45,13 +44,9 @@ def check_rows(port: str, rows: TensorType, indices: TensorType, table: TensorTy
     common_type(kinds, table, rows)
 
 
-def add_rows(xp: ArrayModule, table: Array, indices: Array, rows: Array) -> Array:
-    """Add a row to the table for each index, in place."""
-    width = prod(table.shape[1:])
-    elements = indices.reshape(indices.size, 1) * width + xp.arange(width)  # `at` is far quicker on vectors
-    flat = table.reshape(table.size)
-    xp.add.at(flat, elements.reshape(rows.size), rows.reshape(rows.size))
-    return flat.reshape(table.shape)
+def as_rows(x: Array, indices: Array) -> Array:
+    """An array with a slice for each index, with the axes of the indices as one."""
+    return x.reshape(indices.size, *x.shape[indices.ndim :])
 
 
 class _Gathering(Operator):
@@ -67,13 +62,14 @@ class _Gathering(Operator):
             raise Refusal(f"with match_outer, indices {indices.shape} must start with {x.shape[:shared]}, as X does")
         return resized(x.shape, axis, *indices.shape[shared:])
 
-    def table(self, xp: ArrayModule, x: Array, indices: Array) -> tuple[Shape, Array]:
-        """The shape of X as a matrix with a row for each position up to `axis`, and the rows that are gathered."""
+    def table(self, ctx: Context, x: Array, indices: Array) -> tuple[Shape, Array]:
+        """The shape of X as (outer, axis, inner), and a vector of positions along that axis."""
         axis = self.axis % x.ndim
-        outer, size = prod(x.shape[:axis]), x.shape[axis]
-        rows = checked_indices("indices", indices, size, self.wrap_indices)
-        rows = rows.reshape(outer, prod(rows.shape[axis:])) if self.match_outer else rows.reshape(1, rows.size)
-        return (outer * size, prod(x.shape[axis + 1 :])), xp.arange(outer)[:, None] * size + rows
+        outer, size, inner = prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])
+        rows = checked_indices(ctx, "indices", indices, size, self.wrap_indices)
+        if self.match_outer:
+            rows = ctx.xp.arange(outer)[:, None] * size + rows.reshape(outer, prod(rows.shape[axis:]))
+        return (1, outer * size, inner) if self.match_outer else (outer, size, inner), rows.reshape(rows.size)
 
 
 class Gather(_Gathering, inputs="X indices", outputs="Y", widens=False):
@@ -90,8 +86,8 @@ class Gather(_Gathering, inputs="X indices", outputs="Y", widens=False):
     def forward(self, ctx: Context, x: Array, indices: Array) -> list[Array]:
         if not x.size and not indices.size:
             return [x.reshape(ctx.outputs[0].shape)]
-        shape, rows = self.table(ctx.xp, x, indices)
-        return [x.reshape(shape).take(rows, axis=0).reshape(ctx.outputs[0].shape)]
+        shape, rows = self.table(ctx, x, indices)
+        return [take(ctx.xp, x.reshape(shape), rows, 1).reshape(ctx.outputs[0].shape)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         if self.axis:
@@ -120,8 +116,8 @@ class BatchGatherGradient(Backward, _Gathering, inputs="X indices dY", outputs="
     def forward(self, ctx: Context, x: Array, indices: Array, dy: Array) -> list[Array]:
         if not x.size and not indices.size:
             return [x]
-        shape, rows = self.table(ctx.xp, x, indices)
-        return [add_rows(ctx.xp, ctx.xp.zeros(shape, dy.dtype), rows, dy).reshape(x.shape)]
+        shape, rows = self.table(ctx, x, indices)
+        return [add_at(ctx.xp, dy.reshape(resized(shape, 1, len(rows))), rows, 1, shape[1]).reshape(x.shape)]
 
 
 class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
@@ -150,8 +146,9 @@ class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
         return [dense]
 
     def forward(self, ctx: Context, indices: Array, values: Array, *like: Array) -> list[Array]:
-        dense = ctx.xp.zeros(ctx.outputs[0].shape, values.dtype)
-        return [add_rows(ctx.xp, dense, checked_indices("indices", ctx.xp.asarray(indices), len(dense), True), values)]
+        size, indices = ctx.outputs[0].shape[0], ctx.xp.asarray(indices)
+        rows = checked_indices(ctx, "indices", indices.reshape(indices.size), size, wrap=True)
+        return [add_at(ctx.xp, as_rows(values, indices), rows, 0, size)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("Gather", [g.dy(), g.inputs[0]], [g.dx(1)], inherit=False)]
@@ -165,6 +162,7 @@ class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outpu
         return [weighted_type(x0, w0)]
 
     def forward(self, ctx: Context, x0: Array, w0: Array, indices: Array, *pairs: Array) -> list[Array]:
-        rows, y = checked_indices("indices", indices.reshape(indices.size), len(x0), wrap=True), x0.copy()
-        y[rows] = x0[rows] * scalar(w0, x0)
-        return [add_rows(ctx.xp, y, rows, weighted_sum(*pairs))]
+        xp, rows = ctx.xp, checked_indices(ctx, "indices", indices.reshape(indices.size), len(x0), wrap=True)
+        named = add_at(xp, xp.full(len(rows), 1, x0.dtype), rows, 0, len(x0)).reshape(len(x0), *[1] * (x0.ndim - 1)) > 0
+        added = add_at(xp, as_rows(weighted_sum(*pairs), indices), rows, 0, len(x0))
+        return [xp.where(named, x0 * scalar(w0, x0) + added, x0)]

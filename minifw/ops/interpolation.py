@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from minifw.ops.context import Array, Context
+from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.indexing import add_rows
+from minifw.ops.index_primitives import add_at, take
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import Shape, TensorType, float_type, resized
@@ -59,6 +59,11 @@ class _Interpolation(Operator):
             return [(rounded.astype(int), np.ones(outputs))]
         return [(np.floor(p).astype(int), 1 - p % 1), (np.ceil(p).astype(int), p % 1)]
 
+    def arrays(self, xp: ArrayModule, x: Array, axis: int) -> list[tuple[Array, Array]]:
+        """The taps on the device, with weights that broadcast along the axis."""
+        spread = resized((1,) * x.ndim, axis, -1)
+        return [(xp.asarray(i), xp.asarray(w.astype(x.dtype).reshape(spread))) for i, w in self.taps(x, axis)]
+
     def changed_axes(self, x: Array) -> list[int]:
         """Those that shrink most come first, so that no step is larger than both X and Y."""
         ratios = dict(enumerate(self.scales, x.ndim - len(self.scales)))
@@ -80,11 +85,7 @@ class Resize(_Interpolation, inputs="X", outputs="Y"):
         if not ctx.outputs[0].size:
             return [xp.zeros(ctx.outputs[0].shape, x.dtype)]
         for axis in self.changed_axes(x):
-            spread = resized((1,) * x.ndim, axis, -1)
-            first, *others = (
-                y.take(xp.asarray(indices), axis=axis) * xp.asarray(weights.astype(x.dtype).reshape(spread))
-                for indices, weights in self.taps(x, axis)
-            )
+            first, *others = (take(xp, y, indices, axis) * weights for indices, weights in self.arrays(xp, x, axis))
             y = sum(others, first)
         return [y]
 
@@ -104,12 +105,9 @@ class ResizeGradient(Backward, _Interpolation, inputs="dY X", outputs="dX"):
         if not dy.size:
             return [xp.zeros_like(x)]
         for axis in reversed(self.changed_axes(x)):
-            rows = xp.moveaxis(dy, axis, 0)
-            total, column = xp.zeros((x.shape[axis], *rows.shape[1:]), dy.dtype), (-1, *[1] * (x.ndim - 1))
-            for indices, weights in self.taps(x, axis):
-                shares = rows * xp.asarray(weights.astype(dy.dtype).reshape(column))
-                total = add_rows(xp, total, xp.asarray(indices), shares)
-            dy = xp.moveaxis(total, 0, axis)
+            taps = self.arrays(xp, x, axis)
+            first, *others = (add_at(xp, dy * weights, indices, axis, x.shape[axis]) for indices, weights in taps)
+            dy = sum(others, first)
         return [dy]
 
 

@@ -6,14 +6,14 @@ from minifw.ops.activations import sigmoid, softplus
 from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.indexing import out_of_range
+from minifw.ops.index_primitives import take
+from minifw.ops.indexing import checked_indices
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import (
     FLOAT32,
     FLOATS,
     INT32,
-    INT64,
     INTEGERS,
     Shape,
     TensorType,
@@ -37,8 +37,7 @@ def check_labels(label: TensorType, rows: Shape) -> None:
 
 def labelled(ctx: Context, label: Array, classes: int) -> Array:
     """A matrix that is true at each row's label."""
-    column = label.reshape(label.size, 1).astype(INT64)
-    ctx.insist((column >= 0) & (column < classes), lambda: out_of_range("label", label, 0, classes))
+    column = checked_indices(ctx, "label", label.reshape(label.size, 1), classes)
     return ctx.xp.arange(classes, dtype=INT32) == column.astype(INT32)
 
 
@@ -94,7 +93,8 @@ class LabelCrossEntropy(Operator, inputs="X label", outputs="Y"):
 
     def forward(self, ctx: Context, x: Array, label: Array) -> list[Array]:
         x = x.reshape(_matrix_shape(x))
-        p = chosen(ctx.xp, x, labelled(ctx, label, x.shape[1]))[:, 0]
+        columns = checked_indices(ctx, "label", label.reshape(len(x)), x.shape[1])
+        p = take(ctx.xp, x.reshape(x.size), ctx.xp.arange(len(x)) * x.shape[1] + columns, 0)
         return [-ctx.xp.log(ctx.xp.maximum(p, LEAST_PROBABILITY))]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:

@@ -9,6 +9,7 @@ import numpy as np
 from minifw.ops.context import Array, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.reductions import to_first_equal
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import Shape, TensorType, float_type
 from minifw.ops.window import Axis, Window
@@ -66,12 +67,19 @@ class _PoolGradient(_Pooling, inputs="X Y dY", outputs="dX"):
         return [TensorType(x.shape, float_type(x, y, dy))]
 
 
+def _whole_axes(window: Window) -> Shape:
+    """The spatial axes of channels-last images if the window is the whole image, which makes pooling a reduction."""
+    whole = all((axis.outputs, axis.taps, axis.pad) == (1, axis.size, 0) for axis in window)
+    return tuple(range(1, len(window) + 1)) if whole else ()
+
+
 class MaxPool(_Pool):
     """The largest element of each window, or NaN if it holds one. `global_pooling` takes each image as one window."""
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         x = self.channels_last(ctx, x)
-        return [self.in_order(ctx, window_max(ctx.xp, x, self.window(x.shape[1:-1])))]
+        axes = _whole_axes(window := self.window(x.shape[1:-1]))
+        return [self.in_order(ctx, x.max(axis=axes, keepdims=True) if axes else window_max(ctx.xp, x, window))]
 
 
 class MaxPoolGradient(_PoolGradient):
@@ -79,7 +87,9 @@ class MaxPoolGradient(_PoolGradient):
 
     def forward(self, ctx: Context, x: Array, y: Array, dy: Array) -> list[Array]:
         x, dy = self.channels_last(ctx, x), self.channels_last(ctx, dy)
-        return [self.in_order(ctx, window_max_gradient(ctx.xp, x, dy, self.window(x.shape[1:-1])))]
+        if axes := _whole_axes(window := self.window(x.shape[1:-1])):
+            return [self.in_order(ctx, to_first_equal(ctx.xp, x, x.max(axis=axes, keepdims=True), dy, axes))]
+        return [self.in_order(ctx, window_max_gradient(ctx.xp, x, dy, window))]
 
 
 def _weighted(ctx: Context, y: Array, window: Window, count_include_pad: bool) -> Array:
@@ -105,8 +115,8 @@ class AveragePool(_Pool):
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         x = self.channels_last(ctx, x)
         window = self.window(x.shape[1:-1])
-        if all((axis.outputs, axis.taps, axis.pad) == (1, axis.size, 0) for axis in window):
-            y = x.mean(axis=tuple(range(1, x.ndim - 1)), keepdims=True)
+        if axes := _whole_axes(window):
+            y = x.mean(axis=axes, keepdims=True)
         else:
             y = _weighted(ctx, window_sum(ctx.xp, x, window), window, self.count_include_pad)
         return [self.in_order(ctx, y)]

@@ -11,6 +11,7 @@ from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import (
     FLOATS,
+    INT32,
     INT64,
     INTEGERS,
     NUMBERS,
@@ -23,6 +24,19 @@ from minifw.ops.types import (
     same_type,
 )
 from minifw.proto.caffe2_pb2 import OperatorDef
+
+
+def positions(xp: ArrayModule, x: Array, axes: Shape) -> Array:
+    """The number of each element among those that it is reduced with, in a shape that broadcasts against x."""
+    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    return xp.arange(prod(shape), dtype=INT32 if prod(shape) < 2**31 else INT64).reshape(shape)
+
+
+def to_first_equal(xp: ArrayModule, x: Array, y: Array, dy: Array, axes: Shape) -> Array:
+    """dy at the first element along the axes that equals y or is NaN, and 0 elsewhere."""
+    numbers = positions(xp, x, axes)
+    first = xp.where((x == y) | xp.isnan(x), numbers, numbers.size).min(axis=axes, keepdims=True)
+    return xp.where(numbers == first, dy, 0)
 
 
 class _Reduction(Operator):
@@ -57,11 +71,6 @@ class _Reduction(Operator):
     def spread(self, xp: ArrayModule, dy: Array, x: Array) -> Array:
         """The gradient of `total`."""
         return xp.broadcast_to(self.weighed(dy.reshape(self.reduced_shape(x, keepdims=True)), x), x.shape)
-
-    def positions(self, xp: ArrayModule, x: Array) -> Array:
-        """The number of each element among those that it is reduced with, in a shape that broadcasts against x."""
-        axes = self.reduced_axes(x.ndim)
-        return xp.arange(self.count(x)).reshape(tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape)))
 
     def gradient_type(self, x: TensorType, *results: TensorType) -> TensorType:
         require_shape("dY", same_type(FLOATS, *results), self.result_type(x).shape)
@@ -138,12 +147,8 @@ class ReduceMaxGradient(ReduceSumGradient):
     """dY goes to the first element that equals Y."""
 
     def forward(self, ctx: Context, dy: Array, x: Array, y: Array) -> list[Array]:
-        if not x.size:
-            return [x]
-        xp, positions = ctx.xp, self.positions(ctx.xp, x)
-        ties = xp.where((x == self.spread(xp, y, x)) | xp.isnan(x), positions, self.count(x))
-        first = ties.min(axis=self.reduced_axes(x.ndim), keepdims=True)
-        return [xp.where(positions == first, self.spread(xp, dy, x), 0)]
+        y, dy = (array.reshape(self.reduced_shape(x, keepdims=True)) for array in (y, dy))
+        return [to_first_equal(ctx.xp, x, y, dy, self.reduced_axes(x.ndim)) if x.size else x]
 
 
 class ReduceMinGradient(ReduceMaxGradient):
@@ -210,14 +215,17 @@ class _OverEnd(_Reduction):
             results = self.result_type(x).size
             require(lengths.size == results, f"lengths needs an element for each of {results} results; got {lengths}")
 
-    def taken(self, xp: ArrayModule, values: Array, x: Array, lengths: Array) -> Array:
+    def taken(self, ctx: Context, values: Array, x: Array, lengths: Array) -> Array:
         """`values` within the lengths and 0 beyond them, weighted so that a mean over all is one over the lengths."""
         if lengths is None:
             return values
-        lengths = checked_indices("lengths", lengths, self.count(x) + 1).reshape(self.reduced_shape(x, keepdims=True))
+        xp = ctx.xp
+        lengths = checked_indices(ctx, "lengths", lengths, self.count(x) + 1).reshape(
+            self.reduced_shape(x, keepdims=True)
+        )
         if self.averages:
             values = values * (self.count(x) / lengths.astype(x.dtype))
-        return xp.where(self.positions(xp, x) < lengths, values, 0)
+        return xp.where(positions(xp, x, self.reduced_axes(x.ndim)) < lengths, values, 0)
 
 
 class _EndTotal(_OverEnd, inputs="X lengths?", outputs="Y"):
@@ -226,7 +234,7 @@ class _EndTotal(_OverEnd, inputs="X lengths?", outputs="Y"):
         return [self.result_type(x)]
 
     def forward(self, ctx: Context, x: Array, lengths: Array = None) -> list[Array]:
-        return [self.total(ctx, self.taken(ctx.xp, x, x, lengths))]
+        return [self.total(ctx, self.taken(ctx, x, x, lengths))]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op(f"{g.definition.type}Gradient", [g.dy(), *g.inputs], [g.dx()])]
@@ -238,7 +246,7 @@ class _EndGradient(Backward, _OverEnd, inputs="dY X lengths?", outputs="dX"):
         return [self.gradient_type(x, dy)]
 
     def forward(self, ctx: Context, dy: Array, x: Array, lengths: Array = None) -> list[Array]:
-        return [self.taken(ctx.xp, self.spread(ctx.xp, dy, x), x, lengths)]
+        return [self.taken(ctx, self.spread(ctx.xp, dy, x), x, lengths)]
 
 
 for _end, _axes in (("Front", "first"), ("Back", "last")):

@@ -62,7 +62,7 @@ class _Sparse(_Update):
         arrays = self.arrays(ctx.xp, inputs)
         grad, indices = arrays.pop("grad"), arrays.pop("indices")
         tables = {port: arrays.pop(port).copy() for port in self.output_ports if port in arrays}
-        indices = checked_indices("indices", indices.reshape(indices.size), len(tables["param"]), wrap=True)
+        indices = checked_indices(ctx, "indices", indices.reshape(indices.size), len(tables["param"]), wrap=True)
         grad = grad.reshape(indices.size, *tables["param"].shape[1:])
         outputs = [tables[port] if port in tables else ctx.xp.zeros_like(grad) for port in self.output_ports]
         for positions in _rounds(ctx.xp, indices):

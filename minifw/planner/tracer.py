@@ -205,9 +205,9 @@ class Tracer:
         if exponent == 0:
             return self.full(x.shape, 1, x.dtype)
         if exponent != int(exponent):
-            return (
-                self.sqrt(x) if exponent == 0.5 else self.exp(self.log(self.where(x == -np.inf, np.inf, x)) * exponent)
-            )  # type: ignore[no-any-return]
+            if exponent == 0.5:
+                return self.elementwise("sqrt", x)
+            return self.elementwise("exp", self.elementwise("log", self.where(x == -np.inf, np.inf, x)) * exponent)
         if exponent < 0:
             return self.power(1 / x, -exponent)
         half = self.power(x * x, exponent // 2) if exponent > 1 else None

@@ -10,6 +10,7 @@ import numpy as np
 
 from minifw.backends.cpu.computation import Computation
 from minifw.backends.cpu.convolution import Option, options
+from minifw.backends.cpu.indexed import indexed
 from minifw.backends.cpu.lanes import Groups, line_sweeps
 from minifw.backends.cpu.memory import copied
 from minifw.backends.cpu.sliding import Join, Sliding
@@ -33,6 +34,8 @@ class CpuLowering:
         return dtype.kind in "biuf" and (dtype != FLOAT16 or target.current().has_half)
 
     def primitive(self, xp: Tracer, name: str, *args: Any) -> Symbolic:
+        if name in ("take", "add_at"):
+            return indexed(xp.asarray(args[0]), xp.asarray(args[1]), *args[2:])
         window = next(arg for arg in args if isinstance(arg, Window))
         if prod(min(axis.stride, axis.size) for axis in window) > MAX_SWEEPS and name.endswith(("gradient", "fold")):
             raise Untraceable("its strides are too large")

@@ -63,6 +63,8 @@ class GpuLowering:
         return dtype.kind in "biuf"
 
     def primitive(self, xp: Tracer, name: str, *args: Any) -> Symbolic:
+        if name in ("take", "add_at"):
+            raise Untraceable("CuPy has kernels for indexing")
         x, window = args[0], next(arg for arg in args if isinstance(arg, Window))
         if x.dtype == FLOAT16:
             raise Untraceable("sums are not kept in float16")
