@@ -239,12 +239,10 @@ def first_lane(x: Value) -> Value:
 
 
 def permuted(x: Value, lanes: Value) -> Value:
-    """`shuffle` by lanes that are known only as it runs. LLVM finds the one instruction where there is one."""
-    b, scalar, result = builder(), llvm_type(x.dtype), "poison"
-    for i in range(x.lanes):
-        element = b.pure(f"extractelement {x}, i32 {b.pure(f'extractelement {lanes}, i32 {i}')}")
-        result = b.pure(f"insertelement {x.type} {result}, {scalar} {element}, i32 {i}")
-    return Value(result, x.dtype, x.lanes)
+    """`shuffle` by int32 lanes that are known only as it runs. Only for 8 or 16 lanes of 32 bits, on x86."""
+    b, name = builder(), {8: "avx2.permd", 16: "avx512.permvar.si.512"}[x.lanes]
+    call = b.call(lanes.type, f"llvm.x86.{name}", x.view(INT32).typed, lanes.typed)
+    return Value(b.pure(call), INT32, x.lanes).view(x.dtype)
 
 
 def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:

@@ -50,7 +50,7 @@ def _take_elements(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence
         for k, n in vectors(count, 0, lanes):
             found = _inside(where(lanes_below(n, lanes), (indices + k).load(lanes, n), (indices + k).load()), size)
             low, high = fold_lanes(at_most, found), fold_lanes(at_least, found)
-            for near in cases(high - low < lanes):
+            for near in cases(x.dtype.itemsize == 4 and lanes >= 8 and high - low < lanes):
                 for row in loop(at_most(top + ROWS, stop), top):
                     source, out = x + row * size, to + row * count + k
                     if near:
