@@ -14,7 +14,9 @@ from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
 from minifw.ops.slicing import pad_axis
 from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, along, float_type, require_kind, resized
+from minifw.ops.window import Axis, Window
 from minifw.ops.window_arguments import WindowOperator
+from minifw.ops.window_primitives import window_sum, window_sum_gradient
 from minifw.proto.caffe2_pb2 import OperatorDef
 
 
@@ -107,24 +109,18 @@ class _Resizing(Channelwise):
         sizes = (size * int(k) if k == int(k) else math.floor(np.float32(size) * np.float32(k)) for size, k in pairs)
         return TensorType(tuple(sizes), float_type(x))
 
-    def blocks(self, x: Array, factors: list[float]) -> Shape | None:
-        """At whole scales, the shape of Y with each spatial axis split into pixels and their copies."""
+    def copies(self, x: Array, factors: list[float]) -> Window | None:
+        """At whole scales, the window of Y that holds the copies of each pixel. Resizing is then its sum's gradient."""
         if any(k != int(k) for k in factors):
             return None
-        shape: Shape = x.shape
-        for axis in reversed(self.spatial_axes(x)):
-            shape = resized(shape, axis, x.shape[axis], int(factors[axis]))
-        return shape
-
-    def copy_axes(self, x: Array) -> Shape:
-        height, width = self.spatial_axes(x)
-        return height + 1, width + 2
+        sides = [(x.shape[axis], int(factors[axis])) for axis in self.spatial_axes(x)]
+        return Window(Axis(size * k, size, k, k) for size, k in sides)
 
     def sources(self, xp: ArrayModule, size: int, outputs: int, factor: float) -> Array:
         return xp.minimum((xp.arange(outputs).astype(FLOAT32) / np.float32(factor)).astype(INT64), size - 1)
 
 
-class ResizeNearest(_Resizing, inputs="X scales?", outputs="Y", shape_inputs="scales", widens=False):
+class ResizeNearest(_Resizing, inputs="X scales?", outputs="Y", shape_inputs="scales"):
     """Y[h, w] = X[h / height_scale, w / width_scale], rounded down. The input `scales` may give the two instead."""
 
     def infer(self, x: TensorType, scales: TensorType | None = None) -> list[TensorType]:
@@ -132,11 +128,11 @@ class ResizeNearest(_Resizing, inputs="X scales?", outputs="Y", shape_inputs="sc
 
     def forward(self, ctx: Context, x: Array, scales: Array = None) -> list[Array]:
         factors, shape = self.factors(x, scales), ctx.outputs[0].shape
-        if blocks := self.blocks(x, factors):
-            pixels = tuple(1 if axis in self.copy_axes(x) else size for axis, size in enumerate(blocks))
-            return [ctx.xp.broadcast_to(x.reshape(pixels), blocks).reshape(shape)]
         if not math.prod(shape):
             return [ctx.xp.zeros(shape, x.dtype)]
+        if window := self.copies(x, factors):
+            axis = 1 if self.order == "NCHW" else -1
+            return [ctx.xp.moveaxis(window_sum_gradient(ctx.xp, ctx.xp.moveaxis(x, axis, -1), window), -1, axis)]
         for axis in sorted(self.spatial_axes(x), key=factors.__getitem__):  # shrink first
             x = take(ctx.xp, x, self.sources(ctx.xp, x.shape[axis], shape[axis], factors[axis]), axis)
         return [x]
@@ -154,10 +150,11 @@ class ResizeNearestGradient(Backward, _Resizing, inputs="dY X scales?", outputs=
 
     def forward(self, ctx: Context, dy: Array, x: Array, scales: Array = None) -> list[Array]:
         xp, factors = ctx.xp, self.factors(x, scales)
-        if blocks := self.blocks(x, factors):
-            return [dy.reshape(blocks).sum(axis=self.copy_axes(x))]
         if not dy.size:
             return [xp.zeros_like(x)]
+        if window := self.copies(x, factors):
+            axis = 1 if self.order == "NCHW" else -1
+            return [xp.moveaxis(window_sum(xp, xp.moveaxis(dy, axis, -1), window), -1, axis)]
         for axis in sorted(self.spatial_axes(x), key=factors.__getitem__, reverse=True):
             dy = add_at(xp, dy, self.sources(xp, x.shape[axis], dy.shape[axis], factors[axis]), axis, x.shape[axis])
         return [dy]
