@@ -1,5 +1,6 @@
 """Operators that make a tensor from their arguments."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, ClassVar
 
@@ -128,6 +129,10 @@ class _GivenFill(Fill):
     def forward(self, ctx: Context, like: Array = None) -> list[Array]:
         tensor = self.vector.reshape(ctx.outputs[0].shape)
         return [tensor if self.traits.host else ctx.xp.asarray(tensor)]
+
+    def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        """None: the values are handed over as they are."""
+        return 0
 
 
 class GivenTensorFill(_GivenFill):

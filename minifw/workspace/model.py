@@ -187,7 +187,10 @@ class Model:
     def load_weights(self) -> Workspace:
         """A new workspace in which the init net has run, on the CPU."""
         refuse_unsupported(self.init_net.op, self.init_label)
-        program = Program(on_device(self.init_net, DeviceOption()), backend_for, one_off=True)
+        net = self.init_net
+        if any(part.device_option.device_type for part in (net, *net.op)):  # a copy is as large as the weights
+            net = on_device(net, DeviceOption())
+        program = Program(net, backend_for, one_off=True)
         if len(program.parts) > 1:  # each segment checks only its own share
             types = infer_types(self.init_net.op, {}).values()
             if problem := shortage(sum(x.size * x.dtype.itemsize for x in types)):
