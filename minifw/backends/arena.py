@@ -1,6 +1,6 @@
 """Places in one arena for the arrays between stages. Those that do not live at the same time share memory."""
 
-from bisect import insort
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 
 from minifw.backends.rounding import round_up
@@ -31,7 +31,7 @@ def _reusable(stage: Stage) -> Iterator[tuple[Buffer, Buffer]]:
 def place_buffers(stages: Sequence[Stage]) -> int:
     """Give each buffer of the arena the lowest gap that it fits while it lives. Returns the arena's size."""
     last_use = {buffer: i for i, stage in enumerate(stages) for buffer in (*stage.reads, *stage.writes)}
-    live: list[tuple[int, int]] = []
+    gaps = [(0, 1 << 62)]  # in order. They are few, however many buffers live
     spans: dict[Buffer, tuple[int, int]] = {}
     peak = 0
     for i, stage in enumerate(stages):
@@ -41,15 +41,18 @@ def place_buffers(stages: Sequence[Stage]) -> int:
         for buffer in stage.writes:
             if buffer.slot == ARENA_SLOT and buffer not in spans:
                 # The extra cache lines keep arrays of equal size from sharing their cache sets.
-                size, start = round_up(buffer.nbytes, ALIGNMENT) + 5 * ALIGNMENT, 0
-                for taken, end in live:
-                    if taken - start >= size:
-                        break
-                    start = end
+                size = round_up(buffer.nbytes, ALIGNMENT) + 5 * ALIGNMENT
+                k, (start, end) = next((k, gap) for k, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
+                gaps[k : k + 1] = [(start + size, end)] if start + size < end else []
                 buffer.start, spans[buffer] = start, (start, start + size)
-                insort(live, spans[buffer])
                 peak = max(peak, start + size)
         for buffer in (*stage.reads, *stage.writes):
             if last_use[buffer] == i and buffer in spans:
-                live.remove(spans.pop(buffer))
+                start, end = spans.pop(buffer)
+                k = bisect(gaps, (start, end))
+                if gaps[k][0] == end:
+                    end = gaps.pop(k)[1]
+                if k and gaps[k - 1][1] == start:
+                    start = gaps.pop(k := k - 1)[0]
+                gaps.insert(k, (start, end))
     return peak

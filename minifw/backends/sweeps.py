@@ -5,6 +5,7 @@ of the outputs, with only the taps that reach that phase. So it never multiplies
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
@@ -74,6 +75,7 @@ def _backward(axis: Axis, tap_step: int) -> Iterator[tuple[Steps, Span, int]]:
         )
 
 
+@lru_cache(maxsize=1024)
 def sweeps(window: Window, backward: bool) -> list[Sweep]:
     """There is at least one axis, so that the last can be the one that kernels run along."""
     window = window or Window([Axis(1, 1, 1)])

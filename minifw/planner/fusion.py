@@ -84,10 +84,15 @@ class _Scheduler:
         return _Tree(frozenset(leaves), frozenset(cuts), terms)
 
     def _offer(self, root: Expr) -> None:
-        """Kernels keep the net's order. Everything else runs as soon as it can, so that no epilogue waits for it."""
-        heavy = root.kind in (ex.KERNEL, ex.TRANSPOSE, ex.CALL) and not (
-            root.kind == ex.CALL and root.node is not None and root.node.work < SMALL_WORK
-        )
+        """Kernels keep the net's order. Loops run as soon as they can, so that no epilogue waits for one.
+
+        A large one that only reads inputs frees no memory by that, so it keeps its place too.
+        """
+        if root.kind == ex.CALL:
+            heavy = root.node is not None and root.node.work >= SMALL_WORK
+        else:
+            early = root.size >= SMALL_WORK and all(leaf.expr.kind == ex.INPUT for leaf in self.trees[root].leaves)
+            heavy = root.kind in (ex.KERNEL, ex.TRANSPOSE) or early
         heapq.heappush(self.ready, (heavy, root.serial, root))
 
     def groups(self) -> Iterator[Group]:

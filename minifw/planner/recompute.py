@@ -37,6 +37,8 @@ def recompute(groups: Sequence[Group], outputs: Collection[Expr]) -> Iterator[Gr
         for expr in dict.fromkeys(view.expr for view in group.reads()):
             if expr.size < LARGE or expr in outputs or expr not in touched:
                 continue
+            if expr.kind == ex.TRANSPOSE and expr.args[0].expr.kind == ex.INPUT and clock - touched[expr] > STALE:
+                yield Group(expr, expr.size, {expr: None}, [expr])
             terms, sources = cheap_terms(expr, is_inside) or ([], [])
             if len(sources) != 1 or sources[0] not in stored or last_read.get(sources[0], -1) < i:
                 continue

@@ -1,6 +1,8 @@
 """A net as segments, each of which is planned as a whole once the forms of its inputs are known."""
 
+import gc
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -39,6 +41,18 @@ def input_tensor(name: str, value: Value, backends: Backends, with_elements: boo
     return Tensor(name, kind, value.form.device, value.form.strides)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many objects and no garbage in cycles, so the collector would take a third of its time in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Segment:
     """Operators without side effects whose shapes all follow from the segment's inputs.
 
@@ -63,7 +77,7 @@ class Segment:
         for i in self._described:
             key += (input_tensor("", values[i], self.backends, with_elements=True).type,)
         if (plan := self._plans.get(key)) is None:
-            with planning:  # threads that meet here make one plan between them
+            with planning, _without_collections():  # threads that meet here make one plan between them
                 plan = self._plans.get(key) or self.make_plan(self.input_tensors(values), also, only)
                 self._plans[key] = plan
                 while len(self._plans) > MAX_PLANS:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, groupby
 from math import prod
-from operator import mul
+from operator import itemgetter, mul
 from typing import Any, Protocol
 
 import numpy as np
@@ -96,7 +96,7 @@ class Tracer:
 
     def asarray(self, given: Any, dtype: Any = None) -> Symbolic:
         if isinstance(given, Symbolic):
-            return given if dtype is None else given.astype(dtype)
+            return given if dtype is None or dtype is given.expr.dtype else given.astype(dtype)
         array = np.array(given, dtype, order="C")
         if array.size == 1:
             return Symbolic(self, self.add_expr(ex.CONSTANT, array.item(), (), 1, array.dtype), array.shape)
@@ -161,7 +161,7 @@ class Tracer:
         before, after = np.broadcast_to(widths, (x.ndim, 2)).T.tolist()
         shape, parts = tuple(map(sum, zip(before, x.shape, after, strict=True))), [(x, before)]
         for i in range(x.ndim):
-            for start, n in ((0, before[i]), (shape[i] - after[i], after[i])):
+            for start, n in filter(itemgetter(1), ((0, before[i]), (shape[i] - after[i], after[i]))):
                 parts.append(
                     (self.full((*x.shape[:i], n, *shape[i + 1 :]), constant_values, x.dtype), [*before[:i], start])
                 )

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -49,12 +50,19 @@ class _Recipe(NamedTuple):
     """Equal in every plan that prepares the same array from such sources."""
 
 
+_kernel_text = lru_cache(maxsize=1024)(repr)
+
+
+def _detail(expr: Expr) -> object:
+    if expr.kind == ex.DATA:
+        return expr.detail.tobytes()
+    return None if expr.kind == ex.INPUT else _kernel_text(expr.detail) if expr.kind == ex.KERNEL else expr.detail
+
+
 def _recipe(expr: Expr, positions: dict[Expr, int]) -> _Recipe:
     numbers = {e: i for i, e in enumerate(ex.reachable([expr], lambda _: False))}
     described = [
-        (e.kind, e.size, e.dtype.str, [(numbers[arg.expr], *arg[1:]) for arg in e.args])
-        + ((e.detail.tobytes(),) if e.kind == ex.DATA else () if e.kind == ex.INPUT else (e.detail,))
-        for e in numbers
+        (e.kind, e.size, e.dtype.str, _detail(e), [(numbers[a.expr], *a[1:]) for a in e.args]) for e in numbers
     ]
     key = _key_of(f"{target.current().description} {described}")
     return _Recipe(expr, [positions[e] for e in numbers if e.kind == ex.INPUT], key)

@@ -186,7 +186,7 @@ class Dense:
         arrays = epilogue.with_partials(sum(plan.cuts[0].parts for plan in plans) * self.columns)
         for plan, start in zip(plans, self.filter.starts, strict=False):
             panels, f = plan.panels, plan.panels.winograd
-            design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0, tail)
+            design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0 or f is not None, tail)
             weights = w + (start if scheme.gathered else plan.sweep.first_tap * panels.strides.tap)
             operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(x))
             launch = _winograd(design, f, operands=operands) if f else _direct(design, operands=operands)

@@ -82,7 +82,8 @@ def line_of(sweep: Sweep, most: int, inputs: int) -> Line:
     """In blocks of at most so many pixels, and of fewer where that leaves no short one or keeps the code small."""
     step, (size, outputs, pad, *_) = sweep.steps[-1], sweep.spans[-1]
     most = min(most, max(MAX_UNROLLED // (4 * step.taps * inputs + 1), 1))
-    return _line(step, size, outputs, pad, ceil_div(outputs, ceil_div(outputs, most)))
+    blocks = ceil_div(outputs, most)  # in a long line a short one does not matter, and fewer kinds are compiled
+    return _line(step, size, outputs, pad, most if blocks > 4 else ceil_div(outputs, blocks))
 
 
 def blocks(kinds: Sequence[Block], ends: Sequence[Int], step: Steps, span: Span) -> Iterator[tuple[Block, Int, Int]]:

@@ -67,7 +67,7 @@ def _slide(join: Join, inputs: Sequence[Symbolic], window: Window, backward: boo
 def _convolution(xp: Tracer, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int) -> Symbolic:
     problem = Problem.of(kind, a, b, window, groups)
     assert xp.node
-    if not (found := list(options(problem))):
+    if not (found := _options(problem, target.current())):
         raise Untraceable("its padding is far larger than its images")
     forced = next((name for name in xp.node.call.engines if any(option.algorithm == name for option in found)), None)
     if forced is None and getattr(xp.node.call.op, "exhaustive_search", False):
@@ -76,6 +76,11 @@ def _convolution(xp: Tracer, kind: Any, a: Symbolic, b: Symbolic, window: Window
         except ArithmeticError as disagreement:
             raise xp.node.error(disagreement) from None
     return min((o for o in found if forced in (None, o.algorithm)), key=lambda option: option.cycles).build(a, b)
+
+
+@lru_cache(maxsize=1024)
+def _options(problem: Problem, _: target.Target) -> list[Option]:
+    return list(options(problem))
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """Copies that lay out the two operands of the tile: windows as rows, and filters as panels."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class Slab(NamedTuple):
     channels: int
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def within(cls, limit: int, steps: tuple[Steps, ...], channels: int, lanes: int) -> "Slab":
         """The largest that is one of equal parts and near or below `limit`. It is contiguous in a filter."""
         box = [1] * len(steps)
