@@ -31,22 +31,33 @@ def put(name, text):
 
 def rows(name):
     """A table of the page as {row: {contender: milliseconds}}."""
-    header, _, *body, _ = (line.strip("| ").split(" | ") for line in between(name).search(PAGES[0].read_text())[0].strip().splitlines())
-    return {row[0]: {peer.removesuffix(" (ms)"): float(ms) for peer, ms in zip(header[1:-1], row[1:-1], strict=True)} for row in body}
+    header, _, *body, _ = (
+        line.strip("| ").split(" | ") for line in between(name).search(PAGES[0].read_text())[0].strip().splitlines()
+    )
+    return {
+        row[0]: {peer.removesuffix(" (ms)"): float(ms) for peer, ms in zip(header[1:-1], row[1:-1], strict=True)}
+        for row in body
+    }
 
 
 def chart():
     from matplotlib import pyplot
 
     pyplot.rcParams |= {"svg.hashsalt": "minifw", "svg.fonttype": "none", "font.size": 10}
-    panels = {"Inference, batch 1": rows("batch 1"), "Inference, batch 8": rows("batch 8"), "Training step": rows("training")}
+    panels = {
+        "Inference, batch 1": rows("batch 1"),
+        "Inference, batch 8": rows("batch 8"),
+        "Training step": rows("training"),
+    }
     figure, axes = pyplot.subplots(1, 3, figsize=(12, 3.6), sharey=True, width_ratios=[5, 5, 3], layout="constrained")
     for ax, (title, results) in zip(axes, panels.items(), strict=True):
         for i, times in enumerate(results.values()):
             best = min(ms for peer, ms in times.items() if peer != "minifw")
             for j, (peer, ms) in enumerate(times.items()):
                 width = 0.8 / len(times)
-                bars = ax.bar(i - 0.4 + (j + 0.5) * width, best / ms, width, color=COLOURS[peer], label=peer if i == 0 else None)
+                bars = ax.bar(
+                    i - 0.4 + (j + 0.5) * width, best / ms, width, color=COLOURS[peer], label=peer if i == 0 else None
+                )
                 if peer == "minifw":
                     ax.bar_label(bars, fmt="{:.1f}x")
         ax.set_xticks(range(len(results)), [name.partition(",")[0] for name in results], rotation=20)

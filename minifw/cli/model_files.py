@@ -9,8 +9,7 @@ import click
 import numpy as np
 
 from minifw.io.predictor_exporter import load_nets
-from minifw.ops.types import FLOAT32, TensorType
-from minifw.planner.graph import MAX_RANK
+from minifw.ops.types import FLOAT32, MAX_RANK, TensorType
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.files import FormatError, is_minidb, is_onnx
 from minifw.proto.nets import TEXT_SUFFIXES

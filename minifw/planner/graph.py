@@ -6,7 +6,6 @@ from itertools import compress
 
 from minifw.ops.errors import OperatorError, Refusal, require
 from minifw.ops.schema import Operator, instantiate
-from minifw.ops.types import MAX_RANK as MAX_RANK
 from minifw.ops.types import OPAQUE, Shape, TensorType, require_rank
 from minifw.planner.capacity import shortage
 from minifw.planner.values import Form, form_of

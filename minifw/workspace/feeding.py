@@ -29,7 +29,7 @@ def to_array(name: str, given: Any) -> np.ndarray[Any, Any]:
         if array.dtype.kind in "OSU":
             # Through `given` again, because NumPy's own string types drop trailing zero bytes.
             items = np.asarray(given, STRING)
-            return np.fromiter(map(_to_bytes, items.flat), STRING, items.size).reshape(items.shape)
+            return np.fromiter(map(_to_bytes, items.ravel()), STRING, items.size).reshape(items.shape)
         if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
             raise TypeError(f"its type {array.dtype} is not supported")
     except (TypeError, ValueError) as problem:

@@ -13,7 +13,7 @@ from launching import mpiexec, needs_mpi
 from numpy.testing import assert_allclose, assert_equal
 
 from minifw import brew, data_parallel, optimizer
-from minifw.backends.cpu.threads import _available_cores
+from minifw.backends.cpu.cores import available_cores
 from minifw.modeling.model_helper import ModelHelper
 from minifw.proto.caffe2_pb2 import TensorProtos
 from minifw.proto.databases import write_records
@@ -99,7 +99,7 @@ class TestTwoRanks:
     def test_data_and_cores_are_divided(self, ranks):
         assert [rank["shard"] for rank in ranks] == [[0, 2, 4], [1, 3, 5]]
         for rank in ranks:
-            assert (rank["mean"], rank["threads"], rank["child"]) == (0.5, max(_available_cores() // 2, 1), "1\n")
+            assert (rank["mean"], rank["threads"], rank["child"]) == (0.5, max(available_cores() // 2, 1), "1\n")
 
     @pytest.mark.parametrize(
         ("attempt", "message"),
