@@ -98,7 +98,8 @@ def report(chosen=()):
     def ratio(times):
         return times["minifw"] / times["PyTorch"]
 
-    yield "| Operator | Large: minifw (ms) | PyTorch (ms) | Ratio | Small: minifw (us) | PyTorch (us) |\n|---|---|---|---|---|---|"
+    yield "| Operator | Large: minifw (ms) | PyTorch (ms) | Ratio | Small: minifw (us) | PyTorch (us) |"
+    yield "|---|---|---|---|---|---|"
     for name, sizes in sorted(rows.items(), key=lambda row: -ratio(row[1][True])):
         big, small = (
             [f"{t * scale:.3g}" for t in sizes.get(k, {1: np.nan, 2: np.nan}).values()]

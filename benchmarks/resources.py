@@ -91,7 +91,7 @@ def many_sizes(runtime):
 
 
 def training_memory(runtime, name, batch, size, steps):
-    """The peak beyond what the libraries and the model take, and the memory after a tenth of the steps and after all."""
+    """The peak beyond what PyTorch and the model take, and the memory after a tenth of the steps and after all."""
     import training
     from models import MODELS, build
 

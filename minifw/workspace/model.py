@@ -188,7 +188,7 @@ class Model:
         """A new workspace in which the init net has run, on the CPU."""
         refuse_unsupported(self.init_net.op, self.init_label)
         net = self.init_net
-        if any(part.device_option.device_type for part in (net, *net.op)):  # a copy is as large as the weights
+        if net.device_option.device_type or any(op.device_option.device_type for op in net.op):  # copying is costly
             net = on_device(net, DeviceOption())
         program = Program(net, backend_for, one_off=True)
         if len(program.parts) > 1:  # each segment checks only its own share

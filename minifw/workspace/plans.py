@@ -15,6 +15,7 @@ import numpy as np
 from minifw import core
 from minifw.ops.errors import suggest
 from minifw.proto.caffe2_pb2 import ExecutionStep, PlanDef
+from minifw.proto.nets import MAX_NESTING
 from minifw.workspace.running import RunningNet
 
 if TYPE_CHECKING:
@@ -27,6 +28,11 @@ def run_plan(ws: "Workspace", plan: core.Plan | core.ExecutionStep | PlanDef) ->
     if isinstance(plan, core.ExecutionStep):
         plan = core.Plan(plan)
     message = plan.Proto() if isinstance(plan, core.Plan) else plan
+    level = list(message.execution_step)
+    for _ in range(MAX_NESTING):
+        level = [substep for step in level for substep in step.substep]
+    if level:
+        raise RuntimeError(f"plan {message.name!r} nests its steps more than {MAX_NESTING} deep")
     runner = _Runner(message, ws)
     for step in message.execution_step:
         deque(runner.step(step), maxlen=0)

@@ -73,7 +73,9 @@ class TestTwoRanks:
 
     def test_the_plan_keeps_its_kernels_and_is_split_once(self, ranks):
         def kernels(plan):
-            return sorted(algorithm for _, algorithm in plan if algorithm not in ("FUSED", "NUMPY", "TRANSPOSE"))
+            return sorted(
+                algorithm for _, algorithm in plan if algorithm not in ("FUSED", "NUMPY", "PACK", "TRANSPOSE")
+            )
 
         plan = ranks[0]["plan"]
         assert kernels(plan) == kernels(rank_scripts.plan()) != []

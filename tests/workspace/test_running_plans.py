@@ -1,6 +1,7 @@
 import pytest
 
 from minifw import core, workspace
+from minifw.proto.caffe2_pb2 import PlanDef
 
 pytestmark = pytest.mark.usefixtures("ws")
 
@@ -26,6 +27,14 @@ def test_steps_nest_and_repeat():
         return plan.Proto().SerializeToString()
 
     assert order_of(build) == "abcbcabcbcc"
+
+
+def test_steps_nested_too_deeply_are_refused():
+    step = (plan := PlanDef(name="deep")).execution_step.add()
+    for _ in range(3000):
+        step = step.substep.add()
+    with pytest.raises(RuntimeError, match="'deep' nests its steps more than 100 deep"):
+        workspace.RunPlan(plan)
 
 
 def test_concurrent_substeps_take_turns():

@@ -14,9 +14,9 @@ from minifw.backends.cpu.memory import (
     Lease,
     Leased,
     address_of,
-    allocate_together,
     array_address,
     array_maker,
+    lease_together,
     shelf_for,
 )
 from minifw.codegen import target
@@ -113,7 +113,7 @@ class Computation:
             if (preparer := self._preparer) is None or preparer[0] != exprs:
                 with planning, target.using(self._target):
                     preparer = self._preparer = exprs, Executable(self._inputs, exprs)
-            places, memory = allocate_together([expr.size * expr.dtype.itemsize for expr in exprs])
+            places, memory = lease_together([expr.size * expr.dtype.itemsize for expr in exprs])
             preparer[1].run(addresses + places)
             for i, place in zip(missing, places, strict=True):
                 _, sources, key = self._recipes[i]

@@ -9,14 +9,13 @@ from typing import ClassVar
 from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.loops import vectors
+from minifw.backends.indexing import Sizes
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, when
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer, lanes_below
 from minifw.codegen.values import Int, Value, at_least, at_most, constant, fold_lanes, permuted, where, within
-from minifw.ops.types import INT32, resized
-from minifw.planner.layouts import memory_order
-from minifw.planner.symbolic import Symbolic
+from minifw.ops.types import INT32
 
 ROWS = 64  # that share the look at one vector of indices
 
@@ -83,8 +82,7 @@ class Indexed:
 
     adds: bool
     outer: int
-    sizes: tuple[int, int, int]
-    """Of the indexed axis, of the indices, and of a slice."""
+    sizes: Sizes
 
     @property
     def summary(self) -> tuple[str, int]:
@@ -97,12 +95,3 @@ class Indexed:
         rows = self.outer * (size if self.adds else 1 if inner == 1 else count)
         cut, to = Cut.into(rows, task_count(cycles, 1)), epilogue.arrays.stores[0]
         yield Job(body(x=x, indices=indices, to=to, sizes=self.sizes, cut=cut), cut.parts, cycles)
-
-
-def indexed(x: Symbolic, indices: Symbolic, axis: int, size: int | None = None) -> Symbolic:
-    """`take`, or with a size `add_at`, in the layout that x has."""
-    order = memory_order(x.strides) if x.shape[axis] > 1 else range(x.ndim)
-    x, axis = x.transpose(order), order.index(axis)
-    sizes = x.shape[axis] if size is None else size, len(indices), prod(x.shape[axis + 1 :])
-    kernel, shape = Indexed(size is not None, prod(x.shape[:axis]), sizes), resized(x.shape, axis, sizes[size is None])
-    return x.xp.kernel(kernel, [x, indices], shape, x.dtype).transpose([order.index(i) for i in range(x.ndim)])

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from minifw.backends.cpu.computation import Computation
 from minifw.backends.cpu.convolution import Option, options
-from minifw.backends.cpu.indexed import indexed
+from minifw.backends.cpu.indexed import Indexed
 from minifw.backends.cpu.lanes import Groups, line_sweeps
 from minifw.backends.cpu.memory import copied
 from minifw.backends.cpu.sliding import Join, Sliding
 from minifw.backends.cpu.unfold import Unfold
+from minifw.backends.indexing import indexed
 from minifw.backends.problem import Problem
 from minifw.backends.sweeps import sweeps
 from minifw.codegen import target
@@ -35,7 +36,7 @@ class CpuLowering:
 
     def primitive(self, xp: Tracer, name: str, *args: Any) -> Symbolic:
         if name in ("take", "add_at"):
-            return indexed(xp.asarray(args[0]), xp.asarray(args[1]), *args[2:])
+            return indexed(partial(Indexed, name == "add_at"), xp.asarray(args[0]), xp.asarray(args[1]), *args[2:])
         window = next(arg for arg in args if isinstance(arg, Window))
         if prod(min(axis.stride, axis.size) for axis in window) > MAX_SWEEPS and name.endswith(("gradient", "fold")):
             raise Untraceable("its strides are too large")

@@ -30,13 +30,6 @@ def allocate(nbytes: int) -> Block:
     return address + skip, raw[skip : skip + nbytes]
 
 
-def allocate_together(sizes: Sequence[int]) -> tuple[list[int], Block]:
-    """One block is large enough for huge pages, which spare a stream of weights its page walks."""
-    *starts, end = accumulate((size + -size % LINE for size in sizes), initial=0)
-    block = allocate(end)
-    return [block[0] + start for start in starts], block
-
-
 class Shelf(deque[Block]):
     """At most `maxlen` spare blocks of one size. They go with the last lease or plan that refers to the shelf."""
 
@@ -104,6 +97,13 @@ class Lease:
 
     def array(self, form: Form, writable: bool = False) -> NDArray[Any]:
         return np.asarray(_Exported(self, form, writable))
+
+
+def lease_together(sizes: Sequence[int]) -> tuple[list[int], Lease]:
+    """One block is large enough for huge pages, which spare a stream of weights its page walks."""
+    *starts, end = accumulate((size + -size % LINE for size in sizes), initial=0)
+    lease = Lease(shelf_for(end))
+    return [lease.block[0] + start for start in starts], lease
 
 
 class _Exported:

@@ -15,7 +15,9 @@ from minifw.backends.cuda.executable import Executable
 from minifw.backends.cuda.gpu import Gpu
 from minifw.backends.cuda.jobs import Kernel
 from minifw.backends.cuda.passes import Precision
+from minifw.backends.cuda.take import Take
 from minifw.backends.cuda.windows import Gather, Join
+from minifw.backends.indexing import indexed
 from minifw.backends.problem import Problem
 from minifw.ops import window_primitives
 from minifw.ops.types import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, DType
@@ -63,8 +65,10 @@ class GpuLowering:
         return dtype.kind in "biuf"
 
     def primitive(self, xp: Tracer, name: str, *args: Any) -> Symbolic:
-        if name in ("take", "add_at"):
-            raise Untraceable("CuPy has kernels for indexing")
+        if name == "take":
+            return indexed(Take, xp.asarray(args[0]), xp.asarray(args[1]), args[2])
+        if name == "add_at":
+            raise Untraceable("adding at indices takes CuPy's atomic additions")
         x, window = args[0], next(arg for arg in args if isinstance(arg, Window))
         if x.dtype == FLOAT16:
             raise Untraceable("sums are not kept in float16")
