@@ -26,7 +26,7 @@ def between(name):
 def put(name, text):
     print(text, end="\n\n", flush=True)
     for page in PAGES:
-        page.write_text(between(name).sub(lambda _: f"\n{text}\n\n", page.read_text()))
+        page.write_text(between(name).sub(lambda _: f"\n{text}\n\n", page.read_text(), count=1))
 
 
 def rows(name):
