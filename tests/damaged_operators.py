@@ -38,7 +38,7 @@ TEXTS = ["", "a", "C", "NHWC", "fixed", "minidb", "float", b"\0", b"\xff"]
 ELEMENTS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e4, -1e4]
 DTYPES = ["f2", "f2", "f4", "f8", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?", "O"]
 HINTS = [int, float, str, tuple[int, ...], tuple[float, ...], tuple[str, ...]]
-ENGINES = ["", "DIRECT", "DEPTHWISE", "WINOGRAD", "CUDNN"]
+ENGINES = ["", "DIRECT", "DEPTHWISE", "WINOGRAD", "PLANAR", "CUDNN"]
 
 
 @cache

@@ -99,7 +99,7 @@ def test_running_out_of_memory_changes_nothing():
     subprocess.run([sys.executable, "-c", OUT_OF_MEMORY], check=True, env=os.environ | one_thread)
 
 
-@pytest.mark.parametrize("engine", ["", "DIRECT", "WINOGRAD", "DEPTHWISE"])
+@pytest.mark.parametrize("engine", ["", "DIRECT", "WINOGRAD", "DEPTHWISE", "PLANAR"])
 def test_windows_that_are_nearly_all_padding(frugal, engine):
     """Only the middle tap is ever inside the image."""
     x, w = np.arange(8, dtype="f4").reshape(1, 2, 2, 2), np.arange(18, dtype="f4").reshape(2, 1, 3, 3)

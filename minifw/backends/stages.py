@@ -83,7 +83,7 @@ class Stage:
             algorithm, detail, work = DEFINITION, head.detail[1], head.node.work
         elif head and head.kind == ex.KERNEL:
             algorithm, (detail, work) = head.detail.algorithm, head.detail.summary
-            layout = "channels-last" if head.detail.columns else ""
+            layout = "channels-last" if head.detail.columns and not hasattr(head.detail, "image") else ""
         elif head:
             algorithm, work = "TRANSPOSE", 0
         return StepInfo(

@@ -136,7 +136,7 @@ class _Scheduler:
         if head.kind != ex.KERNEL:
             return head.kind in _LOOPS and ex.nest(cuts) and len(reduced) <= 1
         columns = head.detail.columns
-        if not columns or columns == 1 or not cuts <= {columns}:
+        if not columns or columns == 1 or not cuts <= {columns, getattr(head.detail, "image", columns)}:
             return False
         return not reduced or (head.detail.reduces and reduced == {(1, head.size // columns, columns)})
 

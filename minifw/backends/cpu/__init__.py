@@ -25,7 +25,7 @@ def _is_numeric(node: Node) -> bool:
 
 class CpuBackend:
     xp: ArrayModule = np
-    algorithms: Collection[str] = ("DIRECT", "DEPTHWISE", "WINOGRAD", "WINDOW", "FUSED")
+    algorithms: Collection[str] = ("DIRECT", "DEPTHWISE", "WINOGRAD", "PLANAR", "WINDOW", "FUSED")
     _has_kernels = False
 
     def activate(self) -> AbstractContextManager[Any]:

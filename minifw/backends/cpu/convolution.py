@@ -11,6 +11,7 @@ from minifw.backends.cpu.filter_gradient import DirectFilterGradient, WinogradFi
 from minifw.backends.cpu.lanes import MAX_LANES, Groups, line_sweeps
 from minifw.backends.cpu.packing import Filter, Slab
 from minifw.backends.cpu.panels import PackedFilter, Panels
+from minifw.backends.cpu.planar import Planar
 from minifw.backends.cpu.sliding import Sliding
 from minifw.backends.cpu.sliding_gradient import SlidingFilterGradient
 from minifw.backends.cpu.tile import tile_width
@@ -18,7 +19,7 @@ from minifw.backends.cpu.tiles import Tiles, Transform, tile_count, tiling
 from minifw.backends.cpu.windows import Frame
 from minifw.backends.cpu.winograd import POINTS, Winograd
 from minifw.backends.problem import Problem
-from minifw.backends.rounding import ceil_div
+from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Sweep, sweeps
 from minifw.codegen import target
 from minifw.ops.types import INT8, INT32, UINT8, Shape
@@ -26,6 +27,7 @@ from minifw.ops.window import Axis, Window
 from minifw.planner.symbolic import Symbolic
 
 BYTES_PER_CYCLE = 6  # at which a core streams weights that are in no cache of its own
+TRANSPOSE_CYCLES = 16  # for each vector, with its trip through the shared cache
 FEW_ROWS = 128  # that one or two tasks take, so that they may as well gather the filter themselves
 FEW_TILES = 64
 SMALL_COPY = 1 << 22  # elements
@@ -76,9 +78,22 @@ def options(p: Problem) -> Iterator[Option]:
                 yield Option("WINOGRAD", option.cycles + p.pixels * 20, partial(_on_blocks, p, coarse, option))
 
 
+def planar_options(p: Problem) -> Iterator[Option]:
+    """For images that come in NCHW and leave in it, with a credit for the changes of layout that the others need."""
+    if p.kind == "convolve" and len(p.window) == 2 and (kernel := Planar(p)).applies:
+        turned = sum(prod(shape[:-1]) * round_up(shape[-1], 4) for shape in p.shapes[::2] if shape[-1] > 1)
+        yield Option("PLANAR", kernel.cycles - TRANSPOSE_CYCLES * turned / _lanes(p), partial(_planar, kernel))
+
+
+def _planar(kernel: Planar, x: Symbolic, w: Symbolic) -> Symbolic:
+    batch, *sizes, filters = kernel.p.shapes[2]
+    y = x.xp.kernel(kernel, [a.transpose(0, 3, 1, 2) for a in (x, w)], (batch, filters, *sizes), x.dtype)
+    return y.transpose(0, 2, 3, 1)
+
+
 def _winograd_options(p: Problem) -> Iterator[Option]:
     (reads, writes), (rows, columns), taps = p.sides, p.window, p.window.taps
-    if rows.taps != columns.taps or not 3 <= rows.taps <= 5 or max(rows.stride, columns.stride) > 1:
+    if rows.taps != columns.taps or not 3 <= rows.taps <= 7 or max(rows.stride, columns.stride) > 1:
         return
     if p.for_filter and p.groups > 1:
         return

@@ -24,6 +24,11 @@ class Arrays(NamedTuple):
     partials: Sequence[Pointer] = ()
     """For each reduction, a row for each part of the work. Every element belongs to one task."""
 
+    def moved(self, offsets: Sequence[Int]) -> "Arrays":
+        """With an offset for each operand, and then each store."""
+        pointers = [pointer + offset for pointer, offset in zip([*self.operands, *self.stores], offsets, strict=False)]
+        return self._replace(operands=pointers[: len(self.operands)], stores=pointers[len(self.operands) :])
+
     def at_part(self, part: Int, columns: Int) -> "Arrays":
         return self._replace(partials=[partial + part * columns for partial in self.partials])
 
@@ -84,7 +89,7 @@ class Tail(NamedTuple):
     def prefetch(self, arrays: Arrays, rows: Sequence[Int], column: Int) -> None:
         """Start on the cache lines that `apply` will need there. Rows lie too far apart for the processor to guess."""
         for pointer, (row_stride, column_stride) in zip([*arrays.operands, *arrays.stores], self.strides, strict=True):
-            for row in rows if row_stride and column_stride else ():
+            for row in rows if row_stride != 0 and column_stride else ():
                 (pointer + column + row * row_stride).prefetch()
 
     def prefetch_shared(self, arrays: Arrays, column: Int) -> None:

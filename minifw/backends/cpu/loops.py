@@ -55,14 +55,8 @@ def _loop(
             (k * n, at_most((k + 1) * n, end)) for k, n, end in zip((i, j), box, extents, strict=True)
         )
         starts = [sum(k * stride for k, stride in zip(outer, steps, strict=False)) for steps in strides]
-        moved = [pointer + start for pointer, start in zip([*arrays.operands, *arrays.stores], starts, strict=False)]
         first = sum(k * stride for k, stride in zip(coordinates, partial_strides, strict=False))
-        here = Arrays(
-            moved[: len(arrays.operands)],
-            arrays.parameters,
-            moved[len(arrays.operands) :],
-            [p + first for p in arrays.partials],
-        )
+        here = arrays.moved(starts).at_part(first, 1)
         tail = Tail(
             formula,
             tuple((steps[-1], s) for steps, s in zip(strides, column_strides, strict=False)),

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
 
 from minifw.backends.cpu.computation import Computation
-from minifw.backends.cpu.convolution import Option, options
+from minifw.backends.cpu.convolution import Option, options, planar_options
 from minifw.backends.cpu.indexed import Indexed
 from minifw.backends.cpu.lanes import Groups, line_sweeps
 from minifw.backends.cpu.memory import copied
@@ -17,12 +17,15 @@ from minifw.backends.cpu.sliding import Join, Sliding
 from minifw.backends.cpu.unfold import Unfold
 from minifw.backends.indexing import indexed
 from minifw.backends.problem import Problem
+from minifw.backends.rounding import ceil_div
 from minifw.backends.sweeps import sweeps
 from minifw.codegen import target
 from minifw.ops import window_primitives
 from minifw.ops.types import FLOAT16, FLOAT64, INT32, UINT8, DType
-from minifw.ops.window import Window
+from minifw.ops.window import Axis, Window
+from minifw.ops.window_arguments import WindowOperator
 from minifw.planner.expressions import INPUT, Expr
+from minifw.planner.graph import Node
 from minifw.planner.symbolic import Symbolic, Untraceable
 from minifw.planner.tracer import Tracer
 from minifw.planner.values import form_of
@@ -31,6 +34,11 @@ MAX_SWEEPS = 4096
 
 
 class CpuLowering:
+    def __init__(self, nodes: Sequence[Node] = ()) -> None:
+        windows = [op for node in nodes if isinstance(op := node.call.op, WindowOperator)]
+        self._lone_nchw = [op.order for op in windows] == ["NCHW"]
+        """Between several window operators, changes of layout cancel."""
+
     def supports(self, dtype: DType) -> bool:
         return dtype.kind in "biuf" and (dtype != FLOAT16 or target.current().has_half)
 
@@ -41,7 +49,7 @@ class CpuLowering:
         if prod(min(axis.stride, axis.size) for axis in window) > MAX_SWEEPS and name.endswith(("gradient", "fold")):
             raise Untraceable("its strides are too large")
         if name.startswith("convolve"):
-            return _convolution(xp, name, *args)
+            return _convolution(xp, self._lone_nchw, name, *args)
         x = args[0]
         if name == "unfold":
             shape = (len(x), *window.output_shape, window.taps, x.shape[-1])
@@ -65,23 +73,42 @@ def _slide(join: Join, inputs: Sequence[Symbolic], window: Window, backward: boo
     )
 
 
-def _convolution(xp: Tracer, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int) -> Symbolic:
-    problem = Problem.of(kind, a, b, window, groups)
+def _without_unread_pixels(x: Symbolic, window: Window) -> tuple[Symbolic, Window]:
+    """Where a stride and a dilation have a common factor, the taps fall on a coarser grid."""
+    axes = list(window)
+    for i, (size, outputs, taps, stride, dilation, pad) in enumerate(window):
+        step = gcd(stride, dilation)
+        if step > 1 and (kept := len(range(-pad % step, size, step))):
+            x = x.dense() if x.strides[i + 1] == 1 else x  # no kernel turns a layout whose pixels are apart
+            x = x[(slice(None),) * (i + 1) + (slice(-pad % step, None, step),)]
+            axes[i] = Axis(kept, outputs, taps, stride // step, dilation // step, ceil_div(pad, step))
+    return x, Window(axes)
+
+
+def _convolution(
+    xp: Tracer, lone_nchw: bool, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int
+) -> Symbolic:
+    read, thinned = (a, window) if kind == "convolve_data_gradient" else _without_unread_pixels(a, window)
+    problem = Problem.of(kind, read, b, thinned, groups)
     assert xp.node
-    if not (found := _options(problem, target.current())):
-        raise Untraceable("its padding is far larger than its images")
-    forced = next((name for name in xp.node.call.engines if any(option.algorithm == name for option in found)), None)
+    engines, found = xp.node.call.engines, [(option, read) for option in _options(problem, target.current())]
+    if "PLANAR" in engines or (lone_nchw and a.walk((0, a.ndim - 1, *range(1, a.ndim - 1))).is_whole):
+        found += [(option, a) for option in planar_options(problem._replace(window=window))]
+    forced = next((name for name in engines if any(option.algorithm == name for option, _ in found)), None)
     if forced is None and getattr(xp.node.call.op, "exhaustive_search", False):
         try:
-            return found[_fastest(problem, target.current())].build(a, b)
+            found = [found[_fastest(problem, target.current())]]
         except ArithmeticError as disagreement:
             raise xp.node.error(disagreement) from None
-    return min((o for o in found if forced in (None, o.algorithm)), key=lambda option: option.cycles).build(a, b)
+    option, x = min((pair for pair in found if forced in (None, pair[0].algorithm)), key=lambda pair: pair[0].cycles)
+    return option.build(x, b)
 
 
 @lru_cache(maxsize=1024)
 def _options(problem: Problem, _: target.Target) -> list[Option]:
-    return list(options(problem))
+    if not (found := list(options(problem))):
+        raise Untraceable("its padding is far larger than its images")
+    return found
 
 
 @lru_cache(maxsize=1024)

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class NativeStep:
     def __init__(self, nodes: Sequence[Node], wanted: Collection[Tensor], backends: Backends) -> None:
-        inputs, outputs, checks = trace(nodes, wanted, CpuLowering())
+        inputs, outputs, checks = trace(nodes, wanted, CpuLowering(nodes))
         self.inputs, self.outputs = list(inputs), list(outputs)
         self._position = {node: i for i, node in enumerate(nodes)}
         results = [(expr, y.form) for y, expr in outputs.items()] + [(flag, form_of((), FLOAT32)) for flag in checks]

@@ -79,6 +79,8 @@ class Matrices(NamedTuple):
     depth: Int
     sums: Sums | None
     windows: Windows | None = None
+    b_rows: Pointer | None = None
+    """Where each row of B starts, if they are not evenly spaced."""
 
 
 class Finish(NamedTuple):
@@ -122,14 +124,19 @@ def _steps(tile: Tile, depth: Int, windows: Windows | None) -> Iterator[tuple[In
             yield offset + k, ravel(tap, box) * run + k
 
 
-@kernel
-def multiply(
-    tile: Tile, tail: Tail | None, *, m: Matrices, finish: Finish | None = None, prefetch: Sequence[Ahead] = ()
+def product(
+    tile: Tile,
+    tail: Tail | None,
+    *,
+    m: Matrices,
+    finish: Finish | None = None,
+    prefetch: Sequence[Ahead] = (),
+    count: Int | None = None,
 ) -> None:
-    """A column of tiles."""
-    a, b, rows, depth, sums, windows = m
+    """A column of tiles. A tile of one vector may have a `count` of columns that is known only as it runs."""
+    a, b, rows, depth, sums, windows, b_rows = m
     lanes = builder().target.lanes(b.dtype)
-    vectors = [(j, min(lanes, tile.width - j)) for j in range(0, tile.width, lanes)]
+    vectors = [(j, min(lanes, tile.width - j) if count is None else count) for j in range(0, tile.width, lanes)]
     pitch, fetched = round_up(tile.width, lanes), [Variable(ahead.start) for ahead in prefetch]
     if tail and finish:
         for j, _ in vectors:
@@ -143,29 +150,34 @@ def multiply(
                 for j, _ in vectors:
                     tail.prefetch(finish.arrays, at, finish.column + j)
         c = {(i, j): Variable(constant(0, b.dtype, lanes)) for i in range(tile.height) for j, _ in vectors}
-        if sums:
-            with when(sums.resume > 0):
-                for (i, j), total in c.items():
-                    total.value = (sums.at + top * pitch + (i * pitch + j)).load(lanes)
         starts = [
             a + ((windows.starts + (top + i)).load() if windows else (top + i) * tile.a_row) for i in range(tile.height)
         ]
         for offset, k in _steps(tile, depth, windows):
-            right = {j: (b + k * tile.b_step + j).load(lanes, count) for j, count in vectors}
+            line = b + ((b_rows + k).load() if b_rows else k * tile.b_step)
+            right = {j: (line + j).load(lanes, n) for j, n in vectors}
             for i, row in enumerate(starts):
                 left = (row + offset).splat(lanes)
                 for j, _ in vectors:
                     before = c[i, j].value
                     c[i, j].value = dot_bytes(before, left, right[j]) if tile.bytewise else before + left * right[j]
             for ahead, done in zip(prefetch, fetched, strict=True):
-                (count, stride), n = tile.scattered, done.value
-                (ahead.at + (n if count == 1 else (n >> 6) % count * stride + (n >> 6) // count * LINE)).prefetch()
+                (many, stride), n = tile.scattered, done.value
+                (ahead.at + (n if many == 1 else (n >> 6) % many * stride + (n >> 6) // many * LINE)).prefetch()
                 done.value = n + ahead.step
+        if sums:  # each block starts from 0, so that rounding errors do not grow with the whole depth
+            with when(sums.resume > 0):
+                for (i, j), total in c.items():
+                    total.value += (sums.at + top * pitch + (i * pitch + j)).load(lanes)
         for last in cases(finish is not None and (sums is None or finish.now > 0)):
             if last and tail and finish:
-                for j, count in vectors:
+                for j, used in vectors:
                     results = [(at[i], c[i, j].value, new[i]) for i in range(tile.height)]
-                    tail.apply(finish.arrays, results, finish.column + j, lanes, count)
+                    tail.apply(finish.arrays, results, finish.column + j, lanes, used)
             elif sums:
                 for (i, j), total in c.items():
                     (sums.at + top * pitch + (i * pitch + j)).store(total.value, when=new[i])
+
+
+multiply = kernel(product)
+"""`product`, compiled apart and shared by its callers."""

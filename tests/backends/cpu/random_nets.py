@@ -56,7 +56,7 @@ class RandomNet:
         m = group * (self.pick(1, 2) if group == c else self.pick(4, 5, 16, 24))
         y, window = self.window(x, m, kernel, dilation)
         inputs = [x, self.weight(m, c // group, kernel, kernel), *[self.weight(m) for _ in range(self.pick(0, 1))]]
-        engine = self.pick("", "", "DIRECT", "WINOGRAD", "DEPTHWISE")
+        engine = self.pick("", "", "DIRECT", "WINOGRAD", "DEPTHWISE", "PLANAR")
         self.net.Conv(inputs, y, group=group, dilation=dilation, engine=engine, **window)
         return y
 

@@ -123,7 +123,16 @@ def test_training_repeats_bit_for_bit_at_any_thread_count(seed, set_threads):
 
 @pytest.mark.parametrize(
     ("batch", "channels", "size", "filters", "kernel", "stride"),
-    [(1, 512, 7, 160, 3, 1), (2, 64, 30, 64, 3, 1), (4, 48, 14, 50, 5, 1), (2, 3, 61, 64, 7, 2), (1, 24, 21, 40, 4, 1)],
+    [
+        (1, 512, 7, 160, 3, 1),
+        (2, 64, 30, 64, 3, 1),
+        (4, 48, 14, 50, 5, 1),
+        (2, 3, 61, 64, 7, 2),
+        (1, 24, 21, 40, 4, 1),
+        (1, 2048, 10, 16, 4, 1),
+        (2, 400, 9, 16, 7, 1),
+        (32, 4, 100, 4, 5, 1),
+    ],
 )
 def test_every_option_keeps_the_relative_error_below_1e_5(batch, channels, size, filters, kernel, stride):
     rng, pad = np.random.default_rng(0), kernel // 2

@@ -1,0 +1,230 @@
+"""Convolution from NCHW to NCHW, whose vector lanes are neighbouring pixels.
+
+A layer that stands alone has nobody to share two changes of layout with, and a light one spends most of its time in
+them. Here the filter is the tile's operand A as it lies, and each row of B is one channel under one tap.
+
+A task copies the lines under its outputs once for each horizontal tap, at the outputs' own width. The row of B for any
+vertical tap is then a run of memory in one of those copies.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar, NamedTuple
+
+from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
+from minifw.backends.cpu.jobs import Cut, Job, scratch, task_count
+from minifw.backends.cpu.loops import vectors
+from minifw.backends.cpu.tile import MAX_ROWS, Finish, Matrices, Tile, product, tile_height
+from minifw.backends.problem import Problem
+from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.sweeps import Span, Steps, Sweep, sweeps
+from minifw.codegen import target
+from minifw.codegen.builder import builder
+from minifw.codegen.control import grid, loop, ravel, unravel
+from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Int, as_value, at_least, at_most, constant, shuffle
+from minifw.ops.types import INT64
+from minifw.planner.expressions import strides_along
+from minifw.planner.formula import Formula
+
+MAX_STRIDE = 4
+MAX_COPY_CACHES = 8  # the copies under one line of outputs, in private caches
+MAX_STREAMS = 32  # planes that the processor follows at once
+
+
+class _Design(NamedTuple):
+    steps: tuple[Steps, ...]
+    channels: int
+    filters: int
+    tile: Tile
+    formula: Formula
+    column_strides: tuple[int, ...]
+
+
+def _phases(down: Steps) -> list[int]:
+    """The input lines that are read, modulo the stride."""
+    return sorted({t * down.dilation % down.stride for t in range(down.taps)})
+
+
+def _halo(down: Steps) -> int:
+    """The lines of a copy beyond one for each line of outputs."""
+    return (down.taps - 1) * down.dilation // down.stride
+
+
+def _copy(design: _Design, spans: Sequence[Span], x: Pointer, to: Pointer, size: Int, top: Int, bottom: Int) -> None:
+    """From one group's planes to (channel, phase, horizontal tap) copies of `size` elements."""
+    (down, across), (height, width), lanes = design.steps, spans, builder().target.lanes(x.dtype)
+    phases, stride, stop = _phases(down), across.stride, bottom + _halo(down)
+    for c in loop(design.channels):
+        for number, phase in enumerate(phases):
+            first, last = (  # the lines between are no padding
+                at_most(at_least((at_least(y + height.pad - phase, 0) + down.stride - 1) // down.stride, top), stop)
+                for y in (0, height.size)
+            )
+            source = x + (c * height.size + phase - height.pad) * width.size
+            for t in loop(across.taps):
+                out = to + ((c * len(phases) + number) * across.taps + t) * size + -top * width.outputs
+                for begin, end in ((top, first), (last, stop)):
+                    for i, count in vectors(end * width.outputs, begin * width.outputs, lanes):
+                        (out + i).store(constant(0, x.dtype, lanes), count)
+                for o, count in vectors(width.outputs, 0, lanes):
+                    left = o * stride + t * across.dilation - width.pad
+                    for line in loop(last, first):  # innermost, because all lines have the same masks
+                        at = source + line * down.stride * width.size + left
+                        pixels = at.load(lanes * stride, width.size - left, first=-left)
+                        (out + line * width.outputs + o).store(shuffle(range(0, lanes * stride, stride), pixels), count)
+
+
+def _fill_table(design: _Design, table: Pointer, size: Int, pitch: Int) -> None:
+    """Where each row of B starts."""
+    (down, across), phases = design.steps, _phases(design.steps[0])
+    for c, t in grid((design.channels, across.taps)):
+        for tap in range(down.taps):
+            line, phase = divmod(tap * down.dilation, down.stride)
+            start = ((c * len(phases) + phases.index(phase)) * across.taps + t) * size + line * pitch
+            (table + ravel((c, tap, t), (0, down.taps, across.taps))).store(as_value(start))
+
+
+class _Work(NamedTuple):
+    spans: Sequence[Span]
+    groups: Int
+    lines: Cut
+    units: Cut
+    """Each is an image, a group and a range of lines."""
+    strides: Sequence[Sequence[Int]]
+    """Between images and between filters, for each array of the epilogue."""
+    table: Pointer
+    copies: Pointer | None
+    size: Int
+    """Of a copy, or without them of a plane."""
+
+
+@kernel
+def _planar(design: _Design, *, x: Pointer, w: Pointer, arrays: Arrays, work: _Work) -> None:
+    (height, width), tile, lanes = work.spans, design.tile, builder().target.lanes(x.dtype)
+    pixels, (first, stop) = height.outputs * width.outputs, work.units.range(task_index())
+    strides = tuple((row, column) for (_, row), column in zip(work.strides, design.column_strides, strict=True))
+    _fill_table(design, work.table, work.size, width.outputs)
+    for unit in loop(stop, first):
+        image, group, part = unravel(unit, (0, work.groups, work.lines.parts))
+        top, bottom = work.lines.range(part)
+        planes = x + (image * work.groups + group) * design.channels * height.size * width.size
+        if work.copies:
+            _copy(design, work.spans, planes, work.copies, work.size, top, bottom)
+        here = arrays.moved([image * step for step, _ in work.strides])
+        tail = Tail(design.formula, strides, pixels, image * work.groups * design.filters * pixels)
+        start, length = top * width.outputs, (bottom - top) * width.outputs
+        a, b, whole = (
+            w + group * design.filters * tile.a_row,
+            work.copies or planes + start,
+            length - length % tile.width,
+        )
+        for begin, end, step, narrow in ((0, whole, tile.width, False), (whole, length, lanes, True)):
+            for j in loop(end, begin, step):
+                m = Matrices(a, b + j, design.filters, tile.a_row, None, b_rows=work.table)
+                finish = Finish(here, 1, group * design.filters, start + j)
+                count = at_most(length - j, lanes) if narrow else None
+                product(tile._replace(width=step), tail, m=m, finish=finish, count=count)
+
+
+@dataclass(frozen=True)
+class Planar:
+    """Its inputs are the images and the filter, both channels-first."""
+
+    algorithm: ClassVar[str] = "PLANAR"
+    reduces: ClassVar[bool] = False
+
+    p: Problem
+
+    @property
+    def summary(self) -> tuple[str, int]:
+        return "", 2 * self.p.batch * self.image * self._depth
+
+    @property
+    def columns(self) -> int:
+        return prod(self.p.window.output_shape)
+
+    @property
+    def image(self) -> int:
+        """The elements of each image of the result, at which the walks of its epilogue may turn too."""
+        return self.p.groups * self.p.filters * self.columns
+
+    @property
+    def _sweep(self) -> Sweep:
+        return sweeps(self.p.window, False)[0]
+
+    @property
+    def _depth(self) -> int:
+        return self.p.channels * self.p.window.taps
+
+    @property
+    def _lanes(self) -> int:
+        return target.current().lanes(self.p.dtype)
+
+    @property
+    def _copies(self) -> int:
+        down, across = self._sweep.steps
+        in_place = self._sweep.is_pointwise and self.p.channels <= MAX_STREAMS
+        return 0 if in_place else self.p.channels * len(_phases(down)) * across.taps
+
+    @property
+    def _room(self) -> float:
+        """How many lines of each copy fill a private cache."""
+        line = (self._copies or self.p.channels) * self._sweep.outputs[1] * self.p.dtype.itemsize
+        return float(target.current().cache_bytes / line)
+
+    @property
+    def applies(self) -> bool:
+        p, (down, across) = self.p, self._sweep.steps
+        reach = (
+            across.taps * across.dilation
+            + abs(p.window[1].pad)
+            + p.window[1].size
+            + p.window[1].outputs * across.stride
+        )
+        fits = _halo(down) + 1 <= MAX_COPY_CACHES * self._room and reach < 1 << 30  # masks count in 32 bits
+        return p.dtype.kind == "f" and across.stride <= MAX_STRIDE and down.taps <= 32 and fits
+
+    def _tile(self) -> tuple[float, Tile]:
+        """The best, with its cycles for each k and each vector of pixels."""
+
+        def timed(n: int) -> tuple[float, Tile]:
+            height = tile_height(self.p.filters, width := n * self._lanes, self.p.dtype)
+            step = max(height * n / 2 + 1.5, (height + 1) / 2 + 1.5 * n, 4)  # loads straddle cache lines
+            tile = Tile(height, width, self._depth, 1, 0, self.p.filters % height > 0)
+            return ceil_div(self.p.filters, height) * step / n, tile
+
+        return min(timed(n) for n in MAX_ROWS[target.current().registers] if n == 1 or n * self._lanes <= self.columns)
+
+    def _lines(self, tasks: int) -> Cut:
+        halo, rows = _halo(self._sweep.steps[0]), self._sweep.outputs[0]
+        most = max(int(self._room / 4) - halo, halo, 1)
+        return Cut.into(rows, ceil_div(tasks, self.p.batch * self.p.groups), most=most)
+
+    @property
+    def cycles(self) -> float:
+        p, lines, (down, across) = self.p, self._lines(1), self._sweep.steps
+        width, (rate, tile) = self._sweep.outputs[1], self._tile()
+        done = lines.parts * (ceil_div(lines.size * width, self._lanes) + 0.15 * tile.width / self._lanes)
+        copied = self._copies * (lines.total + lines.parts * _halo(down)) * (ceil_div(width, self._lanes) + 0.5)
+        return float(
+            p.batch * p.groups * (done * (self._depth * rate + 3 * p.filters) + copied * (2 + 2 * across.stride))
+        )
+
+    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+        p, sweep, tasks = self.p, self._sweep, task_count(self.cycles)
+        lines, (x, w) = self._lines(tasks), inputs
+        units = Cut.into(p.batch * p.groups * lines.parts, tasks)
+        strides = [strides_along(dims, (p.batch, p.groups * p.filters, self.columns)) for dims in epilogue.walks]
+        size, copies = prod(p.window.input_shape), None
+        if self._copies:  # an odd number of vectors keeps the copies in different sets of the cache
+            size = round_up((lines.longest + _halo(sweep.steps[0])) * sweep.outputs[1], 2 * self._lanes) + self._lanes
+            copies = scratch(p.dtype, self._copies * size)
+        design = _Design(
+            sweep.steps, p.channels, p.filters, self._tile()[1], epilogue.bound.formula, tuple(s[2] for s in strides)
+        )
+        table = scratch(INT64, self._depth)
+        work = _Work(sweep.spans, p.groups, lines, units, [s[:2] for s in strides], table, copies, size)
+        yield Job(_planar(design, x=x, w=w, arrays=epilogue.arrays, work=work), units.parts, self.cycles)
