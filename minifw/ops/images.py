@@ -12,8 +12,7 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.index_primitives import add_at, take
 from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
-from minifw.ops.slicing import pad_axis
-from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, along, float_type, require_kind, resized
+from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, float_type, require_kind, resized
 from minifw.ops.window import Axis, Window
 from minifw.ops.window_arguments import WindowOperator
 from minifw.ops.window_primitives import window_sum, window_sum_gradient
@@ -44,9 +43,28 @@ class _Padding(WindowOperator):
             require(side >= least, f"{self.mode} pads {self.values('pad')} need a side of {least} or more; got {side}")
         return shape
 
-    def sources(self, xp: ArrayModule, size: int, head: int, tail: int) -> Array:
-        """The pixel that each position of a padded side repeats."""
-        return xp.asarray(np.pad(np.arange(size, dtype=INT64), (head, tail), self.mode))
+    def widths(self, ndim: int, sign: int = 1) -> list[tuple[int, int]]:
+        """`sides` for every axis, as `np.pad` takes them."""
+        spatial = {axis: (head, tail) for axis, head, tail in self.sides(ndim, sign)}
+        return [spatial.get(axis, (0, 0)) for axis in range(ndim)]
+
+    def cut(self, x: Array, sign: int) -> Array:
+        pairs = zip(self.widths(x.ndim, sign), x.shape, strict=True)
+        return x[tuple(slice(head, size - tail) for (head, tail), size in pairs)]
+
+    def sources(self, xp: ArrayModule, shape: Shape) -> tuple[int, Array, Shape]:
+        """The first spatial axis, the pixel that each pixel of a padded image repeats, and the padded shape."""
+        axis, widths = self.sides(len(shape))[0][0], self.widths(len(shape))
+        spatial = slice(axis, axis + len(shape) - 2)
+        pixels = np.arange(math.prod(shape[spatial]), dtype=INT64).reshape(shape[spatial])
+        padded = tuple(size + sum(width) for size, width in zip(shape, widths, strict=True))
+        return axis, xp.asarray(np.pad(pixels, widths[spatial], self.mode).ravel()), padded
+
+
+def _as_pixels(x: Array, axis: int) -> Array:
+    """With the spatial axes, which start at `axis`, as one."""
+    stop = axis + x.ndim - 2
+    return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:stop]), *x.shape[stop:])
 
 
 class PadImage(_Padding, inputs="X", outputs="Y"):
@@ -59,14 +77,12 @@ class PadImage(_Padding, inputs="X", outputs="Y"):
         return [TensorType(self.padded_shape(x, 1), float_type(x))]
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
-        for axis, *pads in self.sides(x.ndim):
-            if self.mode == "constant":
-                x = pad_axis(ctx.xp, x, axis, pads[0], pads[1], self.value)
-            elif any(pads):
-                x = take(ctx.xp, x, self.sources(ctx.xp, x.shape[axis], *pads), axis)
-        for axis, head, tail in self.sides(x.ndim, -1):
-            x = x[along(axis, slice(head, x.shape[axis] - tail))]
-        return [x]
+        if not x.size:
+            return [ctx.xp.zeros(ctx.outputs[0].shape, x.dtype)]
+        if self.mode == "constant":
+            return [self.cut(ctx.xp.pad(x, self.widths(x.ndim), constant_values=self.value), -1)]
+        axis, sources, shape = self.sources(ctx.xp, x.shape)
+        return [self.cut(take(ctx.xp, _as_pixels(x, axis), sources, axis).reshape(shape), -1)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("PadImageGradient", [g.dy()], [g.dx()])]
@@ -79,15 +95,14 @@ class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
         return [TensorType(self.padded_shape(dy, -1), float_type(dy))]
 
     def forward(self, ctx: Context, dy: Array) -> list[Array]:
-        for axis, head, tail in self.sides(dy.ndim, -1):
-            dy = pad_axis(ctx.xp, dy, axis, head, tail)
-        for axis, head, tail in self.sides(dy.ndim):
-            size = dy.shape[axis] - head - tail
-            if self.mode == "constant":
-                dy = dy[along(axis, slice(head, head + size))]
-            elif head or tail:
-                dy = add_at(ctx.xp, dy, self.sources(ctx.xp, size, head, tail), axis, size)
-        return [dy]
+        if not dy.size:
+            return [ctx.xp.zeros(ctx.outputs[0].shape, dy.dtype)]
+        dy, shape = ctx.xp.pad(dy, self.widths(dy.ndim, -1)), ctx.outputs[0].shape
+        if self.mode == "constant":
+            return [self.cut(dy, 1)]
+        axis, sources, _ = self.sources(ctx.xp, shape)
+        pixels = math.prod(shape[axis : axis + len(shape) - 2])
+        return [add_at(ctx.xp, _as_pixels(dy, axis), sources, axis, pixels).reshape(shape)]
 
 
 class _Resizing(Channelwise):

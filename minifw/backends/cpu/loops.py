@@ -48,7 +48,8 @@ def _loop(
 
     Reductions run over the rows of a unit, or if `along_rows` over its columns.
     """
-    lanes, (total, each) = builder().target.lanes(FLOAT32), units
+    only_bytes = not formula.reductions and all(step.dtype.itemsize == 1 for step in formula.instructions)
+    lanes, (total, each) = builder().target.lanes(FLOAT32) * (4 if only_bytes else 1), units
     for unit in loop(at_most((task_index() + 1) * each, total), task_index() * each):
         *outer, i, j = coordinates = unravel(unit, counts)
         (top, bottom), (left, right) = (
