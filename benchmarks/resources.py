@@ -179,6 +179,23 @@ def built_with_brew():
     return list(race(contenders).values())
 
 
+def imported_from_onnx(name):
+    """Seconds for one image through a net that was imported from ONNX, and through the same built by hand."""
+    import onnx
+    import runtimes
+    from models import MODELS, build
+    from timing import check_close, race
+
+    from minifw import workspace
+    from minifw.io.onnx import from_onnx
+
+    model, x = build(MODELS[name]).eval(), image()
+    predictor = workspace.Predictor(*from_onnx(onnx.load_from_string(runtimes.exported(model, x))))
+    by_hand = runtimes.on_minifw(model)
+    check_close(name, predictor.run([x])[0], by_hand(x))
+    return list(race({"imported": lambda: predictor.run([x]), "by hand": lambda: by_hand(x)}).values())
+
+
 def table():
     with tempfile.TemporaryDirectory() as folder:
 
@@ -231,6 +248,9 @@ def table():
                 f"By hand {by_hand * 1e3:.2f} ms",
             ),
         ]
+        for name in ("ResNet-18", "MobileNetV2"):
+            imported, by_hand = fresh(imported_from_onnx, name)
+            rows.append((f"{name} imported from ONNX", f"{imported * 1e3:.2f} ms", f"By hand {by_hand * 1e3:.2f} ms"))
     return "\n".join(["| | minifw | Beside it |", "|---|---|---|", *(f"| {' | '.join(row)} |" for row in rows)])
 
 

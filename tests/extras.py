@@ -10,3 +10,8 @@ needs_onnx = pytest.mark.skipif(not all(map(find_spec, ["onnx", "onnxruntime"]))
 needs_graphviz = pytest.mark.skipif(not (find_spec("pydot") and shutil.which("dot")), reason="needs pydot and Graphviz")
 
 DB_TYPES = ["minidb", pytest.param("lmdb", marks=needs_lmdb)]
+
+
+def marked(names, **marks):
+    """Parameters, each with the marks whose key is in its name."""
+    return [pytest.param(name, marks=[mark for key, mark in marks.items() if key in name]) for name in names]

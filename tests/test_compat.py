@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from extras import marked, needs_graphviz
 
 import minifw
 from minifw import compat
@@ -12,13 +13,13 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", marked(MODULES, net_drawer=needs_graphviz))
 def test_flat_names_are_the_modules_themselves(name):
     __import__(f"minifw.{name}")
     assert getattr(minifw, name) is sys.modules[f"minifw.{name}"] is sys.modules[MODULES[name]]
 
 
-@pytest.mark.parametrize("name", compat.ALIASES)
+@pytest.mark.parametrize("name", marked(compat.ALIASES, net_drawer=needs_graphviz))
 def test_caffe2_names_are_the_modules_themselves(name):
     compat.install()
     __import__(name)

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from extras import marked, needs_onnx
 
+SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("examples/*.py"))}
 ANSWERS = {
     "basics": "[[-2.0, 4.0, -6.0], [8.0, -10.0, 12.0]]",
     "lenet": "the saved model sees: [0, 1, 2, 3]",
@@ -15,8 +17,8 @@ ANSWERS = {
 }
 
 
-@pytest.mark.parametrize("script", sorted(Path(__file__).parents[1].glob("examples/*.py")), ids=lambda path: path.stem)
-def test_example(script, tmp_path):
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+@pytest.mark.parametrize("name", marked(SCRIPTS, onnx=needs_onnx))
+def test_example(name, tmp_path):
+    result = subprocess.run([sys.executable, SCRIPTS[name]], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert ANSWERS.get(script.stem, "") in result.stdout
+    assert ANSWERS.get(name, "") in result.stdout
