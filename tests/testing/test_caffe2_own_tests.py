@@ -12,7 +12,7 @@ import sys, unittest
 import minifw.compat
 minifw.compat.install()
 import caffe2.python.hypothesis_test_util
-from hypothesis import settings
+from hypothesis import Phase, settings
 settings.register_profile("seeded", settings.get_profile("minifw"), derandomize=True, database=None)
 settings.load_profile("seeded")
 unittest.main("original", argv=sys.argv[:1])
