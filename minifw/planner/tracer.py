@@ -36,6 +36,8 @@ def _types(name: str, *kinds: type | str) -> tuple[DType, ...]:
     )
     if FLOAT16 in types or (name in _SERIES and types[0] != FLOAT32) or (types[0] == BOOL and name not in _ON_BOOLS):
         raise Untraceable(f"there is no kernel for {name} of {types[0]}")
+    if len(set(types[:-1])) > 1:  # NumPy compares int64 with uint64 as they are
+        raise Untraceable(f"there is no kernel for {name} of {types[0]} and {types[1]}")
     return types
 
 

@@ -199,3 +199,9 @@ def test_print_to_a_file_stays_in_the_root_folder(tmp_path):
     ws.root_folder = str(tmp_path)
     run([CreateOperator("Print", "../x", [], to_file=1)], {"../x": [7]}, ws=ws)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"..%2Fx.log": "../x: int64 (1,): 7\n"}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_unsigned_64_bit_labels(way):
+    inputs = {"x": floats([1, 1], [1, 1], [0, 2], [3, 0]), "label": np.array([0, 1, 1, 1], "u8")}
+    assert run([CreateOperator("Accuracy", ["x", "label"], "y")], inputs, way).fetch("y") == 0.5

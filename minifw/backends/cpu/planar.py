@@ -30,6 +30,7 @@ from minifw.planner.expressions import strides_along
 from minifw.planner.formula import Formula
 
 MAX_STRIDE = 4
+MAX_TAPS = 32  # vertical ones, which are unrolled
 MAX_COPY_CACHES = 8  # the copies under one line of outputs, in private caches
 MAX_STREAMS = 32  # planes that the processor follows at once
 
@@ -116,11 +117,8 @@ def _planar(design: _Design, *, x: Pointer, w: Pointer, arrays: Arrays, work: _W
         here = arrays.moved([image * step for step, _ in work.strides])
         tail = Tail(design.formula, strides, pixels, image * work.groups * design.filters * pixels)
         start, length = top * width.outputs, (bottom - top) * width.outputs
-        a, b, whole = (
-            w + group * design.filters * tile.a_row,
-            work.copies or planes + start,
-            length - length % tile.width,
-        )
+        a, b = w + group * design.filters * tile.a_row, work.copies or planes + start
+        whole = length - length % tile.width
         for begin, end, step, narrow in ((0, whole, tile.width, False), (whole, length, lanes, True)):
             for j in loop(end, begin, step):
                 m = Matrices(a, b + j, design.filters, tile.a_row, None, b_rows=work.table)
@@ -178,14 +176,10 @@ class Planar:
     @property
     def applies(self) -> bool:
         p, (down, across) = self.p, self._sweep.steps
-        reach = (
-            across.taps * across.dilation
-            + abs(p.window[1].pad)
-            + p.window[1].size
-            + p.window[1].outputs * across.stride
-        )
+        line = self._sweep.spans[1]
+        reach = line.size + abs(line.pad) + line.outputs * across.stride + across.taps * across.dilation
         fits = _halo(down) + 1 <= MAX_COPY_CACHES * self._room and reach < 1 << 30  # masks count in 32 bits
-        return p.dtype.kind == "f" and across.stride <= MAX_STRIDE and down.taps <= 32 and fits
+        return p.dtype.kind == "f" and across.stride <= MAX_STRIDE and down.taps <= MAX_TAPS and fits
 
     def _tile(self) -> tuple[float, Tile]:
         """The best, with its cycles for each k and each vector of pixels."""
@@ -209,9 +203,8 @@ class Planar:
         width, (rate, tile) = self._sweep.outputs[1], self._tile()
         done = lines.parts * (ceil_div(lines.size * width, self._lanes) + 0.15 * tile.width / self._lanes)
         copied = self._copies * (lines.total + lines.parts * _halo(down)) * (ceil_div(width, self._lanes) + 0.5)
-        return float(
-            p.batch * p.groups * (done * (self._depth * rate + 3 * p.filters) + copied * (2 + 2 * across.stride))
-        )
+        each = done * (self._depth * rate + 3 * p.filters) + copied * (2 + 2 * across.stride)
+        return float(p.batch * p.groups * each)
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         p, sweep, tasks = self.p, self._sweep, task_count(self.cycles)
