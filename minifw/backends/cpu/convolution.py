@@ -30,6 +30,7 @@ BYTES_PER_CYCLE = 6  # at which a core streams weights that are in no cache of i
 TRANSPOSE_CYCLES = 16  # for each vector, with its trip through the shared cache
 FEW_ROWS = 128  # that one or two tasks take, so that they may as well gather the filter themselves
 FEW_TILES = 64
+MAX_TERMS = {4: 8192, 6: 1024, 8: 256}  # added one after another, by Winograd's points, for a relative error of 1e-5
 SMALL_COPY = 1 << 22  # elements
 
 
@@ -110,6 +111,8 @@ def _winograd_options(p: Problem) -> Iterator[Option]:
         ready, transform = (p.groups * f.planes * n for n in (tiles * per_tile, reads * vectors * 2.5))
         late = p.for_filter or tiles <= FEW_TILES
         build = partial(_winograd_filter, p, f) if p.for_filter else partial(_dense, p, f=f, late=late)
+        if not p.for_filter and max(_panels(p, sweep, f, flag).depth for flag in (False, True)) > MAX_TERMS[f.points]:
+            continue
         yield Option("WINOGRAD", _cycles(p, ready + transform, taps if late else f.planes), build)
         if p.steady and late:
             yield Option("WINOGRAD", _cycles(p, ready, f.planes), partial(_dense, p, f=f))

@@ -35,12 +35,11 @@ class Slab(NamedTuple):
             if prod(box) * steps[axis].taps * channels > limit:
                 break
             box[axis] = steps[axis].taps
-        parts = [n for n in range(min(channels, limit), limit // 4, -1) if channels % n == 0]
-        part = (
-            channels
-            if channels <= limit
-            else next((n for n in parts if n % lanes == 0), parts[0] if parts else channels)
-        )
+        if channels <= limit:
+            return cls(steps, channels, tuple(box), channels)
+        parts = [n for n in range(limit, limit // 4, -1) if channels % n == 0]
+        parts = parts or [next(channels // n for n in range(channels // limit, 0, -1) if channels % n == 0)]
+        part = next((n for n in parts if n % lanes == 0), parts[0])
         return cls(steps, channels, tuple(box), part)
 
     @property
