@@ -27,44 +27,41 @@ class _Padding(WindowOperator):
         unused = {*self.values("kernel"), *self.values("stride"), *self.values("dilation")}
         require(unused == {1} and not self.legacy_pad, "it takes no kernel, stride, dilation or legacy_pad")
 
-    def sides(self, ndim: int, sign: int = 1) -> list[tuple[int, int, int]]:
-        """For each spatial axis: its number, and what is added at each end, or with a sign of -1 what is cut off."""
-        pads = [max(sign * pad, 0) for pad in self.per_axis("pad", ndim - 2)]
-        return [(i + 1 + (self.order == "NCHW"), pads[i], pads[ndim - 2 + i]) for i in range(ndim - 2)]
+    def spatial(self, ndim: int) -> slice:
+        return slice(2, ndim) if self.order == "NCHW" else slice(1, ndim - 1)
+
+    def widths(self, ndim: int, sign: int = 1) -> list[tuple[int, int]]:
+        """For each axis, what is added at each end, or with a sign of -1 what is cut off."""
+        pads, widths = [max(sign * pad, 0) for pad in self.per_axis("pad", ndim - 2)], [(0, 0)] * ndim
+        widths[self.spatial(ndim)] = zip(pads[: ndim - 2], pads[ndim - 2 :], strict=True)
+        return widths
 
     def padded_shape(self, x: TensorType, sign: int) -> Shape:
         """The shape with the pads applied, or with a sign of -1 undone."""
         self.split(x)
-        shape = x.shape
-        for (axis, *pads), (_, *cuts) in zip(self.sides(x.ndim), self.sides(x.ndim, -1), strict=True):
+        shape, added, removed = x.shape, self.widths(x.ndim), self.widths(x.ndim, -1)
+        for axis in range(x.ndim)[self.spatial(x.ndim)]:
+            pads, cuts = added[axis], removed[axis]
             shape = resized(shape, axis, shape[axis] + sign * (sum(pads) - sum(cuts)))
             side = (x.shape if sign == 1 else shape)[axis]
             least = 1 + max(sum(cuts), max(pads) if self.mode == "reflect" else 0)
             require(side >= least, f"{self.mode} pads {self.values('pad')} need a side of {least} or more; got {side}")
         return shape
 
-    def widths(self, ndim: int, sign: int = 1) -> list[tuple[int, int]]:
-        """`sides` for every axis, as `np.pad` takes them."""
-        spatial = {axis: (head, tail) for axis, head, tail in self.sides(ndim, sign)}
-        return [spatial.get(axis, (0, 0)) for axis in range(ndim)]
-
     def cut(self, x: Array, sign: int) -> Array:
         pairs = zip(self.widths(x.ndim, sign), x.shape, strict=True)
         return x[tuple(slice(head, size - tail) for (head, tail), size in pairs)]
 
-    def sources(self, xp: ArrayModule, shape: Shape) -> tuple[int, Array, Shape]:
-        """The first spatial axis, the pixel that each pixel of a padded image repeats, and the padded shape."""
-        axis, widths = self.sides(len(shape))[0][0], self.widths(len(shape))
-        spatial = slice(axis, axis + len(shape) - 2)
+    def sources(self, xp: ArrayModule, shape: Shape) -> Array:
+        """The number of the pixel that each pixel of a padded image repeats."""
+        spatial = self.spatial(len(shape))
         pixels = np.arange(math.prod(shape[spatial]), dtype=INT64).reshape(shape[spatial])
-        padded = tuple(size + sum(width) for size, width in zip(shape, widths, strict=True))
-        return axis, xp.asarray(np.pad(pixels, widths[spatial], self.mode).ravel()), padded
+        return xp.asarray(np.pad(pixels, self.widths(len(shape))[spatial], self.mode).ravel())
 
 
-def _as_pixels(x: Array, axis: int) -> Array:
-    """With the spatial axes, which start at `axis`, as one."""
-    stop = axis + x.ndim - 2
-    return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:stop]), *x.shape[stop:])
+def _as_pixels(x: Array, spatial: slice) -> Array:
+    """With the spatial axes as one."""
+    return x.reshape(*x.shape[: spatial.start], math.prod(x.shape[spatial]), *x.shape[spatial.stop :])
 
 
 class PadImage(_Padding, inputs="X", outputs="Y"):
@@ -79,10 +76,12 @@ class PadImage(_Padding, inputs="X", outputs="Y"):
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         if not x.size:
             return [ctx.xp.zeros(ctx.outputs[0].shape, x.dtype)]
+        widths, spatial = self.widths(x.ndim), self.spatial(x.ndim)
         if self.mode == "constant":
-            return [self.cut(ctx.xp.pad(x, self.widths(x.ndim), constant_values=self.value), -1)]
-        axis, sources, shape = self.sources(ctx.xp, x.shape)
-        return [self.cut(take(ctx.xp, _as_pixels(x, axis), sources, axis).reshape(shape), -1)]
+            return [self.cut(ctx.xp.pad(x, widths, constant_values=self.value), -1)]
+        padded = take(ctx.xp, _as_pixels(x, spatial), self.sources(ctx.xp, x.shape), spatial.start)
+        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+        return [self.cut(padded.reshape(shape), -1)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("PadImageGradient", [g.dy()], [g.dx()])]
@@ -100,9 +99,9 @@ class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
         dy, shape = ctx.xp.pad(dy, self.widths(dy.ndim, -1)), ctx.outputs[0].shape
         if self.mode == "constant":
             return [self.cut(dy, 1)]
-        axis, sources, _ = self.sources(ctx.xp, shape)
-        pixels = math.prod(shape[axis : axis + len(shape) - 2])
-        return [add_at(ctx.xp, _as_pixels(dy, axis), sources, axis, pixels).reshape(shape)]
+        spatial, sources = self.spatial(dy.ndim), self.sources(ctx.xp, shape)
+        dx = add_at(ctx.xp, _as_pixels(dy, spatial), sources, spatial.start, math.prod(shape[spatial]))
+        return [dx.reshape(shape)]
 
 
 class _Resizing(Channelwise):

@@ -12,7 +12,6 @@ from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
-from minifw.ops.slicing import pad_axis
 from minifw.ops.softmax import Rowwise
 from minifw.ops.types import FLOATS, TensorType, along, float_type, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
@@ -194,7 +193,7 @@ class _LocalResponse(Channelwise):
         """The sum over the `size` channels around each."""
         axis, channels = self.channel_axis(x), self.channels(x)
         reach = min(self.size // 2, channels if x.size else 0)
-        padded = pad_axis(xp, x, axis, reach, reach)
+        padded = xp.pad(x, [(reach, reach) if i == axis else (0, 0) for i in range(x.ndim)]) if reach else x
         return reduce(add, (padded[along(axis, slice(i, i + channels))] for i in range(2 * reach + 1)))
 
     def scale(self, xp: ArrayModule, x: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 
-from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.context import Array, Context
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator, Order
@@ -22,11 +22,6 @@ from minifw.ops.types import (
     same_type,
 )
 from minifw.proto.caffe2_pb2 import OperatorDef
-
-
-def pad_axis(xp: ArrayModule, x: Array, axis: int, head: int, tail: int, value: float = 0) -> Array:
-    pads = [(head, tail) if i == axis else (0, 0) for i in range(x.ndim)]
-    return xp.pad(x, pads, constant_values=value) if head or tail else x
 
 
 class _Joint(Operator, widens=False):

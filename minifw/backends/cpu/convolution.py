@@ -104,6 +104,8 @@ def _winograd_options(p: Problem) -> Iterator[Option]:
     for f in (Winograd(points + 1 - rows.taps, rows.taps) for points in POINTS):
         if not 2 <= f.outputs <= (4 if p.for_filter else 5):  # larger ones come too near a relative error of 1e-5
             continue
+        if not p.for_filter and max(_panels(p, sweep, f, flag).depth for flag in (False, True)) > MAX_TERMS[f.points]:
+            continue
         tiles = tile_count(p.batch, sweep, f)
         per_tile = max(reads, 4) * vectors * 0.53 + (
             5 if p.groups == 1 else 12 if (reads % _lanes(p) or writes % _lanes(p)) else 7
@@ -111,8 +113,6 @@ def _winograd_options(p: Problem) -> Iterator[Option]:
         ready, transform = (p.groups * f.planes * n for n in (tiles * per_tile, reads * vectors * 2.5))
         late = p.for_filter or tiles <= FEW_TILES
         build = partial(_winograd_filter, p, f) if p.for_filter else partial(_dense, p, f=f, late=late)
-        if not p.for_filter and max(_panels(p, sweep, f, flag).depth for flag in (False, True)) > MAX_TERMS[f.points]:
-            continue
         yield Option("WINOGRAD", _cycles(p, ready + transform, taps if late else f.planes), build)
         if p.steady and late:
             yield Option("WINOGRAD", _cycles(p, ready, f.planes), partial(_dense, p, f=f))

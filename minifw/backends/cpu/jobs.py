@@ -35,7 +35,10 @@ class Kernel(Protocol):
 
     @property
     def columns(self) -> int:
-        """The result is rows of this many columns to its epilogue. 0 if it takes no epilogue."""
+        """The result is rows of this many columns to its epilogue. 0 if it takes no epilogue.
+
+        A kernel whose result is channels-first also has `image`, the elements of each of its images.
+        """
 
     @property
     def reduces(self) -> bool:

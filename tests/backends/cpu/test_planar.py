@@ -5,16 +5,15 @@ import pytest
 from convolution_reference import Convolution
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recordings import run
 
-from minifw import core, workspace
+from minifw import core
 from minifw.codegen import target
 from minifw.workspace.explaining import explain
 
 
 def planned(net, **inputs):
-    ws = workspace.Workspace()
-    for name, array in inputs.items():
-        ws.feed(name, array)
+    ws = run([], inputs)
     ws.create_net(net).run()
     return ws, explain(ws, net.Name())
 

@@ -41,7 +41,8 @@ def _import_pad(
 
 @exports("PadImage")
 def _export_pad(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    axes, heads, tails = zip(*op.sides(x.ndim), strict=True)
+    spatial = op.spatial(x.ndim)
+    axes, (heads, tails) = tuple(range(x.ndim)[spatial]), zip(*op.widths(x.ndim)[spatial], strict=True)
     return g.node("Pad", x, heads + tails, np.array(op.value, x.dtype), axes, mode=op.mode)
 
 
