@@ -71,7 +71,7 @@ class Conv(Convolution, inputs="X W b?", outputs="Y", weights="W b"):
 
     W is (M, C / group, *kernel) in the order NCHW, and (M, *kernel, C / group) in NHWC. int8 X and W, with an int32 b,
     give int32. `fuse_relu_before_depthwise_conv` applies Relu to X first. `exhaustive_search` times the algorithms
-    that apply, and keeps the fastest.
+    that apply, except PLANAR, and keeps the fastest.
     """
 
     def infer(self, x: TensorType, w: TensorType, b: TensorType | None = None) -> list[TensorType]:
