@@ -7,33 +7,34 @@ import operator
 from collections.abc import Callable, Sequence
 from math import factorial, inf, nan
 
-from minifw.codegen.values import Value, as_value, at_least, at_most, equal, intrinsic, where
+from minifw.codegen.values import Value, as_value, at_least, at_most, equal, intrinsic, multiply_add, where
 from minifw.ops.types import FLOAT32, INT32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_EXP_SERIES = [1 / factorial(k) for k in range(8)]  # for |r| <= ln(2) / 2, where the first omitted term is 5e-9
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x * coefficients[-1] + coefficients[-2]
+    total = multiply_add(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
+        total = multiply_add(total, x, coefficient)
     return total
 
 
 def _small_expm1(r: Value) -> Value:
-    """For |r| <= ln(2) / 2, where the first omitted term is 5e-9."""
-    return r * _polynomial(r, [1 / factorial(k) for k in range(1, 8)])
+    return r * _polynomial(r, _EXP_SERIES[1:])
 
 
 def exp(x: Value) -> Value:
     """2**n * exp(r) with x = n ln(2) + r. The power is applied in halves, so that it may underflow gradually."""
     x = as_value(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes)
-    shifted: Value = x * (1 / (_LN2_HIGH + _LN2_LOW)) + _ROUNDER
+    shifted = multiply_add(x, 1 / (_LN2_HIGH + _LN2_LOW), _ROUNDER)
     whole = shifted - _ROUNDER
     n = shifted.view(INT32) - 0x4B400000
     first, second = (((part + 127) << 23).view(FLOAT32) for part in (n >> 1, n - (n >> 1)))
-    return (_small_expm1(x - whole * _LN2_HIGH - whole * _LN2_LOW) + 1.0) * first * second
+    r = multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x))
+    return _polynomial(r, _EXP_SERIES) * first * second
 
 
 def expm1(x: Value) -> Value:
@@ -54,7 +55,8 @@ def log(x: Value) -> Value:
     m = (bits - (n << 23)).view(FLOAT32)
     whole = where(subnormal, n - 24, n).astype(FLOAT32)
     s = (m - 1.0) / (m + 1.0)
-    y = s * _polynomial(s * s, [2 / k for k in range(1, 10, 2)]) + whole * _LN2_LOW + whole * _LN2_HIGH
+    series = _polynomial(s * s, [2 / k for k in range(1, 10, 2)])
+    y = multiply_add(whole, _LN2_HIGH, multiply_add(s, series, whole * _LN2_LOW))
     return where(x > 0.0, where(x < inf, y, x), where(equal(x, 0.0), y * 0.0 - inf, y + nan))
 
 
@@ -98,6 +100,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: intrinsic("sqrt", x),
     "floor": lambda x: intrinsic("floor", x),
     "copy": lambda x: x,
+    "multiply_add": multiply_add,
     **{f.__name__: f for f in (where, at_least, at_most, maximum, minimum, isnan, exp, expm1, tanh, log, log1p)},
 }
 """By the names of the planner's elementwise expressions."""

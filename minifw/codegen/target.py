@@ -37,6 +37,10 @@ class Target:
         return "f16c" in self.features or not self.is_x86
 
     @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or not self.is_x86
+
+    @property
     def has_vnni(self) -> bool:
         return ("avx512vnni" if self.has_masks else "avxvnni") in self.features
 

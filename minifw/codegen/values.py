@@ -179,7 +179,7 @@ def _binary(name: str, left: Number, right: Number) -> Value:
         code = f"fcmp o{name}" if real else f"icmp {'' if name == 'eq' else 's' if signed else 'u'}{name}"
         dtype = BOOL
     elif real:
-        code = f"f{name} contract"  # a product and a sum may become one multiply-add
+        code = f"f{name}"  # with no flags, so that LLVM rounds it the same way in every loop
     else:
         code = name if name != "shr" else "ashr" if signed else "lshr"
     return Value(builder().pure(f"{code} {a}, {b.ref}"), dtype, a.lanes)
@@ -221,9 +221,16 @@ def at_most(x: Number, ceiling: Number) -> Any:
     return where(x > ceiling, ceiling, x)
 
 
-def intrinsic(name: str, x: Value) -> Value:
+def intrinsic(name: str, x: Value, *others: Value) -> Value:
     b = builder()
-    return Value(b.pure(b.call(x.type, f"llvm.{name}.{suffix(x.dtype, x.lanes)}", x.typed)), x.dtype, x.lanes)
+    call = b.call(x.type, f"llvm.{name}.{suffix(x.dtype, x.lanes)}", x.typed, *(other.typed for other in others))
+    return Value(b.pure(call), x.dtype, x.lanes)
+
+
+def multiply_add(a: Number, b: Number, c: Number) -> Value:
+    """a * b + c, rounded once where the processor can. Nothing else leaves a product unrounded."""
+    x, y, z = _matched(a, b, c)
+    return intrinsic("fma", x, y, z) if x.dtype.kind == "f" and builder().target.has_fma else x * y + z
 
 
 def shuffle(lanes: Sequence[int], a: Value, b: Value | None = None) -> Value:

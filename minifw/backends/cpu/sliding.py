@@ -18,7 +18,7 @@ from minifw.codegen.control import Variable, grid, loop, pieces, unravel, when
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Value, as_value, constant, equal, where
+from minifw.codegen.values import Int, Value, as_value, constant, equal, multiply_add, where
 from minifw.ops.types import INT32
 
 Join = Literal["convolve", "sum", "fold", "max", "argmax", "route"]
@@ -66,9 +66,8 @@ def _join_line(
             tap, total = first_tap + t * shape.steps[-1].tap_step, totals[i].value
             value = load(x + (tap * shape.columns if join == "fold" else 0) + k * shape.pitch, groups.inputs)
             if join == "convolve":
-                total += groups.spread(value, j) * load(
-                    other + (tap * groups.inputs + j) * shape.columns, groups.outputs
-                )
+                weight = load(other + (tap * groups.inputs + j) * shape.columns, groups.outputs)
+                total = multiply_add(groups.spread(value, j), weight, total)
             elif join == "route":
                 chosen = equal(load(other + k * shape.pitch, 1).astype(INT32), as_value(tap).astype(INT32))
                 total = where(chosen, total + value, total)

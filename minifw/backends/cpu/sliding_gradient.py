@@ -14,7 +14,7 @@ from minifw.codegen import target
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, constant
+from minifw.codegen.values import Int, constant, multiply_add
 
 
 @kernel
@@ -65,7 +65,9 @@ def _filter_gradient(
                             with when(exists):
                                 load = cache(lambda at, count=count: at.load(lanes, count * groups.outputs))
                                 for t, i, k in sorted(block.terms, key=lambda term: term[2]):
-                                    totals[n * taps + t].value += load(images + (pixel + left + k) * pitch) * d[i]
+                                    total = totals[n * taps + t]
+                                    seen = load(images + (pixel + left + k) * pitch)
+                                    total.value = multiply_add(seen, d[i], total.value)
                     for place, total in zip(places, totals, strict=True):
                         place.store(place.load(lanes, count * groups.outputs) + total.value, count * groups.outputs)
 

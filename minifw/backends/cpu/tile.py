@@ -11,7 +11,7 @@ from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, grid, loop, ravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, at_most, constant, dot_bytes
+from minifw.codegen.values import Bool, Int, at_most, constant, dot_bytes, multiply_add
 from minifw.ops.types import UINT8, DType
 
 # The most rows for each number of vectors, by the number of registers. The sums, one row of B and one element
@@ -160,7 +160,9 @@ def product(
                 left = (row + offset).splat(lanes)
                 for j, _ in vectors:
                     before = c[i, j].value
-                    c[i, j].value = dot_bytes(before, left, right[j]) if tile.bytewise else before + left * right[j]
+                    c[i, j].value = (
+                        dot_bytes(before, left, right[j]) if tile.bytewise else multiply_add(left, right[j], before)
+                    )
             for ahead, done in zip(prefetch, fetched, strict=True):
                 (many, stride), n = tile.scattered, done.value
                 (ahead.at + (n if many == 1 else (n >> 6) % many * stride + (n >> 6) // many * LINE)).prefetch()

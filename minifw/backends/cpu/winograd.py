@@ -17,7 +17,7 @@ from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, pieces, unravel
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, Size, Value, within
+from minifw.codegen.values import Bool, Int, Size, Value, multiply_add, within
 
 # Besides 0 and infinity, each of these with both signs. They keep the entries of all three matrices near 1.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
@@ -75,7 +75,7 @@ def _scaled_sum(terms: Sequence[tuple[float, Value]]) -> tuple[float, Value]:
 
 
 def _add(total: Value, c: float, x: Value) -> Value:
-    return total + x if c == 1 else total - x if c == -1 else total + x * c
+    return total + x if c == 1 else total - x if c == -1 else multiply_add(x, c, total)
 
 
 def _sum(terms: Sequence[tuple[float, Value]]) -> Value:

@@ -19,7 +19,7 @@ from minifw.backends.sweeps import Sweep, source_of, sweeps, target_of
 from minifw.codegen.control import Variable, grid, loop, pieces, ravel, unravel, when
 from minifw.codegen.kernel import Address, kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Value, as_value, at_least, at_most, constant, within
+from minifw.codegen.values import Int, Value, as_value, at_least, at_most, constant, multiply_add, within
 from minifw.ops.types import DType, Shape
 from minifw.ops.window import Axis, Window
 
@@ -104,7 +104,7 @@ def convolve(d: Direct, sweep: Sweep, chain: Chain, *, x: Pointer, w: Pointer, a
                     for t in range(steps[-1].taps):
                         weight = (w + ((tap + t * steps[-1].tap_step) * reads + c) * d.columns + channel).load()
                         for o, total in enumerate(sums):
-                            total.value += inputs(o, t) * weight.astype(d.dtype)
+                            total.value = multiply_add(inputs(o, t), weight.astype(d.dtype), total.value)
         for o, total in enumerate(sums):
             with when(o < sweep.outputs[-1] - (threads[2] - 1) * run or first + o < sweep.outputs[-1]):
                 position = target_of(steps, spans, [image, *row, first + o]) * d.columns + channel
@@ -154,6 +154,6 @@ def filter_gradient(d: DirectFilterGradient, *, x: Pointer, dy: Pointer, dw: Poi
                     for o in range(run):
                         slope = (dy + (row * outputs + first + o) * filters + m).load().astype(d.dtype)
                         for t, total in enumerate(sums):
-                            total.value += inputs(o, t) * slope
+                            total.value = multiply_add(inputs(o, t), slope, total.value)
         for t, total in enumerate(sums):
             (dw + ravel([part, *taps, t, c, m], [parts, *outer_taps, width, p.channels, filters])).store(total.value)
