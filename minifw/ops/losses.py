@@ -14,6 +14,7 @@ from minifw.ops.types import (
     FLOAT32,
     FLOATS,
     INT32,
+    INT64,
     INTEGERS,
     Shape,
     TensorType,
@@ -80,7 +81,7 @@ class Accuracy(Operator, inputs="X label", outputs="accuracy"):
 
     def forward(self, ctx: Context, x: Array, label: Array) -> list[Array]:
         xp, score = ctx.xp, chosen(ctx.xp, x, labelled(ctx, label, x.shape[1]))
-        ahead = (x > score) | ((x == score) & (xp.arange(x.shape[1]) < label.reshape(len(x), 1)))
+        ahead = (x > score) | ((x == score) & (xp.arange(x.shape[1]) < label.reshape(len(x), 1).astype(INT64)))
         rank = xp.where(xp.isnan(x), xp.inf, ahead.astype(FLOAT32)).sum(axis=1)
         return [(rank < self.top_k).astype(FLOAT32).sum() / len(x)]
 
