@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import cupy_stand_in
+import fallbacks
 import gpu_emulator
 import pytest
 from hypothesis import HealthCheck, settings
@@ -37,6 +38,14 @@ def ws():
     """An empty workspace, which is the current one during the test."""
     with workspace.WorkspaceGuard(fresh := workspace.Workspace()):
         yield fresh
+
+
+@pytest.fixture(autouse=True)
+def only_named_fallbacks(request):
+    """A test fails if an operator that it means to compile stays on its definition, for a reason that is not named."""
+    reasons = [reason for mark in request.node.iter_markers("falls_back") for reason in mark.args]
+    with fallbacks.only_named(*reasons):
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -100,6 +100,7 @@ def test_running_out_of_memory_changes_nothing():
 
 
 @pytest.mark.parametrize("engine", ["", "DIRECT", "WINOGRAD", "DEPTHWISE", "PLANAR"])
+@pytest.mark.falls_back("its padding is far larger than its images")
 def test_windows_that_are_nearly_all_padding(frugal, engine):
     """Only the middle tap is ever inside the image."""
     x, w = np.arange(8, dtype="f4").reshape(1, 2, 2, 2), np.arange(18, dtype="f4").reshape(2, 1, 3, 3)

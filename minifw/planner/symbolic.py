@@ -19,7 +19,7 @@ Axes = int | Sequence[int] | None
 
 
 class Untraceable(Exception):
-    """The definition does something that only real arrays can."""
+    """The definition does something that only real arrays can. Nothing else keeps a built-in operator on NumPy."""
 
 
 def _function(name: str, reflected: bool = False) -> Callable[..., "Symbolic"]:
@@ -61,7 +61,15 @@ class Symbolic:
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise Untraceable("it reads the elements of an array")
 
-    __bool__ = __float__ = __int__ = __array__
+    __bool__ = __float__ = __int__ = item = all = __array__
+
+    def copy(self) -> NoReturn:
+        raise Untraceable("it writes into a copy of an array")
+
+    def argmax(self, axis: int | None = None) -> NoReturn:
+        raise Untraceable("there is no kernel for the position of an extreme")
+
+    argmin = argmax
 
     __add__, __radd__ = _function("add"), _function("add", True)
     __sub__, __rsub__ = _function("subtract"), _function("subtract", True)

@@ -68,14 +68,19 @@ def _fresh(expr: Expr, node: Node | None) -> Expr:
 def _trace_node(xp: Tracer, node: Node, inputs: list[Symbolic]) -> list[Symbolic]:
     reason = ""
     if DEFINITION not in node.call.engines:
+        definition = Definition(node)
         try:
             if not all(x.type.size and xp.lowering.supports(x.type.dtype) for x in (*node.inputs, *node.outputs)):
                 raise Untraceable("a blob is empty, or of a type without kernels")
-            return [xp.asarray(y) for y in Definition(node)(xp, list(inputs))]
+            return [xp.asarray(y) for y in definition(xp, list(inputs))]
         except OperatorError:
             raise
-        except Exception as problem:  # the definition itself will report it, if it is a fault
-            reason = str(problem)
+        except Untraceable as refusal:
+            reason = str(refusal)
+        except Exception as problem:
+            if type(node.call.op).__module__.startswith("minifw."):
+                definition.fail(problem)
+            reason = str(problem)  # a user's definition may use all of NumPy. If this is a fault, running it says so
     layouts = [(x.shape, x.strides, x.offset) for x in inputs]
     call = Expr(ex.CALL, (layouts, reason), tuple(x.expr.whole for x in inputs), 0, FLOAT32, node)
     results = [Expr(ex.RESULT, i, (call.whole,), y.type.size, y.type.dtype, node) for i, y in enumerate(node.outputs)]
