@@ -6,6 +6,7 @@ from minifw.ops.channels import Channelwise
 from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.moments import mean_over, variance_over
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.types import FLOAT16, FLOAT32, FLOATS, TensorType, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
@@ -86,7 +87,7 @@ class SpatialBN(
             batch_var = ctx.xp.maximum(sums[1] / n - batch_mean * batch_mean, 0)
         else:
             axes = (0, *self.spatial_axes(x))
-            batch_mean, batch_var = x.mean(axis=axes), x.var(axis=axes)
+            batch_mean, batch_var = mean_over(x, axes), variance_over(x, axes)
         inv_std, share = self.inverse_std(ctx.xp, batch_var), 1 - self.momentum
         return [
             (x - self.spread(batch_mean, x)) * self.spread(scale * inv_std, x) + self.spread(bias, x),

@@ -7,6 +7,7 @@ from typing import ClassVar
 from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.moments import sum_over
 from minifw.ops.schema import Backward, Operator, Order
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import (
@@ -29,7 +30,7 @@ def sum_to(x: Array, shape: Shape) -> Array:
     """The gradient of broadcasting an array of `shape` to x's."""
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
-    return (x.sum(axis=axes, keepdims=True) if axes else x).reshape(shape)
+    return (sum_over(x, axes, keepdims=True) if axes else x).reshape(shape)
 
 
 class _Broadcast(Operator):

@@ -7,6 +7,7 @@ from minifw.ops.binary import sum_to
 from minifw.ops.context import Array, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.moments import sum_over
 from minifw.ops.schema import Backward, Operator, Order
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import FLOATS, Shape, TensorType, float_type, resized, same_type
@@ -29,7 +30,7 @@ class Channelwise(Operator, abstract=True):
         return tuple(axis for axis in range(1, x.ndim) if axis != self.channel_axis(x))
 
     def channel_sum(self, x: Array) -> Array:
-        return x.sum(axis=(0, *self.spatial_axes(x)))
+        return sum_over(x, (0, *self.spatial_axes(x)))
 
     def spread(self, values: Array, x: Array) -> Array:
         """`values` of the shape (C,) or (N, C), in the shape that broadcasts against x."""

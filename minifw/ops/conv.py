@@ -6,6 +6,7 @@ from math import prod
 from minifw.ops.context import Array, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.moments import sum_over
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import INT8, INT32, Shape, TensorType, float_type
 from minifw.ops.window import Window
@@ -123,7 +124,7 @@ class ConvGradient(_Backward, outputs="dW db? dX?"):
         x, w, dy = (self.channels_last(ctx, array) for array in inputs)
         outputs = [self.in_order(ctx, self.filter_gradient(ctx, x, dy))]
         if not self.no_bias:
-            outputs.append(dy.sum(axis=tuple(range(dy.ndim - 1))))
+            outputs.append(sum_over(dy, tuple(range(dy.ndim - 1))))
         if len(outputs) < self.n_outputs:
             outputs.append(self.in_order(ctx, self.data_gradient(ctx, x, w, dy)))
         return outputs

@@ -8,6 +8,7 @@ from typing import ClassVar
 from minifw.ops.context import Array, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.moments import sum_over
 from minifw.ops.schema import Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import Shape, TensorType, float_type, resolve_axis
@@ -70,7 +71,7 @@ class FCGradient(_Dense, inputs="X W dY", outputs="dW db dX?", weights="W"):
 
     def forward(self, ctx: Context, x: Array, w: Array, dy: Array) -> list[Array]:
         rows, dy = _matrix(x, self.axis), _matrix(dy, -1)
-        outputs = [(dy.T @ rows if self.outputs_first else rows.T @ dy).reshape(w.shape), dy.sum(axis=0)]
+        outputs = [(dy.T @ rows if self.outputs_first else rows.T @ dy).reshape(w.shape), sum_over(dy, (0,))]
         if self.n_outputs == 3:
             outputs.append((dy @ _matrix(w, self.axis_w, not self.outputs_first)).reshape(x.shape))
         return outputs

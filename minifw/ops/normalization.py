@@ -10,6 +10,7 @@ from minifw.ops.channels import Channelwise, Grouped
 from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.moments import mean_over, sum_over, variance_over
 from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
 from minifw.ops.softmax import Rowwise
@@ -34,14 +35,14 @@ class _ByGroups(Normalizer, Channelwise):
 
     def group_mean(self, values: Array, x: Array) -> Array:
         """From (N, C) to (N, G)."""
-        return values.reshape(len(x), *self.groups(x)).mean(axis=2)
+        return mean_over(values.reshape(len(x), *self.groups(x)), (2,))
 
     def by_channel(self, xp: ArrayModule, values: Array, x: Array) -> Array:
         """From (N, G) to (N, C)."""
         return xp.broadcast_to(values[..., None], (len(x), *self.groups(x))).reshape(len(x), self.channels(x))
 
     def statistics(self, xp: ArrayModule, x: Array) -> tuple[Array, Array]:
-        means, variances = x.mean(axis=self.spatial_axes(x)), x.var(axis=self.spatial_axes(x))
+        means, variances = mean_over(x, self.spatial_axes(x)), variance_over(x, self.spatial_axes(x))
         mean = self.group_mean(means, x)
         offsets = means - self.by_channel(xp, mean, x)
         return mean, self.inverse_std(xp, self.group_mean(variances + offsets * offsets, x))
@@ -49,13 +50,13 @@ class _ByGroups(Normalizer, Channelwise):
     def gradients(self, xp: ArrayModule, dy: Array, x: Array, scale: Array, *saved: Array) -> list[Array]:
         mean, inv_std = (self.by_channel(xp, s, x) for s in (saved if saved[1:] else self.statistics(xp, x)))
         axes, centred = self.spatial_axes(x), x - self.spread(mean, x)
-        dbias, dscale = dy.sum(axis=axes), (dy * centred).sum(axis=axes) * inv_std
+        dbias, dscale = sum_over(dy, axes), sum_over(dy * centred, axes) * inv_std
         shift, stretch = (
             self.by_channel(xp, self.group_mean(sums * scale, x), x) * inv_std / prod(x.shape[axis] for axis in axes)
             for sums in (dbias, dscale)
         )
         dx = dy * self.spread(scale * inv_std, x) - centred * self.spread(stretch * inv_std, x) - self.spread(shift, x)
-        return [dx, dscale.sum(axis=0), dbias.sum(axis=0)]
+        return [dx, sum_over(dscale, (0,)), sum_over(dbias, (0,))]
 
 
 class InstanceNorm(_ByGroups, inputs="X scale bias", outputs="Y mean? inv_std?", in_place="X:Y", weights="scale bias"):
@@ -135,7 +136,8 @@ class LayerNorm(_LayerNorm, inputs="X gamma? beta?", outputs="Y mean std", weigh
 
     def forward(self, ctx: Context, x: Array, *affine: Array) -> list[Array]:
         axes, shape = self.row_axes(x), ctx.outputs[1].shape
-        mean, std = x.mean(axis=axes, keepdims=True), ctx.xp.sqrt(x.var(axis=axes, keepdims=True) + self.epsilon)
+        mean = mean_over(x, axes, keepdims=True)
+        std = ctx.xp.sqrt(variance_over(x, axes, keepdims=True) + self.epsilon)
         y = (x - mean) * (1 / std)
         if affine:
             gamma, beta = (given.reshape(x.shape[axes[0] :]) for given in affine)
@@ -171,7 +173,7 @@ class LayerNormGradient(Backward, _LayerNorm, inputs="dY Y mean std X gamma?", o
         if gamma:
             affine = [sum_to(terms, row).reshape(gamma[0].shape) for terms in (dy * normal, dy)]
             dy = dy * gamma[0].reshape(row)
-        shift, stretch = dy.mean(axis=axes, keepdims=True), (dy * normal).mean(axis=axes, keepdims=True)
+        shift, stretch = mean_over(dy, axes, keepdims=True), mean_over(dy * normal, axes, keepdims=True)
         return [(dy - shift - normal * stretch) * inv_std, *affine]
 
 

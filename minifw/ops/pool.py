@@ -9,6 +9,7 @@ import numpy as np
 from minifw.ops.context import Array, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.moments import mean_over
 from minifw.ops.reductions import to_first_equal
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import Shape, TensorType, float_type
@@ -116,7 +117,7 @@ class AveragePool(_Pool):
         x = self.channels_last(ctx, x)
         window = self.window(x.shape[1:-1])
         if axes := _whole_axes(window):
-            y = x.mean(axis=axes, keepdims=True)
+            y = mean_over(x, axes, keepdims=True)
         else:
             y = _weighted(ctx, window_sum(ctx.xp, x, window), window, self.count_include_pad)
         return [self.in_order(ctx, y)]

@@ -7,6 +7,7 @@ from minifw.ops.context import Array, ArrayModule, Context
 from minifw.ops.errors import require
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.indexing import checked_indices
+from minifw.ops.moments import sum_over
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import (
@@ -66,7 +67,7 @@ class _Reduction(Operator):
         return total / max(self.count(x), 1) if self.is_mean() else total
 
     def total(self, ctx: Context, x: Array) -> Array:
-        return self.weighed(x.sum(axis=self.reduced_axes(x.ndim)), x).reshape(ctx.outputs[0].shape)
+        return self.weighed(sum_over(x, self.reduced_axes(x.ndim)), x).reshape(ctx.outputs[0].shape)
 
     def spread(self, xp: ArrayModule, dy: Array, x: Array) -> Array:
         """The gradient of `total`."""

@@ -1,0 +1,25 @@
+"""Sums, means and variances that are as accurate on NumPy as on kernels.
+
+Along any axis but the last, NumPy keeps one running sum, whose error in float32 grows with its length.
+"""
+
+import numpy as np
+
+from minifw.ops.context import Array
+from minifw.ops.types import FLOAT32, FLOAT64, Shape
+
+
+def sum_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
+    """Kernels and CuPy cut a sum into blocks, and need no wider type."""
+    if isinstance(x, np.ndarray) and x.dtype == FLOAT32:
+        return x.sum(axis=axes, dtype=FLOAT64, keepdims=keepdims).astype(FLOAT32)
+    return x.sum(axis=axes, keepdims=keepdims)
+
+
+def mean_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
+    """The mean of equal float32 is that number, so that it normalises to 0."""
+    return x.mean(axis=axes, dtype=FLOAT64, keepdims=keepdims).astype(x.dtype)
+
+
+def variance_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
+    return x.var(axis=axes, dtype=FLOAT64, keepdims=keepdims).astype(x.dtype)
