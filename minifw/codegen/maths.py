@@ -101,6 +101,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": lambda x: intrinsic("floor", x),
     "copy": lambda x: x,
     "multiply_add": multiply_add,
+    "multiply_subtract": lambda a, b, c: multiply_add(a, b, -c),
+    "subtract_product": lambda a, b, c: multiply_add(-a, b, c),
     **{f.__name__: f for f in (where, at_least, at_most, maximum, minimum, isnan, exp, expm1, tanh, log, log1p)},
 }
 """By the names of the planner's elementwise expressions."""

@@ -76,6 +76,11 @@ def describe(node: Node) -> StepInfo:
     )
 
 
+def _row_major(x: Value) -> Array:
+    """NumPy's order of sums follows the layout, on which a result must not depend."""
+    return x.data if x.form.strides is None else x.data.copy(order="C")
+
+
 class DefinitionStep:
     def __init__(self, node: Node, backends: Backends) -> None:
         self.node, self.inputs, self.outputs = node, node.reads, node.outputs
@@ -89,7 +94,7 @@ class DefinitionStep:
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         try:
             with self.backend.activate():
-                results = self.definition(self.backend.xp, [x.data for x in inputs])
+                results = self.definition(self.backend.xp, [_row_major(x) for x in inputs])
                 pairs = zip(self.homes, results, strict=True)
                 return [home.adopt(y) if home else Value(y, OPAQUE_FORM) for home, y in pairs]
         except Exception as problem:

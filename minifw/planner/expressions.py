@@ -31,12 +31,20 @@ RESULT = "result"  # which output of its CALL it is
 
 
 class Reduction(NamedTuple):
-    """Combines the middle axis of an (outer, extent, inner) array."""
+    """Combines the middle axis of an (outer, extent, inner) array, in an order that these fields alone decide."""
 
     function: str
     outer: int
     extent: int
     inner: int
+    kernel: Any = None
+    """The rows are taken in this kernel's order, so that its epilogue can reduce them."""
+
+    def allows(self, cuts: Iterable[int]) -> bool:
+        """Whether a loop can turn these corners and keep that order."""
+        if self.kernel:
+            return all(cut == self.inner for cut in cuts)
+        return not any(self.inner < cut < self.inner * self.extent for cut in cuts)
 
 
 def merged(dims: Iterable[tuple[int, int]]) -> Dims:
@@ -66,7 +74,7 @@ class View(NamedTuple):
 
 
 class Expr:
-    __slots__ = ("args", "detail", "dtype", "kind", "node", "serial", "size", "steady", "weighted")
+    __slots__ = ("args", "detail", "dtype", "kind", "node", "serial", "size", "source", "steady", "weighted")
 
     def __init__(
         self, kind: str, detail: Any, args: tuple[View, ...], size: int, dtype: DType, node: Node | None
@@ -77,6 +85,10 @@ class Expr:
         """It is the same in every run until a weight is fed."""
         self.weighted: bool = any(arg.expr.weighted for arg in args)
         """It depends on a weight."""
+        self.source: tuple[int, Any] | None = (self.serial, detail) if kind == KERNEL else None
+        """The serial and the kernel of the last result from which it follows element by element."""
+        if kind == ELEMENTWISE:
+            self.source = max((arg.expr.source for arg in args if arg.expr.source and arg.is_whole), default=None)
 
     @property
     def whole(self) -> View:

@@ -2,7 +2,7 @@
 
 A *root* is an expression that some loop must produce. All other elementwise expressions are computed inside
 the loops that read them. Roots of one size share a loop when they read each other or the same array, and a
-kernel's loop takes in the roots that follow from its result: its epilogue.
+kernel's loop takes in the roots that follow from its result: its epilogue. None of this changes a value.
 """
 
 import heapq
@@ -78,7 +78,8 @@ class _Scheduler:
             elif arg.expr.kind != ex.CONSTANT:
                 leaves.add(arg)
                 cuts |= ex.cuts_of(arg.dims)
-        if (terms > MAX_TERMS or not ex.nest(cuts)) and terms > 1:
+        in_order = expr.kind != ex.REDUCE or expr.detail.allows(cuts)
+        if (terms > MAX_TERMS or not ex.nest(cuts) or not in_order) and terms > 1:
             self.must_store.update(arg.expr for arg in expr.args)
             return self._tree(expr)
         return _Tree(frozenset(leaves), frozenset(cuts), terms)
@@ -130,15 +131,17 @@ class _Scheduler:
             if leaf.expr in members and (not leaf.is_whole or leaf.expr.kind == ex.REDUCE):
                 return False
         cuts = set[int]().union(*(self.trees[member].cuts for member in loops))
-        reduced = {member.detail[1:] for member in loops if member.kind == ex.REDUCE}
         if any(m.kind == ex.PLACE and m.detail[0] and m.detail[0][-1][1] != 1 for m in loops):
             return False
+        reductions = [member.detail for member in loops if member.kind == ex.REDUCE]
+        if any(each[1:] != reductions[0][1:] or not each.allows(cuts) for each in reductions):
+            return False
         if head.kind != ex.KERNEL:
-            return head.kind in _LOOPS and ex.nest(cuts) and len(reduced) <= 1
+            return head.kind in _LOOPS and ex.nest(cuts)
         columns = head.detail.columns
         if not columns or columns == 1 or not cuts <= {columns, getattr(head.detail, "image", columns)}:
             return False
-        return not reduced or (head.detail.reduces and reduced == {(1, head.size // columns, columns)})
+        return not reductions or reductions[0].kernel == head.detail
 
     def _finish(self, members: list[Expr]) -> Group:
         head = None if members[0].kind in _LOOPS else members[0]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
 from minifw.ops.errors import OperatorError, Refusal, require
 from minifw.ops.schema import Operator, instantiate
@@ -85,6 +86,8 @@ class Node:
     outputs: list[Tensor]
     key: Tensor | None = None
     """The random key, for an operator that needs one."""
+    choices: list[Any] | None = None
+    """What its first tracing settled that bears on rounding. Every later one follows them."""
 
     @property
     def reads(self) -> list[Tensor]:

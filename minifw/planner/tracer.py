@@ -1,11 +1,11 @@
 """The stand-in for the `numpy` module that definitions are traced with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, groupby
 from math import prod
 from operator import itemgetter, mul
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -16,7 +16,10 @@ from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr, Reduction, View
 from minifw.planner.graph import Node
 from minifw.planner.layouts import dense_strides, joint, leading_order, memory_order, remembered
+from minifw.planner.multiply_adds import MultiplyAdds
 from minifw.planner.symbolic import Axes, Symbolic, Untraceable
+
+T = TypeVar("T")
 
 _SERIES = ("exp", "expm1", "log", "log1p", "tanh")  # written for float32 alone
 _UFUNCS = {*_SERIES, "add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "floor", "isnan"}
@@ -41,6 +44,14 @@ def _types(name: str, *kinds: type | str) -> tuple[DType, ...]:
     return types
 
 
+def _reducing_kernel(terms: View, reduction: Reduction) -> Any:
+    """The kernel whose epilogue could do a reduction, if there is one."""
+    if not terms.is_whole or terms.expr.source is None or reduction.outer > 1:
+        return None
+    kernel = terms.expr.source[1]
+    return kernel if kernel.reduces and kernel.columns == reduction.inner > 1 else None
+
+
 class Lowering(Protocol):
     """A back end's part in tracing."""
 
@@ -58,7 +69,10 @@ class Tracer:
         self.node: Node | None = None
         """The one being traced."""
         self.checks: dict[Expr, None] = {}
+        self.multiply_adds = MultiplyAdds()
         self._exprs: dict[tuple[Any, ...], Expr] = {}
+        self._choices: list[Any] = []
+        self._settled = 0
 
     def __getattr__(self, name: str) -> Any:
         if (name := "absolute" if name == "abs" else name) in _UFUNCS:
@@ -70,6 +84,24 @@ class Tracer:
         if isinstance(plain := getattr(np, name, None), type | float):  # dtypes, and constants such as inf
             return plain
         raise AttributeError(f"xp.{name} is not traced")
+
+    def start(self, node: Node, shared_products: frozenset[int] = frozenset()) -> None:
+        """Get ready for a call of a node's definition."""
+        if node is not self.node:
+            node.choices = self._choices = node.choices or []
+            self.node, self._settled = node, 0
+        self.checks, self.multiply_adds = {}, MultiplyAdds(shared_products)
+
+    def settle(self, choose: Callable[[], T]) -> T:
+        """A choice that bears on rounding. Only a node's first tracing makes it, so that all its plans agree.
+
+        Every tracing must come to the same choices in the same order, so `choose` may not raise `Untraceable`.
+        """
+        if self._settled == len(self._choices):
+            self._choices.append(choose())
+        self._settled += 1
+        choice: T = self._choices[self._settled - 1]
+        return choice
 
     def add_expr(self, kind: str, detail: Any, args: tuple[View, ...], size: int, dtype: DType) -> Expr:
         """Equal expressions are one."""
@@ -187,7 +219,12 @@ class Tracer:
         operands = [self.asarray(x, kind) for x, kind in zip(given, types, strict=True)]
         if name in _BOUNDS and (bound := operands[1].expr).kind == ex.CONSTANT and not np.isnan(bound.detail):
             name = _BOUNDS[name]
-        return operands[0] if name == "floor" and dtype.kind != "f" else self.apply(name, operands, dtype)
+        if dtype.kind != "f":
+            return operands[0] if name == "floor" else self.apply(name, operands, dtype)
+        result = self.apply(*self.multiply_adds.join(name, operands), dtype)
+        if name == "multiply":
+            self.multiply_adds.note(result, operands)
+        return result
 
     def maximum(self, a: Any, b: Any) -> Symbolic:
         return self.elementwise("maximum", a, b)
@@ -220,12 +257,15 @@ class Tracer:
         if x.dtype in (FLOAT16, BOOL):
             raise Untraceable(f"there is no kernel for a reduction of {x.dtype}")
         axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
-        order = tuple(i for i in memory_order(x.strides) if x.shape[i] != 1)
+        order = tuple(i for i in self.settle(partial(memory_order, x.strides)) if x.shape[i] != 1)
         for run in reversed([list(run) for reduced, run in groupby(order, axes.__contains__) if reduced]):
             extent, inner = (prod(x.shape[i] for i in part) for part in (run, order[order.index(run[-1]) + 1 :]))
             shape = tuple(1 if i in run else n for i, n in enumerate(x.shape))
-            detail = Reduction(function, x.size // (extent * inner), extent, inner)
-            expr = self.add_expr(ex.REDUCE, detail, (x.operand(order),), prod(shape), x.dtype)
+            terms, detail = x.operand(order), Reduction(function, x.size // (extent * inner), extent, inner)
+            detail = detail._replace(kernel=self.settle(partial(_reducing_kernel, terms, detail)))
+            if not detail.allows(ex.cuts_of(terms.dims)):
+                terms = self.copy_of(terms).whole
+            expr = self.add_expr(ex.REDUCE, detail, (terms,), prod(shape), x.dtype)
             x = Symbolic(self, expr, shape, dense_strides(shape, order))
         return x if keepdims else x.reshape([n for i, n in enumerate(x.shape) if i not in axes])
 
@@ -234,9 +274,10 @@ class Tracer:
         if a.ndim < 2 or b.ndim != 2 or a.dtype != b.dtype or a.dtype.kind != "f" or a.shape[-1] != len(b):
             raise Untraceable("it takes a product other than of floats by one matrix")
         rows, point = a.reshape(-1, len(b)), Window()
-        if rows.strides[0] == 1 < rows.strides[1]:
+        a_by_columns, b_by_columns = self.settle(lambda: (rows.strides[0] == 1 < rows.strides[1], b.strides[0] == 1))
+        if a_by_columns:
             y = self.record_primitive("convolve_filter_gradient", b, rows.T, point, 1)
-        elif b.strides[0] == 1:
+        elif b_by_columns:
             y = self.record_primitive("convolve", rows, b.T, point, 1)
         else:
             y = self.record_primitive("convolve_data_gradient", rows, b, point, 1)

@@ -12,12 +12,12 @@ from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.blocking import Blocking, Memory, Scheme
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Cut, Job
+from minifw.backends.cpu.jobs import Cut, Job, scratch
 from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, Windows, multiply
 from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.windows import Frame, copy_padded, fill_tables
-from minifw.backends.cpu.winograd import Outputs, Planes, Winograd, finish_tiles
+from minifw.backends.cpu.winograd import Outputs, Planes, finish_tiles
 from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen.control import loop, piece_length, ravel, unravel, when
@@ -122,9 +122,9 @@ def _direct(design: _Design, *, operands: _Operands) -> None:
 
 
 @kernel
-def _winograd(design: _Design, f: Winograd, *, operands: _Operands) -> None:
-    task, panels, tiles = _Task(design, operands), design.panels, operands.memory.tiles
-    assert tiles
+def _winograd(design: _Design, *, operands: _Operands) -> None:
+    task, panels, tiles, f = _Task(design, operands), design.panels, operands.memory.tiles, design.panels.winograd
+    assert tiles and f
     depth, rows, (over_x, over_y) = panels.depth, task.rows, tiling(f, panels.slab.steps, task.spans)
     transform = Transform(f.input_matrix, f.outputs, panels.pixel, depth, panels.lanes)
     for group, s in task.slabs():
@@ -145,6 +145,31 @@ def _winograd(design: _Design, f: Winograd, *, operands: _Operands) -> None:
             with when(equal(s, panels.counts[1] - 1)):
                 outputs = Outputs(task.arrays, task.chunk, column)
                 finish_tiles(f, design.tail, tile.width, sums=sums, grid=over_y, to=outputs).call()
+
+
+@kernel
+def _epilogue_alone(design: _Design, *, operands: _Operands) -> None:
+    """The rows in the order in which the product would finish them. Nothing reads the product, so it has no terms."""
+    task, panels, memory = _Task(design, operands), design.panels, operands.memory
+    if memory.sources and memory.targets:
+        fill_tables(Frame(panels.slab.steps, task.spans, False), 0, task.chunk, memory.sources, memory.targets)
+    for group in loop(task.groups[1], task.groups[0]):
+        for block in loop(task.blocks[1], task.blocks[0]):
+            for width in piece_length(block * panels.width, panels.columns, panels.width):
+                column = panels.column(group, block)
+                if (f := panels.winograd) and memory.sums:
+                    grid, outputs = (
+                        tiling(f, panels.slab.steps, task.spans)[1],
+                        Outputs(task.arrays, task.chunk, column),
+                    )
+                    finish_tiles(f, design.tail, width, sums=memory.sums, grid=grid, to=outputs).call()
+                    continue
+                tile, nothing = (
+                    Tile(design.height, width, 0, 0, 0, design.ragged),
+                    Matrices(task.x, task.w, task.rows, 0, None),
+                )
+                end = Finish(task.arrays, 1, task.chunk[0], column, memory.targets)
+                multiply(tile, design.tail, m=nothing, finish=end).call()
 
 
 @dataclass(frozen=True)
@@ -180,7 +205,7 @@ class Dense:
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         dtype, scheme, tail = self.filter.dtype, self.scheme, epilogue.tail(self.columns)
-        x, w = (pointer.view(dtype) for pointer in inputs)
+        x, w = [pointer.view(dtype) for pointer in inputs] or [scratch(dtype, 0)] * 2
         pairs = zip(self.sweeps, self.filter.sweeps, strict=True)
         plans = [Blocking(self.batch, sweep, panels, scheme, dtype, epilogue.reduces) for sweep, (panels, _) in pairs]
         arrays = epilogue.with_partials(sum(plan.cuts[0].parts for plan in plans) * self.columns)
@@ -189,6 +214,6 @@ class Dense:
             design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0 or f is not None, tail)
             weights = w + (start if scheme.gathered else plan.sweep.first_tap * panels.strides.tap)
             operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(x))
-            launch = _winograd(design, f, operands=operands) if f else _direct(design, operands=operands)
-            yield Job(launch, prod(cut.parts for cut in plan.cuts), plan.cycles)
+            body = _epilogue_alone if not inputs else _winograd if f else _direct
+            yield Job(body(design, operands=operands), prod(cut.parts for cut in plan.cuts), plan.cycles)
             arrays = arrays.at_part(plan.cuts[0].parts, self.columns)

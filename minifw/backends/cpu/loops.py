@@ -19,6 +19,7 @@ from minifw.planner.formula import Formula
 
 REDUCED_ROWS = 4  # summed in registers between two updates of the partial results
 MAX_RUN = 1 << 14  # terms that are added one after another, which bounds the rounding error
+TERM_CYCLES = 0.5  # for each term of a typical reduction, with the loads and arithmetic that give it
 
 
 def vectors(stop: Int, start: Int, lanes: int) -> Iterator[tuple[Int, Int]]:
@@ -89,6 +90,15 @@ def _reduce_row(tail: Tail, arrays: Arrays, row: Int, left: Int, right: Int, lan
     return [fold_lanes(FUNCTIONS[function], total.value) for function, total in zip(functions, totals, strict=True)]
 
 
+def _cut_of_sum(reduction: Reduction) -> tuple[int, int]:
+    """The terms of each partial result, and the tasks. They ignore the threads, and whatever else the loop does."""
+    rows = reduction.outer * (reduction.extent if reduction.inner > 1 else 1)
+    tasks = task_count(reduction.outer * reduction.extent * reduction.inner * TERM_CYCLES + 4 * rows, fixed=True)
+    run = ceil_div(reduction.extent, ceil_div(tasks, reduction.outer))
+    run = round_up(run, 64) if reduction.inner == 1 else max(run, 4 * REDUCED_ROWS)  # partial results should be few
+    return min(run, MAX_RUN), tasks
+
+
 def loop_job(size: int, epilogue: Epilogue) -> Job:
     """The reductions' partial results are (outer, parts, inner) arrays."""
     bound, walks = epilogue.bound, [*epilogue.walks, ((size, 1),)]  # the last walk counts positions
@@ -109,13 +119,10 @@ def loop_job(size: int, epilogue: Epilogue) -> Job:
     columns = extents[-1]
 
     cycles = size / 16 * (2 * len(walks) + len(bound.formula.instructions) / 2) + size / columns * 4
-    tasks = task_count(cycles, fixed=reduction is not None)
+    run, tasks = _cut_of_sum(reduction) if reduction else (0, task_count(cycles))
     cuts_wanted = ceil_div(tasks, prod(outer))
-    height = ceil_div(rows, cuts_wanted)
-    if reduction and not along_rows:  # partial results should be few beside the terms
-        height = min(max(height, 4 * REDUCED_ROWS), MAX_RUN)
-    width = round_up(ceil_div(columns, ceil_div(cuts_wanted, ceil_div(rows, height))), 64)
-    width = min(width, MAX_RUN) if along_rows else width
+    height = run if reduction and not along_rows else ceil_div(rows, cuts_wanted)
+    width = run if along_rows else round_up(ceil_div(columns, ceil_div(cuts_wanted, ceil_div(rows, height))), 64)
     counts = [*outer, ceil_div(rows, height), ceil_div(columns, width)]
 
     partial_shape = list(extents)

@@ -89,19 +89,24 @@ def _convolution(
     xp: Tracer, lone_nchw: bool, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int
 ) -> Symbolic:
     read, thinned = (a, window) if kind == "convolve_data_gradient" else _without_unread_pixels(a, window)
-    problem = Problem.of(kind, read, b, thinned, groups)
-    assert xp.node
-    engines, found = xp.node.call.engines, [(option, read) for option in _options(problem, target.current())]
-    if "PLANAR" in engines or (lone_nchw and a.walk((0, a.ndim - 1, *range(1, a.ndim - 1))).is_whole):
-        found += [(option, a) for option in planar_options(problem._replace(window=window))]
-    forced = next((name for name in engines if any(option.algorithm == name for option, _ in found)), None)
-    if forced is None and getattr(xp.node.call.op, "exhaustive_search", False):
-        try:
-            found = [found[_fastest(problem, target.current())]]
-        except ArithmeticError as disagreement:
-            raise xp.node.error(disagreement) from None
-    option, x = min((pair for pair in found if forced in (None, pair[0].algorithm)), key=lambda pair: pair[0].cycles)
-    return option.build(x, b)
+    problem, node = Problem.of(kind, read, b, thinned, groups), xp.node
+    assert node
+    channels_last = _options(problem, target.current())
+
+    def choose() -> Option:
+        engines, found = node.call.engines, channels_last
+        if "PLANAR" in engines or (lone_nchw and a.walk((0, a.ndim - 1, *range(1, a.ndim - 1))).is_whole):
+            found = [*found, *planar_options(problem._replace(window=window))]
+        forced = next((name for name in engines if any(option.algorithm == name for option in found)), None)
+        if forced is None and getattr(node.call.op, "exhaustive_search", False):
+            try:
+                return found[_fastest(problem, target.current())]
+            except ArithmeticError as disagreement:
+                raise node.error(disagreement) from None
+        return min((option for option in found if forced in (None, option.algorithm)), key=lambda option: option.cycles)
+
+    option = xp.settle(choose)
+    return option.build(a if option.algorithm == "PLANAR" else read, b)
 
 
 @lru_cache(maxsize=1024)

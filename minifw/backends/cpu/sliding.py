@@ -6,6 +6,7 @@ They differ only in how an input joins the total of a window.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
 from math import inf, prod
 from typing import ClassVar, Literal, NamedTuple
 
@@ -82,42 +83,53 @@ def _join_line(
             totals[i].value = total
 
 
-@kernel
-def _slide(shape: _Shape, tail: Tail, *, x: Pointer, other: Pointer, arrays: Arrays, place: _Place) -> None:
-    """`other` is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
-    spans, ends, first_tap, cut = place
+def _prefetch(shape: _Shape, spans: Sequence[Span], block: Block, x: Pointer, line: Sequence[Int], left: Int) -> None:
+    """The inputs of the block below, a whole line ahead."""
+    steps = shape.steps
+    below = x + (source_of(steps, spans, line, [step.taps - 1 for step in steps])[0] + left) * shape.pitch
+    for down in range(1, min(steps[-2].stride, 2) + 1):
+        for k in range(block.pixels * min(steps[-1].stride, 2)):
+            (below + down * spans[-1].size * shape.pitch + k * shape.pitch).prefetch()
+
+
+def _join_windows(
+    shape: _Shape, place: _Place, block: Block, inputs: Sequence[Pointer], at: tuple[list[Int], Int, Int], count: int
+) -> list[Value]:
+    """The results of a block of outputs. `at` is its line, its first input there, and the first of `count` groups."""
+    (line, left, g), x, other = at, inputs[0], inputs[-1]
     join, steps, groups = shape.join, shape.steps, shape.groups
     blank = constant(-inf if join in ("max", "argmax") else 0, x.dtype, groups.lanes)
-    arrays, (first, stop) = arrays.at_part(task_index(), shape.columns), cut.range(task_index())
+    totals = [Variable(blank) for _ in range(block.pixels)]
+    winners = [Variable(constant(0, INT32, groups.lanes)) for _ in totals if join == "argmax"]
+    if shape.prefetch:
+        _prefetch(shape, place.spans, block, x + g * groups.inputs, line, left)
+    for backwards in grid([step.taps for step in steps[:-1]]):
+        tap = [step.taps - 1 - t for step, t in zip(steps, backwards, strict=False)]
+        pixel, exists = source_of(steps, place.spans, line, tap)
+        with when(exists):
+            start = g * groups.inputs + (pixel + left) * shape.pitch
+            beside = other + (g * groups.outputs if join == "convolve" else start)
+            tap_number = place.first_tap + sum(t * step.tap_step for t, step in zip(tap, steps, strict=False))
+            _join_line(shape, block, count, x + start, beside, tap_number, totals, winners)
+    return [result.value for result in winners or totals]
+
+
+@kernel
+def _slide(shape: _Shape, tail: Tail, *, inputs: Sequence[Pointer], arrays: Arrays, place: _Place) -> None:
+    """A second input is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
+    spans, steps, groups = place.spans, shape.steps, shape.groups
+    arrays, (first, stop) = arrays.at_part(task_index(), shape.columns), place.cut.range(task_index())
     tail.clear(arrays, 0, shape.columns)
     for number in loop(stop, first):
         line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
-        for block, o, left in blocks(shape.blocks, ends, steps[-1], spans[-1]):
+        for block, o, left in blocks(shape.blocks, place.ends, steps[-1], spans[-1]):
             rows = [target_of(steps, spans, [*line, o]) + i * steps[-1].spacing for i in range(block.pixels)]
             for g, count in pieces(groups.number, groups.per_vector):
-                totals = [Variable(blank) for _ in rows]
-                winners = [Variable(constant(0, INT32, groups.lanes)) for _ in rows if join == "argmax"]
-                if shape.prefetch:  # the next line's memory is asked for a whole line ahead
-                    tail.prefetch(
-                        arrays, [row + steps[-2].spacing * spans[-1].extent for row in rows], g * groups.outputs
-                    )
-                    below = (
-                        x
-                        + g * groups.inputs
-                        + (source_of(steps, spans, line, [s.taps - 1 for s in steps])[0] + left) * shape.pitch
-                    )
-                    for down in range(1, min(steps[-2].stride, 2) + 1):
-                        for k in range(block.pixels * min(steps[-1].stride, 2)):
-                            (below + down * spans[-1].size * shape.pitch + k * shape.pitch).prefetch()
-                for backwards in grid([step.taps for step in steps[:-1]]):
-                    tap = [step.taps - 1 - t for step, t in zip(steps, backwards, strict=False)]
-                    pixel, exists = source_of(steps, spans, line, tap)
-                    with when(exists):
-                        at = g * groups.inputs + (pixel + left) * shape.pitch
-                        beside = other + (g * groups.outputs if join == "convolve" else at)
-                        tap_number = first_tap + sum(t * step.tap_step for t, step in zip(tap, steps, strict=False))
-                        _join_line(shape, block, count, x + at, beside, tap_number, totals, winners)
-                outputs = [(row, result.value, True) for row, result in zip(rows, winners or totals, strict=True)]
+                if shape.prefetch:
+                    below = [row + steps[-2].spacing * spans[-1].extent for row in rows]
+                    tail.prefetch(arrays, below, g * groups.outputs)
+                results = _join_windows(shape, place, block, inputs, (line, left, g), count) if inputs else repeat(None)
+                outputs = [(row, result, True) for row, result in zip(rows, results, strict=False)]
                 tail.apply(arrays, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
 
 
@@ -161,5 +173,5 @@ class Sliding:
             line = line_of(sweep, min(target.current().registers // 3, 8), groups.inputs)
             shape = _Shape(self.join, sweep.steps, groups, self.taps, line.blocks, len(sweep.steps) > 1 and large)
             place = _Place(sweep.spans, line.ends, sweep.first_tap, cut)
-            yield Job(_slide(shape, tail, x=inputs[0], other=inputs[-1], arrays=arrays, place=place), cut.parts, cycles)
+            yield Job(_slide(shape, tail, inputs=inputs, arrays=arrays, place=place), cut.parts, cycles)
             arrays = arrays.at_part(cut.parts, self.columns)

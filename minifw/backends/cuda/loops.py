@@ -122,9 +122,9 @@ def reduction_jobs(
     site: Site, sink: Sink, reduction: Reduction, totals: Sequence[Address], rows: int = 16
 ) -> Iterator[Job]:
     """A launch in which each thread takes at least `rows` rows, and then those that reduce its parts."""
-    _, outer, extent, inner = reduction
+    outer, extent, inner = reduction.outer, reduction.extent, reduction.inner
     lanes = sink.lanes(inner)
-    vectors = inner // lanes
+    vectors = inner if inner % VECTOR else inner // VECTOR  # at best. The parts must not follow from what is fused
     wanted = max(ENOUGH_THREADS // (outer * vectors), WARP // vectors, ceil_div(extent, MAX_ROWS))
     parts = 1 if extent <= SERIAL_ROWS // 2 else min(ceil_div(extent, rows), wanted)
     size = outer * parts * inner

@@ -96,7 +96,11 @@ class GpuLowering:
         found = partial(options, self.gpu, p, precision, rectified is not None)
         chosen = next((option for name in engines for option in found(name)), None)
         if chosen is None:
-            best = _fastest(self.gpu, p, precision) if getattr(op, "exhaustive_search", False) else 0
+            best = (
+                xp.settle(partial(_fastest, self.gpu, p, precision)) if getattr(op, "exhaustive_search", False) else 0
+            )
+            if best is None:
+                raise Untraceable("no algorithm agrees with the definition")
             chosen = next(islice(found(), best, None))
         return chosen.build(a if rectified is None else rectified, b).astype(INT32 if dtype == INT8 else dtype)
 
@@ -133,7 +137,7 @@ def _direct(name: str, p: Problem, sums: DType, rectify: bool, a: Symbolic, b: S
 
 
 @lru_cache(maxsize=1024)
-def _fastest(gpu: Gpu, p: Problem, precision: Precision) -> int:
+def _fastest(gpu: Gpu, p: Problem, precision: Precision) -> int | None:
     """The number of the fastest option among those that agree with the definition on random operands."""
     rng, cp, times = np.random.default_rng(0), gpu.xp, []
     rough = FLOAT16 in (p.dtype, precision.sums) or precision.tf32
@@ -148,6 +152,4 @@ def _fastest(gpu: Gpu, p: Problem, precision: Precision) -> int:
             error = gpu.array(executable.run(addresses), y.shape, y.dtype) - expected
             right = float((error * error).sum()) <= tolerance**2 * float((expected * expected).sum())
             times.append(min(sum(executable.profile(addresses)[1]) for _ in range(3)) if right else inf)
-    if min(times) == inf:
-        raise Untraceable("no algorithm agrees with the definition")
-    return times.index(min(times))
+    return None if min(times) == inf else times.index(min(times))
