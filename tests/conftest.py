@@ -17,7 +17,7 @@ from minifw.proto.devices import CPU
 from minifw.workspace.workspace import _one_off_program
 
 SHARED = Path(os.environ.get("MINIFW_SHARED") or Path(__file__).resolve().parents[2] / "shared")
-"""Reference data from other projects, which is not part of this repository."""
+"""Other people's work, which is not part of this repository: Caffe2's own tests, and nets from its model zoo."""
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -29,7 +29,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture
 def shared():
     if not SHARED.is_dir():
-        pytest.skip(f"needs the reference data in {SHARED}")
+        pytest.skip(f"needs Caffe2's own tests and model zoo; {SHARED} is absent, and MINIFW_SHARED can name another")
     return SHARED
 
 

@@ -44,7 +44,7 @@ ENGINES = ["", "DIRECT", "DEPTHWISE", "WINOGRAD", "PLANAR", "CUDNN"]
 @cache
 def _working_steps():
     """By operator class, the operators of the examples and the recordings and of their gradients, with inputs."""
-    files = [name for name in recordings.operator_files() if isinstance(name, str)]
+    files = recordings.operator_files()
     steps = {}
     for case in [*EXAMPLES, *(case for name in files for case in recordings.load(name))]:
         if "are ignored" not in case.note:

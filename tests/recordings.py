@@ -1,17 +1,17 @@
 """Results recorded from the real Caffe2, and ways to run the same operators on minifw."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
-import pytest
-from conftest import SHARED
 from google.protobuf import text_format
 
 from minifw.core import GradientRegistry
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.workspace import Workspace
 
-CASES = SHARED / "caffe2" / "cases"
+CASES = Path(__file__).parent / "caffe2_recordings" / "cases"
+FILES = CASES.with_name("files")
 WAYS = ("once", "created")
 """A one-off run stays on the definitions, and a created net gets compiled kernels."""
 
@@ -33,9 +33,8 @@ class Case:
 
 
 def operator_files():
-    """The operators that have recordings, as parameters of a test."""
-    names = sorted({path.stem for path in CASES.glob("*.npz")} - {"nets", "invalid"})
-    return names or [pytest.param("", marks=pytest.mark.skip(reason=f"needs the reference data in {SHARED}"))]
+    """The operators that have recordings. A missing folder is an error, where `glob` would find nothing."""
+    return sorted({path.stem for path in CASES.iterdir() if path.suffix == ".npz"} - {"nets", "invalid"})
 
 
 def load(name):

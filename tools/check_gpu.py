@@ -36,7 +36,7 @@ def run(arguments: list[str], limit: float) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="the folder of reference data")
+    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="the folder with Caffe2's tests")
     parser.add_argument("--wheels", type=Path, help="a folder of wheels to use for this run, without installing them")
     options, end, results = parser.parse_args(), time.monotonic() + SECONDS, []
     with tempfile.TemporaryDirectory() as folder:
@@ -56,7 +56,7 @@ def main() -> int:
                 break
     print("\n".join(["", *(f"{name:40}{outcome:12}{seconds:4.0f} s" for name, outcome, seconds in results)]))
     if not options.shared.is_dir():
-        print(f"Caffe2's recordings and tests were skipped: there is no {options.shared}")
+        print(f"Caffe2's own tests were skipped: there is no {options.shared}")
     return any(outcome != "passed" for _, outcome, _ in results)
 
 

@@ -3,6 +3,7 @@ import pytest
 from google.protobuf import text_format
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from recordings import CASES
 
 from minifw import core
 from minifw.proto.caffe2_pb2 import CPU, CUDA, NetDef, OperatorDef
@@ -22,8 +23,8 @@ def wiring(ops):
 
 
 @pytest.mark.parametrize("case", range(14))
-def test_recorded_nets(shared, case):
-    z = np.load(shared / "caffe2/cases/nets.npz")
+def test_recorded_nets(case):
+    z = np.load(CASES / "nets.npz")
 
     def group(kind):
         prefix = f"{case}/{kind}/"

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from extras import DB_TYPES
+from recordings import FILES
 
 from minifw import core, workspace
 from minifw.io import mobile_exporter
@@ -107,8 +108,8 @@ def test_incomplete_predictor_files(tmp_path):
         predict(GOLDEN / "checkpoint.minidb")
 
 
-def test_caffe2s_predictor_file(shared):
-    path, recorded = shared / "caffe2/files/lenet.minidb", np.load(shared / "caffe2/files/lenet.npz")
+def test_caffe2s_predictor_file():
+    path, recorded = FILES / "lenet.minidb", np.load(FILES / "lenet.npz")
     for y in predict(path, "minidb", x := recorded["data"], "data", "softmax"), Predictor(*load_nets(path)).run([x])[0]:
         np.testing.assert_allclose(y, recorded["softmax"], atol=1e-5)
 

@@ -99,7 +99,7 @@ def float_cases(name):
     return [case for case in cases(name) if not fixed_type and any(x.dtype == "f4" for x in case.inputs.values())]
 
 
-FLOAT_FILES = [name for name in recordings.operator_files() if not isinstance(name, str) or float_cases(name)]
+FLOAT_FILES = [name for name in recordings.operator_files() if float_cases(name)]
 
 
 @pytest.mark.parametrize("name", FLOAT_FILES)
@@ -116,7 +116,7 @@ def test_float16(name):
 
 
 @pytest.mark.parametrize("index", [4, 9])
-def test_im2col_honours_the_pads_that_caffe2_ignores(shared, index):
+def test_im2col_honours_the_pads_that_caffe2_ignores(index):
     case = recordings.load("Im2Col")[index]
     given, [(name, x)], [y] = arguments(case.op), case.inputs.items(), case.op.output
     pads = [(given["pad_t"], given["pad_b"]), (given["pad_l"], given["pad_r"])]
@@ -138,7 +138,7 @@ ACCEPTED = {
 
 
 @every_way
-def test_invalid_operators_are_refused(shared, way):
+def test_invalid_operators_are_refused(way):
     invalid = recordings.load("invalid")
     assert ACCEPTED.keys() < {case.note for case in invalid}
     for case in invalid:

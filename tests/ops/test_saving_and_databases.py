@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from extras import DB_TYPES
+from recordings import FILES
 
 from minifw import core
 from minifw.proto.caffe2_pb2 import BlobProto, TensorProto, TensorProtos
@@ -48,10 +49,9 @@ def test_round_trip(db_type, chunk_size):
     assert_holds(run(Workspace(), "Load", db="saved", db_type=db_type, load_all=1), BLOBS)
 
 
-def test_caffe2s_checkpoint(shared):
-    folder = shared / "caffe2/files"
-    ws = run(Workspace(), "Load", db=str(folder / "checkpoint.minidb"), load_all=1)
-    expected = dict(np.load(folder / "checkpoint.npz"))
+def test_caffe2s_checkpoint():
+    ws = run(Workspace(), "Load", db=str(FILES / "checkpoint.minidb"), load_all=1)
+    expected = dict(np.load(FILES / "checkpoint.npz"))
     assert_holds(ws, expected | {"words": expected["words"].astype(object), "text": expected["text"].item()})
 
 

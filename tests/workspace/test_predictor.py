@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from recordings import FILES
 from zoo import IMAGE, IMAGE_NAMES, crayon_body, random_init_net
 
 from minifw import core
@@ -143,10 +144,9 @@ def test_a_cpu_model_moves_to_a_gpu(cuda):
     assert predictor.bind([X])[0].blobs["w"].value.form.device.kind == "cuda"
 
 
-def test_caffe2s_lenet(shared):
-    folder = shared / "caffe2/files"
-    recorded = np.load(folder / "lenet.npz")
-    predictor = Predictor(folder / "lenet_init_net.pb", folder / "lenet_predict_net.pb")
+def test_caffe2s_lenet():
+    recorded = np.load(FILES / "lenet.npz")
+    predictor = Predictor(FILES / "lenet_init_net.pb", FILES / "lenet_predict_net.pb")
     close(predictor.run([recorded["data"]]), [recorded["softmax"]])
 
 

@@ -14,7 +14,7 @@ from minifw.testing.case import Case
 X = np.array([[-1, 2], [3, -4]], np.float32)
 
 
-def test_invalid_recordings_are_refused(shared, cuda):
+def test_invalid_recordings_are_refused(cuda):
     def refusal(case, device):
         try:
             Case([case.op], case.inputs, [], device).run()
