@@ -12,7 +12,7 @@ from minifw.core.gradients import GradientRegistry
 from minifw.core.operators import CreateOperator, DeviceOption
 from minifw.core.reference import BlobReference, ScopedName, UniqueNames, blob_name
 from minifw.ops.errors import remember_origin, suggest
-from minifw.ops.python import register_functions
+from minifw.ops.python_functions import Functions, Lease, lease_of, register, tokens_in
 from minifw.ops.schema import REGISTRY
 from minifw.proto import caffe2_pb2
 from minifw.proto.arguments import make_argument
@@ -43,7 +43,12 @@ class Net:
         self._generated: dict[str, UniqueNames] = defaultdict(partial(UniqueNames, first=2))
         self._auto = UniqueNames("{name}_auto_{number}", first=0)
         self._handed_out: set[str] = set()
+        self._leases: dict[str, Lease | None] = {}
+        self._keep_functions(self._net.op)
         self._forget_index()
+
+    def _keep_functions(self, ops: Iterable[OperatorDef]) -> None:
+        self._leases.update((token, lease_of(token)) for token in tokens_in(ops))
 
     def _forget_index(self) -> None:
         self._defined: set[str] = set()
@@ -174,9 +179,11 @@ class Net:
         defined = self._index()
         self._net.external_input.extend(name for name in dict.fromkeys(op.input) if name not in defined)
         self._net.op.append(op)
+        self._keep_functions([op])
 
     def extend_ops(self, new_ops: Iterable[OperatorDef]) -> None:
-        self._net.op.extend(new_ops)
+        self._net.op.extend(ops := list(new_ops))
+        self._keep_functions(ops)
 
     def Const(self, array: Any, blob_out: Any = None, dtype: Any = None) -> Any:
         """A blob that holds `array`. Unless `dtype` says otherwise, floats become float32."""
@@ -199,12 +206,14 @@ class Net:
         """A method that adds an operator which calls `f(inputs, outputs)`: `net.Python(f)(["x"], ["y"])`.
 
         `grad_f` gets the inputs, the outputs and the outputs' gradients, and fills the inputs' gradients.
-        The two lists of indices choose among those gradients.
+        The two lists of indices choose among those gradients. The functions are freed with the last net that uses them.
         """
+        lease = register(Functions(f, grad_f, pass_workspace))
+        self._leases[lease.token] = lease
         return partial(
             self._add,
             "Python",
-            token=register_functions(f, grad_f, pass_workspace),
+            token=lease.token,
             grad_output_indices=grad_output_indices,
             grad_input_indices=grad_input_indices,
         )
@@ -223,7 +232,7 @@ class Net:
         other = net._net if isinstance(net, Net) else net
         self.AddExternalInput(*(name for name in other.external_input if not self.BlobIsDefined(name)))
         start = len(self._net.op)
-        self.extend_ops(list(other.op))
+        self.extend_ops(other.op)
         for op in self._net.op[start:]:
             if device_option is not None:
                 op.device_option.CopyFrom(device_option)
@@ -291,4 +300,5 @@ def CreatePythonOperator(
     **kwargs: Any,
 ) -> OperatorDef:
     """The operator that `Net.Python` would add."""
-    return CreateOperator("Python", inputs, outputs, token=register_functions(f, grad_f, pass_workspace), **kwargs)
+    lease = register(Functions(f, grad_f, pass_workspace))  # held until the message exists
+    return CreateOperator("Python", inputs, outputs, token=lease.token, **kwargs)

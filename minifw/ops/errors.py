@@ -38,7 +38,7 @@ def printable(text: str) -> str:
 
 def _origin_keys(op: OperatorDef) -> tuple[int, int]:
     """The first key tells twins apart; the second still matches after the operator was edited."""
-    return hash(op.SerializeToString()), hash((op.type, *op.input, "", *op.output))
+    return hash(op.SerializePartialToString()), hash((op.type, *op.input, "", *op.output))
 
 
 def remember_origin(op: OperatorDef) -> None:

@@ -1,37 +1,18 @@
 """Operators that call a user's Python function."""
 
-import secrets
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from minifw.ops.context import Array, Blobs, Context
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.python_functions import functions_of, lease_of
 from minifw.ops.schema import Operator
 from minifw.ops.types import FLOAT32
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.proto.tensors import dtype_of
-
-
-class _Functions(NamedTuple):
-    forward: Callable[..., Any]
-    gradient: Callable[..., Any] | None
-    pass_workspace: bool
-
-
-_functions: dict[str, _Functions] = {}
-_PROCESS = secrets.token_hex(8)
-
-
-def register_functions(f: Callable[..., Any], grad_f: Callable[..., Any] | None, pass_workspace: bool) -> str:
-    """The token by which an operator finds these functions. A net from another process cannot guess it."""
-    if not callable(f) or not (grad_f is None or callable(grad_f)):
-        raise TypeError(f"a Python operator needs functions; got {f!r} and {grad_f!r}")
-    token = f"{getattr(f, '__name__', 'function')}:{hash((id(f), id(grad_f), pass_workspace)):x}:{_PROCESS}"
-    _functions[token] = _Functions(f, grad_f, pass_workspace)
-    return token
 
 
 class Tensor:
@@ -74,14 +55,15 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
     grad_input_indices: tuple[int, ...] = ()
 
     def check(self) -> None:
-        require(self.token in _functions, "its function is not in this process: a saved net does not hold Python code")
+        self._lease = lease_of(self.token)
+        functions_of(self.token)
 
     def forward(self, ctx: Context, *_: Array) -> list[Array]:
         assert ctx.blobs is not None
         names = ctx.definition
         inputs = {name: Tensor(name, ctx.blobs.fetch(name)) for name in names.input}
         outputs = [inputs.get(name) or Tensor(name) for name in names.output]
-        workspace = [ctx.blobs] if _functions[self.token].pass_workspace else []
+        workspace = [ctx.blobs] if functions_of(self.token).pass_workspace else []
         self.call([inputs[name] for name in names.input], outputs, *workspace)
         for y in outputs:
             if y.value is not None:
@@ -90,12 +72,12 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
         return [ctx.xp.asarray(y.value) if on_gpu and isinstance(y.value, np.ndarray) else None for y in outputs]
 
     def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
-        _functions[self.token].forward(inputs, outputs, *workspace)
+        functions_of(self.token).forward(inputs, outputs, *workspace)
         for y in outputs:
             require(workspace or y.value is not None, f"its function did not fill the output {y.name!r}")
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        require(_functions[self.token].gradient, "it has no gradient; give net.Python a grad_f")
+        require(functions_of(self.token).gradient, "it has no gradient; give net.Python a grad_f")
         dy = map(g.dy, _chosen(self.grad_output_indices, self.n_outputs))
         dx = map(g.dx, _chosen(self.grad_input_indices, self.n_inputs))
         return [g.op("PythonGradient", [*g.inputs, *g.outputs, *dy], list(dx))]
@@ -110,7 +92,7 @@ class PythonGradient(Python):
     """Calls the `grad_f` that was given to `net.Python`. Each gradient must have its input's shape."""
 
     def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
-        if (gradient := _functions[self.token].gradient) is None:
+        if (gradient := functions_of(self.token).gradient) is None:
             raise Refusal("net.Python was given no grad_f")
         sources = [inputs[i] for i in self.grad_input_indices or range(len(outputs))]
         shapes = [x.shape for x in sources]

@@ -9,6 +9,7 @@ from minifw.backends.cpu.memory import release_spares
 from minifw.core.net import Net
 from minifw.core.plans import ExecutionStep, Plan
 from minifw.core.reference import blob_name
+from minifw.ops import python_functions
 from minifw.ops.errors import suggest
 from minifw.planner.segment import Program
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, PlanDef
@@ -46,7 +47,9 @@ def as_net(given: Any) -> NetDef:
 
 @lru_cache(maxsize=MAX_ONE_OFF_NETS)
 def _one_off_program(is_net: bool, serialized: bytes) -> Program:
-    return Program(as_net((NetDef if is_net else OperatorDef).FromString(serialized)), backend_for, one_off=True)
+    net = as_net((NetDef if is_net else OperatorDef).FromString(serialized))
+    python_functions.borrow_functions(net)
+    return Program(net, backend_for, one_off=True)
 
 
 class BlobMap(Mapping[str, Blob]):
@@ -129,6 +132,7 @@ class Workspace:
             table.clear()
         for name in list(self._blobs):
             self.remove_blob(name)
+        python_functions.sweep()
         release_spares()
 
     def prepare(self, net: Any) -> RunningNet:
@@ -165,7 +169,8 @@ class Workspace:
 
     def one_off(self, net: Any) -> RunningNet:
         message = as_message(net)
-        if len(serialized := message.SerializeToString()) > MAX_CACHED_BYTES:
+        serialized = message.SerializePartialToString()  # `SerializeToString` would keep its Python functions for good
+        if len(serialized) > MAX_CACHED_BYTES:
             return RunningNet(Program(as_net(message), backend_for, one_off=True), self)
         program = _one_off_program(type(message) is NetDef, serialized)
         if (running := self._one_off.get(program)) is None:
