@@ -10,25 +10,32 @@ from minifw.ops.context import Array, Blobs, Context
 from minifw.ops.db_input import as_reader
 from minifw.ops.errors import Refusal, require, suggest
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.random_streams import SavedStream
 from minifw.ops.saved_blobs import CHUNK_ELEMENTS, Saved, device_holding, load_blobs, save_blobs
 from minifw.ops.schema import Operator
-from minifw.proto.arguments import make_argument
-from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
+from minifw.proto.caffe2_pb2 import Argument, NetDef, OperatorDef
 from minifw.proto.databases import DatabaseType
 from minifw.proto.files import parse_message
 
 RANDOM_STREAMS = "!!RANDOM_STREAMS"
-"""The string blob with a workspace's random state: a `NetDef` with an argument, in hexadecimal, for each stream."""
+"""The string blob with the random state: a `NetDef` with an argument for each stream.
+
+Its `s` is the key in hexadecimal, and its `strings`, which version 0.1 did not write, are the blobs that resume it.
+"""
 
 
-def _encode_streams(streams: dict[str, int]) -> bytes:
-    return NetDef(arg=[make_argument(name, f"{key:x}") for name, key in streams.items()]).SerializeToString()
+def _encode_streams(streams: dict[str, SavedStream]) -> bytes:
+    arguments = [
+        Argument(name=name, s=b"%x" % key, strings=map(str.encode, sorted(needs)))
+        for name, (key, needs) in streams.items()
+    ]
+    return NetDef(arg=arguments).SerializeToString()
 
 
-def _decode_streams(saved: Saved, path: str) -> dict[str, int]:
+def _decode_streams(saved: Saved, path: str) -> dict[str, SavedStream]:
     try:
         arguments = parse_message(NetDef, saved.content, f"the random state of {path}").arg
-        return {argument.name: int(argument.s, 16) % 2**64 for argument in arguments}
+        return {x.name: SavedStream(int(x.s, 16) % 2**64, frozenset(map(bytes.decode, x.strings))) for x in arguments}
     except (TypeError, ValueError):
         raise Refusal(f"the random state of {path} is damaged") from None
 
@@ -49,9 +56,10 @@ class _Stored(Operator, effect=True, files=True):
 
 
 class Save(_Stored, inputs="X+", opaque_inputs="X", any_device="X"):
-    """Write the inputs, and the state of the random operators, to the database `db`, all or nothing.
+    """Write the inputs to the database `db`, all or nothing.
 
-    They are stored under their names without `strip_prefix`, or under `blob_name_overrides`.
+    They are stored under their names without `strip_prefix`, or under `blob_name_overrides`. If they include all of a
+    net's parameters, the state of its random operators goes with them.
     """
 
     blob_name_overrides: tuple[str, ...] = ()
@@ -68,7 +76,7 @@ class Save(_Stored, inputs="X+", opaque_inputs="X", any_device="X"):
         blobs: dict[str, Any] = {}
         for name, x in zip(names, inputs, strict=True):
             require(blobs.setdefault(name, x) is x, f"two inputs would be stored as {name!r}")
-        if streams := cast(Blobs, ctx.blobs).random_streams:
+        if streams := cast(Blobs, ctx.blobs).random_streams.to_save(set(ctx.definition.input)):
             blobs[RANDOM_STREAMS] = _encode_streams(streams)
         chunk = self.chunk_size if self.chunk_size > 0 else CHUNK_ELEMENTS
         save_blobs(self.locate(ctx, path), self.db_type, blobs.items(), chunk)
@@ -99,7 +107,8 @@ class Load(_Stored, inputs="reader*", outputs="Y*", opaque_inputs="reader"):
 
     A stored name loses `strip_prefix` and gains `add_prefix`. `source_blob_names` gives the name to look for in place
     of each output's, and `allow_incomplete` skips those not found. Tensors go to the operator's device, or with
-    `keep_device` to where they were. The random operators continue from their saved state. A failure changes nothing.
+    `keep_device` to where they were. A net's random operators continue from their saved state if all that was saved of
+    its training is loaded. A failure changes nothing.
     """
 
     dbs: tuple[str, ...] = ()
@@ -128,7 +137,7 @@ class Load(_Stored, inputs="reader*", outputs="Y*", opaque_inputs="reader"):
         sources = [(reader.state.source, reader.state.db_type) for reader in map(as_reader, readers)]
         sources = sources or [(self.locate(ctx, db), self.db_type) for db in self.dbs or [self.db]]
         names = self.source_blob_names or list(ctx.definition.output)
-        found, streams, seen = dict[str, Saved](), dict[str, int](), list[str]()
+        found, streams, seen = dict[str, Saved](), dict[str, SavedStream](), list[str]()
         for path, db_type in sources:
             for stored, saved in self._read(path, db_type, set(names), seen).items():
                 name = self.add_prefix + self.stripped(stored)
@@ -145,7 +154,7 @@ class Load(_Stored, inputs="reader*", outputs="Y*", opaque_inputs="reader"):
         blobs, here = cast(Blobs, ctx.blobs), device_holding(ctx.xp.empty(0))
         for name, (content, device) in found.items():
             blobs.feed(name, content, device if self.keep_device else here)
-        blobs.random_streams.update(streams)
+        blobs.random_streams.resume(streams, stored={*seen, *found}, loaded=set(found))
         return [None] * self.n_outputs
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:

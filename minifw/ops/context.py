@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from math import prod
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeAlias
 
 import numpy as np
 
 from minifw.ops.errors import Refusal
 from minifw.ops.types import FLOAT32, UINT32, Shape, TensorType
 from minifw.proto.caffe2_pb2 import OperatorDef
+
+if TYPE_CHECKING:
+    from minifw.ops.random_streams import RandomStreams
 
 Array: TypeAlias = Any
 """A NumPy array, a CuPy array, or the planner's symbolic stand-in for one."""
@@ -28,8 +31,7 @@ class Opaque:
 class Blobs(Protocol):
     """The workspace, as an operator with side effects sees it."""
 
-    random_streams: dict[str, int]
-    """The next key of each random operator, by its first output. A checkpoint keeps it."""
+    random_streams: "RandomStreams"
     root_folder: str
     """Where relative paths start."""
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from minifw.backends import backend_for
 from minifw.core.reference import blob_name
+from minifw.ops.random_streams import RandomStreams
 from minifw.ops.types import STRING, DType, Shape
 from minifw.planner.backend import Bound
 from minifw.planner.plan import Plan
@@ -80,7 +81,7 @@ class Predictor:
         self._weights: list[Any] = [
             None if name in self.inputs else _moved(blobs[name].value, homes[name]) for name in self._names
         ]
-        self._random_streams: dict[str, int] = {}
+        self._random_streams = RandomStreams()
         self._wanted = frozenset(self.outputs)
         self._segment: Segment | None = None
         self._bound: dict[Signature, Bound] = {}

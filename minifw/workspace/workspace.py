@@ -11,6 +11,7 @@ from minifw.core.plans import ExecutionStep, Plan
 from minifw.core.reference import blob_name
 from minifw.ops import python_functions
 from minifw.ops.errors import suggest
+from minifw.ops.random_streams import RandomStreams
 from minifw.planner.segment import Program
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, PlanDef
 from minifw.proto.devices import device_of
@@ -80,7 +81,7 @@ class Workspace:
         self.parent = parent
         self.root_folder: str = parent.root_folder if parent else "."
         self.nets: dict[str, RunningNet] = {}
-        self.random_streams: dict[str, int] = {}
+        self.random_streams = RandomStreams()
         self._removals = 0
         self._blobs: dict[str, Blob] = {}
         self._one_off: dict[Program, RunningNet] = {}
@@ -137,7 +138,9 @@ class Workspace:
 
     def prepare(self, net: Any) -> RunningNet:
         """A net for running many times here, which the workspace does not keep."""
-        return RunningNet(Program(as_net(net), backend_for), self)
+        program = Program(as_net(net), backend_for)
+        self.random_streams.note_net([call.op for call in program.calls])
+        return RunningNet(program, self)
 
     def create_net(self, net: Any, overwrite: bool = False) -> RunningNet:
         """Check a net and keep it under its name, for running many times on tuned kernels."""
