@@ -55,7 +55,7 @@ def torch_step(module, images, labels, folder):
             "gloo", f"file://{folder}/store", rank=data_parallel.rank(), world_size=size
         )
         module = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
-    sgd = torch.optim.SGD(module.parameters(), 0.01, momentum=0.9)
+    sgd = torch.optim.SGD(module.parameters(), 0.01, momentum=0.9, fused=True)
 
     def step():
         sgd.zero_grad()

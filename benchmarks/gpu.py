@@ -37,7 +37,7 @@ def seconds(contenders):
     contenders = {name: repeated(run) for name, run in contenders.items()}
     for run in [*contenders.values()] * 3:
         run()
-    return {name: time / REPEATS for name, time in race(contenders, seconds=0.1, rounds=3, pause=0).items()}
+    return {name: time / REPEATS for name, time in race(contenders, seconds=0.1, rounds=3, prepare=wait).items()}
 
 
 def channels_last(x):

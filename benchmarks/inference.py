@@ -4,6 +4,7 @@ import sys
 from functools import partial
 
 import numpy as np
+import onednn
 import runtimes
 from models import MODELS, build
 from timing import best_modes, check_close, race, table
@@ -31,9 +32,11 @@ def measure(name, batch):
         "PyTorch: eager": runtimes.on_pytorch(model),
         "PyTorch: frozen": runtimes.on_pytorch(model, x),
     }
+    if onednn.matters_to(model):
+        contenders["PyTorch: oneDNN"] = runtimes.on_pytorch(onednn.converted(model, packed_for_rows=batch))
     for peer, run in contenders.items():
         check_close(f"{name} on {peer}", run(x), contenders["PyTorch: eager"](x))
-    return best_modes(race({peer: partial(run, x) for peer, run in contenders.items()}, pause=0.1))
+    return best_modes(race({peer: partial(run, x) for peer, run in contenders.items()}))
 
 
 def results(batch, names=NETS):

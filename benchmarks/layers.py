@@ -1,5 +1,7 @@
-"""Single convolutions, fed once. A minifw time is RunNet, and FetchBlob where that undoes a private layout."""
+"""Single convolutions. An argument is the seed of the random ones."""
 
+import copy
+import itertools
 import math
 import sys
 from functools import partial
@@ -8,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import runtimes
 import torch
+from peers import on_openvino
 from timing import best_modes, check_close, race, table
 
 from minifw import core, workspace
 from minifw.backends.cpu.threads import get_num_threads
+from minifw.io.mobile_exporter import add_tensor
+from minifw.proto.caffe2_pb2 import NetDef
 
 QUICK = {"seconds": 0.04, "rounds": 5}
 
@@ -43,19 +48,37 @@ class Layer(NamedTuple):
         """A tensor in PyTorch's axes, as an array in this layer's order."""
         return np.ascontiguousarray(tensor.detach().movedim(1, -1) if self.order == "NHWC" else tensor.detach())
 
-    def on_minifw(self, kind, engine="", **inputs):
-        ws, net, pad = workspace.Workspace(), core.Net("layer"), self.kernel // 2 * self.dilation
+    def net(self, kind, inputs):
+        net = core.Net("layer")
+        window = {name: getattr(self, name) for name in ("kernel", "stride", "dilation", "group", "order")}
+        getattr(net, kind)(list(inputs), "y", pad=self.kernel // 2 * self.dilation, **window)
+        return net
+
+    def predictor(self, **weights):
+        """A function from a NumPy array to a NumPy array."""
+        init_net = NetDef()
+        for name, array in weights.items():
+            add_tensor(init_net, name, array)
+        predictor = workspace.Predictor(init_net, self.net("Conv", ["x", *weights]), inputs=["x"])
+        return lambda x: predictor.run([x])[0]
+
+    def on_minifw(self, kind, fed_again=(), **inputs):
+        """The result, and a function that computes it within a workspace, in this layer's order."""
+        ws = workspace.Workspace()
         for name, array in inputs.items():
             ws.feed(name, array)
-        window = {name: getattr(self, name) for name in ("kernel", "stride", "dilation", "group", "order")}
-        getattr(net, kind)(list(inputs), "y", pad=pad, engine=engine, **window)
-        running = ws.create_net(net)
+        running = ws.create_net(self.net(kind, inputs))
+
+        def run():
+            for name in fed_again:
+                ws.feed(name, inputs[name])
+            running.run()
 
         def fetched():
-            running.run()
+            run()
             return ws.fetch("y")
 
-        return fetched(), running.run if ws.blobs["y"].value.form.strides is None else fetched
+        return fetched(), run if ws.blobs["y"].value.form.strides is None else fetched
 
 
 TYPICAL = {
@@ -89,33 +112,49 @@ def random_layers(seed, count=40):
     return layers
 
 
-class Permuted(torch.nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
+def on_pytorch(layer, conv, layout, freeze):
+    """A function between NumPy arrays in the layer's order. It copies only if `layout` is another."""
+    model = copy.deepcopy(conv).to(memory_format=layout)
+    if freeze:
+        example = torch.zeros(layer.batch, layer.channels, *layer.size).contiguous(memory_format=layout)
+        model = runtimes.frozen(model, example)
 
-    def forward(self, x):
-        return self.inner(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    def from_nchw(x):
+        return model(torch.from_numpy(x).contiguous(memory_format=layout)).contiguous().numpy()
+
+    def from_nhwc(x):
+        return model(torch.from_numpy(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().numpy()
+
+    return torch.inference_mode()(from_nhwc if layer.order == "NHWC" else from_nchw)
 
 
 def forward(layer):
+    """Everyone goes from a NumPy array to a NumPy array. The ONNX runtimes may have theirs in NCHW."""
     conv = layer.module()
-    x = layer.laid_out(torch.randn(layer.batch, layer.channels, *layer.size))
-    model = Permuted(conv).eval() if layer.order == "NHWC" else conv
-    result, ours = layer.on_minifw("Conv", x=x, w=layer.laid_out(conv.weight), b=conv.bias.detach().numpy())
-    model.to(memory_format=torch.channels_last if layer.order == "NHWC" else torch.contiguous_format)
-    contenders = {
-        "minifw": ours,
-        **{name: partial(run, x) for name, run in runtimes.on_peers(model, x).items()},
-        "PyTorch": torch.inference_mode()(lambda: model(torch.from_numpy(x)).contiguous().numpy()),
-    }
-    for name, run in list(contenders.items())[1:]:
-        check_close(f"{layer} on {name}", result, run())
-    return best_modes(race(contenders, pause=0.06, **QUICK))
+    image = torch.randn(layer.batch, layer.channels, *layer.size)
+    x, nchw = layer.laid_out(image), image.numpy()
+    in_order = {"minifw": layer.predictor(w=layer.laid_out(conv.weight), b=conv.bias.detach().numpy())}
+    layouts = [torch.channels_last]
+    if layer.order == "NHWC":
+        in_order["OpenVINO: NHWC"] = on_openvino(runtimes.exported(conv, nchw), get_num_threads(), "NHWC")
+    else:
+        layouts.append(torch.contiguous_format)
+    for layout, freeze in itertools.product(layouts, (False, True)):
+        in_order[f"PyTorch: {layout}, frozen {freeze}"] = on_pytorch(layer, conv, layout, freeze)
+    in_nchw = runtimes.on_peers(conv, nchw)
+
+    expected = conv(image).detach()
+    contenders = {}
+    for runs, given, result in [(in_order, x, layer.laid_out(expected)), (in_nchw, nchw, expected)]:
+        for name, run in runs.items():
+            contenders[name] = partial(run, given)
+            check_close(f"{layer} on {name}", run(given), result)
+    times = best_modes(race(contenders, **QUICK))
+    return {name: times[name] for name in ("minifw", "OpenVINO", "onnxruntime", "PyTorch")}
 
 
 def passes(layer):
-    """Each pass beside channels-last PyTorch."""
+    """Each pass beside channels-last PyTorch, on tensors in place. As in training, both pack the filter anew."""
     conv = layer.module().to(memory_format=torch.channels_last).requires_grad_(False)
     x = torch.randn(layer.batch, layer.channels, *layer.size).contiguous(memory_format=torch.channels_last)
     w, dy = conv.weight, torch.randn_like(conv(x))
@@ -128,10 +167,10 @@ def passes(layer):
     for name, (result, ours), theirs in [
         (
             "forward",
-            layer.on_minifw("Conv", x=arrays["x"], w=arrays["w"]),
+            layer.on_minifw("Conv", ["w"], x=arrays["x"], w=arrays["w"]),
             lambda: torch.convolution(x, w, None, *geometry),
         ),
-        ("data gradient", layer.on_minifw("ConvBackwardData", **arrays), backward(0)),
+        ("data gradient", layer.on_minifw("ConvBackwardData", ["w"], **arrays), backward(0)),
         ("filter gradient", layer.on_minifw("ConvBackwardFilter", **arrays), backward(1)),
     ]:
         check_close(f"{layer} {name}", result, layer.laid_out(theirs()))
@@ -139,14 +178,14 @@ def passes(layer):
 
 
 def quantised(layer):
-    """int8 beside our own float32 direct kernel, on the same small integers."""
+    """int8 beside our own float32 as it runs by default, on the same small integers."""
     rng = np.random.default_rng(0)
     x = rng.integers(-128, 128, (layer.batch, *layer.size, layer.channels), "i1")
     w = rng.integers(-128, 128, (layer.filters, layer.kernel, layer.kernel, layer.channels // layer.group), "i1")
     result, exact = layer.on_minifw("Conv", x=x, w=w)
-    expected, real = layer.on_minifw("Conv", "DIRECT", x=x.astype("f"), w=w.astype("f"))
+    expected, real = layer.on_minifw("Conv", x=x.astype("f"), w=w.astype("f"))
     check_close(layer, result, expected)
-    return race({"minifw": exact, "float32 DIRECT": real}, **QUICK)
+    return race({"minifw": exact, "float32": real}, **QUICK)
 
 
 def tables(seed=0):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import onednn
 import torch
 from torch.nn import functional as F
 from torch.optim import adagrad, adam, rmsprop, sgd
@@ -18,6 +19,8 @@ class Case(NamedTuple):
     """How many, or for an update the inputs that it overwrites."""
     note: str = ""
     compared: bool = True
+    on_onednn: Callable | None = None
+    """Another way for PyTorch, of which the faster counts."""
 
 
 def cases(large):
@@ -84,11 +87,13 @@ def cases(large):
     yield Case("ArgMax", [m], lambda x: x.argmax(1, keepdim=True))
     yield Case("ArgMin", [m], lambda x: x.argmin(1, keepdim=True))
 
+    square, bias = normal(width, width), normal(width)
     for count in (1, 16, 256, 4096) if large else (1,):
-        yield Case("FC", [normal(count, width), normal(width, width), normal(width)], F.linear, note=f"{count} rows")
-    yield Case("FCTransposed", [m, normal(width, width), normal(width)], lambda x, w, b: torch.addmm(b, x, w))
-    yield Case("MatMul", [m, normal(width, width)], torch.mm)
-    yield Case("BatchMatMul", [normal(n, 4 * c, 2 * c), normal(n, 2 * c, 4 * c)], torch.bmm)
+        packed = onednn.packed_linear(torch.from_numpy(square), count)
+        yield Case("FC", [normal(count, width), square, bias], F.linear, note=f"{count} rows", on_onednn=packed)
+    yield Case("FCTransposed", [m, square, bias], lambda x, w, b: torch.addmm(b, x, w), on_onednn=onednn.mm)
+    yield Case("MatMul", [m, square], torch.mm, on_onednn=onednn.mm)
+    yield Case("BatchMatMul", [normal(n, 4 * c, 2 * c), normal(n, 2 * c, 4 * c)], torch.bmm, on_onednn=onednn.bmm)
 
     table, indices = normal(8 * rows, 4 * c), rng.permutation(8 * rows)[:rows]
     picked, step = table[indices], np.int64([0])

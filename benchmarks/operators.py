@@ -5,17 +5,18 @@ A minifw time is RunNet, and FetchBlob where that undoes a private layout. Argum
 
 import sys
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
 from operator_cases import cases
-from timing import check_close, race
+from timing import best_modes, check_close, race
 
 from minifw import core, workspace
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.ops.schema import REGISTRY
 
-QUICK = {"seconds": 0.02, "rounds": 3, "pause": 0.01}
+QUICK = {"seconds": 0.02, "rounds": 3}
 
 
 def timed(ws, ops, outputs):
@@ -40,9 +41,11 @@ def measure(case):
     )
     main, tolerance = outputs[case.kind == "SoftmaxWithLoss"], 1e-2 if case.note == "float16" else 1e-4
     ours = timed(ws, [op], outputs if case.kind == "Split" else [main])
-    if case.compared:
-        check_close(case.kind, ws.fetch(main), case.peer(*tensors), tolerance)
-    yield [case.kind], race({"minifw": ours, "PyTorch": lambda: case.peer(*tensors)}, **QUICK)
+    peers = {"PyTorch": case.peer} | ({"PyTorch: oneDNN": case.on_onednn} if case.on_onednn else {})
+    forward = {mode: partial(peer, *tensors) for mode, peer in peers.items()}
+    for run in forward.values() if case.compared else ():
+        check_close(case.kind, ws.fetch(main), run(), tolerance)
+    yield [case.kind], best_modes(race({"minifw": ours, **forward}, **QUICK))
 
     ops, gradients = [], []
     with suppress(RuntimeError):  # it has no gradient
@@ -58,7 +61,7 @@ def measure(case):
     wanted = {name: x for name, x in zip(gradients, tensors, strict=True) if isinstance(name, str)}
     ours = timed(ws, ops, wanted)
 
-    def theirs():
+    def theirs(y):
         # A gradient that PyTorch leaves as a view of dy is written out, as ours is.
         found = torch.autograd.grad(y, list(wanted.values()), dy, retain_graph=True)
         return [
@@ -68,9 +71,11 @@ def measure(case):
             for dx in found
         ]
 
-    for name, expected in zip(wanted, theirs(), strict=True) if case.compared else ():
-        check_close(f"{case.kind}'s {name}", ws.fetch(name), expected, 10 * tolerance)
-    yield [op.type for op in ops], race({"minifw": ours, "PyTorch": theirs}, **QUICK)
+    backward = {mode: partial(theirs, run()) for mode, run in forward.items()}
+    for run in backward.values() if case.compared else ():
+        for name, expected in zip(wanted, run(), strict=True):
+            check_close(f"{case.kind}'s {name}", ws.fetch(name), expected, 10 * tolerance)
+    yield [op.type for op in ops], best_modes(race({"minifw": ours, **backward}, **QUICK))
 
 
 def chain(large):

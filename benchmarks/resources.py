@@ -1,30 +1,17 @@
 """Start-up time, changing shapes, the extras of a training loop, and memory. Each figure comes from a new process."""
 
-import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
+
+from processes import in_new_process, status
 
 
 def seconds(function):
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
-
-
-def status(field):
-    """A line of the kernel's account of this process, in MB."""
-    return (
-        next(
-            int(line.split()[1])
-            for line in Path("/proc/self/status").read_text().splitlines()
-            if line.startswith(field)
-        )
-        / 1024
-    )
 
 
 def image(size=224, batch=1):
@@ -57,7 +44,7 @@ def one_operator():
     return min(timeit.repeat(lambda: workspace.RunOperatorOnce(op), number=2000)) / 2000
 
 
-def serving(folder, runtime):
+def serving(folder, runtime, cache=None):
     """Seconds from before the import to ResNet-50's first result, and the peak memory after ten."""
     start = time.perf_counter()
     if runtime == "minifw":
@@ -68,7 +55,7 @@ def serving(folder, runtime):
     else:
         from peers import on_openvino
 
-        run = on_openvino(Path(folder, "model.onnx"), len(os.sched_getaffinity(0)))
+        run = on_openvino(Path(folder, "model.onnx"), len(os.sched_getaffinity(0)), cache=cache)
     run(x := image())
     first = time.perf_counter() - start
     for _ in range(10):
@@ -200,14 +187,13 @@ def table():
     with tempfile.TemporaryDirectory() as folder:
 
         def fresh(function, *arguments, cache="kernels"):
-            command = [sys.executable, __file__, function.__name__, json.dumps(arguments)]
-            environment = os.environ | {"MINIFW_CACHE": f"{folder}/{cache}"}
-            return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+            return in_new_process(function, *arguments, MINIFW_CACHE=f"{folder}/{cache}")
 
         fresh(write_models, folder)
         (cold, _), (warm, peak), peer = (
             fresh(serving, folder, runtime) for runtime in ("minifw", "minifw", "OpenVINO")
         )
+        _, cached_peer = (fresh(serving, folder, "OpenVINO", f"{folder}/compiled") for _ in range(2))
         sizes, again, torch_sizes = (
             fresh(many_sizes, runtime, cache="sizes") for runtime in ("minifw", "minifw", "PyTorch")
         )
@@ -222,9 +208,13 @@ def table():
             (
                 "ResNet-50, from the import to its first result",
                 f"{cold:.2f} s; {warm:.2f} s with cached kernels",
-                f"OpenVINO {peer[0]:.2f} s",
+                f"OpenVINO {peer[0]:.2f} s; {cached_peer[0]:.2f} s with its cache",
             ),
-            ("ResNet-50, peak memory of the process", f"{peak:.0f} MB", f"OpenVINO {peer[1]:.0f} MB"),
+            (
+                "ResNet-50, peak memory of the process",
+                f"{peak:.0f} MB",
+                f"OpenVINO {min(peer[1], cached_peer[1]):.0f} MB",
+            ),
             (
                 "200 image sizes through ResNet-18",
                 f"{sizes[0]:.1f} s; {again[0]:.1f} s with cached kernels",
@@ -255,4 +245,4 @@ def table():
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))) if sys.argv[1:] else table())
+    print(table())

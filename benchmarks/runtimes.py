@@ -42,6 +42,11 @@ def on_peers(model, x):
     }
 
 
+def frozen(model, example):
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        return torch.jit.optimize_for_inference(torch.jit.trace(model, example))
+
+
 def on_pytorch(model, x=None):
     """Channels-last, and with an example input also frozen, which folds batch norm and packs the weights."""
     torch.set_num_threads(get_num_threads())
@@ -51,6 +56,5 @@ def on_pytorch(model, x=None):
         return torch.from_numpy(x).contiguous(memory_format=torch.channels_last) if x.ndim == 4 else torch.from_numpy(x)
 
     if x is not None:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            model = torch.jit.optimize_for_inference(torch.jit.trace(model, tensor(x)))
+        model = frozen(model, tensor(x))
     return torch.inference_mode()(lambda x: model(tensor(x)).numpy())

@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 import numpy as np
+import onednn
 import torch
 from models import MODELS, build
 from timing import best_modes, check_close, race, table
@@ -92,7 +93,6 @@ def on_pytorch(model, case, mode):
         return (functional.mse_loss if case.model == "U-Net" else functional.cross_entropy)(model(x), label)
 
     if mode == "compiled":
-        torch.compiler.reset()
         loss_of = torch.compile(loss_of)
 
     def step():
@@ -106,17 +106,20 @@ def on_pytorch(model, case, mode):
 
 
 def measure(case, modes=("eager", "channels-last", "compiled")):
+    torch.compiler.reset()
     model = build(MODELS[case.model]).train()
     contenders = {"minifw": on_minifw(model, case)} | {
         f"PyTorch: {mode}": on_pytorch(model, case, mode) for mode in modes
     }
+    if onednn.matters_to(model):
+        for mode in ("eager", "channels-last"):  # the compiler takes oneDNN's product only with constant weights
+            contenders[f"PyTorch: {mode}, oneDNN"] = on_pytorch(onednn.converted(model), case, mode)
     losses = {name: [step() for _ in range(COMPARED_STEPS)] for name, step in contenders.items()}
     # Rounding errors grow from step to step, and dropout draws other masks.
-    check_close(
-        case, losses["minifw"][:1], losses[f"PyTorch: {modes[0]}"][:1], 0.02 if "Dropout" in case.model else 1e-4
-    )
-    check_close(case, losses["minifw"], losses[f"PyTorch: {modes[0]}"], 0.02)
-    return best_modes(race(contenders, seconds=0.5, rounds=5, pause=0.1))
+    for name, theirs in losses.items():
+        check_close(f"{case} on {name}", losses["minifw"][:1], theirs[:1], 0.02 if "Dropout" in case.model else 1e-4)
+        check_close(f"{case} on {name}", losses["minifw"], theirs, 0.02)
+    return best_modes(race(contenders, seconds=0.5, rounds=5))
 
 
 def results(cases, **options):
