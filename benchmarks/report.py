@@ -1,12 +1,14 @@
 """Measure everything in docs/performance.md, and rewrite its tables and its chart.
 
-Arguments choose among the parts: inference, training, layers, operators, resources, chart.
+Arguments choose among the parts: inference, training, layers, operators, embedding, fetching, resources, chart.
 """
 
 import re
 import sys
 from pathlib import Path
 
+import embedding
+import fetching
 import inference
 import layers
 import operators
@@ -89,6 +91,8 @@ PARTS = {
     "training": measure_training,
     "layers": measure_layers,
     "operators": lambda: put("operators", "\n".join(operators.report())),
+    "embedding": lambda: put("embedding", embedding.table()),
+    "fetching": lambda: put("fetching", fetching.table()),
     "resources": lambda: put("resources", resources.table()),
     "chart": chart,
 }
