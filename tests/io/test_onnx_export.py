@@ -43,16 +43,14 @@ def check_recording(case):
     operator = instantiate(op)
     constant = f"{operator.traits.shape_inputs} {operator.traits.weights}".split()
     fed = {x: inputs[x] for x, port in zip(op.input, operator.input_ports, strict=True) if port not in constant}
-    # The others are by-products that only a gradient reads.
-    outputs = op.output[:1] if op.type in ("GroupNorm", "InstanceNorm", "LRN") else op.output
-    pair = nets([op], {name: x for name, x in inputs.items() if name not in fed}, outputs)
+    pair = nets([op], {name: x for name, x in inputs.items() if name not in fed}, op.output)
     declare_inputs(pair[1], dict.fromkeys(fed))
     arguments = *pair, {name: x.shape for name, x in fed.items()}, {name: x.dtype for name, x in fed.items()}
-    if op.type in FOR_TRAINING or not getattr(operator, "is_test", True) or "lengths" in operator.input_ports:
+    if op.type in FOR_TRAINING or not getattr(operator, "is_test", True):
         with pytest.raises(ConversionError, match=op.type):
             to_onnx(*arguments)
         return
-    for name, y in zip(outputs, run_onnx(to_onnx(*arguments), fed), strict=True):
+    for name, y in zip(op.output, run_onnx(to_onnx(*arguments), fed), strict=True):
         y = np.char.encode(y.astype(str)).astype(object) if y.dtype == object else y
         if name in case.outputs:
             recordings.assert_matches(y, case.outputs[name], case.name)
@@ -150,10 +148,9 @@ def test_everything_that_cannot_be_exported_is_listed():
     ops = [
         make_op("Dropout", ["x"], ["a", "mask"], is_test=0),
         make_op("GaussianFill", ["a"], ["b"]),
-        make_op("LRN", ["x"], ["c", "scale"], size=3, alpha=1.0, beta=1.0),
-        make_op("Relu", ["scale"], ["d"]),
+        make_op("MaxPool", ["x"], ["c"], kernel=1, stride=4, legacy_pad=2),
     ]
-    with pytest.raises(ConversionError, match=r"(?s)Dropout.*is_test=1.*GaussianFill.*LRN at 'scale'"):
-        to_onnx(*nets(ops, {}), {"x": (1, 3, 4, 4)})
+    with pytest.raises(ConversionError, match=r"(?s)Dropout.*is_test=1.*GaussianFill.*MaxPool at 'c'"):
+        to_onnx(*nets(ops, {}), {"x": (1, 3, "h", 4)})
     with pytest.raises(ValueError, match="no shape for 'x'"):
         to_onnx(*nets(ops, {}), {})

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from minifw.core.reference import blob_name
 from minifw.io.layers import Layer, layers
 from minifw.io.mobile_exporter import fetch_all
-from minifw.io.onnx.builders import GraphBuilder
+from minifw.io.onnx.builders import OPSET, GraphBuilder, node_of
 from minifw.io.onnx.reading import Inputs
 from minifw.io.onnx.rules import EXPORTS, ConversionError, Step, Symbol, needed_steps
 from minifw.ops.errors import OperatorError, Refusal, require
@@ -20,7 +20,7 @@ from minifw.ops.schema import instantiate
 from minifw.ops.types import FLOAT32, DType, TensorType
 from minifw.workspace.model import Model, listed
 
-OPSET, IR_VERSION = 21, 10
+IR_VERSION = 10
 MAX_BYTES = 2**31 - 2**24
 MAX_SETTING = 4096
 """The most elements of a weight that a shape rule may read."""
@@ -39,23 +39,24 @@ def _symbol(name: str, trials: Sequence[TensorType]) -> Symbol:
 
 
 def _convert(g: GraphBuilder, trials: Sequence[Layer], known: dict[str, Symbol]) -> list[Symbol]:
-    """An operator's outputs. Its rule may leave out the later ones."""
+    """An operator's outputs."""
     op, types = trials[0].op, list(zip(*(layer.outputs for layer in trials), strict=True))
     require(None not in (y for each in types for y in each), "its shapes depend on the data")
     outputs = [_symbol(g.new_name(f"{name}/{op.type}"), each) for name, each in zip(op.output, types, strict=True)]
-    if outputs[0].constant is not None:
+    if all(y.constant is not None for y in outputs):
         return outputs
     g.place, g.result = op.output[0], outputs[0]
-    results = EXPORTS[op.type](g, instantiate(op), *(known[name] for name in op.input))
-    for i, y in enumerate(results if isinstance(results, list) else [results]):
-        if i < len(outputs) and outputs[i].constant is None:
-            y.shape, y.dtype, outputs[i] = outputs[i].shape, outputs[i].dtype, y
+    given = EXPORTS[op.type](g, instantiate(op), *(known[name] for name in op.input))
+    results = given if isinstance(given, list) else [given]
+    for i, inferred in enumerate(outputs):
+        if inferred.constant is None:
+            outputs[i] = g.cast(results[i], inferred.dtype)
+            outputs[i].shape = inferred.shape
     return outputs
 
 
 def _build(g: GraphBuilder, trials: Iterable[Sequence[Layer]], known: dict[str, Symbol]) -> Iterator[Problem]:
     """Convert every operator, leaving each name's last tensor in `known`, and give what could not be converted."""
-    sources, unavailable = set(known.values()), dict[str, str]()
     for same in trials:
         op, outputs = same[0].op, list[Symbol]()
         try:
@@ -64,15 +65,9 @@ def _build(g: GraphBuilder, trials: Iterable[Sequence[Layer]], known: dict[str, 
                 outputs = _convert(g, same, known)
         except Refusal as refusal:
             yield op.type, "".join(op.output[:1]), refusal
-        yield from ((unavailable[x], x, "this output cannot be exported") for x in op.input if x in unavailable)
         for name in op.output:
             known.pop(name, None)
-            unavailable.pop(name, None)
-        for name, y in zip(op.output, outputs, strict=False):
-            if y.producer or y.constant is not None or y in sources:
-                known[name] = y
-            else:
-                unavailable[name] = op.type
+        known.update(zip(op.output, outputs, strict=False))
 
 
 def _infer(model: Model, weights: Iterable[Symbol], inputs: Inputs, free: Sequence[str]) -> list[list[Layer]]:
@@ -163,12 +158,7 @@ def _checked_model(steps: Sequence[Step], model: Model, inputs: list[Any], outpu
     arrays = {x.name: x.constant for step in steps for x in step.inputs if x and x.constant is not None}
     if sum(array.nbytes for array in arrays.values()) > MAX_BYTES:
         raise RuntimeError(f"{model.label} has more than 2 GiB of weights, which one ONNX file cannot hold")
-    nodes = [
-        helper.make_node(
-            step.kind, [x.name if x else "" for x in step.inputs], [y.name for y in step.outputs], **step.arguments
-        )
-        for step in steps
-    ]
+    nodes = [*map(node_of, steps)]
     weights = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
     result = helper.make_model(
         helper.make_graph(nodes, model.predict_net.name or "net", inputs, outputs, weights),

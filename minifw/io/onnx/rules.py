@@ -2,7 +2,8 @@
 
 An import rule takes a `NetBuilder`, a node's inputs, and its attributes as keywords. It supports the attributes that it
 names and no others, and where one is annotated with a `Literal`, only those values. An export rule takes a
-`GraphBuilder`, the operator and its inputs. Both return the output, or a list of outputs.
+`GraphBuilder`, the operator and its inputs. Both return the output, or a list of outputs. An export rule gives every
+output, and may give it in a wider element type.
 """
 
 import inspect

@@ -6,21 +6,19 @@ from functools import partial, reduce
 from typing import Any, Literal
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.fusions import scalar
 from minifw.io.onnx.reading import element_type
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
 from minifw.ops.errors import require
-from minifw.ops.types import FLOAT32
+from minifw.ops.types import BOOL, FLOAT32
 from minifw.proto.tensors import data_type_of
 
 _RENAMED: list[tuple[str, str, dict[str, str]]] = [
     # Ours, ONNX's, and our argument for each attribute. Their defaults agree.
     *((name, name, {}) for name in ("Abs", "Erf", "Exp", "Log", "Not", "Relu", "Sigmoid", "Sign", "Softplus")),
     *((name, name, {}) for name in ("Sqrt", "Tanh")),
-    ("Negative", "Neg", {}),
     ("Elu", "Elu", {"alpha": "alpha"}),
     ("LeakyRelu", "LeakyRelu", {"alpha": "alpha"}),
     ("Selu", "Selu", {"alpha": "alpha", "gamma": "scale"}),
@@ -58,7 +56,10 @@ def _import_binary(kind: str, g: NetBuilder, a: Symbol, b: Symbol) -> Symbol:
 
 def _export_binary(kind: str, g: GraphBuilder, op: Any, a: Symbol, b: Symbol | None = None) -> Symbol:
     if b is None:
-        return g.node(kind, a, np.array(op.exponent, a.dtype))
+        base = g.widened(a)
+        return g.node(kind, base, np.array(op.exponent, base.dtype))
+    if a.dtype == BOOL and kind.startswith(("Less", "Greater")):
+        a, b = g.widened(a), g.widened(b)
     if op.broadcast and set(b.shape) <= {1}:
         b = g.reshape(b, ())
     elif op.broadcast and op.axis != -1:
@@ -73,12 +74,19 @@ for _ours, _theirs in _BINARY.items():
 
 EXPORTS["NE"] = lambda g, op, a, b: g.node("Not", _export_binary("Equal", g, op, a, b))
 EXPORTS["Sqr"] = lambda g, op, x: g.node("Mul", x, x)
-EXPORTS["Scale"] = lambda g, op, x: g.node("Mul", x, np.array(op.scale, x.dtype))
+EXPORTS["Negative"] = lambda g, op, x: g.node("Neg", g.widened(x) if x.dtype.kind == "u" else x)
+IMPORTS["Neg"] = lambda g, x: g.op("Negative", x)
 EXPORTS["Swish"] = lambda g, op, x: g.node("Mul", x, g.node("Sigmoid", x))
 IMPORTS["Swish"] = lambda g, x, *, alpha=1.0: g.op("Mul", x, g.op("Sigmoid", g.scale(x, alpha)))
 IMPORTS["HardSwish"] = lambda g, x: g.op("Mul", x, g.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 IMPORTS["Mish"] = lambda g, x: g.op("Mul", x, g.op("Tanh", g.op("Softplus", x)))
 IMPORTS["Reciprocal"] = lambda g, x: g.op("Pow", x, exponent=-1.0)
+
+
+@exports("Scale")
+def _export_scale(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    wide = g.widened(x)
+    return g.node("Mul", wide, np.array(op.scale, wide.dtype))
 
 
 @imports("Gelu")
@@ -101,7 +109,11 @@ def _import_clip(
 
 @exports("Clip")
 def _export_clip(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    return g.node("Clip", x, *(None if bound is None else np.array(bound, x.dtype) for bound in (op.min, op.max)))
+    """A bound that is left out would be the largest finite number in ONNX, and would clip infinity."""
+    low = -np.inf if op.min is None else op.min
+    high = np.inf if op.max is None else op.max
+    with np.errstate(over="ignore"):
+        return g.node("Clip", x, np.array(low, x.dtype), np.array(high, x.dtype))
 
 
 def _import_broadcast(kind: str, g: NetBuilder, *xs: Symbol) -> Symbol:
@@ -111,20 +123,21 @@ def _import_broadcast(kind: str, g: NetBuilder, *xs: Symbol) -> Symbol:
 
 for _kind in ("Sum", "Mean", "Max", "Min", "Where"):
     IMPORTS[_kind] = partial(_import_broadcast, _kind)
-for _kind in ("Mean", "Max", "Min"):
+EXPORTS["Mean"] = lambda g, op, *xs: g.node("Mean", *map(g.widened, xs))
+for _kind in ("Max", "Min"):
     EXPORTS[_kind] = lambda g, op, *xs: g.node(op.definition.type, *xs)
 
 
 @exports("Sum")
 def _export_sum(g: GraphBuilder, op: Any, *xs: Symbol) -> Symbol:
     """As Add, which runtimes fuse better, and which takes integers."""
-    return reduce(partial(g.node, "Add"), xs)
+    return reduce(partial(g.node, "Add"), map(g.widened, xs) if len(xs) > 2 else xs)
 
 
 @exports("WeightedSum")
 def _export_weighted_sum(g: GraphBuilder, op: Any, *pairs: Symbol) -> Symbol:
-    terms = zip(pairs[::2], pairs[1::2], strict=True)
-    return _export_sum(g, op, *(g.node("Mul", x, g.node("CastLike", g.reshape(weight, ()), x)) for x, weight in terms))
+    terms = zip(map(g.widened, pairs[::2]), pairs[1::2], strict=True)
+    return _export_sum(g, op, *(g.node("Mul", x, g.cast(g.reshape(weight, ()), x.dtype)) for x, weight in terms))
 
 
 @exports("Where")
@@ -151,7 +164,7 @@ def _import_cast_like(g: NetBuilder, x: Symbol, like: Symbol, *, saturate: int =
 def _export_cast(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     if getattr(op, "clip", False):
         x = g.node("Clip", x, np.float32(-65504), np.float32(65504))
-    return g.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(g.result.dtype))
+    return g.cast(x, g.result.dtype)
 
 
 IMPORTS["Identity"] = lambda g, x: x
@@ -172,7 +185,7 @@ def _import_dropout(
 
 @exports("Dropout")
 def _export_dropout(g: GraphBuilder, op: Any, x: Symbol) -> list[Symbol]:
-    require(op.is_test, "it needs is_test=1")
+    require(op.is_test, "it needs is_test=1; got is_test=0")
     return [x, g.node("Expand", np.array(True), g.node("Shape", x))]
 
 
@@ -180,7 +193,7 @@ def _export_dropout(g: GraphBuilder, op: Any, x: Symbol) -> list[Symbol]:
 def _export_fill(g: GraphBuilder, op: Any, like: Any = None, value: Any = None) -> Symbol:
     if value is None and None not in g.result.shape:
         return g.constant(np.broadcast_to(op.element(g.result.dtype).reshape(()), g.result.shape))
-    shape = g.node("Cast", like, to=TensorProto.INT64) if op.input_as_shape else g.node("Shape", like)
+    shape = g.integers(like) if op.input_as_shape else g.node("Shape", like)
     value = op.element(g.result.dtype).reshape(()) if value is None else g.reshape(value, ())
     return g.node("Expand", value, g.node("Concat", shape, op.extra_shape, axis=0) if op.extra_shape else shape)
 

@@ -41,9 +41,8 @@ def _import_pad(
 
 @exports("PadImage")
 def _export_pad(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    spatial = op.spatial(x.ndim)
-    axes, (heads, tails) = tuple(range(x.ndim)[spatial]), zip(*op.widths(x.ndim)[spatial], strict=True)
-    return g.node("Pad", x, heads + tails, np.array(op.value, x.dtype), axes, mode=op.mode)
+    axes = range(x.ndim)[op.spatial(x.ndim)]
+    return g.padded(x, op.per_axis("pad", len(axes)), axes, op.value, op.mode)
 
 
 def _resize(g: NetBuilder, x: Symbol, scales: Sequence[float], sizes: Sizes, **settings: str) -> Symbol:

@@ -1,5 +1,6 @@
 """Matrix products, normalisations and other layers with weights."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ import numpy as np
 from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import Symbol, exports, imports
 from minifw.ops.errors import require
-from minifw.ops.types import resolve_axis
+from minifw.ops.types import FLOAT64, resolve_axis
 
 
 def _dense(g: NetBuilder, x: Symbol, w: Symbol, b: Symbol | None = None) -> Symbol:
@@ -61,18 +62,25 @@ def _export_dense(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, b: Symbol) -> 
 
 
 @exports("MatMul")
-def _export_matmul(g: GraphBuilder, op: Any, a: Symbol, b: Symbol) -> Symbol:
+def _export_matmul(g: GraphBuilder, op: Any, a: Symbol, b: Symbol, like: Symbol | None = None) -> Symbol:
     a, b = _matrix(g, a, op.axis_a), _matrix(g, b, op.axis_b)
-    return g.node("Gemm", a, b, transA=int(op.trans_a), transB=int(op.trans_b))
+    y = g.node("Gemm", a, b, transA=int(op.trans_a), transB=int(op.trans_b))
+    return g.reshape_like(y, like) if like else y
+
+
+def _swapped(g: GraphBuilder, x: Symbol, swap: bool) -> Symbol:
+    return g.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if swap else x
 
 
 @exports("BatchMatMul")
 def _export_batched(g: GraphBuilder, op: Any, a: Symbol, b: Symbol) -> Symbol:
-    factors = (
-        g.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if swap and x.ndim > 1 else x
-        for x, swap in ((a, op.trans_a), (b, op.trans_b))
-    )
-    return g.unsqueeze(g.node("MatMul", *factors), [0] * (a.ndim == b.ndim == 1))
+    """A vector becomes a matrix, because onnxruntime's product of a transposed matrix and a vector is wrong."""
+    left = g.unsqueeze(a, [0]) if a.ndim == 1 else _swapped(g, a, op.trans_a)
+    right = g.unsqueeze(b, [1]) if b.ndim == 1 else _swapped(g, b, op.trans_b)
+    y = g.node("MatMul", left, right)
+    if min(a.ndim, b.ndim) > 1:
+        return y
+    return g.node("Squeeze", y, [-2 if a.ndim == 1 else -1])
 
 
 @imports("BatchNormalization")
@@ -84,7 +92,7 @@ def _import_batch_norm(
 
 @exports("SpatialBN")
 def _export_batch_norm(g: GraphBuilder, op: Any, x: Symbol, *vectors: Symbol) -> Symbol:
-    require(op.is_test, "it needs is_test=1")
+    require(op.is_test, "it needs is_test=1; got is_test=0")
     return g.in_order(op, g.node("BatchNormalization", g.channels_first(op, x), *vectors, epsilon=op.epsilon))
 
 
@@ -100,11 +108,34 @@ def _import_group_norm(
     return g.op("GroupNorm", *inputs, group=num_groups, epsilon=epsilon)
 
 
+def _standardised(g: GraphBuilder, x: Symbol, axes: Sequence[int], epsilon: float) -> tuple[Symbol, Symbol, Symbol]:
+    """(x - mean) / std, the mean and the std. ONNX's nodes for this give few statistics, and work in float32."""
+    x = g.widened(x)
+    mean = g.node("ReduceMean", x, axes)
+    centred = g.node("Sub", x, mean)
+    variance = g.node("ReduceMean", g.node("Mul", centred, centred), axes)
+    std = g.node("Sqrt", g.node("Add", variance, np.array(epsilon, x.dtype)))
+    return g.node("Div", centred, std), mean, std
+
+
+def _affine(g: GraphBuilder, x: Symbol, scale: Symbol, bias: Symbol) -> Symbol:
+    return g.node("Add", g.node("Mul", g.widened(x), g.widened(scale)), g.widened(bias))
+
+
 @exports("InstanceNorm GroupNorm")
-def _export_group_norm(g: GraphBuilder, op: Any, x: Symbol, *vectors: Symbol) -> Symbol:
-    kind, groups = ("Group", op.group) if op.definition.type == "GroupNorm" else ("Instance", None)
-    y = g.node(f"{kind}Normalization", g.channels_first(op, x), *vectors, epsilon=op.epsilon, num_groups=groups)
-    return g.in_order(op, y)
+def _export_group_norm(g: GraphBuilder, op: Any, x: Symbol, scale: Symbol, bias: Symbol) -> list[Symbol]:
+    images = g.channels_first(op, x)
+    is_grouped = op.definition.type == "GroupNorm"
+    rows = g.reshape(images, [0, op.group if is_grouped else 0, -1])
+    standard, mean, std = _standardised(g, rows, [2], op.epsilon)
+    if x.dtype == FLOAT64 or x.ndim == 2:
+        standard = g.in_order(op, g.reshape_like(standard, images))
+        y = _affine(g, standard, _per_channel(g, op, scale, x), _per_channel(g, op, bias, x))
+    elif is_grouped:
+        y = g.in_order(op, g.node("GroupNormalization", images, scale, bias, epsilon=op.epsilon, num_groups=op.group))
+    else:
+        y = g.in_order(op, g.node("InstanceNormalization", images, scale, bias, epsilon=op.epsilon))
+    return [y, g.node("Squeeze", mean, [2]), g.node("Squeeze", g.node("Reciprocal", std), [2])]
 
 
 @imports("LayerNormalization")
@@ -127,13 +158,16 @@ def _import_layer_norm(
 
 @exports("LayerNorm")
 def _export_layer_norm(g: GraphBuilder, op: Any, x: Symbol, *affine: Symbol) -> list[Symbol]:
-    row = x.shape[(axis := op.axis % x.ndim) :]
-    require(None not in row, "the axes that it normalises must have fixed sizes")
-    vectors = [v if v.shape == row else g.reshape(v, row) for v in affine] or [g.constant(np.ones(row, x.dtype))]
-    # The statistics come from a second node, so that the first has the usual single output.
-    _, mean, inverse = g.nodes("LayerNormalization", [x, *vectors], 3, axis=axis, epsilon=op.epsilon)
-    statistics = (g.node("CastLike", g.reshape(s, [0] * axis + [1]), x) for s in (mean, g.node("Reciprocal", inverse)))
-    return [g.node("LayerNormalization", x, *vectors, axis=axis, epsilon=op.epsilon), *statistics]
+    axis = op.axis % x.ndim
+    row = x.shape[axis:]
+    y, mean, std = _standardised(g, x, range(axis, x.ndim), op.epsilon)
+    vectors = [v if v.shape == row else g.reshape(v, row) for v in affine]
+    if x.dtype != FLOAT64 and None not in row:
+        vectors = vectors or [g.constant(np.ones(row, x.dtype))]
+        y = g.node("LayerNormalization", x, *vectors, axis=axis, epsilon=op.epsilon)
+    elif vectors:
+        y = _affine(g, y, *vectors)
+    return [y, *(g.reshape(statistic, [0] * axis + [1]) for statistic in (mean, std))]
 
 
 @imports("LRN")
@@ -144,9 +178,20 @@ def _import_lrn(
 
 
 @exports("LRN")
-def _export_lrn(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    y = g.node("LRN", g.channels_first(op, x), size=op.size, alpha=op.alpha, beta=op.beta, bias=op.bias)
-    return g.in_order(op, y)
+def _export_lrn(g: GraphBuilder, op: Any, x: Symbol) -> list[Symbol]:
+    """ONNX's node does not give `scale`, and runtimes have it only for 2-D images."""
+    images = g.channels_first(op, x)
+    planes = g.unsqueeze(g.reshape(g.widened(images), [0, 0, -1]), [1])  # the channels are the rows of one image
+    reach = op.size // 2
+    squares = g.padded(g.node("Mul", planes, planes), [reach, reach], [2])
+    means = g.node("AveragePool", squares, kernel_shape=[op.size, 1])
+    scale = _affine(g, means, g.constant(op.alpha, means.dtype), g.constant(op.bias, means.dtype))
+    scale = g.reshape_like(scale, images)
+    if x.ndim == 4:
+        y = g.node("LRN", images, size=op.size, alpha=op.alpha, beta=op.beta, bias=op.bias)
+    else:
+        y = g.node("Mul", g.widened(images), g.node("Pow", scale, np.array(-op.beta, scale.dtype)))
+    return [g.in_order(op, y), g.in_order(op, scale)]
 
 
 def _per_channel(g: GraphBuilder, op: Any, vector: Symbol, x: Symbol) -> Symbol:
@@ -163,9 +208,9 @@ def _import_prelu(g: NetBuilder, x: Symbol, slope: Symbol) -> Symbol:
 
 @exports("PRelu")
 def _export_prelu(g: GraphBuilder, op: Any, x: Symbol, slope: Symbol) -> Symbol:
-    return g.node("PRelu", x, _per_channel(g, op, slope, x))
+    return g.node("PRelu", x, _per_channel(g, op, slope, x) if x.ndim else g.reshape(slope, ()))
 
 
 @exports("AffineChannel")
 def _export_affine(g: GraphBuilder, op: Any, x: Symbol, scale: Symbol, bias: Symbol) -> Symbol:
-    return g.node("Add", g.node("Mul", x, _per_channel(g, op, scale, x)), _per_channel(g, op, bias, x))
+    return _affine(g, x, _per_channel(g, op, scale, x), _per_channel(g, op, bias, x))

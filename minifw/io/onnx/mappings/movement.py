@@ -4,14 +4,11 @@ from math import prod
 from typing import Any, Literal
 
 import numpy as np
-from onnx import TensorProto
 
-from minifw.io.onnx.builders import GraphBuilder, NetBuilder
+from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
 from minifw.ops.errors import require
 from minifw.ops.types import INT64, resized, resolve_axis
-
-_END = 2**63 - 1
 
 IMPORTS["Shape"] = lambda g, x, *, start=0, end=None: g.constant(x.shape[start:end], INT64)
 EXPORTS["Shape"] = lambda g, op, x: g.node("Gather", g.node("Shape", x), op.axes) if op.axes else g.node("Shape", x)
@@ -37,11 +34,9 @@ def _import_reshape(g: NetBuilder, x: Symbol, shape: Symbol, *, allowzero: int =
 
 @exports("Reshape")
 def _export_reshape(g: GraphBuilder, op: Any, x: Symbol, shape: Symbol | None = None) -> list[Symbol]:
-    asked: Any = op.shape
-    if shape:
-        asked = g.node("Cast", shape, to=TensorProto.INT64) if shape.constant is None else shape.known()
+    asked = g.integers(shape) if shape else op.shape
     if empty := 0 in x.shape:
-        require(None not in g.result.shape, "an empty tensor must have a fixed shape")
+        require(None not in g.result.shape, f"an empty tensor must have a fixed shape; got {x.shape}")
     return [g.node("Reshape", x, g.result.shape if empty else asked, allowzero=int(empty) or None), g.node("Shape", x)]
 
 
@@ -70,9 +65,11 @@ def _import_concat(g: NetBuilder, *xs: Symbol, axis: int) -> Symbol:
 
 
 @exports("Concat")
-def _export_concat(g: GraphBuilder, op: Any, *xs: Symbol) -> Symbol:
+def _export_concat(g: GraphBuilder, op: Any, *xs: Symbol) -> list[Symbol]:
     axis = op.joint_axis(g.result.ndim)
-    return g.node("Concat", *(g.unsqueeze(x, [axis] * op.add_axis) for x in xs), axis=axis)
+    parts = [g.unsqueeze(x, [axis] * op.add_axis) for x in xs]
+    sizes = [g.node("Shape", part, start=axis, end=axis + 1) for part in parts]
+    return [g.node("Concat", *parts, axis=axis), g.node("Concat", *sizes, axis=0)]
 
 
 @imports("Split")
@@ -87,7 +84,7 @@ def _import_split(
 
 @exports("Split")
 def _export_split(g: GraphBuilder, op: Any, x: Symbol, split: Symbol | None = None) -> list[Symbol]:
-    axis, sizes, count = op.joint_axis(x.ndim), split.known() if split else op.split, op.n_outputs
+    axis, sizes, count = op.joint_axis(x.ndim), g.integers(split) if split else op.split, op.n_outputs
     parts = g.nodes("Split", [x, sizes] if sizes else [x], count, axis=axis, num_outputs=None if sizes else count)
     return [g.node("Squeeze", part, [axis]) for part in parts] if op.add_axis else parts
 
@@ -113,10 +110,17 @@ def _import_slice(g: NetBuilder, x: Symbol, *given: Any, starts: Any = (), ends:
     return x
 
 
+def _positions(g: GraphBuilder, bound: Symbol) -> Symbol:
+    """Slice's positions as ONNX counts them: its -1 is the last element, not the end."""
+    if bound.constant is not None:
+        return g.constant([p if p >= 0 else p + 1 or END for p in bound.constant.ravel().tolist()], INT64)
+    return g.integers(bound)  # sizes of other tensors, so not negative
+
+
 @exports("Slice")
-def _export_slice(g: GraphBuilder, op: Any, x: Symbol, *bounds: Symbol) -> Symbol:
-    lists = [bound.known() for bound in bounds] or [op.starts, op.ends]
-    return g.node("Slice", x, *([p if p >= 0 else p + 1 or _END for p in positions] for positions in lists))
+def _export_slice(g: GraphBuilder, op: Any, x: Symbol, *given: Symbol) -> Symbol:
+    starts, ends = given or (g.constant(op.starts, INT64), g.constant(op.ends, INT64))
+    return g.node("Slice", x, _positions(g, starts), _positions(g, ends)) if prod(starts.shape) else x
 
 
 @imports("Gather")
@@ -133,10 +137,10 @@ def _import_gather(g: NetBuilder, x: Symbol, indices: Symbol, *, axis: int = 0) 
 
 @exports("Gather BatchGather")
 def _export_gather(g: GraphBuilder, op: Any, x: Symbol, indices: Symbol) -> Symbol:
-    axis, positions = op.axis % x.ndim, g.node("Cast", indices, to=TensorProto.INT64)
+    axis, positions = op.axis % x.ndim, g.cast(indices, INT64)
     if op.match_outer:
         return g.node("GatherND", x, g.unsqueeze(positions, [-1]), batch_dims=axis)
-    return g.node("Gather", x, indices if indices.dtype == INT64 else positions, axis=axis)
+    return g.node("Gather", x, positions, axis=axis)
 
 
 @imports("Tile")
@@ -162,7 +166,7 @@ def _import_depth_to_space(g: NetBuilder, x: Symbol, *, blocksize: int, mode: Li
 
 @exports("ChannelShuffle")
 def _export_shuffle(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    require(x.shape[axis := op.channel_axis(x)], "the number of channels must be fixed")
+    require(x.shape[axis := op.channel_axis(x)], f"the number of channels must be fixed; got {x.shape}")
     rest = x.shape[axis + 1 :]
     grid = [0] * axis + [op.group, x.shape[axis] // op.group, *([-1] if None in rest else rest)]
     axes = [*range(axis), axis + 1, axis, *range(axis + 2, len(grid))]

@@ -8,8 +8,7 @@ import numpy as np
 
 from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
-from minifw.ops.errors import require
-from minifw.ops.types import resolve_axis
+from minifw.ops.types import INT64, resolve_axis
 
 
 def _import_reduction(
@@ -50,10 +49,28 @@ def _import_norm(
     return g.op("Sqrt", _import_reduction("ReduceSum", g, g.op("Sqr", x), *given, axes=axes, keepdims=keepdims))
 
 
+def _reduce_leading(g: GraphBuilder, op: Any, x: Symbol, lengths: Symbol) -> Symbol:
+    """The sum or mean of as many leading elements as `lengths` has for each result."""
+    boundary = op.num_reduce_dim if op.front else x.ndim - op.num_reduce_dim
+    matrix = g.node("Flatten", x, axis=boundary)
+    rows = g.transpose(matrix, (1, 0)) if op.front else matrix
+    width = g.node("Gather", g.node("Shape", rows), np.array(1, INT64))
+    positions = g.node("Range", np.array(0, INT64), width, np.array(1, INT64))
+    counts = g.cast(g.reshape(lengths, [-1, 1]), INT64)
+    terms = g.node("Where", g.node("Less", positions, counts), rows, np.array(0, x.dtype))
+    y = g.node("ReduceSum", terms, [1])
+    if op.is_mean():
+        y = g.node("Div", y, g.cast(g.node("Max", counts, [1]), x.dtype))
+    kept = g.node("Shape", x, start=boundary) if op.front else g.node("Shape", x, end=boundary)
+    return g.node("Reshape", y, kept, allowzero=1)
+
+
 @exports("ReduceSum ReduceMean ReduceMax ReduceMin SumElements SumSqrElements AveragedLoss")
 @exports("ReduceFrontSum ReduceFrontMean ReduceBackSum ReduceBackMean")
 def _export_reduction(g: GraphBuilder, op: Any, x: Symbol, lengths: Symbol | None = None) -> Symbol:
-    require(lengths is None, "the input 'lengths' is not supported")
+    x = g.widened(x)
+    if lengths:
+        return _reduce_leading(g, op, x, lengths)
     kind, axes = op.definition.type, op.reduced_axes(x.ndim)
     terms = g.node("Mul", x, x) if kind == "SumSqrElements" else x
     if kind not in ("ReduceMax", "ReduceMin"):
@@ -69,8 +86,8 @@ def _export_extreme(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
 
 @exports("SquaredL2Distance")
 def _export_distance(g: GraphBuilder, op: Any, a: Symbol, b: Symbol) -> Symbol:
-    rows = g.node("Flatten", g.node("Sub", a, b), axis=min(a.ndim, 1))
-    return g.node("Mul", g.node("ReduceSumSquare", rows, [1], keepdims=0), np.array(0.5, a.dtype))
+    rows = g.node("Flatten", g.node("Sub", g.widened(a), g.widened(b)), axis=min(a.ndim, 1))
+    return g.node("Mul", g.node("ReduceSumSquare", rows, [1], keepdims=0), np.array(0.5, rows.dtype))
 
 
 def _import_softmax(kind: str, g: NetBuilder, x: Symbol, *, axis: int | None = None) -> Symbol:

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.builders import GraphBuilder, NetBuilder
+from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
-from minifw.ops.errors import require
+from minifw.ops.errors import Refusal, require
 from minifw.ops.types import INT8
 from minifw.ops.window_arguments import CAFFE_POOLING, SAME
 
@@ -51,24 +51,66 @@ def _window(x: Symbol, kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Si
     return arguments | spelt(pad=_halves(totals, auto_pad))
 
 
-def _attributes(op: Any, x: Symbol) -> dict[str, Any]:
-    """ONNX's attributes for an operator's window. Legacy padding becomes plain pads where the sizes are fixed."""
-    sizes = x.shape[2:] if op.order == "NCHW" else x.shape[1:-1]
-    kernel, strides, dilations, heads, tails = map(list, zip(*op.axis_arguments(len(sizes)), strict=True))
-    attributes = {"kernel_shape": kernel, "strides": strides, "dilations": dilations if max(dilations) > 1 else None}
-    if op.legacy_pad not in (SAME, CAFFE_POOLING) or "Transpose" in op.definition.type:
-        return attributes | {"pads": heads + tails}
-    if None not in sizes:
-        window, spans = op.window(sizes), _spans(kernel, dilations)
-        tails = [(a.outputs - 1) * a.stride + span - a.size - a.pad for a, span in zip(window, spans, strict=True)]
-        require(min(axis.pad for axis in window) >= 0, "with so large a stride, legacy_pad=2 crops the image")
-        return attributes | {"pads": [axis.pad for axis in window] + [max(tail, 0) for tail in tails]}
-    plain = all(stride <= span + 1 for stride, span in zip(strides, _spans(kernel, dilations), strict=True))
-    if op.legacy_pad == SAME and plain:
-        return attributes | {"auto_pad": "SAME_UPPER"}
-    rounds_up = op.legacy_pad == CAFFE_POOLING and "Pool" in op.definition.type
-    require(rounds_up and not getattr(op, "count_include_pad", False), "its legacy_pad needs images of a fixed size")
-    return attributes | {"pads": heads * 2, "ceil_mode": 1}
+def _spatial_axes(op: Any, x: Symbol) -> range:
+    return range(2, x.ndim) if op.order == "NCHW" else range(1, x.ndim - 1)
+
+
+def _unpadded(op: Any, x: Symbol) -> dict[str, Any]:
+    """ONNX's attributes for an operator's window, apart from its padding."""
+    kernel, strides, dilations = (list(op.per_axis(family, x.ndim - 2)) for family in ("kernel", "stride", "dilation"))
+    return {"kernel_shape": kernel, "strides": strides, "dilations": dilations if max(dilations) > 1 else None}
+
+
+def _rounding_tail(op: Any, head: int, stride: int, span: int) -> int:
+    """The trailing pad that gives CAFFE_POOLING's windows at every size.
+
+    Rounding up is the same as padding by `stride - 1` more. If there are pads, a last window that would start past the
+    image is left out, as it is with a pad of `span - 1`. Pooling never has such a window.
+    """
+    if not head and "Pool" not in op.definition.type:
+        return stride - 1
+    return max(head - 1, min(head + stride - 1, span - 1))
+
+
+def _pads(op: Any, x: Symbol) -> list[int]:
+    """Plain pads, also for legacy padding. With large strides SAME has negative ones, which crop."""
+    if op.legacy_pad not in (SAME, CAFFE_POOLING):
+        return list(op.per_axis("pad", x.ndim - 2))
+    sizes = [x.shape[axis] for axis in _spatial_axes(op, x)]
+    strides = op.per_axis("stride", len(sizes))
+    spans = _spans(op.per_axis("kernel", len(sizes)), op.per_axis("dilation", len(sizes)))
+    if op.legacy_pad == SAME and max(strides) == 1:
+        return _halves([span - 1 for span in spans], "SAME_UPPER")
+    if op.legacy_pad == CAFFE_POOLING and None in sizes:
+        heads = op.per_axis("pad", len(sizes))[: len(sizes)]
+        return [*heads, *map(partial(_rounding_tail, op), heads, strides, spans)]
+    require(None not in sizes, f"with strides {strides}, legacy_pad={SAME} needs images of a fixed size")
+    window = op.window(sizes)
+    tails = [(a.outputs - 1) * a.stride + span - a.size - a.pad for a, span in zip(window, spans, strict=True)]
+    return [axis.pad for axis in window] + [max(tail, 0) for tail in tails]
+
+
+def _fits_auto_pad(op: Any, rank: int) -> bool:
+    """Whether ONNX's SAME_UPPER is this operator's padding. Runtimes refuse it with dilations, and it never crops."""
+    widest_gap = max(s - k for s, k in zip(op.per_axis("stride", rank), op.per_axis("kernel", rank), strict=True))
+    allowed_gap = 0 if op.definition.type.startswith("MaxPool") else 1  # a gap of 1 leaves only a last pixel out
+    return bool(op.legacy_pad == SAME and max(op.per_axis("dilation", rank)) == 1 and widest_gap <= allowed_gap)
+
+
+def _windowed(g: GraphBuilder, op: Any, x: Symbol) -> tuple[Symbol, dict[str, Any]]:
+    """The images and the attributes for ONNX's Conv and pools."""
+    images, attributes = g.channels_first(op, x), _unpadded(op, x)
+    if any(x.shape[axis] is None for axis in _spatial_axes(op, x)) and _fits_auto_pad(op, x.ndim - 2):
+        return images, attributes | {"auto_pad": "SAME_UPPER"}
+    pads = _pads(op, x)
+    return g.cropped(images, pads, range(2, x.ndim)), attributes | {"pads": [max(pad, 0) for pad in pads]}
+
+
+def _channels(op: Any, x: Symbol) -> int:
+    channels: int | None = x.shape[1 if op.order == "NCHW" else -1]
+    if channels is None:
+        raise Refusal(f"the number of channels must be fixed; got {x.shape} in the order {op.order}")
+    return channels
 
 
 @imports("Conv")
@@ -115,18 +157,35 @@ def _import_transposed(
     return g.op("ConvTranspose", x, w, *filter(None, [b]), group=group if group != 1 else None, **window)
 
 
-@exports("Conv Conv1D Conv2D Conv3D DepthwiseConv ConvTranspose")
+@exports("ConvTranspose")
+def _export_transposed(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, *b: Symbol) -> Symbol:
+    rank = x.ndim - 2
+    inputs = g.channels_first(op, x), g.channels_first(op, w)
+    attributes = _unpadded(op, x) | {"group": op.group}
+    pads, adjs = op.per_axis("pad", rank), op.per_axis("adj", rank)
+    if all(adj < stride for adj, stride in zip(adjs, attributes["strides"], strict=True)):
+        return g.in_order(op, g.node("ConvTranspose", *inputs, *b, pads=pads, output_padding=adjs, **attributes))
+    # ONNX's output_padding must be less than the stride.
+    heads = [-head for head in pads[:rank]]
+    tails = [adj - tail for adj, tail in zip(adjs, pads[rank:], strict=True)]
+    y = g.padded(g.node("ConvTranspose", *inputs, **attributes), heads + tails, range(2, x.ndim))
+    return g.in_order(op, _with_bias(g, y, rank, *b))
+
+
+def _with_bias(g: GraphBuilder, images: Symbol, rank: int, b: Symbol | None = None) -> Symbol:
+    return g.node("Add", images, g.unsqueeze(b, range(1, rank + 1))) if b else images
+
+
+@exports("Conv Conv1D Conv2D Conv3D DepthwiseConv")
 def _export_conv(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, *b: Symbol) -> Symbol:
-    require(channels := x.shape[1 if op.order == "NCHW" else -1], "the number of channels must be fixed")
-    attributes, kind = _attributes(op, x) | {"group": op.groups(channels)}, "Conv"
-    if op.definition.type == "ConvTranspose":
-        kind, attributes["output_padding"] = "ConvTranspose", op.per_axis("adj", x.ndim - 2)
-    images, filters = g.channels_first(op, x), g.channels_first(op, w)
+    images, attributes = _windowed(g, op, x)
+    attributes["group"] = op.groups(_channels(op, x))
+    filters = g.channels_first(op, w)
     images = g.node("Relu", images) if op.fuse_relu_before_depthwise_conv else images
     if x.dtype != INT8:
-        return g.in_order(op, g.node(kind, images, filters, *b, **attributes))
+        return g.in_order(op, g.node("Conv", images, filters, *b, **attributes))
     y = g.node("ConvInteger", images, filters, **attributes)
-    return g.in_order(op, g.node("Add", y, g.unsqueeze(b[0], range(1, x.ndim - 1))) if b else y)
+    return g.in_order(op, _with_bias(g, y, x.ndim - 2, *b))
 
 
 def _import_pool(
@@ -166,38 +225,40 @@ for _kind in ("MaxPool", "AveragePool"):
 
 @exports("MaxPool MaxPool1D MaxPool2D MaxPool3D AveragePool AveragePool1D AveragePool2D AveragePool3D")
 def _export_pool(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    kind, images = op.definition.type.rstrip("123D"), g.channels_first(op, x)
+    kind = op.definition.type.rstrip("123D")
     if op.global_pooling:
-        return g.in_order(op, g.node(f"Global{kind}", images))
+        return g.in_order(op, g.node(f"Global{kind}", g.channels_first(op, x)))
+    images, attributes = _windowed(g, op, x)
     counted = int(getattr(op, "count_include_pad", False)) or None
-    return g.in_order(op, g.node(kind, images, count_include_pad=counted, **_attributes(op, x)))
+    return g.in_order(op, g.node(kind, images, count_include_pad=counted, **attributes))
 
 
 @exports("Im2Col")
 def _export_im2col(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     """A strided slice of the padded images for each tap."""
-    window, rank, first = _attributes(op, x), x.ndim - 2, 2 if op.order == "NCHW" else 1
-    require("pads" in window, "its legacy_pad needs images of a fixed size")
-    axes, dilations = list(range(first, first + rank)), window["dilations"] or [1] * rank
-    padded, taps = g.node("Pad", x, window["pads"], None, axes), []
-    for starts in product(*(range(0, k * d, d) for k, d in zip(window["kernel_shape"], dilations, strict=True))):
-        ends = [
-            s + 1 - span or 2**62 for s, span in zip(starts, _spans(window["kernel_shape"], dilations), strict=True)
-        ]
-        taps.append(g.node("Slice", padded, starts, ends, axes, window["strides"]))
+    axes = _spatial_axes(op, x)
+    kernel, strides, dilations = (op.per_axis(family, len(axes)) for family in ("kernel", "stride", "dilation"))
+    spans = _spans(kernel, dilations)
+    padded = g.padded(x, _pads(op, x), axes)
+    taps = []
+    for starts in product(*(range(0, span, d) for span, d in zip(spans, dilations, strict=True))):
+        ends = [start + 1 - span or END for start, span in zip(starts, spans, strict=True)]
+        taps.append(g.node("Slice", padded, starts, ends, axes, strides))
     if op.order == "NHWC":
         return g.node("Concat", *taps, axis=-1)
-    shape = g.node("Mul", g.node("Shape", taps[0]), [1, len(taps)] + [1] * rank)
+    shape = g.node("Mul", g.node("Shape", taps[0]), [1, len(taps)] + [1] * len(axes))
     return g.node("Reshape", g.node("Concat", *(g.unsqueeze(tap, [2]) for tap in taps), axis=2), shape, allowzero=1)
 
 
 @exports("Col2Im")
 def _export_col2im(g: GraphBuilder, op: Any, columns: Symbol, x: Symbol) -> Symbol:
-    window, first = _attributes(op, x), 2 if op.order == "NCHW" else 1
-    require("pads" in window, "its legacy_pad needs images of a fixed size")
-    kernel, matrix = window.pop("kernel_shape"), g.reshape(g.channels_first(op, columns), [0, 0, -1])
+    axes, attributes, pads = _spatial_axes(op, x), _unpadded(op, x), _pads(op, x)
+    kernel = attributes.pop("kernel_shape")
+    matrix = g.reshape(g.channels_first(op, columns), [0, 0, -1])
     if op.order == "NHWC":  # ONNX has the channels outside the taps
-        blocks = g.transpose(g.reshape(matrix, [0, prod(kernel), x.shape[-1], -1]), (0, 2, 1, 3))
+        blocks = g.transpose(g.reshape(matrix, [0, prod(kernel), _channels(op, x), -1]), (0, 2, 1, 3))
         matrix = g.reshape(blocks, [0, columns.shape[-1], -1])
-    sizes = g.node("Shape", x, start=first, end=first + x.ndim - 2)
-    return g.in_order(op, g.node("Col2Im", matrix, sizes, kernel, **window))
+    cuts = [max(-pad, 0) for pad in pads]
+    sizes = g.node("Sub", g.node("Shape", x, start=axes.start, end=axes.stop), cuts[: len(axes)])
+    y = g.node("Col2Im", matrix, sizes, kernel, pads=[max(pad, 0) for pad in pads], **attributes)
+    return g.in_order(op, g.padded(y, cuts, range(2, x.ndim)))
