@@ -10,13 +10,13 @@ import click
 import numpy as np
 from tqdm import tqdm
 
-from minifw.cli.model_files import MODEL_HELP, Source, model_argument, shape_option
+from minifw.cli.model_files import MODEL_HELP, MODEL_SUFFIXES, NET_SUFFIXES, Source, model_argument, shape_option
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json
 from minifw.io.mobile_exporter import assemble, fetch_all
 from minifw.io.predictor_exporter import PredictorExportMeta, write_predictor
 from minifw.ops.types import TensorType
 from minifw.proto.files import atomic_write
-from minifw.proto.nets import TEXT_SUFFIXES, encode_net
+from minifw.proto.nets import encode_net
 from minifw.workspace.model import FREE, declare_inputs
 
 TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
@@ -25,7 +25,8 @@ TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
 
 def _write(source: Source, paths: list[Path]) -> None:
     model = source.model
-    if paths[0].suffix == ".onnx":
+    form = paths[0].suffix.lower()
+    if form == ".onnx":
         from minifw.io.onnx import to_onnx
 
         source.require_shapes(list(source.dims))
@@ -34,7 +35,7 @@ def _write(source: Source, paths: list[Path]) -> None:
     shapes = {name: tuple(FREE if isinstance(n, str) else n for n in dims) for name, dims in source.dims.items()}
     inputs = {x: TensorType(shapes[x], source.dtype(x)) if x in shapes else None for x in model.inputs}
     ws, weights = model.load_weights(), [name for name in model.needs if name not in inputs]
-    if paths[0].suffix == ".minidb":
+    if form == ".minidb":
         declare_inputs(model.predict_net, inputs)
         examples = {name: x.shape for name, x in source.input_types().items()}
         meta = PredictorExportMeta(model.predict_net, weights, model.inputs, model.outputs, examples)
@@ -59,7 +60,7 @@ def _check(source: Source, paths: list[Path]) -> str:
     """Refuse a result that differs from its source, and say how far it was checked."""
     if len(source.input_types()) < len(source.model.inputs):
         return "not checked: give every input's sizes with --shape"
-    to_onnx = paths[0].suffix == ".onnx"
+    to_onnx = paths[0].suffix.lower() == ".onnx"
     if (source.onnx or to_onnx) and not importlib.util.find_spec("onnxruntime"):
         return "not checked: install onnxruntime"
     inputs = source.random_inputs()
@@ -93,8 +94,9 @@ def convert(
     paths: list[Path], output: Path, shapes: list[str], text: bool, no_check: bool, force: bool, as_json: bool
 ) -> None:
     """Convert a model between Caffe2's forms and ONNX."""
-    is_folder = output.suffix not in (".onnx", ".minidb")
-    if output.suffix in (".pb", *TEXT_SUFFIXES) or (text and not is_folder):
+    form = output.suffix.lower()
+    is_folder = form not in MODEL_SUFFIXES
+    if form in NET_SUFFIXES or (text and not is_folder):
         raise ValueError(f"a pair of nets goes into a folder, so --output cannot be {output}")
     names = [f"{role}_net.{'pbtxt' if text else 'pb'}" for role in ("init", "predict")]
     targets = [output / name for name in names] if is_folder else [output]

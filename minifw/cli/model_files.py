@@ -1,25 +1,27 @@
 """The forms in which a command takes a model, and the shapes of its inputs."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
+from minifw.cli.array_files import read_arrays
+from minifw.cli.inputs import Dims, InputRules, blame_shapes, by_input, converted, refuse_rearranged
 from minifw.io.predictor_exporter import load_nets
 from minifw.ops.types import FLOAT32, MAX_RANK, TensorType
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.files import FormatError, is_minidb, is_onnx
 from minifw.proto.nets import TEXT_SUFFIXES
-from minifw.workspace.explaining import infer_types
 from minifw.workspace.model import FREE, Model, listed
 from minifw.workspace.predictor import Predictor
 
 MAX_RANDOM_ELEMENTS = 1 << 28
-
-Dims = tuple[int | str, ...]
+NET_SUFFIXES = (".pb", *TEXT_SUFFIXES)
+MODEL_SUFFIXES = (".onnx", ".minidb")
+"""Of files that hold a whole model."""
 
 model_argument = click.argument("paths", metavar="MODEL", nargs=-1, required=True, type=click.Path(path_type=Path))
 shape_option = click.option(
@@ -29,19 +31,26 @@ device_option = click.option("--device", default="cpu", show_default=True, help=
 MODEL_HELP = "MODEL is a folder, an init net and a predict net, a predictor minidb or an ONNX file."
 
 
+def _net_among(files: Sequence[Path], role: str) -> list[Path]:
+    """The init net or the predict net, if there is one. Its usual name beats others, such as predictions.txt."""
+    nets = [path for path in files if role in path.stem.lower() and path.suffix.lower() in NET_SUFFIXES]
+    nets = [path for path in nets if path.stem.lower() == f"{role}_net"] or nets
+    if len({path.stem for path in nets}) > 1:
+        raise FormatError(f"{nets[0].parent} has several {role} nets ({listed(x.name for x in nets)}); name the files")
+    return sorted(nets, key=lambda path: NET_SUFFIXES.index(path.suffix.lower()))[:1]
+
+
 def _in_folder(folder: Path) -> list[Path]:
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    found = []
-    for role in ("init", "predict"):
-        nets = [path for path in files if role in path.stem and path.suffix in (".pb", *TEXT_SUFFIXES)]
-        if len({path.stem for path in nets}) > 1:
-            raise FormatError(f"{folder} has several {role} nets ({listed(x.name for x in nets)}); name the files")
-        found += nets[:1]  # the binary one, if it is there in both forms
-    if len(found := found or [path for path in files if path.suffix in (".onnx", ".minidb")]) not in (1, 2):
-        raise FormatError(f"{folder} holds no model, or several: expected init_net.pb and predict_net.pb")
-    if len(found) == 2 and found[0].suffix in (".onnx", ".minidb"):
-        raise FormatError(f"{folder} holds several models ({listed(x.name for x in found)}); name one")
-    return found
+    nets = _net_among(files, "init") + _net_among(files, "predict")
+    models = [path for path in files if path.suffix.lower() in MODEL_SUFFIXES]
+    if len(nets) == 2 or (nets and not models):
+        return nets
+    if not models:
+        raise FormatError(f"{folder} holds no model: expected init_net.pb and predict_net.pb, or one model file")
+    if len(models) > 1:
+        raise FormatError(f"{folder} holds several models ({listed(x.name for x in models)}); name one")
+    return models
 
 
 def _parse_shape(text: str) -> tuple[str, Dims]:
@@ -52,21 +61,53 @@ def _parse_shape(text: str) -> tuple[str, Dims]:
     return name, tuple(int(word) if word.isdigit() else word for word in words)
 
 
-class Source:
-    """A model that a command was given, with its `--shape` options, or with `arrays` that may be its inputs."""
+def _named_dims(name: str, x: TensorType) -> Dims:
+    return tuple(n if n != FREE else f"{name}_{i}" if i else "batch" for i, n in enumerate(x.shape))
 
-    def __init__(self, paths: Sequence[Path], shapes: Sequence[str] = (), arrays: Mapping[str, Any] = {}) -> None:
+
+class Source:
+    """A model that a command was given, with its `--shape` options, or with the `files` of its `--input` options."""
+
+    def __init__(self, paths: Sequence[Path], shapes: Sequence[str] = (), files: Sequence[str] | None = None) -> None:
         if len(paths) > 2:
             raise ValueError(f"a model is one path, or an init net and a predict net; got {len(paths)} paths")
-        self._given = dict(map(_parse_shape, shapes))
-        self._offered = {name: x.shape for name, x in arrays.items()}
+        self._shape_options = dict(map(_parse_shape, shapes))
+        self._files = files
+        self._given: dict[str, Dims] = {}
+        self.arrays: dict[str, Any] = {}
+        """The inputs from the files, in the types that the model takes."""
         self.onnx: Path | None = None
         self.model = model = self._open(paths)
-        self.dims: dict[str, Dims] = {
-            name: tuple(n if n != FREE else f"{name}_{i}" if i else "batch" for i, n in enumerate(x.shape))
-            for name, x in model.input_types.items()
-        } | self._shapes_of(model.inputs)
+        self._rules = InputRules(model)
+        stated = {name: _named_dims(name, x) for name, x in model.input_types.items()}
+        if not self.onnx:  # whose import needs them earlier
+            self._read_inputs(model.inputs, stated)
+        self.dims = stated | self._given
         """The inputs' shapes, where known. A name stands for any size."""
+        if self.arrays:
+            self._fit_arrays(stated)
+        elif self._given:
+            self._fit_shapes(stated)
+
+    def _read_inputs(self, inputs: Sequence[str], stated: dict[str, Dims]) -> None:
+        if self._files is not None:
+            self.arrays = read_arrays(self._files, inputs)
+        self._given = {name: x.shape for name, x in self.arrays.items()} | by_input(self._shape_options, inputs)
+        refuse_rearranged(self._given, stated)
+
+    def _fit_shapes(self, stated: dict[str, Dims]) -> None:
+        types = self.input_types()
+        self._rules.fit([types], stated)
+        with_free_sizes = self._given.keys() - types.keys()
+        refuse_rearranged(self._given, self._rules.first_layer_shapes(with_free_sizes))
+
+    def _fit_arrays(self, stated: dict[str, Dims]) -> None:
+        choices = [
+            {name: TensorType(x.shape, dtypes[name]) for name, x in self.arrays.items()}
+            for dtypes in self._rules.dtype_choices({name: x.dtype for name, x in self.arrays.items()})
+        ]
+        types = self._rules.fit(choices, stated)
+        self.arrays = {name: converted(name, x, types[name].dtype) for name, x in self.arrays.items()}
 
     def _open(self, paths: Sequence[Path]) -> Model:
         is_lmdb = (paths[0] / "data.mdb").exists()
@@ -81,23 +122,24 @@ class Source:
         if is_lmdb or is_minidb(head):
             model = Model(*load_nets(path, "lmdb" if is_lmdb else "minidb"))
         elif is_onnx(head):
-            from minifw.io.onnx import from_onnx, onnx_inputs
-
             self.onnx = path
-            model = Model(*from_onnx(path, self._shapes_of(onnx_inputs(path))))
+            model = self._import(path)
         else:
             model = Model(NetDef(), path)
         model.label = str(path)
         return model
 
-    def _shapes_of(self, inputs: Sequence[str]) -> dict[str, Dims]:
-        """The empty name stands for a model's only input."""
-        given = {name: shape for name, shape in self._offered.items() if name in ("", *inputs)} | self._given
-        if "" in given and len(inputs) != 1:
-            raise ValueError(f"the model's inputs are {listed(inputs)}, so each needs its name, as in NAME=...")
-        if unknown := [name for name in given if name not in ("", *inputs)]:
-            raise ValueError(f"the model has no input {listed(unknown)}; its inputs are {listed(inputs)}")
-        return {name or inputs[0]: shape for name, shape in given.items()}
+    def _import(self, path: Path) -> Model:
+        from minifw.io.onnx import ConversionError, from_onnx, onnx_inputs
+
+        inputs = onnx_inputs(path)
+        stated = {name: dims for name, dims in inputs.items() if dims is not None}
+        self._read_inputs(list(inputs), stated)
+        try:
+            return Model(*from_onnx(path, self._given))
+        except ConversionError as failure:
+            blame_shapes(self._given, stated, failure)
+            raise
 
     def dtype(self, name: str) -> np.dtype[Any]:
         return self.model.input_types.get(name, TensorType((), FLOAT32)).dtype
@@ -113,8 +155,7 @@ class Source:
 
     def known_types(self) -> dict[str, TensorType]:
         """The types of the weights and the inputs, found without running anything."""
-        weights = infer_types(self.model.init_net.op, {})
-        return {name: x for name, x in weights.items() if name not in self.model.inputs} | self.input_types()
+        return self._rules.weights | self.input_types()
 
     def require_shapes(self, known: Sequence[str]) -> None:
         if unknown := [name for name in self.model.inputs if name not in known]:

@@ -6,6 +6,7 @@ uint32, and the elements.
 
 import gzip
 import io
+import re
 import struct
 import zlib
 from math import prod
@@ -65,9 +66,8 @@ class LabelledImages(NamedTuple):
 
 def _read_bytes(folder: Path, name: str, ndim: int) -> NDArray[np.uint8]:
     # Some archivers unpack "images-idx3" as "images.idx3".
-    found = [
-        path for suffix in ("", ".gz") for path in folder.glob(f"{name}?idx{ndim}-ubyte{suffix}") if path.is_file()
-    ]
+    pattern = rf"{name}.idx{ndim}-ubyte(\.gz)?"
+    found = sorted(path for path in folder.glob("*") if re.fullmatch(pattern, path.name.lower()) and path.is_file())
     if not found:
         raise FileNotFoundError(f"{folder} has no file {name}-idx{ndim}-ubyte, with or without .gz")
     if (array := read_idx(found[0])).ndim != ndim or array.dtype != np.uint8:

@@ -12,7 +12,10 @@ FILE = b"\0\0\x08\x03" + struct.pack(">3I", 2, 1, 3) + bytes(range(6))
 LABELS = b"\0\0\x08\x01\0\0\0\x02\x07\x09"
 
 
-@pytest.mark.parametrize("name", ["train-images-idx3-ubyte", "train-images-idx3-ubyte.gz", "train-images.idx3-ubyte"])
+@pytest.mark.parametrize(
+    "name",
+    ["train-images-idx3-ubyte", "train-images-idx3-ubyte.gz", "train-images.idx3-ubyte", "TRAIN-IMAGES-IDX3-UBYTE.GZ"],
+)
 @pytest.mark.parametrize("content", [FILE, gzip.compress(FILE, mtime=0)], ids=["plain", "gzip"])
 def test_the_content_and_not_the_name_says_whether_it_is_gzipped(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)

@@ -96,9 +96,18 @@ def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [x for x in graph.input if x.name not in weights]
 
 
-def onnx_inputs(model: Any) -> list[str]:
-    """The names of the inputs that a model, or a file of one, must be fed."""
-    return [x.name for x in _fed(_parse(model).graph)]
+def _stated_shape(x: onnx.ValueInfoProto) -> Dims | None:
+    if not x.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
+        for size in x.type.tensor_type.shape.dim
+    )
+
+
+def onnx_inputs(model: Any) -> dict[str, Dims | None]:
+    """The inputs that a model, or a file of one, must be fed, with their shapes where it states them."""
+    return {x.name: _stated_shape(x) for x in _fed(_parse(model).graph)}
 
 
 def element_type(code: int) -> DType:
@@ -118,14 +127,10 @@ def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Any], label: str) -
         kind = x.type.tensor_type
         if not x.type.HasField("tensor_type"):
             raise FormatError(f"input {x.name!r} of {label} is not a tensor")
-        if x.name not in shapes and not kind.HasField("shape"):
+        if (shape := shapes.get(x.name, _stated_shape(x))) is None:
             raise FormatError(f"{label} does not state the shape of {x.name!r}; give it (input_shapes, or --shape)")
-        stated = (
-            size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
-            for size in kind.shape.dim
-        )
         try:
-            inputs[x.name] = tuple(shapes.get(x.name, stated)), element_type(kind.elem_type)
+            inputs[x.name] = tuple(shape), element_type(kind.elem_type)
         except ValueError as problem:
             raise FormatError(f"input {x.name!r} of {label}: {problem}") from None
     if unknown := shapes.keys() - inputs.keys():

@@ -1,0 +1,107 @@
+"""The .npy and .npz files from which `minifw run` takes inputs, and to which it writes outputs."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minifw.cli.inputs import by_input
+from minifw.proto.files import FormatError, atomic_write
+from minifw.workspace.model import listed
+
+_UNNAMED = "arr_0"
+"""What `np.savez` calls the first array that is given without a name."""
+
+
+def _split(option: str) -> tuple[str, str]:
+    """The name, which may be empty, and the path of `[NAME=]FILE`. Both may hold "=", so the file system decides."""
+    readings = [("", option), *((option[:i], option[i + 1 :]) for i, letter in enumerate(option) if letter == "=")]
+    for name, path in readings:
+        if os.path.exists(expanded := os.path.expanduser(path)):  # not every shell expands "~" after "="
+            return name, expanded
+    raise FileNotFoundError(f"there is no file {' or '.join(repr(path) for _, path in readings)}")
+
+
+@contextmanager
+def _reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as problem:
+        raise FormatError(f"cannot read {label}: {problem}") from None
+
+
+def _is_archive(path: str) -> bool:
+    with open(path, "rb") as file:
+        head = file.read(len(np.lib.format.MAGIC_PREFIX))
+    if not head.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+        raise FormatError(f"{path} is not an .npy or .npz file")
+    return head.startswith(b"PK")
+
+
+def _keys(path: str) -> list[str]:
+    """The names of an archive's arrays. Nothing in it is read."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        keys = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
+    if not keys:
+        raise FormatError(f"{path} is a zip archive of other things than arrays")
+    return keys
+
+
+class _Place(NamedTuple):
+    path: str
+    key: str | None = None
+    """Within an archive."""
+
+    def read(self) -> Any:
+        with _reading(self.path if self.key is None else f"{self.key!r} in {self.path}"):
+            if self.key is None:
+                return np.load(self.path, allow_pickle=False)
+            with zipfile.ZipFile(self.path) as archive, archive.open(f"{self.key}.npy") as member:
+                return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _places(option: str, inputs: Sequence[str]) -> dict[str, _Place]:
+    """Where one `--input` has its inputs. The empty name stands for the model's only input."""
+    name, path = _split(option)
+    if not _is_archive(path):
+        return {name: _Place(path)}
+    keys = _keys(path)
+    if named := [key for key in keys if key in ([name] if name else inputs)]:
+        return {key: _Place(path, key) for key in named}
+    if name and len(keys) == 1:
+        return {name: _Place(path, keys[0])}
+    if _UNNAMED in keys and "arr_1" not in keys:
+        return {name: _Place(path, _UNNAMED)}
+    if name:
+        raise ValueError(f"{path} holds {listed(keys)}, so it cannot be the one input {name!r}")
+    return {}
+
+
+def read_arrays(options: Sequence[str], inputs: Sequence[str]) -> dict[str, Any]:
+    """An array for each of a model's inputs. Whatever else the files hold is never read."""
+    places: dict[str, _Place] = {}
+    for option in options:
+        found = by_input(_places(option, inputs), inputs)
+        if twice := places.keys() & found.keys():
+            raise ValueError(f"two files give {listed(sorted(twice))}")
+        places |= found
+    if lacking := [name for name in inputs if name not in places]:
+        paths = [path for _, path in map(_split, options)]
+        held = "".join(f" ({path} holds {listed(_keys(path))})" for path in paths if _is_archive(path))
+        raise ValueError(f"input {lacking[0]!r} is not given{held}; add --input {lacking[0]}=FILE")
+    return {name: places[name].read() for name in inputs}
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        if path.suffix.lower() == ".npy":
+            return np.save(file, *arrays.values())
+        with zipfile.ZipFile(file, "w") as archive:  # as np.savez does, which cannot take every name
+            for name, y in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, y)
