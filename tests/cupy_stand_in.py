@@ -64,11 +64,15 @@ def _call(name, function, args, kwargs):
     cuda.wait() if name in WAITING else cuda.outside_capture("an array operation, which allocates")
     try:
         with np.errstate(all="ignore"):
-            return _to_device(function(*_to_host(args), **{key: _to_host(value) for key, value in kwargs.items()}))
+            result = _to_device(function(*_to_host(args), **{key: _to_host(value) for key, value in kwargs.items()}))
     except IndexError as problem:
         if "take" in name and "out of bounds" in str(problem):
             pytest.fail(f"CuPy would wrap this index around: {problem}")
         raise
+    source = args[0] if args else None
+    if isinstance(source, ndarray) and isinstance(result, ndarray) and np.may_share_memory(source._host, result._host):
+        result.base = source if source.base is None else source.base
+    return result
 
 
 def _operands(args):
@@ -105,6 +109,7 @@ class _Viewed:
 
 class ndarray:
     __array_ufunc__ = None  # so that NumPy's operators hand over to ours
+    base = None  # of a view, the array that owns its memory
 
     def __init__(self, shape, dtype, memptr, strides=None):
         self._host, self.device = np.asarray(_Viewed(memptr, shape, dtype, strides)), cuda.Device(memptr.device_id)
@@ -195,7 +200,8 @@ class _Function:
     def _transfer(self, source, dtype=None, *, blocking=False, **kwargs):
         here = isinstance(source, ndarray) and source.device.id == cuda.current_gpu()
         cuda.wait() if blocking else cuda.outside_capture("a transfer")
-        return _holding((self.function if here else np.array)(_to_host(source, from_anywhere=True), dtype, **kwargs))
+        host = (self.function if here else np.array)(_to_host(source, from_anywhere=True), dtype, **kwargs)
+        return source if here and host is source._host else _holding(host)
 
     def at(self, target, index, values):
         if self.name not in ("add", "maximum", "minimum") or target.dtype.itemsize < 4:

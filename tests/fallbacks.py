@@ -65,11 +65,10 @@ NO_KERNEL = [
     Fallback("Pow|PowGradient", "it takes a power other than .*", lambda node: len(node.inputs) > 1),
     Fallback("BatchMatMul(Gradient)?", "it takes a product other than .*", lambda node: _types(node)[1].ndim > 2),
     Fallback("BatchMatMulGradient", "it takes a product other than .*", lambda node: _types(node)[0].ndim > 2),
-    Fallback("Sparse(Adagrad|Adam|MomentumSGDUpdate)", "it writes into a copy of an array"),
     Fallback("LT|LE|GT|GE", "there is no kernel for .* of bool"),
     Fallback(".*", "there is no kernel for (exp|expm1|log|log1p|tanh) of float64", _is_float64),
     Fallback(
-        "SparseToDense|ScatterWeightedSum|(BatchGather|PadImage|Resize|ResizeNearest)Gradient",
+        "SparseToDense|(BatchGather|PadImage|Resize|ResizeNearest)Gradient",
         "adding at indices takes CuPy's atomic additions",
         _is_on_gpu,
     ),

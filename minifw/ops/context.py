@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from math import prod
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,13 @@ P = ParamSpec("P")
 
 class Opaque:
     """The base of objects that a blob holds as they are, such as a mutex or a database reader."""
+
+
+class NewRows(NamedTuple):
+    """What a definition that `updates_rows` gives for a table: distinct indices, and a row for each."""
+
+    indices: Array
+    values: Array
 
 
 class Blobs(Protocol):

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from minifw.ops.context import Array, Context
+from minifw.ops.context import Array, Context, NewRows
 from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
 from minifw.ops.index_primitives import add_at, take
@@ -72,7 +72,7 @@ class _Gathering(Operator):
         return (1, outer * size, inner) if self.match_outer else (outer, size, inner), rows.reshape(rows.size)
 
 
-class Gather(_Gathering, inputs="X indices", outputs="Y", widens=False):
+class Gather(_Gathering, inputs="X indices", outputs="Y", tables="X", widens=False):
     """The slices of X at `indices` along `axis`. With `match_outer`, each position before `axis` has its own indices.
 
     Along axis 0 its gradient is sparse, unless `dense_gradient` is set.
@@ -154,7 +154,9 @@ class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
         return [g.op("Gather", [g.dy(), g.inputs[0]], [g.dx(1)], inherit=False)]
 
 
-class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outputs="Y", in_place="X0=Y"):
+class ScatterWeightedSum(
+    Operator, inputs="X0 weight0 indices X+ weight+", outputs="Y", in_place="X0=Y", tables="X0", updates_rows=True
+):
     """Scales the rows of X0 that `indices` names by weight0, once each, and adds each X times its weight to them."""
 
     def infer(self, x0: TensorType, w0: TensorType, indices: TensorType, *pairs: TensorType) -> list[TensorType]:
@@ -162,7 +164,7 @@ class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outpu
         return [weighted_type(x0, w0)]
 
     def forward(self, ctx: Context, x0: Array, w0: Array, indices: Array, *pairs: Array) -> list[Array]:
-        xp, rows = ctx.xp, checked_indices(ctx, "indices", indices.reshape(indices.size), len(x0), wrap=True)
-        named = add_at(xp, xp.full(len(rows), 1, x0.dtype), rows, 0, len(x0)).reshape(len(x0), *[1] * (x0.ndim - 1)) > 0
-        added = add_at(xp, as_rows(weighted_sum(*pairs), indices), rows, 0, len(x0))
-        return [xp.where(named, x0 * scalar(w0, x0) + added, x0)]
+        positions = checked_indices(ctx, "indices", indices.reshape(indices.size), len(x0), wrap=True)
+        rows, slots = ctx.xp.unique(positions, return_inverse=True)
+        added = add_at(ctx.xp, as_rows(weighted_sum(*pairs), indices), slots, 0, len(rows))
+        return [NewRows(rows, x0[rows].astype(added.dtype) * scalar(w0, added) + added)]

@@ -52,6 +52,10 @@ class Traits:
     """Pairs `input:output` that may be one blob, or must be with `input=output`. `*` allows any."""
     weights: str = ""
     """Inputs that seldom change, so that a kernel may prepare them once."""
+    tables: str = ""
+    """Inputs of which it reads only some rows. They are not widened."""
+    updates_rows: bool = False
+    """Each table is also an output, for which the definition gives `NewRows`."""
     shape_inputs: str = ""
     """Inputs whose elements the shape rule reads. The definition gets them as NumPy arrays."""
     constant_outputs: str = ""

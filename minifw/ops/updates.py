@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.context import Array, ArrayModule, Context, NewRows
 from minifw.ops.errors import require
 from minifw.ops.indexing import check_rows, checked_indices
 from minifw.ops.schema import Operator
@@ -38,18 +38,18 @@ class _Update(Operator, any_device="iter"):
         return self.rule(ctx.xp, **self.arrays(ctx.xp, inputs))
 
 
-def _rounds(xp: ArrayModule, indices: Array) -> Iterator[Array]:
-    """Positions in `indices`: those of each index's first occurrence, then of its second, and so on."""
-    order = xp.argsort(indices, kind="stable")
-    ordered = indices[order]
-    occurrence = xp.arange(indices.size) - xp.searchsorted(ordered, ordered)
+def _rounds(xp: ArrayModule, slots: Array) -> Iterator[Array]:
+    """Positions in `slots`: those of each number's first occurrence, then of its second, and so on."""
+    order = xp.argsort(slots, kind="stable")
+    ordered = slots[order]
+    occurrence = xp.arange(slots.size) - xp.searchsorted(ordered, ordered)
     positions, start = order[xp.argsort(occurrence, kind="stable")], 0
-    for count in xp.bincount(occurrence).tolist() if indices.size else ():
+    for count in xp.bincount(occurrence).tolist() if slots.size else ():
         yield positions[start : start + count]
         start += count
 
 
-class _Sparse(_Update):
+class _Sparse(_Update, tables="param moment m1 m2", updates_rows=True):
     """An index that occurs several times takes that many steps, in order."""
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
@@ -59,19 +59,23 @@ class _Sparse(_Update):
         return [tables.get(port, grad) for port in self.output_ports]
 
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
-        arrays = self.arrays(ctx.xp, inputs)
+        xp, arrays = ctx.xp, self.arrays(ctx.xp, inputs)
         grad, indices = arrays.pop("grad"), arrays.pop("indices")
-        tables = {port: arrays.pop(port).copy() for port in self.output_ports if port in arrays}
+        tables = {port: arrays.pop(port) for port in self.output_ports if port in arrays}
         indices = checked_indices(ctx, "indices", indices.reshape(indices.size), len(tables["param"]), wrap=True)
+        rows, slots = xp.unique(indices, return_inverse=True)
+        state = {port: table[rows].astype(grad.dtype, copy=False) for port, table in tables.items()}
         grad = grad.reshape(indices.size, *tables["param"].shape[1:])
-        outputs = [tables[port] if port in tables else ctx.xp.zeros_like(grad) for port in self.output_ports]
-        for positions in _rounds(ctx.xp, indices):
-            rows = indices[positions]
-            state = {port: table[rows] for port, table in tables.items()}
-            results = self.rule(ctx.xp, grad=grad[positions], **state, **arrays)
+        outputs = [state[port] if port in state else xp.zeros_like(grad) for port in self.output_ports]
+        for positions in _rounds(xp, slots):
+            turn = slots[positions]
+            results = self.rule(xp, grad=grad[positions], **{port: x[turn] for port, x in state.items()}, **arrays)
             for port, output, result in zip(self.output_ports, outputs, results, strict=False):
-                output[rows if port in tables else positions] = result
-        return [output.reshape(y.shape) for output, y in zip(outputs, ctx.outputs, strict=True)]
+                output[turn if port in state else positions] = result
+        return [
+            NewRows(rows, output) if port in state else output.reshape(y.shape)
+            for port, output, y in zip(self.output_ports, outputs, ctx.outputs, strict=True)
+        ]
 
 
 class MomentumSGD(_Update, inputs="grad moment lr", outputs="grad moment", in_place="grad:grad moment:moment"):

@@ -74,6 +74,12 @@ class Backend(Protocol):
     def download(self, value: Value) -> NDArray[np.generic]:
         """A row-major copy for a user."""
 
+    def is_unshared(self, value: Value) -> bool:
+        """Whether it is row-major, in memory that no other value and no array is known or suspected to use."""
+
+    def writable(self, value: Value) -> Array:
+        """The memory of a value that is unshared, or that `upload` made, as an array that can be written."""
+
     def synchronize(self) -> None:
         """Wait for the work that has been started."""
 

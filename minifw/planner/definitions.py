@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.context import Array, ArrayModule, Context, NewRows
 from minifw.ops.errors import Refusal
 from minifw.ops.types import FLOAT16, FLOAT32, OPAQUE, TensorType
 from minifw.planner.backend import DEFINITION, Backends, StepInfo
@@ -27,7 +27,9 @@ class Definition:
         self.types = [y.type for y in node.outputs]
         described = node.call.inputs_in(traits.shape_inputs)
         self.known = [(i, _known(x.type)) for i, x in enumerate(node.inputs) if described[i]]
-        self.widened = [i for i, x in enumerate(node.inputs) if traits.widens and x.type.dtype == FLOAT16]
+        tables = node.call.inputs_in(traits.tables)
+        halves = (i for i, x in enumerate(node.inputs) if x.type.dtype == FLOAT16 and not tables[i])
+        self.widened = list(halves) if traits.widens else []
 
     def __call__(self, xp: ArrayModule, arrays: list[Array]) -> list[Array]:
         """From one array for each of `node.reads`, to one for each output."""
@@ -56,7 +58,7 @@ class Definition:
         if i >= len(results):
             raise Refusal(f"its definition gave {len(results)} outputs; {len(self.types)} are named")
         y = results[i]
-        if wanted is OPAQUE:
+        if wanted is OPAQUE or isinstance(y, NewRows):
             return y
         if not hasattr(y, "shape"):
             y = np.asarray(y, wanted.dtype)
@@ -95,10 +97,13 @@ class DefinitionStep:
         try:
             with self.backend.activate():
                 results = self.definition(self.backend.xp, [_row_major(x) for x in inputs])
-                pairs = zip(self.homes, results, strict=True)
-                return [home.adopt(y) if home else Value(y, OPAQUE_FORM) for home, y in pairs]
+                return [self.value_of(i, y, inputs) for i, y in enumerate(results)]
         except Exception as problem:
             self.definition.fail(problem)
+
+    def value_of(self, i: int, y: Array, inputs: Sequence[Value]) -> Value:
+        """Of the definition's result for one output."""
+        return home.adopt(y) if (home := self.homes[i]) else Value(y, OPAQUE_FORM)
 
     def explain(self) -> list[StepInfo]:
         return [describe(self.node)]

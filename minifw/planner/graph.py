@@ -26,6 +26,8 @@ class Call:
         self.definition = definition
         self.op: Operator = instantiate(definition)
         self.inputs, self.outputs = list(definition.input), list(definition.output)
+        tables = compress(self.inputs, self.inputs_in(self.op.traits.tables))
+        self.updated_tables = [name for name in tables if name in self.outputs and self.op.traits.updates_rows]
         self.engines = [engine.strip() for engine in definition.engine.split(",")]
         option = DeviceOption()
         for layer in (default, definition.device_option):
@@ -73,6 +75,8 @@ class Tensor:
     """It goes straight to a user, so a private layout would only put off the copy."""
     steady: bool = False
     """It comes from outside and the net never writes it, so what is prepared from it can be kept."""
+    remembered: bool = False
+    """A recipe keeps its value, to compute other tensors from."""
 
     @property
     def form(self) -> Form:

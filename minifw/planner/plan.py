@@ -7,6 +7,7 @@ from itertools import groupby
 from minifw.planner.backend import Backends, Bound, Step, StepInfo
 from minifw.planner.definitions import DefinitionStep
 from minifw.planner.graph import Node, Tensor
+from minifw.planner.row_updates import RowLog, RowUpdateStep
 from minifw.planner.values import Value
 from minifw.proto.devices import CPU
 
@@ -33,21 +34,34 @@ def wanted_outputs(runs: Sequence[Sequence[Node]], outputs: Iterable[Tensor]) ->
     ]
 
 
-def host_first(nodes: Sequence[Node], on_gpu: Callable[[Node], bool]) -> list[Node]:
-    """The host's work goes first unless it needs a GPU's results, so that it does not cut a GPU's work in two."""
+def put_off(nodes: Sequence[Node], is_late: Callable[[Node], bool]) -> list[Node]:
+    """Some nodes, with all that needs their results, behind the others. Neither kind then cuts the other's work."""
     late: set[Tensor] = set()
     for node in nodes:
-        if on_gpu(node) or not late.isdisjoint(node.inputs):
+        if is_late(node) or not late.isdisjoint(node.inputs):
             late.update(node.outputs)
     return sorted(nodes, key=lambda node: not late.isdisjoint(node.outputs))
 
 
+def _updates_rows(node: Node) -> bool:
+    return bool(node.call.updated_tables)
+
+
+def _definition_step(node: Node, backends: Backends) -> Step:
+    return RowUpdateStep(node, backends) if _updates_rows(node) else DefinitionStep(node, backends)
+
+
 def _choose_steps(nodes: Sequence[Node], outputs: Sequence[Tensor], backends: Backends) -> list[Step]:
-    """Offer each run of nodes on one device to its back end."""
-    ordered = host_first(nodes, lambda node: node.call.device != CPU)
-    runs = [list(run) for _, run in groupby(ordered, lambda node: node.call.device)]
-    pairs = zip(runs, wanted_outputs(runs, outputs), strict=True)
-    return [step for run, wanted in pairs for step in backends(run[0].call.device).tune(run, wanted)]
+    """Offer each run of nodes on one device to its back end. Tables change last, when the rest has been checked."""
+    ordered = put_off(put_off(nodes, lambda node: node.call.device != CPU), _updates_rows)
+    runs = [list(run) for _, run in groupby(ordered, lambda node: (node.call.device, _updates_rows(node)))]
+    steps: list[Step] = []
+    for run, wanted in zip(runs, wanted_outputs(runs, outputs), strict=True):
+        if _updates_rows(run[0]):
+            steps += [RowUpdateStep(node, backends) for node in run]
+        else:
+            steps += backends(run[0].call.device).tune(run, wanted)
+    return steps
 
 
 class Plan:
@@ -55,9 +69,8 @@ class Plan:
         self, nodes: Sequence[Node], inputs: list[Tensor], outputs: list[Tensor], backends: Backends, tuned: bool
     ) -> None:
         self.inputs, self.outputs = inputs, outputs
-        self.names = [y.name for y in outputs]
         self.steps: list[Step] = (
-            _choose_steps(nodes, outputs, backends) if tuned else [DefinitionStep(node, backends) for node in nodes]
+            _choose_steps(nodes, outputs, backends) if tuned else [_definition_step(node, backends) for node in nodes]
         )
         slots = {x: i for i, x in enumerate([*inputs, *(y for step in self.steps for y in step.outputs)])}
         last_use = {x: i for i, step in enumerate(self.steps) for x in (*step.inputs, *step.outputs)}
@@ -66,17 +79,24 @@ class Plan:
         for x in last_use.keys() - set(outputs):
             self._frees[last_use[x]].append(slots[x])
         self._results = [slots[y] for y in outputs]
-        if len(self.steps) == 1 and (self.steps[0].inputs, self.steps[0].outputs) == (inputs, outputs):
+        lone = len(self.steps) == 1 and not isinstance(self.steps[0], RowUpdateStep)
+        if lone and (self.steps[0].inputs, self.steps[0].outputs) == (inputs, outputs):
             self.run = self.steps[0].run  # type: ignore[method-assign, assignment]
 
-    def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> Sequence[Value]:
+    def run(
+        self, inputs: Sequence[Value], seconds: list[float] | None = None, rows: RowLog | None = None
+    ) -> Sequence[Value]:
+        """With a list, append the time of each line of `explain`. With a log, tables may be overwritten."""
         slots = dict(enumerate(inputs))
         filled = len(inputs)
         for step, reads, frees in zip(self.steps, self._reads, self._frees, strict=True):
+            values = [slots[i] for i in reads]
+            if isinstance(step, RowUpdateStep):
+                step = step.logging_in(rows)
             if seconds is None:
-                results = step.run([slots[i] for i in reads])
+                results = step.run(values)
             else:
-                results, times = step.profile([slots[i] for i in reads])
+                results, times = step.profile(values)
                 seconds += times
             slots.update(enumerate(results, filled))
             filled += len(results)
@@ -95,7 +115,7 @@ class Plan:
     def explain(self) -> list[StepInfo]:
         return [line for step in self.steps for line in step.explain()]
 
-    def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[StepInfo]]:
+    def profile(self, inputs: Sequence[Value], rows: RowLog | None = None) -> tuple[Sequence[Value], list[StepInfo]]:
         seconds: list[float] = []
-        outputs = Plan.run(self, inputs, seconds)
+        outputs = Plan.run(self, inputs, seconds, rows)
         return outputs, [replace(line, seconds=time) for line, time in zip(self.explain(), seconds, strict=True)]

@@ -13,7 +13,8 @@ from minifw.ops.types import MAX_RANK, OPAQUE, UINT32, TensorType
 from minifw.planner.backend import Backends
 from minifw.planner.graph import Call, Node, Tensor, build_graph
 from minifw.planner.locks import planning
-from minifw.planner.plan import Plan, deserves_kernels
+from minifw.planner.plan import deserves_kernels
+from minifw.planner.replay import SegmentPlan
 from minifw.planner.values import Value
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.devices import CPU
@@ -64,14 +65,17 @@ class Segment:
         self.inputs = free_names(calls)
         self.outputs = list(dict.fromkeys(name for call in calls for name in call.outputs))
         self.random = [call for call in calls if call.op.traits.random]
+        updated = {name for call in calls for name in call.updated_tables}
+        self.tables = [i for i, name in enumerate(self.inputs) if name in updated]
+        """The positions of the inputs that it updates row by row."""
         self.needed: Collection[str] = ()
         """Outputs that the rest of the net, its next run or its caller reads."""
         self.net_writes: Collection[str] = self.outputs
         self.shape_inputs = {name for call in calls for name in call.shape_inputs}
         self._described = [i for i, name in enumerate(self.inputs) if name in self.shape_inputs]
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans: dict[tuple[Any, ...], SegmentPlan] = {}
 
-    def plan(self, values: Sequence[Value], also: frozenset[str] = frozenset(), only: bool = False) -> Plan:
+    def plan(self, values: Sequence[Value], also: frozenset[str] = frozenset(), only: bool = False) -> SegmentPlan:
         """The plan for these inputs. It stores `also` beside the usual outputs, or `only` those."""
         key = (also, only, *map(_form, values))
         for i in self._described:
@@ -88,7 +92,7 @@ class Segment:
         pairs = enumerate(zip(self.inputs, values, strict=False))
         return [input_tensor(name, value, self.backends, i in self._described) for i, (name, value) in pairs]
 
-    def make_plan(self, inputs: list[Tensor], also: Collection[str] = (), only: bool = False) -> Plan:
+    def make_plan(self, inputs: list[Tensor], also: Collection[str] = (), only: bool = False) -> SegmentPlan:
         for x in inputs:
             x.steady = x.name not in self.net_writes
         scope = {x.name: x for x in inputs}
@@ -100,11 +104,11 @@ class Segment:
                 keys.append(node.key)
         tuned = not self.one_off or deserves_kernels(nodes, self.backends)
         stored = set(also) if only else {*also, *(self._worth_storing(nodes, scope) if tuned else self.outputs)}
-        outputs = [scope[name] for name in self.outputs if name in stored]
-        for y in outputs:
-            y.row_major = only
+        last = {name: scope[name] for name in self.outputs}
+        for y in last.values():
+            y.row_major = only and y.name in stored
         with planning:
-            return Plan(nodes, inputs + keys, outputs, self.backends, tuned)
+            return SegmentPlan(nodes, inputs + keys, last, stored, also, self.backends, tuned=tuned, replays=not only)
 
     def _worth_storing(self, nodes: Sequence[Node], last: dict[str, Tensor]) -> Iterator[str]:
         read = {x for node in nodes for x in node.inputs}

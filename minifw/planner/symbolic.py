@@ -63,9 +63,6 @@ class Symbolic:
 
     __bool__ = __float__ = __int__ = item = all = __array__
 
-    def copy(self) -> NoReturn:
-        raise Untraceable("it writes into a copy of an array")
-
     def argmax(self, axis: int | None = None) -> NoReturn:
         raise Untraceable("there is no kernel for the position of an extreme")
 

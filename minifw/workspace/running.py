@@ -4,14 +4,14 @@ import hashlib
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
-from itertools import repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minifw.backends import backend_for
+from minifw.backends.cuda import verdicts
 from minifw.ops.context import Array, Context, Opaque
 from minifw.ops.errors import OperatorError, Refusal, require, suggest
 from minifw.planner.backend import DEFINITION, StepInfo
@@ -20,13 +20,14 @@ from minifw.planner.locks import fork_safe_lock
 from minifw.planner.segment import Program, Segment
 from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.devices import CPU
-from minifw.workspace.blob import Blob, Pins, Recipe
+from minifw.workspace.blob import Blob, Content, values_of
+from minifw.workspace.journal import Journal, assign
+from minifw.workspace.recipe import Pins, Recipe
 from minifw.workspace.replicas import Replica
 
 if TYPE_CHECKING:
     from minifw.workspace.workspace import Workspace
 
-_CONTENT = repeat("content")
 _drawing = fork_safe_lock()  # threads that share a Predictor share its random streams
 
 
@@ -72,7 +73,7 @@ class RunningNet:
         return twin
 
     def run(self, profile: list[StepInfo] | None = None) -> None:
-        """Run once. With a list, time each step and append its line."""
+        """Run once, whole or not at all. With a list, time each step and append its line."""
         if (ws := self._ws()) is None:
             raise RuntimeError(f"the workspace of net {self.name!r} no longer exists")
         if self._replica:
@@ -80,23 +81,31 @@ class RunningNet:
         while self._restarted:  # a new net starts from its seeds, whatever an earlier net drew for the same blobs
             if isinstance(self._streams.get(name := self._restarted.pop()), _Advanced):
                 del self._streams[name]
-        for part in self.parts:
-            part.run(ws, profile)
+        journal = Journal(ws)
+        try:
+            for part in self.parts:
+                part.run(ws, journal, profile)
+        except BaseException:
+            journal.undo()
+            raise
+        if verdicts.pending:
+            journal.await_verdicts()
 
 
 class RunningSegment:
     def __init__(self, segment: Segment, position: int, salt: int) -> None:
         self.segment, self.position, self.salt = segment, position, salt
         self.pins = Pins()
-        self.recipe: weakref.ref[Recipe] | None = None  # it lives only while a blob holds it
         self.generation = -1  # of the workspace's names, when the blobs below were looked up
         self.sources: list[Blob] = []
         self.targets: dict[str, Blob] = {}
 
-    def _inputs(self, ws: "Workspace") -> list[Value]:
+    def _inputs(self, ws: "Workspace", journal: Journal) -> list[Value]:
         if self.generation != (generation := ws.generation()):
             self.sources = [ws.find(name) or Blob(name) for name in self.segment.inputs]
             self.targets, self.generation = {}, generation
+        if self.segment.tables:
+            journal.find_free(self.sources[i] for i in self.segment.tables)
         values = [value for blob in self.sources if isinstance(value := blob.content, Value)]
         if len(values) == len(self.sources):
             return values
@@ -104,9 +113,9 @@ class RunningSegment:
             if blob.content is None:
                 self.generation = -1
                 raise missing_input(self.segment.calls, blob.name, ws)
-        return [blob.value for blob in self.sources]
+        return values_of(self.sources)
 
-    def _keys(self, ws: "Workspace") -> list[Value]:
+    def _keys(self, ws: "Workspace", journal: Journal) -> list[Value]:
         """A key for each random operator. With a seed, a one-off run always gets the same ones."""
         keys, streams = [], ws.random_streams
         for i, call in enumerate(self.segment.random):
@@ -114,36 +123,33 @@ class RunningSegment:
             if not self.segment.one_off and _draws(call):
                 with _drawing:
                     key = streams.get(call.outputs[0], key)
-                    streams[call.outputs[0]] = _Advanced(_digest(key))
+                    journal.advance(call.outputs[0], _Advanced(_digest(key)))
             key = _digest(key, self.salt) if self.salt else key
             keys.append(backend_for(CPU).adopt(np.array(divmod(key, 1 << 32), np.uint32)))
         return keys
 
-    def run(self, ws: "Workspace", profile: list[StepInfo] | None) -> None:
-        segment, inputs = self.segment, self._inputs(ws)
+    def run(self, ws: "Workspace", journal: Journal, profile: list[StepInfo] | None) -> None:
+        segment, inputs = self.segment, self._inputs(ws, journal)
         plan = segment.plan(inputs, pinned := self.pins.names)
         if segment.random:
-            inputs += self._keys(ws)
-        if self.recipe and (last := self.recipe()):
-            last.drop()  # it keeps the last run's inputs alive, whose memory this run can use
-        if profile is None:
-            outputs = plan.run(inputs)
-        else:
-            outputs, lines = plan.profile(inputs)
+            inputs += self._keys(ws, journal)
+        if profile is not None:
+            outputs, lines = plan.profile(inputs, journal.rows)
             profile += lines
+        else:
+            outputs = plan.run(inputs, rows=journal.rows) if segment.tables else plan.run(inputs)
         if not self.targets:
+            journal.before_creating(segment.outputs)
             self.targets = {name: ws.create_blob(name) for name in segment.outputs}
         self.pins.count_run()
-        contents: Iterable[Value | Recipe] = outputs
-        if pinned or len(outputs) < len(self.targets):
-            self.recipe = weakref.ref(recipe := Recipe(segment, inputs, self.pins))
-            stored: dict[str, Value | Recipe] = dict.fromkeys(self.targets, recipe)
-            for i, name in enumerate(plan.names):
-                # A pinned value is read through the recipe, which notes that the pin is still of use.
-                (recipe.values if name in pinned else stored)[name] = outputs[i]
-            contents = stored.values()
-        # A loop in Python could be cut by Ctrl-C, and leave some weights a step ahead of the others.
-        any(map(setattr, self.targets.values(), _CONTENT, contents))
+        journal.before_writing(targets := self.targets.values())
+        if not (pinned or plan.unstored):
+            assign(targets, outputs)
+            return
+        contents: dict[str, Content] = dict.fromkeys(self.targets, recipe := Recipe(plan, inputs, outputs, self.pins))
+        contents.update(zip(plan.names, outputs, strict=False))
+        contents.update(dict.fromkeys(pinned, recipe))  # which notes that a pin is still of use
+        assign(targets, contents.values())
 
 
 def _in_private_layout(y: Array, like: Value) -> bool:
@@ -159,13 +165,16 @@ class _Effect:
     def __init__(self, call: Call) -> None:
         self.call = call
 
-    def run(self, ws: "Workspace", profile: list[StepInfo] | None) -> None:
+    def run(self, ws: "Workspace", journal: Journal, profile: list[StepInfo] | None) -> None:
         call, start = self.call, time.perf_counter()
-        inputs = []
+        sources = []
         for name in call.inputs:
             if (blob := ws.find(name)) is None or blob.content is None:
                 raise missing_input([call], name, ws)
-            inputs.append(blob.value)
+            sources.append(blob)
+        inputs = values_of(sources)
+        journal.before_creating(call.outputs)
+        journal.before_writing([blob for name in call.outputs if (blob := ws.find(name))])
         try:
             outputs = self._compute(ws, inputs)
         except Exception as problem:

@@ -1,6 +1,7 @@
 """Every blob can be fetched, although a run of a created net stores few."""
 
 import gc
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -9,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minifw import core
+from minifw.backends.cpu import memory
 from minifw.planner.plan import Plan
-from minifw.workspace import Workspace
-from minifw.workspace.blob import PIN_LIFETIME, Recipe
+from minifw.workspace import Workspace, recipe
+from minifw.workspace.recipe import PIN_LIFETIME, Recipe
 
 
 @pytest.fixture
@@ -19,10 +21,10 @@ def plans_run(monkeypatch):
     """The blobs that each plan stored, as the plans are run."""
     log, build = [], Plan.__init__
 
-    def logging_build(self, *args):
-        build(self, *args)
+    def logging_build(self, *args, **options):
+        build(self, *args, **options)
         run = self.run
-        self.run = lambda inputs: log.append(self.names) or run(inputs)
+        self.run = lambda inputs: log.append([y.name for y in self.outputs]) or run(inputs)
 
     monkeypatch.setattr(Plan, "__init__", logging_build)
     return log
@@ -35,11 +37,76 @@ def chain(ws):
     return ws.create_net(net)
 
 
-def test_one_replay_serves_every_blob_with_the_inputs_of_its_run(plans_run):
+def test_a_replay_computes_one_blob_from_the_inputs_of_its_run(plans_run):
     chain(ws := Workspace()).run()
     ws.feed("x", [0.0])
-    assert [ws.fetch(name).tolist() for name in "aby"] == [[2, 4], [6, 12], [30, 60]]
-    assert plans_run == [["y"], ["a", "b", "y"]]
+    assert [ws.fetch(name).tolist() for name in "babay"] == [[6, 12], [2, 4], [6, 12], [2, 4], [30, 60]]
+    assert plans_run == [["y"], ["b"], ["a"]]
+
+
+def test_one_replay_serves_all_that_another_net_reads(plans_run):
+    chain(ws := Workspace()).run()
+    ws.run(core.CreateOperator("Add", ["a", "b"], "sum"))
+    assert ws.fetch("sum").tolist() == [8, 16]
+    assert plans_run == [["y"], ["a", "b"], ["sum"]]
+
+
+def deep(ws, depth, size):
+    """Blob `i` is x + i + 1. Each takes a kernel, so that the run has working memory."""
+    net, x = core.Net("deep"), "x"
+    for i in range(depth):
+        x = net.FC([x, "identity", "one"], f"h{i}")
+    x.SumElements([], "total")
+    ws.feed("x", np.zeros((size // 16, 16), "f")), ws.feed("identity", np.eye(16, dtype="f"))
+    ws.feed("one", np.ones(16, "f"))
+    return ws.create_net(net)
+
+
+@pytest.mark.parametrize("order", [sorted, reversed, np.random.default_rng(0).permutation])
+def test_fetching_every_blob_costs_a_few_runs(order, monkeypatch):
+    monkeypatch.setattr(recipe, "FREE_BYTES", 0)
+    deep(ws := Workspace(), 200, 64).run()
+    products, build = [], Plan.__init__
+    monkeypatch.setattr(Plan, "__init__", lambda *args, **kw: products.append(len(args[1])) or build(*args, **kw))
+    for i in order(range(200)):
+        np.testing.assert_array_equal(ws.fetch(f"h{i}"), np.full((4, 16), i + 1))
+    assert sum(products) <= 6 * 200
+    assert len(products) <= 14
+
+
+@pytest.fixture
+def peak():
+    """A function that gives the most bytes in use since its last call."""
+
+    def read():
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.reset_peak()
+        return most
+
+    gc.collect()
+    memory.release_spares()
+    tracemalloc.start()
+    yield read
+    tracemalloc.stop()
+
+
+def test_a_fetch_takes_the_memory_of_the_run_and_of_its_blob(peak):
+    size, slack = 1 << 22, 4 << 20
+    deep(ws := Workspace(), 12, size).run()
+    of_the_run = peak()
+    for i in (10, 0, 5):
+        assert ws.fetch(f"h{i}")[-1, -1] == i + 1
+        assert peak() < of_the_run + 4 * size + slack
+
+
+def test_computed_blobs_stay_within_a_share_of_the_memory(peak, monkeypatch):
+    size = 1 << 20
+    monkeypatch.setattr(recipe, "usable_bytes", lambda: 4 * size * 5 / recipe.MEMORY_SHARE)
+    deep(ws := Workspace(), 40, size).run()
+    of_the_run = peak()
+    for i in range(40):
+        assert ws.fetch(f"h{i}")[-1, -1] == i + 1
+    assert peak() < of_the_run + 4 * size * 10
 
 
 def test_a_blob_that_is_read_on_every_run_is_pinned_until_it_goes_unread(plans_run):
@@ -82,22 +149,6 @@ def test_a_shape_error_leaves_every_blob_as_it_was():
     with pytest.raises(RuntimeError, match="Add"):
         running.run()
     assert (ws.fetch("a").tolist(), ws.fetch("y").tolist()) == ([2, 4], [3, 5])
-
-
-def test_a_run_that_fails_on_its_data_never_leaves_a_wrong_value():
-    net, ws = core.Net("lookup"), Workspace()
-    net.Gather([net.Scale("x", "a", scale=2.0), "i"], "y")
-    ws.feed("x", [1.0, 2.0]), ws.feed("i", [1, 0])
-    (running := ws.create_net(net)).run()
-    ws.feed("i", [5, 0])
-    with pytest.raises(RuntimeError, match="Gather"):
-        running.run()
-    with pytest.raises(RuntimeError, match="'a' has no value"):
-        ws.fetch("a")
-    assert not ws.blobs["a"].is_tensor()
-    ws.feed("i", [0, 0])
-    running.run()
-    assert (ws.fetch("a").tolist(), ws.fetch("y").tolist()) == ([2, 4], [2, 2])
 
 
 def noise(ws, seed):

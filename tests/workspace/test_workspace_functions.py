@@ -183,7 +183,7 @@ def test_explain_replays_nothing(ws):
     workspace.FeedBlob("x", X)
     ws.create_net(net).run()
     assert workspace.Explain(core.CreateOperator("Relu", "a", "b"))[0].memory == X.nbytes
-    assert ws.blobs["a"].content.values == {}
+    assert [x.name for x in ws.blobs["a"].content.known()] == ["x"]
 
 
 @pytest.mark.parametrize("individual", [False, True])

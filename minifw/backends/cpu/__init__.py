@@ -58,6 +58,13 @@ class CpuBackend:
             return row_major(value)
         return copied(value.data)
 
+    def is_unshared(self, value: Value) -> bool:
+        return isinstance(value, Leased) and value.form.strides is None and value.is_sole_user()
+
+    def writable(self, value: Value) -> Array:
+        assert isinstance(value, Leased)
+        return value.lease.array(value.form, writable=True)
+
     def synchronize(self) -> None:
         """A CPU step has finished when it returns."""
 

@@ -87,7 +87,8 @@ class Computation:
         self._inputs, self._target = inputs, target.current()
         results = list(dict.fromkeys(expr for expr, _ in outputs))
         self._sizes = [expr.size * expr.dtype.itemsize for expr in results]
-        alike = Counter(self._sizes)
+        # The end of a run frees its predecessor's results and inputs at once, and the shelves need room for both.
+        alike = Counter([*self._sizes, *(expr.size * expr.dtype.itemsize for expr in inputs if not expr.steady)])
         self._blocks = [(size, alike[size]) for size in self._sizes]
         number = {expr: i for i, expr in enumerate(results)}
         self._outputs = [(number[expr], form) for expr, form in outputs]

@@ -9,7 +9,7 @@ import numpy as np
 
 from minifw.backends.arena import place_buffers
 from minifw.backends.cpu import threads
-from minifw.backends.cpu.memory import allocate, arenas_for
+from minifw.backends.cpu.memory import another_arena, arenas_for
 from minifw.backends.cpu.schedule import jobs_for, place_scratch
 from minifw.backends.cpu.slicing import sliced
 from minifw.backends.rounding import ceil_div
@@ -94,7 +94,7 @@ class Executable:
         try:
             arena = arenas.pop()
         except IndexError:
-            arena = allocate(arenas.nbytes)
+            arenas, arena = another_arena(arenas)
         bases = (arena[0] + self._scratch_start, self._scratch, arena[0], *self._data_addresses, *addresses)
         packed = self._pack(*bases)
         for calls in (self._calls,) if seconds is None else [list(self._joined(calls)) for calls in self._staged]:

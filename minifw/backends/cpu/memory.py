@@ -1,9 +1,11 @@
 """Aligned memory that is used again, because a fresh page costs more than most kernels spend on it."""
 
+import sys
 import weakref
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import addressof, c_char
 from functools import partial
 from itertools import accumulate
@@ -19,6 +21,7 @@ LINE = 64
 LARGE_BYTES = 1 << 16
 RECENT_BYTES = 64 << 20
 HUGE_BYTES = 1 << 30
+LEAST_ARENA_BYTES = 1 << 22
 
 Block = tuple[int, NDArray[np.uint8]]
 """An address, and the bytes there."""
@@ -62,14 +65,22 @@ def _size_class(nbytes: int) -> int:
 
 
 def arenas_for(nbytes: int) -> Shelf:
-    """Memory for the intermediate arrays of a run: one block for each run under way.
-
-    A small plan does not borrow from a large one, whose memory it would keep alive.
-    """
-    size = _size_class(max(nbytes, 1 << 22))
+    """Memory for the intermediate arrays of a run: one block for each run under way."""
+    size = _size_class(max(nbytes, LEAST_ARENA_BYTES))
     with planning:
-        size = min((other for other in _arenas if other >= size >= HUGE_BYTES), default=size)
         return _arenas.setdefault(size, Shelf(size))
+
+
+def another_arena(empty: Shelf) -> tuple[Shelf, Block]:
+    """A larger plan's idle block, or else a new one, with the shelf that it goes back to.
+
+    So a replay needs no memory beside its run's, and yet no small plan keeps a large one's memory alive.
+    """
+    for known in _arenas.valuerefs() if empty.nbytes > LEAST_ARENA_BYTES else ():
+        if (shelf := known()) and shelf.nbytes > empty.nbytes:
+            with suppress(IndexError):
+                return shelf, shelf.pop()
+    return empty, allocate(empty.nbytes)
 
 
 def release_spares() -> None:
@@ -134,6 +145,12 @@ class Leased(Value):
         kind, strides = self.form.type, self.form.strides
         steps = strides and tuple(stride * kind.dtype.itemsize for stride in strides)
         return np.ndarray(kind.shape, kind.dtype, self.lease.block[1], 0, steps)
+
+    def is_sole_user(self) -> bool:
+        """Every other value or array in this memory holds the lease."""
+        with suppress(AttributeError):
+            del self.data
+        return sys.getrefcount(self.lease) == 2  # this value, and the argument
 
     def __getattr__(self, name: str) -> Any:
         if name != "data":

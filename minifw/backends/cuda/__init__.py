@@ -1,5 +1,6 @@
 """An NVIDIA GPU. CuPy holds the memory and runs the definitions; kernels, cuBLAS and cuDNN run the rest."""
 
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,6 +23,12 @@ def gpu_count() -> int:
         return load_cupy()[1]
     except RuntimeError:
         return 0
+
+
+class _Copied(Value):
+    """A value in memory that was allocated for it alone."""
+
+    __slots__ = ()
 
 
 class CudaBackend(Gpu):
@@ -47,7 +54,7 @@ class CudaBackend(Gpu):
             held = held.copy() if held.data.ptr % ALIGNMENT else held
         if foreign:
             self.wait()
-        value = Value(held, form_of(held.shape, held.dtype, self.device))
+        value = (_Copied if copy else Value)(held, form_of(held.shape, held.dtype, self.device))
         value.address = held.data.ptr
         return value
 
@@ -55,6 +62,13 @@ class CudaBackend(Gpu):
         verdicts.hear(wait=True)
         with self.activate():
             return np.asarray(value.data.get(order="C"))
+
+    def is_unshared(self, value: Value) -> bool:
+        """Every view of a CuPy array holds that array, as its base."""
+        return isinstance(value, _Copied) and sys.getrefcount(value.data) == 2  # the value, and the argument
+
+    def writable(self, value: Value) -> Array:
+        return value.data
 
     def borrow(self, given: Any) -> Array:
         """A CuPy view of a DLPack array on this GPU, once the work that the caller has started on it is done."""

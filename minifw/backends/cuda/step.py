@@ -18,7 +18,7 @@ from minifw.planner.definitions import DefinitionStep
 from minifw.planner.expressions import Expr
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.layouts import memory_order
-from minifw.planner.plan import Plan, host_first, wanted_outputs
+from minifw.planner.plan import Plan, put_off, wanted_outputs
 from minifw.planner.symbolic import Symbolic
 from minifw.planner.tracer import Tracer
 from minifw.planner.tracing import Trace, trace
@@ -40,7 +40,7 @@ def _stays_on_gpu(node: Node) -> bool:
 
 
 def steps_for(gpu: Gpu, nodes: Sequence[Node], wanted: Collection[Tensor]) -> list[Step]:
-    runs = [list(run) for _, run in groupby(host_first(nodes, _stays_on_gpu), _stays_on_gpu)]
+    runs = [list(run) for _, run in groupby(put_off(nodes, _stays_on_gpu), _stays_on_gpu)]
     steps: list[Step] = []
     for run, outputs in zip(runs, wanted_outputs(runs, wanted), strict=True):
         steps += (
@@ -76,9 +76,12 @@ class _Inlet:
         self.gpu, self.nbytes = gpu, x.type.size * x.type.dtype.itemsize
         self.on_host, self.serial, self.moves = x.device == CPU, -1, 0
         self.place: Any = None
+        self.last_address = 0
 
     def address(self, value: Value) -> int:
-        new = value.serial != self.serial
+        if not self.on_host and value.address == self.last_address:  # such as a table whose rows were updated
+            return value.address
+        new, self.last_address = value.serial != self.serial, value.address
         self.moves += new
         if self.nbytes and (self.on_host or self.moves > MOVES):
             if self.place is None:

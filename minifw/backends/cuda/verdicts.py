@@ -7,6 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from minifw.planner.values import next_serial
+
+MAX_PENDING = 4
+"""Runs by which the host may be ahead. Each keeps the values that it replaced, in case it is refused."""
+
 
 class Verdict:
     """On one run, whose float32 flags lie `spacing` bytes apart. `refuse` gets the number of the first that is set."""
@@ -17,15 +22,28 @@ class Verdict:
         self._flags = np.frombuffer(pinned, np.float32, count * spacing // 4)[:: spacing // 4]
         self.arrived, self.thread = cuda.Stream.null.record(), threading.current_thread()
         self._refuse: Callable[[int], None] | None = refuse
+        self.serial = next_serial()
+        self.take_back: Callable[[], None] | None = None
         with _lock:
-            pending.setdefault(self.thread, []).append(self)
+            (queue := pending.setdefault(self.thread, [])).append(self)
+            overdue = queue[:-MAX_PENDING]
+        for verdict in overdue:
+            verdict.wait()
+
+    def wait(self) -> None:
+        if not self.arrived.done:
+            self.arrived.synchronize()
+
+    @property
+    def refused(self) -> bool:
+        """Once it has arrived."""
+        return bool(self._flags.any())
 
     def enforce(self) -> None:
         """Wait for the flags, and raise the run's error if it has one."""
         if refuse := self._refuse:
-            if not self.arrived.done:
-                self.arrived.synchronize()
-            if self._flags.any():
+            self.wait()
+            if self.refused:
                 refuse(int(self._flags.argmax()))
             self._refuse = None  # it holds inputs of the run
 
@@ -52,12 +70,23 @@ def _take(thread: threading.Thread, wait: bool) -> list[Verdict]:
     return arrived
 
 
+def if_refused(since: int, take_back: Callable[[], None]) -> None:
+    """Have the run that this thread began at the serial `since` taken back, should one of its checks fail."""
+    for verdict in pending.get(threading.current_thread(), ()):
+        if verdict.serial > since:
+            verdict.take_back = take_back
+
+
 def hear(wait: bool = False, thread: threading.Thread | None = None) -> None:
-    """Raise the first refusal that has arrived. Those behind it are dropped, so that one fault gives one error."""
-    if (thread := thread or threading.current_thread()) in pending:
-        try:
-            for verdict in _take(thread, wait):
-                verdict.enforce()
-        except RuntimeError:
-            _take(thread, wait=True)
-            raise
+    """Raise the first refusal that has arrived, so that one fault gives one error. Every refused run is taken back."""
+    if (thread := thread or threading.current_thread()) not in pending:
+        return
+    heard = _take(thread, wait)
+    if any(verdict.refused for verdict in heard):
+        heard += _take(thread, wait=True)
+    for verdict in reversed(heard):
+        take_back, verdict.take_back = verdict.take_back, None
+        if take_back and verdict.refused:
+            take_back()
+    for verdict in heard:
+        verdict.enforce()

@@ -191,17 +191,32 @@ def test_state_of_any_type_and_layout_is_kept(dtype, cuda):
     np.testing.assert_array_equal(workspace.FetchBlob("state"), state.swapaxes(0, 1), strict=True)
 
 
-def test_the_results_of_a_refused_run_are_never_given_out(cuda):
+@pytest.mark.parametrize(("kind", "engine"), [("CopyGPUToCPU", ""), ("Negative", "FUSED"), ("Negative", "NUMPY")])
+def test_the_results_of_a_refused_run_are_never_given_out(kind, engine, cuda):
     net = create(cuda)
     feed(cuda, 0, BAD)
     workspace.RunNet(net)
-    for kind, engine in [("CopyGPUToCPU", ""), ("Negative", "FUSED"), ("Negative", "NUMPY")]:
-        with pytest.raises(RuntimeError, match="got -1"):
-            workspace.RunOperatorOnce(core.CreateOperator(kind, "loss", "copy", device_option=cuda, engine=engine))
+    with pytest.raises(RuntimeError, match="got -1"):
+        workspace.RunOperatorOnce(core.CreateOperator(kind, "loss", "copy", device_option=cuda, engine=engine))
     for name in ("loss", "softmax"):
-        with pytest.raises(RuntimeError, match="got -1"):
+        with pytest.raises(RuntimeError, match="has no value yet"):
             workspace.FetchBlob(name)
     assert not workspace.HasBlob("copy")
+
+
+@pytest.mark.parametrize("bad_runs", [1, 2, 9])
+@pytest.mark.parametrize(("body", "update"), [(convnet, sgd), (branches, adam), (branches, with_a_python_operator)])
+def test_refused_runs_leave_every_blob_of_the_last_good_one(body, update, bad_runs, cuda):
+    train(cuda, net := create(cuda, body, update), 3)
+    names = sorted({name for op in net.Proto().op for name in op.output})
+    before = workspace.FetchBlobs(names)
+    feed(cuda, 0, BAD)
+    with pytest.raises(RuntimeError, match="got -1"):
+        workspace.RunNet(net, bad_runs)
+        workspace.FetchBlob("loss")
+    np.testing.assert_equal(
+        dict(zip(names, workspace.FetchBlobs(names), strict=True)), dict(zip(names, before, strict=True))
+    )
 
 
 @pytest.mark.parametrize("kind", ["Save", "Checkpoint"])

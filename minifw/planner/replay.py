@@ -1,0 +1,113 @@
+"""Computing again what a run did not store, from what its recipe remembers."""
+
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any, NamedTuple
+
+from minifw.planner.backend import Backends
+from minifw.planner.graph import Node, Tensor
+from minifw.planner.locks import planning
+from minifw.planner.plan import Plan
+from minifw.planner.values import Value
+
+MAX_REPLAYS = 32
+
+
+def _ancestry(
+    nodes: Sequence[Node], wanted: Iterable[Tensor], known: Container[Tensor]
+) -> tuple[list[Node], list[Tensor]]:
+    """The nodes that lead to the wanted tensors, and the inputs and known tensors that they start from."""
+    needed, found = dict.fromkeys(wanted), []
+    for node in reversed(nodes):
+        if results := [y for y in node.outputs if y in needed and y not in known]:
+            found.append(node)
+            needed.update(dict.fromkeys(node.reads))
+            for y in results:
+                del needed[y]
+    return found[::-1], list(needed)
+
+
+def _never_replayed(nodes: Sequence[Node], inputs: Collection[Tensor]) -> set[Tensor]:
+    """What updates a table, and the smaller results of what reads one. A recipe then need not hold on to the table."""
+    tables = {x for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.tables))}
+    tables.intersection_update(inputs)
+    found: set[Tensor] = set()
+    for node in nodes:
+        if node.call.updated_tables:
+            found.update(node.outputs)
+            tables.update(y for y in node.outputs if y.name in node.call.updated_tables)
+        elif any(x in tables and x.type.nbytes > sum(y.type.nbytes for y in node.outputs) for x in node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+class Replay(NamedTuple):
+    plan: Plan
+    share: float
+    """Of the whole segment's work."""
+
+
+class SegmentPlan(Plan):
+    """The plan of a whole segment. Its outputs are the blobs `names`, and then what else a replay would start from.
+
+    `last` is the final tensor of each blob that it writes. Those that are `pinned` are read through the recipe.
+    Without `replays`, only the stored blobs are ever asked for.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: list[Tensor],
+        last: Mapping[str, Tensor],
+        stored: Collection[str],
+        pinned: Collection[str],
+        backends: Backends,
+        *,
+        tuned: bool,
+        replays: bool,
+    ) -> None:
+        self.last = last
+        self.names = [name for name in last if name in stored]
+        self.unstored = [y for name, y in last.items() if name not in stored and replays]
+        _, sources = _ancestry(nodes, self.unstored, _never_replayed(nodes, inputs))
+        for x in (*sources, *(last[name] for name in pinned if replays)):
+            x.remembered = True
+        remembered = (y for node in nodes for y in node.outputs if y.remembered)
+        outputs = list(dict.fromkeys([*(last[name] for name in self.names), *remembered]))
+        super().__init__(nodes, inputs, outputs, backends, tuned)
+        self.remembers = [x.remembered for x in (*inputs, *outputs)]
+        self._nodes, self._backends = nodes, backends
+        self._replays: dict[tuple[Any, ...], Replay] = {}
+
+    def replay(
+        self, wanted: Sequence[Tensor], known: Mapping[Tensor, Value], row_major: bool = False
+    ) -> tuple[Sequence[Value], float]:
+        """The values that a run gave the wanted tensors, and the share of its work that they took."""
+        nodes, sources = _ancestry(self._nodes, wanted, known)
+        values = [known[x] for x in sources]
+        key = (row_major, tuple(wanted), *sources, *(value.form for value in values))
+        with planning:
+            if key not in self._replays:
+                self._replays[key] = self._make_replay(
+                    nodes, dict(zip(sources, values, strict=True)), wanted, row_major
+                )
+                if len(self._replays) > MAX_REPLAYS:
+                    del self._replays[next(iter(self._replays))]
+            plan, share = self._replays[key]
+        return plan.run(values), share
+
+    def _make_replay(
+        self, nodes: Sequence[Node], sources: Mapping[Tensor, Value], wanted: Sequence[Tensor], row_major: bool
+    ) -> Replay:
+        """A plan chooses its tensors' layouts, so it gets twins of them. The nodes' twins keep the run's choices."""
+        twins = {x: replace(x, strides=value.form.strides) for x, value in sources.items()}
+        inputs, steps = list(twins.values()), []
+        for node in nodes:
+            outputs = [replace(y, strides=None, row_major=row_major) for y in node.outputs]
+            key = node.key and twins[node.key]
+            steps.append(replace(node, inputs=[twins[x] for x in node.inputs], outputs=outputs, key=key))
+            for y, twin in zip(node.outputs, outputs, strict=True):
+                twins.setdefault(y, twin)
+        plan = Plan(steps, inputs, [twins[y] for y in wanted], self._backends, tuned=True)
+        return Replay(plan, sum(node.work for node in nodes) / max(sum(node.work for node in self._nodes), 1))

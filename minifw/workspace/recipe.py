@@ -1,0 +1,110 @@
+"""What stands in for the values that a run did not store."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, chain, compress, takewhile
+
+from minifw.planner.capacity import usable_bytes
+from minifw.planner.graph import Tensor
+from minifw.planner.replay import SegmentPlan
+from minifw.planner.values import Value
+from minifw.proto.devices import CPU
+
+PIN_LIFETIME = 16
+"""Runs for which a pinned blob may go unread."""
+
+PATIENCE = 2.5  # runs' worth of replays, after which it seems that the user wants many blobs
+LEAST_SHARE = 0.25  # of a run, at which a replay is counted, since even the shortest must be planned
+GROWTH = 3  # a replay then adds so many times what has been computed, so that a few more reach any size
+FREE_BYTES = 32 << 20  # which it may add in any case
+MEMORY_SHARE = 0.25  # of the process's limit, that a recipe's computed values may take
+LARGE_BYTES = 8 << 20  # from which a blob is not kept beside the user's copy
+
+
+class Pins:
+    """The outputs of one segment that are read so regularly that storing them beats replaying."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        self.names: frozenset[str] = frozenset()
+        self._last_read: dict[str, int] = {}
+
+    def count_run(self) -> None:
+        self.runs += 1
+        if self.names:
+            self.names = frozenset(name for name in self.names if self.runs - self._last_read[name] < PIN_LIFETIME)
+
+    def note_read(self, name: str, run: int) -> None:
+        previous, self._last_read[name] = self._last_read.get(name), run
+        if previous == run - 1:
+            self.names |= {name}
+
+
+def _nbytes(tensors: Iterable[Tensor]) -> int:
+    return sum(x.type.nbytes for x in tensors)
+
+
+def _within(room: float, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """As many of the first as fit."""
+    totals = takewhile(lambda total: total <= room, accumulate(x.type.nbytes for x in tensors))
+    return [x for x, _ in zip(tensors, totals, strict=False)]
+
+
+class Recipe:
+    """One run of a segment: the values from which its other outputs can be computed again.
+
+    It needs no lock. Threads that meet here both replay, and get equal values.
+    """
+
+    __slots__ = ("_computed", "_remembered", "_spent", "pins", "plan", "run")
+
+    def __init__(self, plan: SegmentPlan, inputs: Sequence[Value], outputs: Sequence[Value], pins: Pins) -> None:
+        self.plan, self.pins, self.run = plan, pins, pins.runs
+        self._remembered: list[Value] | dict[Tensor, Value] = list(compress(chain(inputs, outputs), plan.remembers))
+        self._computed: dict[Tensor, Value] = {}
+        self._spent = 0.0
+
+    def known(self) -> Mapping[Tensor, Value]:
+        """The values that it has without a replay."""
+        if isinstance(remembered := self._remembered, list):  # most recipes are never asked
+            tensors = compress(chain(self.plan.inputs, self.plan.outputs), self.plan.remembers)
+            self._remembered = remembered = dict(zip(tensors, remembered, strict=True))
+        return ChainMap(remembered, self._computed)
+
+    def values(self, names: Sequence[str]) -> list[Value]:
+        """Of these blobs, by one replay at most."""
+        for name in names:
+            self.pins.note_read(name, self.run)
+        tensors, known = [self.plan.last[name] for name in names], self.known()
+        if missing := [y for y in dict.fromkeys(tensors) if y not in known]:
+            room = MEMORY_SHARE * usable_bytes()
+            wanted = missing + self._foreseen(missing, known, room)
+            new = dict(zip(wanted, self._replay(wanted, known), strict=True))
+            computed = self._computed
+            known = {**known, **computed, **new}
+            self._computed = {y: known[y] for y in _within(room, [*new, *computed])}
+        return [known[y] for y in tensors]
+
+    def value_to_give_away(self, name: str) -> Value | None:
+        """A large blob in row-major order, which is not kept, or None if it is better to ask for its value."""
+        y, known = self.plan.last[name], self.known()
+        if y in known or y.device != CPU or y.type.nbytes < LARGE_BYTES or self._spent >= PATIENCE:
+            return None
+        self.pins.note_read(name, self.run)
+        return self._replay([y], known, row_major=True)[0]
+
+    def _replay(
+        self, wanted: Sequence[Tensor], known: Mapping[Tensor, Value], row_major: bool = False
+    ) -> Sequence[Value]:
+        values, share = self.plan.replay(wanted, known, row_major)
+        self._spent += max(share, LEAST_SHARE)
+        return values
+
+    def _foreseen(self, missing: list[Tensor], known: Mapping[Tensor, Value], room: float) -> list[Tensor]:
+        """The other blobs to compute now. The smallest spare the most replays for their memory."""
+        if self._spent < PATIENCE:
+            return []
+        taken = _nbytes([*self._computed, *missing])
+        settled = {*known, *missing}
+        others = [y for y in self.plan.unstored if y not in settled]
+        return _within(min(FREE_BYTES + GROWTH * taken, room - taken), sorted(others, key=lambda y: y.type.nbytes))

@@ -1,0 +1,131 @@
+"""An update of some rows costs those rows, and nobody can tell that it writes into its table."""
+
+import tracemalloc
+from functools import partial
+
+import cupy_stand_in
+import numpy as np
+import pytest
+
+from minifw import core, model_helper, optimizer, workspace
+from minifw.proto.caffe2_pb2 import CPU, CUDA
+
+BUILDERS = [
+    optimizer.build_sgd,
+    partial(optimizer.build_sgd, momentum=0.9),
+    partial(optimizer.build_sgd, max_gradient_norm=1.0),
+    optimizer.build_adagrad,
+    optimizer.build_adam,
+]
+
+
+def embedding(build, cut=False):
+    model = model_helper.ModelHelper("embedding")
+    model.AddParameter("table")
+    rows = model.net.Gather(["table", "indices"], "rows")
+    loss = rows.Tanh([], "rows").Sqr([], "squares").SumElements([], "loss")
+    if cut:
+        model.net.Python(lambda *_: None)([loss], [])
+    model.AddGradientOperators([loss])
+    build(model, 0.1)
+    if cut:
+        model.net.Checkpoint(["optimizer_iteration", "table"], [], db="never", every=1000)
+    return model
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize(("build", "dtype"), [*((build, "f4") for build in BUILDERS), (optimizer.build_sgd, "f2")])
+def test_a_step_needs_no_second_copy_of_the_table(build, cut, dtype, ws):
+    model, table = embedding(build, cut), np.ones((1 << 20, 16), dtype)
+    scoring = core.Net("scoring")
+    scoring.Gather(["table", "indices"], "looked_up").Sqr([], "squared").SumElements([], "score")
+    ws.feed("table", table), ws.feed("indices", [5, 9, 5])
+    ws.run(model.param_init_net)
+    nets = ws.create_net(scoring), ws.create_net(model.net)
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            for net in nets:
+                net.run()
+            squares, squared = ws.fetch("squares"), ws.fetch("squared")
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(squares, np.tanh(np.sqrt(squared)) ** 2, rtol=3e-3)
+    assert np.flatnonzero((ws.fetch("table") != 1).any(axis=1)).tolist() == [5, 9]
+
+
+def add_to_row_1(net, option=None):
+    net.ScatterWeightedSum(["table", "one", "row", "step", "one"], "table", device_option=option)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu_emulated)])
+def option(request, use_cupy):
+    use_cupy(cupy_stand_in)
+    return core.DeviceOption(CUDA if request.param == "gpu" else CPU)
+
+
+@pytest.fixture
+def table(ws, option):
+    table = np.arange(12, dtype="f").reshape(6, 2)
+    for name, value in {"table": table, "one": [1.0], "row": [1], "step": [[100.0, 200.0]], "zeros": [0.0] * 6}.items():
+        ws.feed(name, value, option)
+    return table
+
+
+def stepped(table, steps):
+    return table + np.outer(np.arange(6) == 1, [100, 200]) * steps
+
+
+READERS = {
+    "alias": (lambda net: net.Alias("table", "seen"), lambda x: x),
+    "view": (lambda net: net.Reshape("table", ["seen", "old_shape"], shape=[12]), np.ravel),
+    "part": (lambda net: net.Slice("table", "seen", starts=[0, 0], ends=[2, -1]), lambda x: x[:2]),
+    "rows": (lambda net: net.Gather(["table", "row"], "seen"), lambda x: x[1:2]),
+    "whole": (lambda net: net.Negative("table", "seen"), np.negative),
+    "weights": (lambda net: net.FC(["step", "table", "zeros"], "seen"), lambda x: [[100, 200]] @ x.T),
+}
+
+
+@pytest.mark.parametrize("created", [False, True])
+@pytest.mark.parametrize("where", ["before", "between", "after", "another net"])
+@pytest.mark.parametrize("reader", READERS)
+def test_what_read_the_table_keeps_what_it_saw(reader, where, created, table, option, ws):
+    read, expected = READERS[reader]
+    updates, other = core.Net("updates"), core.Net("other")
+    for place in ("before", "between", "after", "another net"):
+        if place == where:
+            net = other if place == "another net" else updates
+            read(net)
+            net.SumElements("seen", "total")
+        if place in ("before", "between"):
+            add_to_row_1(updates)
+    for net in (other, updates):
+        net.Proto().device_option.CopyFrom(option)
+    runs = [ws.create_net(net).run if created else partial(ws.run, net) for net in (other, updates)]
+    for turn in range(6):
+        for run in runs:
+            run()
+        steps = 2 * turn + {"between": 1, "after": 2}.get(where, 0)
+        np.testing.assert_array_equal(ws.fetch("seen"), expected(stepped(table, steps)))
+        np.testing.assert_array_equal(ws.fetch("table"), stepped(table, 2 * turn + 2))
+
+
+def test_a_table_that_nothing_else_holds_stays_where_it_is(table, option, ws):
+    add_to_row_1(net := core.Net("updates"), option)
+    address = ws.blobs["table"].value.address
+    ws.create_net(net).run()
+    ws.run(net)
+    assert ws.blobs["table"].value.address == address
+    np.testing.assert_array_equal(ws.fetch("table"), stepped(table, 2))
+
+
+def test_a_predictor_keeps_its_weights():
+    init_net, net = core.Net("init"), core.Net("predict")
+    init_net.ConstantFill([], "table", shape=[1 << 21, 2], value=1.0)
+    init_net.Const([1.0], "one"), init_net.Const([1], "row")
+    add_to_row_1(net)
+    net.Python(lambda *_: None)([], [])
+    net.Gather(["table", "row"], "y")
+    predictor = workspace.Predictor(init_net, net, inputs=["step"], outputs=["y"])
+    assert [predictor.run([np.float32([[2, 3]])])[0].tolist() for _ in range(2)] == [[[3, 4]]] * 2
