@@ -56,23 +56,23 @@ def _close(got, expected):
     return np.isclose(got, wide, 0, tolerance * abs(wide).max(initial=1, where=np.isfinite(wide)), equal_nan=True)
 
 
-def _spreads_nan(op, inputs, algorithms):
-    """The documented exceptions: Winograd's tiles, and a NaN or infinity that may or may not multiply the padding."""
+def _spreads_nan(op, inputs):
+    """The documented exception: a NaN or an infinity that may or may not multiply the padding."""
+    if not issubclass(REGISTRY[op.type], Convolution):
+        return False
     special = {name for name in op.input if inputs[name].dtype.kind == "f" and not np.isfinite(inputs[name]).all()}
-    if "WINOGRAD" in algorithms or not issubclass(REGISTRY[op.type], Convolution):
-        return bool(special) and "WINOGRAD" in algorithms
     return bool(special - {op.input[2 if op.type == "ConvTransposeGradient" else 0]})
 
 
-def _compare(op, inputs, algorithms):
+def _compare(op, inputs):
     got, expected = _results(op, inputs, "created"), _on_definitions(op, inputs)
     assert isinstance(got, str) == isinstance(expected, str), f"only one way refuses it\n{got}\n{expected}"
     for name, y in {} if isinstance(got, str) else got.items():
         wanted = expected[name]
         assert (y.shape, y.dtype) == (wanted.shape, wanted.dtype), f"{name} has another type"
         right = _close(y, wanted)
-        if _spreads_nan(op, inputs, algorithms):
-            right |= np.isnan(y) | np.isnan(wanted) | ("WINOGRAD" in algorithms and np.isinf(y))
+        if _spreads_nan(op, inputs):
+            right |= np.isnan(y) | np.isnan(wanted)
         if not right.all():  # where the definition itself is lost to rounding, it is no guide
             exact = _on_definitions(op, recordings.retyped(recordings.retyped(inputs, "f8"), "f8", "f2"))
             if not isinstance(exact, str):
@@ -102,15 +102,15 @@ def _check_operator(rng, op, inputs, compiled):
         if algorithms := {step.algorithm for step in steps} - {DEFINITION}:
             yield "  compiled only" if large else "  ran on kernels"
         if not large:
-            _compare(op, inputs, algorithms)
+            _compare(op, inputs)
             if algorithms and (data := {name: inputs[name] for name in op.input if name not in call.shape_inputs}):
                 damage_elements(rng, data)
-                _compare(op, inputs | data, algorithms)
+                _compare(op, inputs | data)
             if algorithms and rng.random() < 0.5:  # the checks change the instructions that LLVM chooses
                 yield "  ran on unchecked kernels too"
                 others = [target.named(name) for name in ("host", "host", "avx2", "sse4")]
                 with target.using(rng.choice([*filter(target.runs_here, others)])):
-                    _compare(op, inputs, algorithms)
+                    _compare(op, inputs)
     return expected if isinstance(expected, dict) else None
 
 

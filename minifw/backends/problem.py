@@ -22,6 +22,8 @@ class Problem(NamedTuple):
     dtype: DType
     steady: bool
     """The filter is a weight that can be prepared once."""
+    is_gradient: bool = False
+    """It is part of a backward pass, whatever its kind."""
 
     @classmethod
     def of(cls, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int) -> Self:

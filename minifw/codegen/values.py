@@ -260,6 +260,22 @@ def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     return first_lane(x)
 
 
+def any_lane(condition: Value) -> Value:
+    b, bits = builder(), f"i{condition.lanes}"
+    return Value(b.pure(f"icmp ne {bits} {b.pure(f'bitcast {condition} to {bits}')}, 0"), BOOL)
+
+
+def sums_of_lanes(vectors: Sequence[Value]) -> Value:
+    """In each lane, the sum of one vector. Each round halves every partial sum, which lets two vectors share one."""
+    lanes = len(vectors)
+    while half := len(vectors) // 2:
+        low = [lanes + lane - half if lane & half else lane for lane in range(lanes)]
+        high = [lane + half for lane in low]
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [shuffle(low, a, b) + shuffle(high, a, b) for a, b in pairs]
+    return vectors[0]
+
+
 def transposed(rows: Sequence[Value]) -> list[Value]:
     """The columns of a matrix whose number of rows is a power of two, each vector holding whole columns in turn.
 

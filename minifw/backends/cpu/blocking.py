@@ -1,5 +1,6 @@
 """How a dense convolution is cut into tasks, and the scratch memory that one of them needs."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -84,7 +85,8 @@ class Blocking:
         idle = prod(cut.longest / cut.total for cut in cuts) * rounds * self.threads - 1
         return self.terms * (self.rows * a * shares + self.panels.columns * b * cuts[0].parts) + idle * self.cycles
 
-    def memory(self, x: Pointer) -> Memory:
+    def memory(self, transformed: Sequence[Pointer]) -> Memory:
+        """`transformed` holds the tiles of the whole batch, if the scheme has them ready."""
         panels, scheme, dtype, chunks = self.panels, self.scheme, self.dtype, self.cuts[0]
         f, slabs, rows = panels.winograd, panels.counts[1], chunks.longest
 
@@ -96,7 +98,7 @@ class Blocking:
         frame, windows = Frame.of(self.sweep.steps, self.sweep.spans), not (f or scheme.rows_ready)
         if f:
             pitch = round_up(panels.depth, panels.lanes)
-            tiles = Planes(x, self.rows * pitch + panels.lanes) if scheme.rows_ready else planes(pitch)
+            tiles = Planes(transformed[0], self.rows * pitch + panels.lanes) if transformed else planes(pitch)
         elif frame.padded:
             ranges = (frame.under(*chunks.range(i)) for i in range(chunks.parts))
             padded = scratch(dtype, max(high - low for low, high in ranges) * panels.pixel)

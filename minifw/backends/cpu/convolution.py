@@ -6,12 +6,14 @@ from math import prod
 from typing import NamedTuple
 
 from minifw.backends.cpu.blocking import Scheme
-from minifw.backends.cpu.dense import Dense
+from minifw.backends.cpu.dense import Dense, Guard
 from minifw.backends.cpu.filter_gradient import DirectFilterGradient, WinogradFilterGradient
+from minifw.backends.cpu.guard import Weights, as_it_lies, gains, widest_range
 from minifw.backends.cpu.lanes import MAX_LANES, Groups, line_sweeps
 from minifw.backends.cpu.packing import Filter, Slab
 from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.planar import Planar
+from minifw.backends.cpu.redo import Block
 from minifw.backends.cpu.sliding import Sliding
 from minifw.backends.cpu.sliding_gradient import SlidingFilterGradient
 from minifw.backends.cpu.tile import tile_width
@@ -73,9 +75,9 @@ def options(p: Problem) -> Iterator[Option]:
         rate = (0.6 if max(p.sides) <= 4 else 0.8) * (groups.lanes / _lanes(p)) ** 2
         yield Option("DEPTHWISE", p.pixels * groups.vectors * taps * reads * rate, partial(_narrow, p))
     if len(p.window) == 2 and not quantised:
-        yield from _winograd_options(p)
+        yield from _winograd_options(p, p.window)
         if p.groups == 1 and not p.backward and (coarse := _coarsened(p)):
-            for option in _winograd_options(coarse):
+            for option in _winograd_options(coarse, p.window):
                 yield Option("WINOGRAD", option.cycles + p.pixels * 20, partial(_on_blocks, p, coarse, option))
 
 
@@ -92,7 +94,8 @@ def _planar(kernel: Planar, x: Symbolic, w: Symbolic) -> Symbolic:
     return y.transpose(0, 2, 3, 1)
 
 
-def _winograd_options(p: Problem) -> Iterator[Option]:
+def _winograd_options(p: Problem, fine: Window) -> Iterator[Option]:
+    """`fine` is the true window, if the problem's pixels are blocks."""
     (reads, writes), (rows, columns), taps = p.sides, p.window, p.window.taps
     if rows.taps != columns.taps or not 3 <= rows.taps <= 7 or max(rows.stride, columns.stride) > 1:
         return
@@ -112,10 +115,10 @@ def _winograd_options(p: Problem) -> Iterator[Option]:
         ) * (ceil_div(reads, _lanes(p)) + vectors)
         ready, transform = (p.groups * f.planes * n for n in (tiles * per_tile, reads * vectors * 2.5))
         late = p.for_filter or tiles <= FEW_TILES
-        build = partial(_winograd_filter, p, f) if p.for_filter else partial(_dense, p, f=f, late=late)
+        build = partial(_winograd_filter, p, f) if p.for_filter else partial(_winograd, p, f, fine, late)
         yield Option("WINOGRAD", _cycles(p, ready + transform, taps if late else f.planes), build)
         if p.steady and late:
-            yield Option("WINOGRAD", _cycles(p, ready, f.planes), partial(_dense, p, f=f))
+            yield Option("WINOGRAD", _cycles(p, ready, f.planes), partial(_winograd, p, f, fine, False))
 
 
 def _coarsened(p: Problem) -> Problem | None:
@@ -157,22 +160,32 @@ def _panels(p: Problem, sweep: Sweep, f: Winograd | None, late: bool) -> Panels:
     return Panels(slab, strides, p.groups, p.filters * filter_size, writes, width, _lanes(p), f)
 
 
-def _dense(
-    p: Problem, x: Symbolic, w: Symbolic, f: Winograd | None = None, late: bool = False, bytewise: bool = False
-) -> Symbolic:
-    """`late` leaves Winograd's transform of the filter, which makes it larger, to the task that uses it."""
+def _packed(p: Problem, w: Symbolic, packed: PackedFilter) -> Symbolic:
+    return w.xp.kernel(packed, [w], (max(packed.starts[-1], 1),), p.dtype)
+
+
+def _dense(p: Problem, x: Symbolic, w: Symbolic, bytewise: bool = False) -> Symbolic:
     parts = sweeps(p.window, p.backward)
-    gathered = p.steady or not (late if f else p.batch * prod(parts[0].outputs) <= FEW_ROWS)
-    all_panels = tuple((_panels(p, sweep, f, late or not gathered), sweep.first_tap) for sweep in parts)
-    packed, panels = PackedFilter(all_panels, bool(f) and not late, p.dtype), all_panels[0][0]
-    if gathered:
-        w = w.xp.kernel(packed, [w], (max(packed.starts[-1], 1),), p.dtype)
-    ready = len(parts) == 1 and parts[0].is_pointwise
-    if f and late and panels.blocks > 4:  # tasks take a few columns each, and would all transform the same tiles
+    gathered = p.steady or p.batch * prod(parts[0].outputs) > FEW_ROWS
+    panels = tuple((_panels(p, sweep, None, not gathered), sweep.first_tap) for sweep in parts)
+    packed, pointwise = PackedFilter(panels, False, p.dtype), len(parts) == 1 and parts[0].is_pointwise
+    kernel = Dense(p.batch, tuple(parts), packed, Scheme(pointwise, gathered, False, bytewise))
+    return x.xp.kernel(kernel, [x, _packed(p, w, packed) if gathered else w], p.shapes[2], p.dtype)
+
+
+def _winograd(p: Problem, f: Winograd, fine: Window, late: bool, x: Symbolic, w: Symbolic) -> Symbolic:
+    """`late` leaves the transform of the filter, which makes it larger, to the task that uses it."""
+    [sweep], gathered = sweeps(p.window, p.backward), p.steady or not late
+    panels = _panels(p, sweep, f, late)
+    packed = PackedFilter(((panels, sweep.first_tap),), not late, p.dtype)
+    limit = None if p.is_gradient else widest_range(f, panels.depth, p.groups)
+    guard = Guard(limit, tuple(map(Block.of, fine)), Weights.of(p, w))
+    inputs = [x, _packed(p, w, packed) if gathered else w, gains(p, w), as_it_lies(w)]
+    if ready := late and panels.blocks > 4:  # tasks take a few columns each, and would all transform the same tiles
         transform = Transform(f.input_matrix, f.outputs, panels.pixel, panels.depth, _lanes(p))
-        ready, x = True, Tiles(transform, tiling(f, *parts[0][:2])[0], tile_count(p.batch, parts[0], f)).of(x)
-    kernel = Dense(p.batch, tuple(parts), packed, Scheme(ready, gathered, packed.transformed, bytewise))
-    return x.xp.kernel(kernel, [x, w], p.shapes[2], p.dtype)
+        inputs.append(Tiles(transform, tiling(f, sweep.steps, sweep.spans)[0], tile_count(p.batch, sweep, f)).of(x))
+    kernel = Dense(p.batch, (sweep,), packed, Scheme(ready, gathered, packed.transformed), guard)
+    return x.xp.kernel(kernel, inputs, p.shapes[2], p.dtype)
 
 
 def _quantised(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:
@@ -217,5 +230,5 @@ def _winograd_filter(p: Problem, f: Winograd, x: Symbolic, dy: Symbolic) -> Symb
         count,
     )
     kernel = WinogradFilterGradient(f, (of_x, of_dy), 2 * dy.size * p.window.taps * p.channels)
-    inputs = [side.of(a) if shared else a for a, side, shared in zip((x, dy), kernel.sides, kernel.shared, strict=True)]
-    return x.xp.kernel(kernel, inputs, (kernel.splits.parts, *p.shapes[2]), p.dtype).sum(0)
+    transforms = [side.of(a) for a, side, shared in zip((x, dy), kernel.sides, kernel.shared, strict=True) if shared]
+    return x.xp.kernel(kernel, [x, dy, *transforms], (kernel.splits.parts, *p.shapes[2]), p.dtype).sum(0)

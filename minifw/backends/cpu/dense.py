@@ -6,26 +6,49 @@ core's cache. Winograd's method makes that product once for each plane.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.blocking import Blocking, Memory, Scheme
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
+from minifw.backends.cpu.guard import Weights, box_around, mark_tiles
 from minifw.backends.cpu.jobs import Cut, Job, scratch
 from minifw.backends.cpu.panels import PackedFilter, Panels
+from minifw.backends.cpu.redo import Block, Sources, Spare, redo_tiles
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, Windows, multiply
 from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.windows import Frame, copy_padded, fill_tables
-from minifw.backends.cpu.winograd import Outputs, Planes, finish_tiles
+from minifw.backends.cpu.winograd import Outputs, Planes, Redone, finish_tiles
 from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen.control import loop, piece_length, ravel, unravel, when
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, equal, where
+from minifw.ops.types import BOOL
 
 UNSIGNED_ZEROS = -0x7F7F7F80  # four int8 zeros after the shift by 128
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What Winograd's kernel needs to find the tiles that it would get wrong, and to compute them directly."""
+
+    limit: float | None
+    blocks: tuple[Block, ...]
+    weights: Weights = field(compare=False)  # a filter's layout does not make it another kernel
+
+
+class _Guarding(NamedTuple):
+    """The run-time half of a guard."""
+
+    gains: Pointer
+    w: Pointer
+    weights: Weights
+    energies: Pointer
+    spare: Spare
+    redone: Redone
 
 
 class _Design(NamedTuple):
@@ -122,11 +145,24 @@ def _direct(design: _Design, *, operands: _Operands) -> None:
 
 
 @kernel
-def _winograd(design: _Design, *, operands: _Operands) -> None:
+def _winograd(
+    design: _Design, limit: float | None, blocks: tuple[Block, ...], *, operands: _Operands, guard: _Guarding
+) -> None:
     task, panels, tiles, f = _Task(design, operands), design.panels, operands.memory.tiles, design.panels.winograd
     assert tiles and f
     depth, rows, (over_x, over_y) = panels.depth, task.rows, tiling(f, panels.slab.steps, task.spans)
     transform = Transform(f.input_matrix, f.outputs, panels.pixel, depth, panels.lanes)
+    mark_tiles(
+        f,
+        panels.pixel,
+        limit,
+        x=task.x,
+        gain=guard.gains,
+        over_x=over_x,
+        tiles=task.chunk,
+        energies=guard.energies,
+        marks=guard.redone.marks,
+    ).call()
     for group, s in task.slabs():
         a, number = tiles, group * panels.counts[1] + s
         if design.scheme.rows_ready:
@@ -143,8 +179,21 @@ def _winograd(design: _Design, *, operands: _Operands) -> None:
                     fetch = Ahead.over(following, ceil_div(panels.size(False), f.planes), tile.steps(rows, depth), e)
                 multiply(tile, None, m=Matrices(left, right, rows, depth, kept), prefetch=[fetch]).call()
             with when(equal(s, panels.counts[1] - 1)):
+                reads, w = panels.slab.all_channels, guard.w + group * guard.weights.group
+                w += (column - group * panels.columns) * guard.weights.column
+                sources = Sources(task.x + group * reads, panels.pixel, reads, w, guard.weights)
+                redo_tiles(
+                    f,
+                    blocks,
+                    tile.width,
+                    sources=sources,
+                    over_x=over_x,
+                    tiles=task.chunk,
+                    spare=guard.spare,
+                    to=guard.redone,
+                ).call()
                 outputs = Outputs(task.arrays, task.chunk, column)
-                finish_tiles(f, design.tail, tile.width, sums=sums, grid=over_y, to=outputs).call()
+                finish_tiles(f, design.tail, tile.width, sums=sums, redone=guard.redone, grid=over_y, to=outputs).call()
 
 
 @kernel
@@ -162,7 +211,7 @@ def _epilogue_alone(design: _Design, *, operands: _Operands) -> None:
                         tiling(f, panels.slab.steps, task.spans)[1],
                         Outputs(task.arrays, task.chunk, column),
                     )
-                    finish_tiles(f, design.tail, width, sums=memory.sums, grid=grid, to=outputs).call()
+                    finish_tiles(f, design.tail, width, sums=memory.sums, redone=None, grid=grid, to=outputs).call()
                     continue
                 tile, nothing = (
                     Tile(design.height, width, 0, 0, 0, design.ragged),
@@ -172,14 +221,30 @@ def _epilogue_alone(design: _Design, *, operands: _Operands) -> None:
                 multiply(tile, design.tail, m=nothing, finish=end).call()
 
 
+def _guard_memory(plan: Blocking) -> tuple[Pointer, Spare, Redone]:
+    """Only the energies and the marks are touched while the guard does not fire."""
+    f, dtype, width, tiles = plan.panels.winograd, plan.dtype, plan.panels.width, plan.cuts[0].longest
+    assert f
+    outputs, depth = f.outputs**2, f.taps**2 * plan.panels.slab.all_channels
+    spare = Spare(scratch(dtype, outputs * depth), scratch(dtype, depth * width))
+    over_x, chunks = tiling(f, plan.sweep.steps, plan.sweep.spans)[0], plan.cuts[0]
+    boxes = (box_around(f, over_x, chunks.range(i)) for i in range(chunks.parts))
+    energies = scratch(dtype, max(box.bottom - box.top for box in boxes) * over_x.width)
+    return energies, spare, Redone(scratch(BOOL, tiles), scratch(dtype, tiles * outputs * width))
+
+
 @dataclass(frozen=True)
 class Dense:
-    """Its inputs are the images (or their transformed tiles), and the filter (or its `PackedFilter`)."""
+    """Its inputs are the images, and the filter or its `PackedFilter`.
+
+    Winograd's method also takes the channels' gains, the filter as it lies, and maybe the transformed tiles.
+    """
 
     batch: int
     sweeps: tuple[Sweep, ...]
     filter: PackedFilter
     scheme: Scheme
+    guard: Guard | None = None
     reduces: ClassVar[bool] = True
 
     @property
@@ -205,7 +270,7 @@ class Dense:
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         dtype, scheme, tail = self.filter.dtype, self.scheme, epilogue.tail(self.columns)
-        x, w = [pointer.view(dtype) for pointer in inputs] or [scratch(dtype, 0)] * 2
+        x, w = [pointer.view(dtype) for pointer in inputs[:2]] or [scratch(dtype, 0)] * 2
         pairs = zip(self.sweeps, self.filter.sweeps, strict=True)
         plans = [Blocking(self.batch, sweep, panels, scheme, dtype, epilogue.reduces) for sweep, (panels, _) in pairs]
         arrays = epilogue.with_partials(sum(plan.cuts[0].parts for plan in plans) * self.columns)
@@ -213,7 +278,11 @@ class Dense:
             panels, f = plan.panels, plan.panels.winograd
             design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0 or f is not None, tail)
             weights = w + (start if scheme.gathered else plan.sweep.first_tap * panels.strides.tap)
-            operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(x))
-            body = _epilogue_alone if not inputs else _winograd if f else _direct
-            yield Job(body(design, operands=operands), prod(cut.parts for cut in plan.cuts), plan.cycles)
+            operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(inputs[4:]))
+            if inputs and (guard := self.guard):
+                guarding = _Guarding(inputs[2], inputs[3], guard.weights, *_guard_memory(plan))
+                launch = _winograd(design, guard.limit, guard.blocks, operands=operands, guard=guarding)
+            else:
+                launch = (_direct if inputs else _epilogue_alone)(design, operands=operands)
+            yield Job(launch, prod(cut.parts for cut in plan.cuts), plan.cycles)
             arrays = arrays.at_part(plan.cuts[0].parts, self.columns)

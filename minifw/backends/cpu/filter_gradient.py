@@ -5,22 +5,26 @@ The result is (splits, filters, taps, channels). Where it is too small to share 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
+from functools import reduce
+from math import inf, prod
+from operator import add
 from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.jobs import Cut, Job, scratch, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
+from minifw.backends.cpu.redo import Images, redo_filter
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, multiply, tile_height, tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform
-from minifw.backends.cpu.winograd import Grid, Outputs, Planes, Winograd, finish_filter
+from minifw.backends.cpu.winograd import Outputs, Planes, Winograd, filter_gradients
 from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen import target
-from minifw.codegen.control import loop, piece_length, pieces, unravel
+from minifw.codegen.builder import builder
+from minifw.codegen.control import Variable, loop, piece_length, pieces, unravel, when
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, at_most, where
+from minifw.codegen.values import Int, any_lane, at_most, where
 from minifw.ops.types import DType
 
 RUN = 128  # pixels or tiles in one product, whose B then stays in the first-level cache
@@ -129,17 +133,39 @@ class DirectFilterGradient:
 
 
 class _Side(NamedTuple):
-    """x or dy. Without a `grid`, `at` is its transform. With one it is the images, and `planes` is scratch memory."""
+    """x or dy. `planes` is its transform if that is `shared`, and otherwise scratch memory."""
 
-    at: Pointer
-    grid: Grid | None
+    images: Images
     planes: Planes
 
-    def tiles(self, transform: Transform, block: Int, tiles: tuple[Int, Int], width: int) -> Planes:
-        if self.grid is None:
+    def tiles(self, transform: Transform, shared: bool, block: Int, tiles: tuple[Int, Int], width: int) -> Planes:
+        if shared:
             return transform.find(self.planes, block, tiles[0], width)
-        transform.write(self.at + block * transform.width, self.grid, tiles, width, self.planes)
+        transform.write(self.images.at + block * transform.width, self.images.grid, tiles, width, self.planes)
         return self.planes
+
+
+@kernel
+def _finish(
+    f: Winograd, tail: Tail, width: int, *, sums: Planes, x: Images, dy: Images, tiles: Sequence[Int], to: Outputs
+) -> None:
+    """From (plane, filter, channel) to the gradients of a range of filters, whose rows are their taps.
+
+    The transforms spread a NaN or an infinity to taps that never meet it, so what is not finite is summed directly.
+    """
+    lanes, (arrays, (first, stop), column) = builder().target.lanes(sums.at.dtype), to
+    for m in loop(stop, first):
+        for j, count in pieces(width, lanes):
+            here = Planes(sums.at + (m - first) * round_up(width, lanes) + j, sums.stride)
+            taps = [Variable(dw) for dw in filter_gradients(f, here, lanes)]
+            with when(any_lane(~(abs(reduce(add, [dw.value for dw in taps])) < inf))):
+                channels, slopes = x._replace(at=x.at + j), dy._replace(at=dy.at + (m - first))
+                redo_filter(f, x=channels, dy=slopes, count=count, tiles=tiles, to=here).call()
+                for dw, at in zip(taps, here.walk(0), strict=False):
+                    dw.value = at.load(lanes)
+            results = [(m * f.taps**2 + tap, dw.value, True) for tap, dw in enumerate(taps)]
+            tail.prefetch(arrays, [row + f.taps**2 for row, _, _ in results], column + j)
+            tail.apply(arrays, results, column + j, lanes, count)
 
 
 @kernel
@@ -147,6 +173,7 @@ def _winograd(
     f: Winograd,
     of_x: Transform,
     of_dy: Transform,
+    shared: tuple[bool, ...],
     run: int,
     tail: Tail,
     *,
@@ -160,11 +187,12 @@ def _winograd(
     (first, stop), lanes = splits.range(split), of_x.lanes
     for width in piece_length(i * of_x.width, of_x.channels, of_x.width):
         for rows in piece_length(j * of_dy.width, of_dy.channels, of_dy.width):
-            height = tile_height(rows, width, x.at.dtype)
+            height = tile_height(rows, width, sums.at.dtype)
             tile = Tile(height, width, 1, round_up(rows, lanes), round_up(width, lanes), rows % height > 0)
             for start in loop(stop, first, run):
                 depth = at_most(stop - start, run)
-                a, b = dy.tiles(of_dy, j, (start, start + depth), rows), x.tiles(of_x, i, (start, start + depth), width)
+                a = dy.tiles(of_dy, shared[1], j, (start, start + depth), rows)
+                b = x.tiles(of_x, shared[0], i, (start, start + depth), width)
                 for e in loop(f.planes):
                     left, right, total = (planes.at + e * planes.stride for planes in (a, b, sums))
                     fetch = [Ahead.over(right + b.stride, depth * tile.b_step, tile.steps(rows, depth))]
@@ -172,12 +200,15 @@ def _winograd(
                         tile, None, m=Matrices(left, right, rows, depth, Sums(total, start - first)), prefetch=fetch
                     ).call()
             top, column = split * of_dy.channels + j * of_dy.width, i * of_x.width
-            finish_filter(f, tail, width, sums=sums, to=Outputs(arrays, (top, top + rows), column)).call()
+            channels = x.images._replace(at=x.images.at + column)
+            slopes = dy.images._replace(at=dy.images.at + j * of_dy.width)
+            to = Outputs(arrays, (top, top + rows), column)
+            _finish(f, tail, width, sums=sums, x=channels, dy=slopes, tiles=(first, stop), to=to).call()
 
 
 @dataclass(frozen=True)
 class WinogradFilterGradient:
-    """An input is the result of its `Tiles` where that is `shared`. Otherwise each task transforms what it needs."""
+    """Its inputs are x, dy, and the results of those `Tiles` that are `shared`. Tasks do the other transforms."""
 
     algorithm: ClassVar[str] = "WINOGRAD"
     reduces: ClassVar[bool] = False
@@ -187,8 +218,8 @@ class WinogradFilterGradient:
     work: int
 
     @property
-    def shared(self) -> list[bool]:
-        return [other.transform.blocks > 2 for other in self.sides[::-1]]
+    def shared(self) -> tuple[bool, ...]:
+        return tuple(other.transform.blocks > 2 for other in self.sides[::-1])
 
     @property
     def summary(self) -> tuple[str, int]:
@@ -214,13 +245,19 @@ class WinogradFilterGradient:
         def planes(stride: int) -> Planes:
             return Planes(scratch(dtype, f.planes * stride), stride)
 
+        transforms = iter(inputs[2:])
         x, dy = (
-            _Side(at, None, Planes(at, side.transform.plane(side.count)))
-            if shared
-            else _Side(at, side.grid, planes(side.transform.plane(run)))
-            for at, side, shared in zip(inputs, self.sides, self.shared, strict=True)
+            _Side(
+                Images(at, side.transform.channels, side.grid),
+                Planes(next(transforms), side.transform.plane(side.count))
+                if shared
+                else planes(side.transform.plane(run)),
+            )
+            for at, side, shared in zip(inputs, self.sides, self.shared, strict=False)
         )
         tail = epilogue.tail(self.columns)
         sums = planes(of_x.plane(min(of_dy.width, of_dy.channels)))
-        launch = _winograd(f, of_x, of_dy, run, tail, x=x, dy=dy, arrays=epilogue.arrays, splits=splits, sums=sums)
+        launch = _winograd(
+            f, of_x, of_dy, self.shared, run, tail, x=x, dy=dy, arrays=epilogue.arrays, splits=splits, sums=sums
+        )
         yield Job(launch, splits.parts * of_x.blocks * of_dy.blocks, self.cycles)

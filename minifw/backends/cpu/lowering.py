@@ -89,8 +89,9 @@ def _convolution(
     xp: Tracer, lone_nchw: bool, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int
 ) -> Symbolic:
     read, thinned = (a, window) if kind == "convolve_data_gradient" else _without_unread_pixels(a, window)
-    problem, node = Problem.of(kind, read, b, thinned, groups), xp.node
+    node = xp.node
     assert node
+    problem = Problem.of(kind, read, b, thinned, groups)._replace(is_gradient="dY" in node.call.op.input_ports)
     channels_last = _options(problem, target.current())
 
     def choose() -> Option:

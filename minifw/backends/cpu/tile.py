@@ -11,7 +11,7 @@ from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, grid, loop, ravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, at_most, constant, dot_bytes, multiply_add
+from minifw.codegen.values import Bool, Int, Size, at_most, constant, dot_bytes, multiply_add
 from minifw.ops.types import UINT8, DType
 
 # The most rows for each number of vectors, by the number of registers. The sums, one row of B and one element
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
     height: int
     width: int
-    a_row: int
+    a_row: Size
     a_step: int
     b_step: int
     ragged: bool

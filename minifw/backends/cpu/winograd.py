@@ -14,10 +14,10 @@ import numpy as np
 from minifw.backends.cpu.epilogue import Arrays, Tail
 from minifw.backends.rounding import round_up
 from minifw.codegen.builder import builder
-from minifw.codegen.control import loop, pieces, unravel
+from minifw.codegen.control import Variable, loop, pieces, unravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, Size, Value, multiply_add, within
+from minifw.codegen.values import Bool, Int, Size, Value, at_least, at_most, multiply_add, within
 
 # Besides 0 and infinity, each of these with both signs. They keep the entries of all three matrices near 1.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
@@ -127,6 +127,19 @@ def _from_planes(matrix: Matrix, at: Iterator[Pointer], lanes: int) -> Iterator[
     return (_from_points(matrix, row) for row in zip(*columns, strict=True))
 
 
+Corner = tuple[Int, Int, Int]
+"""The image, row and column of a tile's first pixel."""
+
+
+class Box(NamedTuple):
+    """Pixels, with the rows counted through the batch. The `bottom` row and the `right` column lie outside."""
+
+    top: Size
+    bottom: Size
+    left: Size
+    right: Size
+
+
 class Grid(NamedTuple):
     """A batch of images under tiles, the first of which starts `top` and `left` before the image."""
 
@@ -139,18 +152,26 @@ class Grid(NamedTuple):
     dilations: Sequence[Int] | None
     """A dilated convolution is a plain one on each of several interleaved images, whose tiles take turns."""
 
-    def tile(self, number: Int, step: int, size: int) -> list[list[tuple[Int, Int, Bool]]]:
-        """For each pixel of a tile: the first pixel of its row, its distance from that, and whether it exists."""
+    def corner(self, number: Int, step: int) -> Corner:
         (image, i, j), (dy, dx) = unravel(number, (0, self.rows, self.columns)), self.dilations or (1, 1)
-        y, x = i // dy * (step * dy) + i % dy - self.top, j // dx * (step * dx) + j % dx - self.left
-        corner, across = (
-            (image * self.height + y) * self.width + x,
-            [within(x + b * dx, self.width) for b in range(size)],
-        )
-        return [
-            [(corner + a * dy * self.width, b * dx, within(y + a * dy, self.height) & across[b]) for b in range(size)]
-            for a in range(size)
-        ]
+        return image, i // dy * (step * dy) + i % dy - self.top, j // dx * (step * dx) + j % dx - self.left
+
+    def pixel(self, corner: Corner, a: Int, b: Int) -> tuple[Int, Int, Bool]:
+        """For row `a` and column `b` of a tile: the first pixel of that row, its distance from it, and if it exists."""
+        (image, y, x), (dy, dx) = corner, self.dilations or (1, 1)
+        start = (image * self.height + y) * self.width + x + a * dy * self.width
+        return start, b * dx, within(y + a * dy, self.height) & within(x + b * dx, self.width)
+
+    def tile(self, number: Int, step: int, size: int) -> list[list[tuple[Int, Int, Bool]]]:
+        corner = self.corner(number, step)
+        return [[self.pixel(corner, a, b) for b in range(size)] for a in range(size)]
+
+    def box(self, number: Int, step: int, size: int) -> Box:
+        """Around a tile, cut to its image. A tile that lies in the padding gets the nearest pixels."""
+        (image, y, x), (dy, dx) = self.corner(number, step), self.dilations or (1, 1)
+        top, bottom = (at_most(at_least(y + a * dy, 0), self.height - 1) for a in (0, size - 1))
+        left, right = (at_most(at_least(x + b * dx, 0), self.width - 1) for b in (0, size - 1))
+        return Box(image * self.height + top, image * self.height + bottom + 1, left, right + 1)
 
 
 @kernel
@@ -188,28 +209,36 @@ class Outputs(NamedTuple):
     column: Int
 
 
+class Redone(NamedTuple):
+    """Which of a range of tiles were computed directly, and their outputs as (tile, pixel, column)."""
+
+    marks: Pointer
+    outputs: Pointer
+
+
 @kernel
-def finish_tiles(f: Winograd, tail: Tail, width: int, *, sums: Planes, grid: Grid, to: Outputs) -> None:
+def finish_tiles(
+    f: Winograd, tail: Tail, width: int, *, sums: Planes, redone: Redone | None, grid: Grid, to: Outputs
+) -> None:
     """From (plane, tile, column) to the outputs of a range of tiles."""
     lanes, (arrays, (first, stop), column) = builder().target.lanes(sums.at.dtype), to
+    pitch = round_up(width, lanes)
     for number in loop(stop, first):
         pixels = grid.tile(number, f.outputs, f.outputs)
         for j, count in pieces(width, lanes):
-            square = _from_planes(f.output_matrix, sums.walk((number - first) * round_up(width, lanes) + j), lanes)
-            for row, values in zip(pixels, square, strict=True):
+            square = _from_planes(f.output_matrix, sums.walk((number - first) * pitch + j), lanes)
+            for a, (row, values) in enumerate(zip(pixels, square, strict=True)):
                 tail.prefetch(arrays, [start + b + f.outputs for start, b, _ in row], column + j)
-                results = [(start + b, y, exists) for (start, b, exists), y in zip(row, values, strict=True)]
+                ys = [Variable(y) for y in values]
+                if redone:
+                    with when((redone.marks + (number - first)).load()):
+                        for b, y in enumerate(ys):
+                            pixel = ((number - first) * f.outputs + a) * f.outputs + b
+                            y.value = (redone.outputs + pixel * pitch + j).load(lanes)
+                results = [(start + b, y.value, exists) for (start, b, exists), y in zip(row, ys, strict=True)]
                 tail.apply(arrays, results, column + j, lanes, count)
 
 
-@kernel
-def finish_filter(f: Winograd, tail: Tail, width: int, *, sums: Planes, to: Outputs) -> None:
-    """From (plane, filter, channel) to the gradients of a range of filters, whose rows are their taps."""
-    lanes, (arrays, (first, stop), column) = builder().target.lanes(sums.at.dtype), to
-    for m in loop(stop, first):
-        for j, count in pieces(width, lanes):
-            square = _from_planes(f.filter_matrix, sums.walk((m - first) * round_up(width, lanes) + j), lanes)
-            for a, values in enumerate(square):
-                results = [((m * f.taps + a) * f.taps + b, dw, True) for b, dw in enumerate(values)]
-                tail.prefetch(arrays, [row + f.taps**2 for row, _, _ in results], column + j)
-                tail.apply(arrays, results, column + j, lanes, count)
+def filter_gradients(f: Winograd, sums: Planes, lanes: int) -> list[Value]:
+    """From one vector of each plane to one for each tap."""
+    return [dw for row in _from_planes(f.filter_matrix, sums.walk(0), lanes) for dw in row]

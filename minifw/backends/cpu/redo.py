@@ -1,0 +1,129 @@
+"""Direct sums in place of Winograd's, for what the guard has marked."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minifw.backends.cpu.guard import Weights
+from minifw.backends.cpu.loops import vectors
+from minifw.backends.cpu.tile import Matrices, Sums, Tile, product, tile_height
+from minifw.backends.cpu.winograd import Grid, Planes, Redone, Winograd
+from minifw.backends.rounding import round_up
+from minifw.codegen.builder import builder
+from minifw.codegen.control import Variable, grid, loop, ravel, when
+from minifw.codegen.kernel import kernel
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Bool, Int, constant, multiply_add, within
+from minifw.ops.types import BOOL
+from minifw.ops.window import Axis
+
+
+class Block(NamedTuple):
+    """Along one axis, the pixels that are taken as one. The true filter covers only `taps` of them, from `shift` on."""
+
+    pixels: int
+    shift: int
+    taps: int
+
+    @classmethod
+    def of(cls, axis: Axis) -> "Block":
+        return cls(axis.stride, -axis.pad % axis.stride, axis.taps)
+
+    def is_read(self, tap: Int, pixel: Int) -> Bool:
+        return within(tap * self.pixels + pixel - self.shift, self.taps)
+
+
+class Sources(NamedTuple):
+    """The images and the filter, from the first channel and the first column of a block on."""
+
+    x: Pointer
+    pitch: Int
+    channels: Int
+    w: Pointer
+    weights: Weights
+
+
+class Spare(NamedTuple):
+    """Scratch memory for a tile's windows and for a block of the filter, as the operands A and B."""
+
+    windows: Pointer
+    panel: Pointer
+
+
+def _gather(f: Winograd, sources: Sources, panel: Pointer, width: int, pitch: int) -> None:
+    shape = (f.taps, f.taps, sources.channels)
+    for column, *position in grid((width, *shape)):
+        weight = (sources.w + sources.weights.offset(0, column, *position)).load()
+        (panel + ravel(position, shape) * pitch + column).store(weight)
+
+
+def _unfold(f: Winograd, blocks: Sequence[Block], sources: Sources, over_x: Grid, tile: Int, to: Pointer) -> None:
+    """A row for each output. What the true filter does not read is 0, because even a weight of 0 passes NaN on."""
+    (down, across), lanes = blocks, builder().target.lanes(to.dtype)
+    corner, run = over_x.corner(tile, f.outputs), sources.channels // (down.pixels * across.pixels)
+    shape = (f.outputs, f.outputs, f.taps, f.taps, down.pixels, across.pixels)
+    for position in grid(shape):
+        a, b, row_tap, column_tap, i, j = position
+        start, step, exists = over_x.pixel(corner, a + row_tap, b + column_tap)
+        is_read = exists & down.is_read(row_tap, i) & across.is_read(column_tap, j)
+        source = sources.x + (start + step) * sources.pitch + (i * across.pixels + j) * run
+        for c, count in vectors(run, 0, lanes):
+            (to + ravel(position, shape) * run + c).store((source + c).load(lanes, count, is_read), count)
+
+
+@kernel
+def redo_tiles(
+    f: Winograd,
+    blocks: tuple[Block, ...],
+    width: int,
+    *,
+    sources: Sources,
+    over_x: Grid,
+    tiles: Sequence[Int],
+    spare: Spare,
+    to: Redone,
+) -> None:
+    """`width` columns of the outputs of the marked ones in a range of tiles."""
+    (first, stop), dtype = tiles, sources.x.dtype
+    rows, depth, pitch = f.outputs**2, f.taps**2 * sources.channels, round_up(width, builder().target.lanes(dtype))
+    height, gathered = tile_height(rows, width, dtype), Variable(constant(False, BOOL))
+    for number in loop(stop, first):
+        with when((to.marks + (number - first)).load()):
+            with when(~gathered.value):
+                _gather(f, sources, spare.panel, width, pitch)
+                gathered.value = True
+            _unfold(f, blocks, sources, over_x, number, spare.windows)
+            sums = Sums(to.outputs + (number - first) * (rows * pitch), 0)
+            tile = Tile(height, width, depth, 1, pitch, rows % height > 0)
+            product(tile, None, m=Matrices(spare.windows, spare.panel, rows, depth, sums))
+
+
+class Images(NamedTuple):
+    """From one channel on."""
+
+    at: Pointer
+    pitch: Int
+    grid: Grid
+
+
+@kernel
+def redo_filter(f: Winograd, *, x: Images, dy: Images, count: Int, tiles: Sequence[Int], to: Planes) -> None:
+    """One filter's gradient for a vector of channels, over a range of tiles. Each tap goes to a plane."""
+    lanes = builder().target.lanes(x.at.dtype)
+    zero = constant(0, x.at.dtype, lanes)
+    for row_tap in loop(f.taps):
+        totals = [Variable(zero) for _ in range(f.taps)]
+        for number in loop(tiles[1], tiles[0]):
+            of_x, of_dy = x.grid.corner(number, f.outputs), dy.grid.corner(number, f.outputs)
+            parts = [Variable(zero) for _ in totals]  # one running sum of all the pixels would lose digits
+            for a, b in grid((f.outputs, f.outputs)):
+                start, step, exists = dy.grid.pixel(of_dy, a, b)
+                with when(exists):
+                    slope = (dy.at + (start + step) * dy.pitch).splat(lanes)
+                    for column_tap, part in enumerate(parts):
+                        start, step, inside = x.grid.pixel(of_x, a + row_tap, b + column_tap)
+                        seen = (x.at + (start + step) * x.pitch).load(lanes, count, inside)
+                        part.value = multiply_add(seen, slope, part.value)
+            for total, part in zip(totals, parts, strict=True):
+                total.value += part.value
+        for column_tap, total in enumerate(totals):
+            (to.at + (row_tap * f.taps + column_tap) * to.stride).store(total.value)
