@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from minifw import backends, core, workspace
 from minifw.backends.cuda import gpu_count, verdicts
+from minifw.proto import caffe2_pb2
 from minifw.proto.caffe2_pb2 import CUDA
 from minifw.proto.devices import CPU
 from minifw.workspace.workspace import _one_off_program
@@ -87,3 +88,17 @@ def cuda(request, use_cupy):
     if request.param == "stand-in":
         use_cupy(cupy_stand_in)
     return core.DeviceOption(CUDA)
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("stand-in", marks=pytest.mark.gpu_emulated),
+        pytest.param("real", marks=pytest.mark.gpu),
+    ]
+)
+def device(request, use_cupy):
+    """Like `cuda`, and first on the CPU."""
+    if request.param == "stand-in":
+        use_cupy(cupy_stand_in)
+    return core.DeviceOption(caffe2_pb2.CPU if request.param == "cpu" else CUDA)

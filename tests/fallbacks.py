@@ -68,7 +68,7 @@ NO_KERNEL = [
     Fallback("LT|LE|GT|GE", "there is no kernel for .* of bool"),
     Fallback(".*", "there is no kernel for (exp|expm1|log|log1p|tanh) of float64", _is_float64),
     Fallback(
-        "SparseToDense|(BatchGather|PadImage|Resize|ResizeNearest)Gradient",
+        "SparseToDense|ScatterWeightedSum|(BatchGather|PadImage|Resize|ResizeNearest)Gradient",
         "adding at indices takes CuPy's atomic additions",
         _is_on_gpu,
     ),

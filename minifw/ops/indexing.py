@@ -1,5 +1,6 @@
 """Operators that read or write at positions which come from data."""
 
+from collections.abc import Sequence
 from math import prod
 
 from minifw.ops.context import Array, Context, NewRows
@@ -10,6 +11,7 @@ from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.sums import scalar, weighted_sum, weighted_type
 from minifw.ops.types import (
+    FLOAT32,
     FLOATS,
     INT64,
     INTEGERS,
@@ -22,6 +24,9 @@ from minifw.ops.types import (
     resolve_axis,
 )
 from minifw.proto.caffe2_pb2 import OperatorDef
+
+SMALL_TABLE = 1 << 17
+"""Elements that a kernel rewrites in the time that NumPy takes to change a few rows."""
 
 
 def checked_indices(ctx: Context, port: str, indices: Array, size: int, wrap: bool = False) -> Array:
@@ -154,17 +159,26 @@ class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
         return [g.op("Gather", [g.dy(), g.inputs[0]], [g.dx(1)], inherit=False)]
 
 
-class ScatterWeightedSum(
-    Operator, inputs="X0 weight0 indices X+ weight+", outputs="Y", in_place="X0=Y", tables="X0", updates_rows=True
-):
+class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outputs="Y", in_place="X0=Y", tables="X0"):
     """Scales the rows of X0 that `indices` names by weight0, once each, and adds each X times its weight to them."""
 
     def infer(self, x0: TensorType, w0: TensorType, indices: TensorType, *pairs: TensorType) -> list[TensorType]:
         check_rows("each X", weighted_type(*pairs), indices, x0)
         return [weighted_type(x0, w0)]
 
-    def forward(self, ctx: Context, x0: Array, w0: Array, indices: Array, *pairs: Array) -> list[Array]:
-        positions = checked_indices(ctx, "indices", indices.reshape(indices.size), len(x0), wrap=True)
-        rows, slots = ctx.xp.unique(positions, return_inverse=True)
-        added = add_at(ctx.xp, as_rows(weighted_sum(*pairs), indices), slots, 0, len(rows))
-        return [NewRows(rows, x0[rows].astype(added.dtype) * scalar(w0, added) + added)]
+    def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
+        return bool(inputs[0].size > SMALL_TABLE + 2 * inputs[3].size)
+
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        xp, (x0, w0, indices, *pairs) = ctx.xp, inputs
+        slots = checked_indices(ctx, "indices", indices.reshape(indices.size), len(x0), wrap=True)
+
+        def updated(old: Array, slots: Array) -> Array:
+            added = add_at(xp, as_rows(weighted_sum(*pairs), indices), slots, 0, len(old))
+            return old.astype(added.dtype) * scalar(w0, added) + added
+
+        if self.updates_rows(inputs):
+            rows, slots = xp.unique(slots, return_inverse=True)
+            return [NewRows(rows, updated(x0[rows], slots))]
+        named = add_at(xp, xp.full(len(slots), 1, FLOAT32), slots, 0, len(x0)) > 0
+        return [xp.where(named.reshape(len(x0), *[1] * (x0.ndim - 1)), updated(x0, slots), x0)]

@@ -54,8 +54,6 @@ class Traits:
     """Inputs that seldom change, so that a kernel may prepare them once."""
     tables: str = ""
     """Inputs of which it reads only some rows. They are not widened."""
-    updates_rows: bool = False
-    """Each table is also an output, for which the definition gives `NewRows`."""
     shape_inputs: str = ""
     """Inputs whose elements the shape rule reads. The definition gets them as NumPy arrays."""
     constant_outputs: str = ""
@@ -130,6 +128,10 @@ class Operator:
     def gradient(self, g: GradientMaker) -> Sequence[OperatorDef]:
         """Operators that compute the inputs' gradients from the outputs'."""
         raise Refusal("it has no gradient")
+
+    def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
+        """Whether, for such inputs, the definition gives `NewRows` for the outputs that overwrite its `tables`."""
+        return False
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         """Roughly how many arithmetic operations a run takes, with a multiply-add as two."""

@@ -1,7 +1,7 @@
 """The steps of optimizers. The sparse form of a rule applies it to the rows that a gradient names."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from minifw.ops.context import Array, ArrayModule, Context, NewRows
@@ -44,13 +44,16 @@ def _rounds(xp: ArrayModule, slots: Array) -> Iterator[Array]:
     ordered = slots[order]
     occurrence = xp.arange(slots.size) - xp.searchsorted(ordered, ordered)
     positions, start = order[xp.argsort(occurrence, kind="stable")], 0
-    for count in xp.bincount(occurrence).tolist() if slots.size else ():
+    for count in xp.bincount(occurrence).tolist():
         yield positions[start : start + count]
         start += count
 
 
-class _Sparse(_Update, tables="param moment m1 m2", updates_rows=True):
+class _Sparse(_Update, tables="param moment m1 m2"):
     """An index that occurs several times takes that many steps, in order."""
+
+    def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
+        return True
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
         tables = self.tensor_types(inputs)
@@ -67,7 +70,7 @@ class _Sparse(_Update, tables="param moment m1 m2", updates_rows=True):
         state = {port: table[rows].astype(grad.dtype, copy=False) for port, table in tables.items()}
         grad = grad.reshape(indices.size, *tables["param"].shape[1:])
         outputs = [state[port] if port in state else xp.zeros_like(grad) for port in self.output_ports]
-        for positions in _rounds(xp, slots):
+        for positions in _rounds(xp, slots) if len(rows) < len(slots) else [slice(None)]:
             turn = slots[positions]
             results = self.rule(xp, grad=grad[positions], **{port: x[turn] for port, x in state.items()}, **arrays)
             for port, output, result in zip(self.output_ports, outputs, results, strict=False):

@@ -27,7 +27,7 @@ class Call:
         self.op: Operator = instantiate(definition)
         self.inputs, self.outputs = list(definition.input), list(definition.output)
         tables = compress(self.inputs, self.inputs_in(self.op.traits.tables))
-        self.updated_tables = [name for name in tables if name in self.outputs and self.op.traits.updates_rows]
+        self.updated_tables = [name for name in tables if name in self.outputs]
         self.engines = [engine.strip() for engine in definition.engine.split(",")]
         option = DeviceOption()
         for layer in (default, definition.device_option):
@@ -100,6 +100,10 @@ class Node:
     @property
     def work(self) -> int:
         return self.call.op.work([x.type for x in self.inputs], [y.type for y in self.outputs])
+
+    @property
+    def updates_rows(self) -> bool:
+        return self.call.op.updates_rows([x.type for x in self.inputs])
 
     def error(self, problem: object) -> OperatorError:
         return OperatorError.of(self.call.definition, problem, [x.type for x in self.inputs])

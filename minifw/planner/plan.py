@@ -43,21 +43,17 @@ def put_off(nodes: Sequence[Node], is_late: Callable[[Node], bool]) -> list[Node
     return sorted(nodes, key=lambda node: not late.isdisjoint(node.outputs))
 
 
-def _updates_rows(node: Node) -> bool:
-    return bool(node.call.updated_tables)
-
-
 def _definition_step(node: Node, backends: Backends) -> Step:
-    return RowUpdateStep(node, backends) if _updates_rows(node) else DefinitionStep(node, backends)
+    return RowUpdateStep(node, backends) if node.updates_rows else DefinitionStep(node, backends)
 
 
 def _choose_steps(nodes: Sequence[Node], outputs: Sequence[Tensor], backends: Backends) -> list[Step]:
     """Offer each run of nodes on one device to its back end. Tables change last, when the rest has been checked."""
-    ordered = put_off(put_off(nodes, lambda node: node.call.device != CPU), _updates_rows)
-    runs = [list(run) for _, run in groupby(ordered, lambda node: (node.call.device, _updates_rows(node)))]
+    ordered = put_off(put_off(nodes, lambda node: node.call.device != CPU), lambda node: node.updates_rows)
+    runs = [list(run) for _, run in groupby(ordered, lambda node: (node.call.device, node.updates_rows))]
     steps: list[Step] = []
     for run, wanted in zip(runs, wanted_outputs(runs, outputs), strict=True):
-        if _updates_rows(run[0]):
+        if run[0].updates_rows:
             steps += [RowUpdateStep(node, backends) for node in run]
         else:
             steps += backends(run[0].call.device).tune(run, wanted)
@@ -79,7 +75,8 @@ class Plan:
         for x in last_use.keys() - set(outputs):
             self._frees[last_use[x]].append(slots[x])
         self._results = [slots[y] for y in outputs]
-        lone = len(self.steps) == 1 and not isinstance(self.steps[0], RowUpdateStep)
+        self.updates_rows = any(isinstance(step, RowUpdateStep) for step in self.steps)
+        lone = len(self.steps) == 1 and not self.updates_rows
         if lone and (self.steps[0].inputs, self.steps[0].outputs) == (inputs, outputs):
             self.run = self.steps[0].run  # type: ignore[method-assign, assignment]
 

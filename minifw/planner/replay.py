@@ -34,7 +34,7 @@ def _never_replayed(nodes: Sequence[Node], inputs: Collection[Tensor]) -> set[Te
     tables.intersection_update(inputs)
     found: set[Tensor] = set()
     for node in nodes:
-        if node.call.updated_tables:
+        if node.updates_rows:
             found.update(node.outputs)
             tables.update(y for y in node.outputs if y.name in node.call.updated_tables)
         elif any(x in tables and x.type.nbytes > sum(y.type.nbytes for y in node.outputs) for x in node.inputs):

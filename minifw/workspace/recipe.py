@@ -14,7 +14,7 @@ PIN_LIFETIME = 16
 """Runs for which a pinned blob may go unread."""
 
 PATIENCE = 2.5  # runs' worth of replays, after which it seems that the user wants many blobs
-LEAST_SHARE = 0.25  # of a run, at which a replay is counted, since even the shortest must be planned
+LEAST_SHARE = 0.5  # of a run, at which a replay is counted, since even the shortest must be planned
 GROWTH = 3  # a replay then adds so many times what has been computed, so that a few more reach any size
 FREE_BYTES = 32 << 20  # which it may add in any case
 MEMORY_SHARE = 0.25  # of the process's limit, that a recipe's computed values may take

@@ -137,7 +137,7 @@ class RunningSegment:
             outputs, lines = plan.profile(inputs, journal.rows)
             profile += lines
         else:
-            outputs = plan.run(inputs, rows=journal.rows) if segment.tables else plan.run(inputs)
+            outputs = plan.run(inputs, rows=journal.rows) if plan.updates_rows else plan.run(inputs)
         if not self.targets:
             journal.before_creating(segment.outputs)
             self.targets = {name: ws.create_blob(name) for name in segment.outputs}
@@ -148,7 +148,8 @@ class RunningSegment:
             return
         contents: dict[str, Content] = dict.fromkeys(self.targets, recipe := Recipe(plan, inputs, outputs, self.pins))
         contents.update(zip(plan.names, outputs, strict=False))
-        contents.update(dict.fromkeys(pinned, recipe))  # which notes that a pin is still of use
+        for name in pinned:
+            contents[name] = recipe  # which notes that the pin is still of use
         assign(targets, contents.values())
 
 

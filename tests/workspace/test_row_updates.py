@@ -3,12 +3,11 @@
 import tracemalloc
 from functools import partial
 
-import cupy_stand_in
 import numpy as np
 import pytest
 
 from minifw import core, model_helper, optimizer, workspace
-from minifw.proto.caffe2_pb2 import CPU, CUDA
+from minifw.ops import indexing
 
 BUILDERS = [
     optimizer.build_sgd,
@@ -55,21 +54,16 @@ def test_a_step_needs_no_second_copy_of_the_table(build, cut, dtype, ws):
     assert np.flatnonzero((ws.fetch("table") != 1).any(axis=1)).tolist() == [5, 9]
 
 
-def add_to_row_1(net, option=None):
-    net.ScatterWeightedSum(["table", "one", "row", "step", "one"], "table", device_option=option)
-
-
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu_emulated)])
-def option(request, use_cupy):
-    use_cupy(cupy_stand_in)
-    return core.DeviceOption(CUDA if request.param == "gpu" else CPU)
+def add_to_row_1(net, device=None):
+    net.ScatterWeightedSum(["table", "one", "row", "step", "one"], "table", device_option=device)
 
 
 @pytest.fixture
-def table(ws, option):
+def table(ws, device, monkeypatch):
+    monkeypatch.setattr(indexing, "SMALL_TABLE", 0)
     table = np.arange(12, dtype="f").reshape(6, 2)
     for name, value in {"table": table, "one": [1.0], "row": [1], "step": [[100.0, 200.0]], "zeros": [0.0] * 6}.items():
-        ws.feed(name, value, option)
+        ws.feed(name, value, device)
     return table
 
 
@@ -90,7 +84,7 @@ READERS = {
 @pytest.mark.parametrize("created", [False, True])
 @pytest.mark.parametrize("where", ["before", "between", "after", "another net"])
 @pytest.mark.parametrize("reader", READERS)
-def test_what_read_the_table_keeps_what_it_saw(reader, where, created, table, option, ws):
+def test_what_read_the_table_keeps_what_it_saw(reader, where, created, table, device, ws):
     read, expected = READERS[reader]
     updates, other = core.Net("updates"), core.Net("other")
     for place in ("before", "between", "after", "another net"):
@@ -101,7 +95,7 @@ def test_what_read_the_table_keeps_what_it_saw(reader, where, created, table, op
         if place in ("before", "between"):
             add_to_row_1(updates)
     for net in (other, updates):
-        net.Proto().device_option.CopyFrom(option)
+        net.Proto().device_option.CopyFrom(device)
     runs = [ws.create_net(net).run if created else partial(ws.run, net) for net in (other, updates)]
     for turn in range(6):
         for run in runs:
@@ -111,8 +105,8 @@ def test_what_read_the_table_keeps_what_it_saw(reader, where, created, table, op
         np.testing.assert_array_equal(ws.fetch("table"), stepped(table, 2 * turn + 2))
 
 
-def test_a_table_that_nothing_else_holds_stays_where_it_is(table, option, ws):
-    add_to_row_1(net := core.Net("updates"), option)
+def test_a_table_that_nothing_else_holds_stays_where_it_is(table, device, ws):
+    add_to_row_1(net := core.Net("updates"), device)
     address = ws.blobs["table"].value.address
     ws.create_net(net).run()
     ws.run(net)
