@@ -1,6 +1,6 @@
 """Measure everything in docs/performance.md, and rewrite its tables and its chart.
 
-Arguments choose among the parts: inference, training, layers, operators, embedding, fetching, resources, chart.
+Arguments choose among the parts: inference, training, layers, operators, guard, embedding, fetching, resources, chart.
 """
 
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import embedding
 import fetching
+import guard
 import inference
 import layers
 import operators
@@ -91,6 +92,7 @@ PARTS = {
     "training": measure_training,
     "layers": measure_layers,
     "operators": lambda: put("operators", "\n".join(operators.report())),
+    "guard": lambda: put("guard", guard.table()),
     "embedding": lambda: put("embedding", embedding.table()),
     "fetching": lambda: put("fetching", fetching.table()),
     "resources": lambda: put("resources", resources.table()),

@@ -80,9 +80,9 @@ def test_max_gives_every_gradient_to_its_winner(device):
     net.Conv(["x", "w"], "c", kernel=3, pad=1)
     net.SpatialBN(["c", "scale", "bias", "mean", "var"], ["a", "mean", "var", "saved", "inv_std"], is_test=False)
     net.AddGradientOperators([net.Max(["a", "rival"], "y").SumElements([], "loss")])
-    feeds = {"x": normal(2, 16, 32, 32), "w": normal(32, 16, 3, 3), "rival": normal(2, 32, 32, 32)}
+    feeds = {"x": normal(4, 16, 32, 32), "w": normal(32, 16, 3, 3), "rival": normal(4, 32, 32, 32)}
     feeds |= {name: normal(32, seed=i) for i, name in enumerate(["scale", "bias", "mean", "var"])}
-    ws = after_a_run(net, feeds, device, ["bias_grad"])
+    ws = after_a_run(net, feeds, device, ["w_grad", "bias_grad"])
     np.testing.assert_array_equal(ws.fetch("bias_grad"), (ws.fetch("a") >= feeds["rival"]).sum(axis=(0, 2, 3)))
 
 
@@ -115,25 +115,24 @@ def test_a_sum_has_one_order_whatever_is_fused_with_it(producer, device):
             np.testing.assert_array_equal(ws.fetch(name), first.fetch(name))
 
 
+IMAGE, MATRIX = ((2, 9, 8, 1100), [0, 3, 1, 2]), ((1100, 150), [1, 0])
 READERS = {
-    "sum": lambda net: net.SumSqrElements("state", "y"),
-    "mean": lambda net: net.ReduceMean("state", "y", axes=[2, 3]),
-    "product": lambda net: net.FC(["state", "matrix", "bias"], "y", axis=3),
-    "transposed product": lambda net: net.MatMul([net.Flatten("state", "rows"), "rows"], "y", trans_a=1),
-    "convolution": lambda net: net.Conv(["state", "filter"], "y", kernel=1),
-    "definition": lambda net: net.ReduceSum("state", "y", axes=[0, 2], engine="NUMPY"),
+    "sum": (*IMAGE, lambda net: net.ReduceSum("state", "y", axes=[0, 2, 3])),
+    "definition": (*IMAGE, lambda net: net.Softmax("state", "y", axis=2, engine="NUMPY")),
+    "convolution": (*IMAGE, lambda net: net.Conv(["state", "filter"], "y", kernel=1)),
+    "left factor": (*MATRIX, lambda net: net.MatMul(["state", "matrix"], "y")),
+    "right factor": (*MATRIX, lambda net: net.MatMul(["matrix", "state"], "y", trans_a=1, trans_b=1)),
 }
 
 
 @pytest.mark.parametrize("created", [False, True])
 @pytest.mark.parametrize("reader", READERS)
 def test_a_result_does_not_depend_on_the_layout_that_a_fetch_forgets(reader, created, ws):
-    writing, reading = core.Net("writing"), core.Net("reading")
-    writing.Transpose("x", "state", axes=[3, 2, 0, 1])
-    READERS[reader](reading)
-    feeds = {"x": normal(11, 40, 3, 4), "matrix": normal(7, 40), "bias": normal(7), "filter": normal(5, 3, 1, 1)}
-    for name, array in feeds.items():
-        ws.feed(name, array.astype("d") if reader == "definition" else array)
+    (shape, axes, read), writing, reading = READERS[reader], core.Net("writing"), core.Net("reading")
+    writing.Transpose("x", "state", axes=axes)
+    read(reading)
+    for name, array in {"x": normal(*shape), "matrix": normal(1100, 7), "filter": normal(5, 1100, 1, 1)}.items():
+        ws.feed(name, array)
     ws.create_net(writing).run()
     assert ws.blobs["state"].value.form.strides
     run, results = ws.create_net(reading).run if created else lambda: ws.run(reading), []
