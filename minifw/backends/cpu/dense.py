@@ -226,7 +226,7 @@ def _guard_memory(plan: Blocking) -> tuple[Pointer, Spare, Redone]:
     f, dtype, width, tiles = plan.panels.winograd, plan.dtype, plan.panels.width, plan.cuts[0].longest
     assert f
     outputs, depth = f.outputs**2, f.taps**2 * plan.panels.slab.all_channels
-    spare = Spare(scratch(dtype, outputs * depth), scratch(dtype, depth * width))
+    spare = Spare(scratch(dtype, outputs * depth), scratch(dtype, depth * width), scratch(BOOL, depth))
     over_x, chunks = tiling(f, plan.sweep.steps, plan.sweep.spans)[0], plan.cuts[0]
     boxes = (box_around(f, over_x, chunks.range(i)) for i in range(chunks.parts))
     energies = scratch(dtype, max(box.bottom - box.top for box in boxes) * over_x.width)

@@ -12,7 +12,7 @@ from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, grid, loop, ravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, constant, multiply_add, within
+from minifw.codegen.values import Bool, Int, as_value, constant, multiply_add, where, within
 from minifw.ops.types import BOOL
 from minifw.ops.window import Axis
 
@@ -47,27 +47,35 @@ class Spare(NamedTuple):
 
     windows: Pointer
     panel: Pointer
+    is_read: Pointer
+    """For each row of the panel, whether it belongs to the true filter."""
 
 
-def _gather(f: Winograd, sources: Sources, panel: Pointer, width: int, pitch: int) -> None:
+def _gather(f: Winograd, blocks: Sequence[Block], sources: Sources, to: Spare, width: int) -> None:
+    (down, across), pitch = blocks, round_up(width, builder().target.lanes(to.panel.dtype))
     shape = (f.taps, f.taps, sources.channels)
-    for column, *position in grid((width, *shape)):
-        weight = (sources.w + sources.weights.offset(0, column, *position)).load()
-        (panel + ravel(position, shape) * pitch + column).store(weight)
-
-
-def _unfold(f: Winograd, blocks: Sequence[Block], sources: Sources, over_x: Grid, tile: Int, to: Pointer) -> None:
-    """A row for each output. What the true filter does not read is 0, because even a weight of 0 passes NaN on."""
-    (down, across), lanes = blocks, builder().target.lanes(to.dtype)
-    corner, run = over_x.corner(tile, f.outputs), sources.channels // (down.pixels * across.pixels)
-    shape = (f.outputs, f.outputs, f.taps, f.taps, down.pixels, across.pixels)
     for position in grid(shape):
-        a, b, row_tap, column_tap, i, j = position
+        row_tap, column_tap, channel = position
+        k, pixel = ravel(position, shape), channel * (down.pixels * across.pixels) // sources.channels
+        is_read = down.is_read(row_tap, pixel // across.pixels) & across.is_read(column_tap, pixel % across.pixels)
+        (to.is_read + k).store(as_value(is_read, BOOL))
+        for column in loop(width):
+            weight = (sources.w + sources.weights.offset(0, 0, *position) + column * sources.weights.column).load()
+            (to.panel + k * pitch + column).store(weight)
+
+
+def _unfold(f: Winograd, sources: Sources, over_x: Grid, tile: Int, to: Spare) -> None:
+    """A row for each output. What the true filter does not read is 0, because even a weight of 0 passes NaN on."""
+    corner, lanes = over_x.corner(tile, f.outputs), builder().target.lanes(sources.x.dtype)
+    shape = (f.outputs, f.outputs, f.taps, f.taps)
+    for position in grid(shape):
+        a, b, row_tap, column_tap = position
         start, step, exists = over_x.pixel(corner, a + row_tap, b + column_tap)
-        is_read = exists & down.is_read(row_tap, i) & across.is_read(column_tap, j)
-        source = sources.x + (start + step) * sources.pitch + (i * across.pixels + j) * run
-        for c, count in vectors(run, 0, lanes):
-            (to + ravel(position, shape) * run + c).store((source + c).load(lanes, count, is_read), count)
+        pixel, row = sources.x + (start + step) * sources.pitch, to.windows + ravel(position, shape) * sources.channels
+        is_read = to.is_read + (row_tap * f.taps + column_tap) * sources.channels
+        for c, count in vectors(sources.channels, 0, lanes):
+            x = (pixel + c).load(lanes, count, exists)
+            (row + c).store(where((is_read + c).load(lanes, count), x, 0.0), count)
 
 
 @kernel
@@ -89,9 +97,9 @@ def redo_tiles(
     for number in loop(stop, first):
         with when((to.marks + (number - first)).load()):
             with when(~gathered.value):
-                _gather(f, sources, spare.panel, width, pitch)
+                _gather(f, blocks, sources, spare, width)
                 gathered.value = True
-            _unfold(f, blocks, sources, over_x, number, spare.windows)
+            _unfold(f, sources, over_x, number, spare)
             sums = Sums(to.outputs + (number - first) * (rows * pitch), 0)
             tile = Tile(height, width, depth, 1, pitch, rows % height > 0)
             product(tile, None, m=Matrices(spare.windows, spare.panel, rows, depth, sums))
