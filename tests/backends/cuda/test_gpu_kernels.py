@@ -222,6 +222,7 @@ def test_caffe2_own_tests(prefix, shared, tmp_path):
     (tmp_path / "original.py").write_text(caffe2.source(page.read_text(encoding="utf-8")), encoding="utf-8")
     before = f"import sys; sys.path += {sys.path}; import cupy_stand_in as cp; sys.modules.update(cupy=cp, cudnn=None)"
     before += "; import minifw.planner.plan; minifw.planner.plan.LARGE_WORK = 0"  # so that all work gets kernels
+    before += "\nimport fallbacks; watching = fallbacks.only_named(); watching.__enter__()"
     runner = caffe2.RUNNER.replace("database=None", "database=None, max_examples=3, phases=[Phase.generate]")
     no_more = "import hypothesis; hypothesis.settings = lambda **_: lambda test: test"
     runner = runner.replace("unittest.main(", f"{no_more}\nunittest.main(exit=False, module=")
