@@ -1,0 +1,123 @@
+"""The first seeds of the random nets of every operator. `tests/fuzz_nets.py` runs any others."""
+
+import cupy_stand_in
+import numpy as np
+import pytest
+from whole_nets.checks import Fault, Trial, check
+from whole_nets.intervals import Interval
+from whole_nets.models import KINDS, build, place_of
+
+from minifw.backends.cpu import loops
+from minifw.ops.schema import REGISTRY
+from minifw.planner import fusion
+from minifw.planner.tracer import Tracer
+from minifw.workspace.explaining import explain
+
+SEEDS = range(3 * len(KINDS))
+"""Each operator is featured twice with its gradient, and once without."""
+NOT_GENERATED = {}
+"""Built-in operators that the nets lack, each with the reason."""
+
+
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if place_of(seed) != "gpu"])
+def test_on_the_cpu(seed):
+    check(seed)
+
+
+@pytest.mark.gpu_emulated
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if place_of(seed) == "gpu"])
+def test_on_the_emulated_gpu(seed, use_cupy):
+    use_cupy(cupy_stand_in)
+    check(seed)
+
+
+def test_the_nets_have_every_operator(tmp_path):
+    generated = {op.type for seed in SEEDS for op in build(seed, str(tmp_path)).net.Proto().op}
+    built_in = {name for name, operator in REGISTRY.items() if operator.__module__.startswith("minifw.")}
+    assert built_in - generated == NOT_GENERATED.keys()
+
+
+def steps_of(seed, folder):
+    trial = Trial(seed, str(folder))
+    ws = trial.new_workspace()
+    trial.feed(ws, trial.rounds[0])
+    return explain(ws, trial.b.net, created=True)
+
+
+def test_large_nets_reach_winograd_and_slices(tmp_path):
+    assert any(step.algorithm == "WINOGRAD" for step in steps_of(10, tmp_path))
+    assert any("slices" in step.detail for step in steps_of(186, tmp_path))
+
+
+def test_large_nets_reach_recomputation(tmp_path, monkeypatch):
+    def work():
+        return sum(step.work for seed in SEEDS[35::100] for step in steps_of(seed, tmp_path))
+
+    with_recomputation = work()
+    monkeypatch.setattr(fusion, "recompute", lambda groups, *_: groups)
+    assert with_recomputation > work()
+
+
+def test_large_nets_reach_sums_that_tasks_share(tmp_path, monkeypatch):
+    is_shared = []
+
+    def cut_of_sum(reduction, original=loops._cut_of_sum):
+        terms, tasks = original(reduction)
+        is_shared.append(tasks > 1 and terms < reduction.extent)
+        return terms, tasks
+
+    monkeypatch.setattr(loops, "_cut_of_sum", cut_of_sum)
+    for seed in SEEDS[60::100]:
+        steps_of(seed, tmp_path)
+    assert any(is_shared)
+
+
+def spoil_tanh(monkeypatch, factor):
+    def elementwise(xp, name, *given, original=Tracer.elementwise):
+        y = original(xp, name, *given)
+        return y * factor if name == "tanh" else y
+
+    monkeypatch.setattr(Tracer, "elementwise", elementwise)
+
+
+@pytest.fixture
+def tanh_trial(tmp_path):
+    trials = (Trial(seed, str(tmp_path)) for seed in range(KINDS.index("Tanh"), 10_000, len(KINDS)))
+    return next(trial for trial in trials if trial.b.dtype == "f4" and not trial.b.on_gpu)
+
+
+def test_a_kernel_that_is_off_in_the_sixth_digit_is_found(tanh_trial, monkeypatch):
+    spoil_tanh(monkeypatch, 1 + 2e-6)
+    with pytest.raises(Fault, match="definition of Tanh"):
+        tanh_trial.witness()
+
+
+def test_a_plan_that_is_off_in_the_last_bit_is_found(tanh_trial, monkeypatch):
+    history = tanh_trial.witness()
+    spoil_tanh(monkeypatch, 1 + 2.0**-23)
+    with pytest.raises(Fault, match="bits"):
+        tanh_trial.check_created(history)
+
+
+def point(*elements):
+    return Interval(np.float32(elements))
+
+
+@pytest.mark.parametrize(
+    ("compute", "possible", "impossible"),
+    [
+        (lambda: point(1) + 2.0**-24, [1], [1 + 2.0**-23, np.nan]),
+        (lambda: point(4097) * 4097 - 4097.0**2 // 2 * 2, [0, 1], [-1, 3]),  # rounded, or in a multiply-add
+        (lambda: point(1, 2**24, -(2**24)).sum(), [0, 1], [20]),
+        (lambda: point(1, 2, 3).sum(), [6], [6 + 2.0**-21]),
+        (lambda: point(3e38, 3e38, -3e38).sum(), [3e38, np.inf], []),
+        (lambda: point(np.inf, 1).sum(), [np.inf], [3e38, np.nan]),
+        (lambda: point(np.inf) * 0, [np.nan], [0, np.inf]),
+        (lambda: np.exp(point(1)), [2.7182817], [2.71828, 2.718285]),
+    ],
+)
+def test_intervals_hold_what_rounding_allows_and_no_more(compute, possible, impossible):
+    with np.errstate(all="ignore"):
+        interval = compute()
+    assert interval.holds(np.float32(possible)).all()
+    assert not interval.holds(np.float32(impossible)).any()

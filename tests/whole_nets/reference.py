@@ -1,0 +1,83 @@
+"""What one operator may give for given inputs: its definition, run on intervals."""
+
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from minifw.ops import index_primitives, window_primitives
+from minifw.ops.types import TensorType
+from minifw.planner.definitions import Definition
+from minifw.planner.graph import Call, Tensor, infer_node
+from minifw.proto.devices import CPU
+from whole_nets.intervals import Interval, bilinear, is_whole, linear, magnitudes, on_both_ends, settled
+
+WINOGRAD_ROUNDINGS = 64
+"""Winograd's transforms mix a tile, so each product is rounded as if it were the largest, and magnified."""
+ORDINARY_RANGE = 16
+"""In the forward pass, a pixel that exceeds nearly all others by more than this disturbs only its own windows."""
+
+
+class IntervalModule:
+    """The `xp` of a definition."""
+
+    def __init__(self, winograd):
+        self.winograd = winograd
+
+    def __getattr__(self, name):
+        plain = getattr(np, name)
+        is_function = callable(plain) and not isinstance(plain, np.ufunc | type)
+        return partial(on_both_ends, plain) if is_function else plain
+
+    def asarray(self, x, dtype=None):
+        x = x if isinstance(x, Interval) else Interval(x)
+        return x if dtype is None else x.astype(dtype)
+
+    def record_primitive(self, name, x, *rest):
+        home = window_primitives if hasattr(window_primitives, name) else index_primitives
+        function = partial(getattr(home, name), np)
+        if name in ("take", "unfold", "window_max") or x.dtype.kind != "f":
+            return on_both_ends(function, x, *rest)
+        if name == "window_max_gradient":
+            dy, window = rest
+            return linear(lambda dy: function(np.asarray(x, "f8"), dy, window), dy)
+        if name.startswith("convolve"):
+            return self._convolution(name, function, x, *rest)
+        rest = [np.asarray(given) if isinstance(given, Interval) else given for given in rest]
+        return linear(lambda x: function(x, *rest), x)
+
+    def _convolution(self, name, function, a, b, window, group):
+        extra = self._winograd_allowance(name, a, b) if self.winograd else 0
+        y = bilinear(lambda a, b: function(a, b, window, group), a, b, extra)
+        # A kernel may or may not multiply the padding's zeros, which matters to a filter or a dY that is not finite.
+        spoilt = np.where(np.isfinite(b.low), 0, np.nan)
+        if not window or not np.isnan(spoilt).any():
+            return y
+        reached = np.isnan(function(np.ones(a.shape), spoilt, window, group))
+        return settled(y.low, y.high, reached.any(tuple(range(1, y.ndim - 1)), keepdims=True))
+
+    def _winograd_allowance(self, name, a, b):
+        peak = magnitudes(a).max()
+        if name == "convolve":
+            if is_whole(a) and is_whole(b) and self.winograd == "chosen":
+                return 0
+            peak = min(peak, ORDINARY_RANGE * np.quantile(magnitudes(a), 0.99)) or peak
+        terms = prod(b.shape[:-1]) if name != "convolve" else prod(b.shape[1:])
+        return WINOGRAD_ROUNDINGS * float(np.finfo(a.dtype).eps) / 2 * terms * peak * magnitudes(b).max()
+
+
+def possible_outputs(op, inputs, key=None, winograd=None):
+    """An `Interval` for each output. `key` is a random operator's, and `winograd` is "chosen" or "forced"."""
+    call = Call(op, anywhere=True)
+    scope = {}
+    for name, x in zip(op.input, inputs, strict=True):
+        elements = tuple(x.ravel().tolist()) if name in call.shape_inputs else None
+        scope[name] = Tensor(name, TensorType(x.shape, x.dtype, elements), CPU)
+    node = infer_node(call, scope)
+    arrays = list(map(Interval, inputs))
+    if call.op.traits.random:
+        node.key = Tensor("key", TensorType((2,), np.dtype("u4")), CPU)
+        arrays.append(np.array(divmod(key, 1 << 32), "u4"))
+    xp = IntervalModule(winograd)
+    with np.errstate(all="ignore"):
+        return list(map(xp.asarray, Definition(node)(xp, arrays)))
