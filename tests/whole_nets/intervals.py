@@ -106,7 +106,14 @@ class Interval(NDArrayOperatorsMixin):
 
     def var(self, axis=None, dtype=None, keepdims=False):
         centred = self - self.mean(axis, dtype, keepdims=True)
-        return (centred * centred).mean(axis, dtype, keepdims)
+        variance = (centred * centred).mean(axis, dtype, keepdims)
+        if self.dtype != "f4":
+            return variance
+        # Kernels take the moments of float32 in one pass, as a difference of two means in float64.
+        count = self.size // variance.size
+        slack = 2 * count * np.finfo("f8").eps * (magnitudes(self) ** 2).mean(axis, keepdims=keepdims)
+        wide = settled(np.maximum(variance.low - slack, 0), variance.high + slack, variance.unknown)
+        return wide.astype(variance.dtype)
 
     def __matmul__(self, other):
         return bilinear(np.matmul, self, other)

@@ -91,7 +91,7 @@ def given(b, kind):
     numbers = np.arange(prod(shape)) % 7
     if kind == "GivenTensorStringFill":
         b.add(kind, [], shape=[2], values=["some", "words"])
-        return x
+        return b.add("Alias", [x])
     if "Byte" in kind:
         values = [numbers.astype("u1").tobytes()]
     else:

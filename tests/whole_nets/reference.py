@@ -6,7 +6,9 @@ from math import prod
 import numpy as np
 
 from minifw.ops import index_primitives, window_primitives
+from minifw.ops.context import NewRows
 from minifw.ops.types import TensorType
+from minifw.ops.window import Axis, Window
 from minifw.planner.definitions import Definition
 from minifw.planner.graph import Call, Tensor, infer_node
 from minifw.proto.devices import CPU
@@ -33,6 +35,9 @@ class IntervalModule:
         x = x if isinstance(x, Interval) else Interval(x)
         return x if dtype is None else x.astype(dtype)
 
+    def unique(self, x, **keywords):
+        return map(Interval, np.unique(np.asarray(x), **keywords))
+
     def record_primitive(self, name, x, *rest):
         home = window_primitives if hasattr(window_primitives, name) else index_primitives
         function = partial(getattr(home, name), np)
@@ -50,11 +55,13 @@ class IntervalModule:
         extra = self._winograd_allowance(name, a, b) if self.winograd else 0
         y = bilinear(lambda a, b: function(a, b, window, group), a, b, extra)
         # A kernel may or may not multiply the padding's zeros, which matters to a filter or a dY that is not finite.
-        spoilt = np.where(np.isfinite(b.low), 0, np.nan)
-        if not window or not np.isnan(spoilt).any():
+        spatial = tuple(range(1, y.ndim - 1))
+        if not spatial or np.isfinite(b.low).all():
             return y
-        reached = np.isnan(function(np.ones(a.shape), spoilt, window, group))
-        return settled(y.low, y.high, reached.any(tuple(range(1, y.ndim - 1)), keepdims=True))
+        spoilt = np.where(np.isfinite(b.low).all(spatial, keepdims=True), 0, np.nan)
+        pixels = np.ones_like(a.low).max(spatial, keepdims=True)
+        reached = np.isnan(function(pixels, spoilt, Window(Axis(1, 1, 1) for _ in spatial), group))
+        return settled(y.low, y.high, reached)
 
     def _winograd_allowance(self, name, a, b):
         peak = magnitudes(a).max()
@@ -80,4 +87,13 @@ def possible_outputs(op, inputs, key=None, winograd=None):
         arrays.append(np.array(divmod(key, 1 << 32), "u4"))
     xp = IntervalModule(winograd)
     with np.errstate(all="ignore"):
-        return list(map(xp.asarray, Definition(node)(xp, arrays)))
+        results = Definition(node)(xp, arrays)
+        tables = dict(zip(op.input, inputs, strict=True))
+        pairs = zip(op.output, results, strict=True)
+        return [_with_rows(tables[name], y) if isinstance(y, NewRows) else xp.asarray(y) for name, y in pairs]
+
+
+def _with_rows(table, rows):
+    updated = Interval(table.copy())
+    updated[rows.indices] = rows.values
+    return updated
