@@ -8,13 +8,16 @@ or in a `Predictor`, and each blob must have the witness's bits.
 from collections import Counter
 from contextlib import suppress
 from copy import copy
+from math import inf
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from minifw import core, workspace
 from minifw.codegen import target
+from minifw.ops import indexing
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import instantiate
 from minifw.planner.graph import Call
@@ -236,10 +239,10 @@ class Trial:
     def fail_a_run(self, ws, nets, names):
         """Run a net on a bad label or index, if one has any. Returns the blobs that must be as they were."""
         b = self.b
-        readers = [(x, net, ops) for net, ops in zip(nets, self.parts, strict=True) for x in free_blobs(NetDef(op=ops))]
+        readers = [(x, net) for net, ops in zip(nets, self.parts, strict=True) for x in free_blobs(NetDef(op=ops))]
         if not (readers := [reader for reader in readers if reader[0] in b.limits]):
             return None
-        name, net, ops = b.pick(*readers)
+        name, net = b.pick(*readers)
         bad = ws.fetch(name)
         bad.flat[-1] = b.pick(b.limits[name], 2**31 - 1, -b.limits[name] - 1)
         ws.feed(name, bad)
@@ -247,11 +250,7 @@ class Trial:
             net.run()
             raise Fault(f"bad index accepted: {name} holds {bad.flat[-1]}")
         self.counts["failed runs"] += 1
-        # What an effect has done stays done, so the blobs that it could see stay written too.
-        reader = next(i for i, op in enumerate(ops) if name in op.input)
-        done = max((i + 1 for i, op in enumerate(ops[:reader]) if instantiate(op).traits.effect), default=0)
-        written = written_by(ops[:done])
-        return [other for other in names if other != name and other not in written]
+        return [other for other in names if other != name]
 
     def check_predictor(self, run):
         """Its inputs are row-major, whatever layouts the witness had. The second call must not see the first."""
@@ -286,7 +285,11 @@ def _ports(call, name):
 def check(seed):
     """Raise a `Fault` if the seed's net has one. Returns counts of what was checked."""
     checked = place_of(seed) == "checked"
-    with TemporaryDirectory() as folder, target.using(target.named(checked=True) if checked else target.current()):
+    with (
+        TemporaryDirectory() as folder,
+        target.using(target.named(checked=True) if checked else target.current()),
+        mock.patch.object(indexing, "SMALL_TABLE", -inf if seed % 3 else inf),  # these tables are all small
+    ):
         trial = Trial(seed, folder)
         trial.check()
         return trial.counts

@@ -122,16 +122,19 @@ class WholeFilters:
 
 
 def gains(p: Problem, w: Symbolic) -> Symbolic:
-    """For each channel that is read. They are equal where only overflow matters, or reading the filter costs too much.
+    """For each channel that is read. They are equal in a gradient, in which only overflow matters.
 
-    That is so in the deep layers of a net that is being trained, whose channels have no units of their own.
+    They are also equal where reading the filter costs too much. That is so in the deep layers of a net that is being
+    trained, whose channels have no units of their own.
     """
     reads, writes = p.sides
     search = WholeFilters(Weights.of(p, w), (p.groups, writes, *p.window.kernel, reads))
     equal_gains = w.xp.kernel(search, [as_it_lies(w)], (p.groups * reads,), w.dtype)
-    if p.is_gradient or not (p.steady or w.size <= SMALL_FILTER or p.pixels >= MANY_PIXELS):
+    if not (p.steady or w.size <= SMALL_FILTER or p.pixels >= MANY_PIXELS):
         return equal_gains
     w = w.dense().reshape(p.groups, p.filters, p.window.taps, p.channels)
+    if p.is_gradient:  # the forward pass has these sums
+        return equal_gains + 0 * (w * w).sum((1, 2)).max()
     return equal_gains * (w * w).sum((2, 3) if p.backward else (1, 2)).reshape(-1)
 
 

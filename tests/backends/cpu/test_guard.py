@@ -110,6 +110,14 @@ def test_a_filter_gradient_keeps_the_infinities_of_dy(layer):
     assert_like(*layer.run("ConvBackwardFilter", [x, w, dy]), layer.reference.gradients(x, w, dy)[1])
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_weight_that_would_overflow_the_transforms(trained):
+    x, w, dy = (layer := Layer(32, 24)).operands()
+    x[:, 3], dy[:, 2], w[2, 3, 1, 1] = 0, 0, 3.4e38
+    assert_like(*layer.run("Conv", [x, w], trained=trained), layer.reference.forward(x, w))
+    assert_like(*layer.run("ConvBackwardData", [x, w, dy], trained=trained), layer.reference.gradients(x, w, dy)[0])
+
+
 def with_holes(w):
     """Each filter reads some of its taps with weights of 0."""
     return w * (np.random.default_rng(2).random((len(w), 1, *w.shape[2:])) > 0.4) * w.dtype.type(0.6**-0.5)

@@ -79,6 +79,25 @@ def test_narrower_vectors(name, seed):
         exercise(RandomNet(seed + 10, training=True))
 
 
+@settings(max_examples=max(settings.default.max_examples // 5, 1))
+@given(seed=st.integers(0, 2**32))
+def test_what_is_stored_changes_no_bit(seed):
+    model, found = RandomNet(seed, training=True), []
+    names = sorted({name for op in model.net.Proto().op for name in op.output})
+    for stored in ([], [name for name in names if model.pick(0, 1)], names):
+        net, ws = model.net.Clone("storing"), workspace.Workspace()
+        net.Proto().external_output.extend(stored)
+        for name, array in model.arrays.items():
+            ws.feed(name, array)
+        running = ws.create_net(net)
+        running.run()
+        for name in model.arrays if stored is names else ():  # they lose their layouts
+            ws.feed(name, ws.fetch(name))
+        running.run()
+        found.append({name: ws.fetch(name).tobytes() for name in model.rng.permutation(names)})
+    assert [name for name in names if len({each[name] for each in found}) > 1] == []
+
+
 def test_float64():
     exercise(RandomNet(3, training=True, dtype="d"))
 
