@@ -14,14 +14,18 @@ from safetensors.torch import load_file
 from skimage import color, data, transform
 from timing import race
 
-from minifw.backends.cpu import convolution, dense, guard
+from minifw.backends.cpu import convolution, guard, marking
 from minifw.codegen.control import loop
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import pointer_to
 from minifw.codegen.values import constant
 from minifw.ops.types import BOOL, INT64
 
-TRAINED = {"ResNet-18": "timm/resnet18.a1_in1k", "ResNet-50": "timm/resnet50.a1_in1k"}
+TRAINED = {
+    "ResNet-18": "timm/resnet18.a1_in1k",
+    "ResNet-50": "timm/resnet50.a1_in1k",
+    "ResNeXt-50": "timm/resnext50_32x4d.a1h_in1k",
+}
 PHOTOGRAPHS = "astronaut brick camera chelsea coffee coins grass hubble_deep_field moon page retina rocket text"
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
@@ -36,8 +40,8 @@ def _mark_nothing(*_, tiles, marks, **__):
 def unguarded():
     """Plans made here neither measure the pixels nor read the filter for the guard."""
     with (
-        mock.patch.object(dense, "mark_tiles", _mark_nothing),
-        mock.patch.object(convolution, "gains", lambda p, w: guard.as_it_lies(w)),
+        mock.patch.object(guard, "mark_tiles", _mark_nothing),
+        mock.patch.object(convolution, "gains", lambda p, w: marking.as_it_lies(w)),
     ):
         yield
 
@@ -64,7 +68,7 @@ def costs():
 
 @kernel
 def _mark_and_count(*static, counts, tiles, marks, **others):
-    guard.mark_tiles(*static, tiles=tiles, marks=marks, **others).call()
+    marking.mark_tiles(*static, tiles=tiles, marks=marks, **others).call()
     for i in loop(tiles[1] - tiles[0]):
         pointer_to(counts, INT64).atomic_add((marks + i).load().astype(INT64))
     (pointer_to(counts, INT64) + 1).atomic_add(tiles[1] - tiles[0])
@@ -74,7 +78,7 @@ def marked_tiles(name):
     """Of how many, over photographs that are normalised as the net expects."""
     model, counts = build(MODELS[name]).eval(), np.zeros(2, INT64)
     model.load_state_dict(load_file(hf_hub_download(TRAINED[name], "model.safetensors")))
-    with mock.patch.object(dense, "mark_tiles", partial(_mark_and_count, counts=counts.ctypes.data)):
+    with mock.patch.object(guard, "mark_tiles", partial(_mark_and_count, counts=counts.ctypes.data)):
         run = runtimes.on_minifw(model)
         for title in PHOTOGRAPHS.split():
             image = transform.resize(getattr(data, title)(), (224, 224))
@@ -89,7 +93,7 @@ def table():
         guarded, bare = times.values()
         lines.append(f"| {title} | {guarded * 1e3:.3g} | {bare * 1e3:.3g} | {guarded / bare - 1:.1%} |")
     marks = (f"{marked:,} of {tiles:,} tiles in {name}" for name in TRAINED for marked, tiles in [marked_tiles(name)])
-    return "\n".join([*lines, "", f"On {len(PHOTOGRAPHS.split())} photographs it marks {' and '.join(marks)}."])
+    return "\n".join([*lines, "", f"On {len(PHOTOGRAPHS.split())} photographs it marks {', '.join(marks)}."])
 
 
 if __name__ == "__main__":

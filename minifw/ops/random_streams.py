@@ -81,7 +81,7 @@ class RandomStreams(dict[str, int]):
     def note_net(self, ops: Sequence[Operator]) -> None:
         """Learn whose training the streams of a created net belong to."""
         net = _roles(ops)
-        draws = (op for op in ops if op.traits.random and not getattr(op, "is_test", False))
+        draws = (op for op in ops if op.draws)
         self._drawers.update((op.definition.output[0], net) for op in draws)
         if net.parameters:
             self._readers.update(dict.fromkeys(net.inputs, net))

@@ -122,7 +122,7 @@ class ExpandDims(_UnitAxes):
         return [g.op("Squeeze", [g.dy()], [g.dx()])]
 
 
-class ShapeOf(Operator, name="Shape", inputs="X", outputs="shape", constant_outputs="shape", widens=False):
+class ShapeOf(Operator, name="Shape", inputs="X", outputs="shape", constant_outputs="shape", tables="X", widens=False):
     """The sizes of X along `axes`, by default all, as int64."""
 
     axes: tuple[int, ...] = ()

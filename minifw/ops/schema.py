@@ -53,7 +53,7 @@ class Traits:
     weights: str = ""
     """Inputs that seldom change, so that a kernel may prepare them once."""
     tables: str = ""
-    """Inputs of which it reads only some rows. They are not widened."""
+    """Inputs of which it may read only a few rows. They are not widened."""
     shape_inputs: str = ""
     """Inputs whose elements the shape rule reads. The definition gets them as NumPy arrays."""
     constant_outputs: str = ""
@@ -128,6 +128,11 @@ class Operator:
     def gradient(self, g: GradientMaker) -> Sequence[OperatorDef]:
         """Operators that compute the inputs' gradients from the outputs'."""
         raise Refusal("it has no gradient")
+
+    @property
+    def draws(self) -> bool:
+        """It is random, and not switched off for a test."""
+        return self.traits.random and not getattr(self, "is_test", False)
 
     def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
         """Whether, for such inputs, the definition gives `NewRows` for the outputs that overwrite its `tables`."""

@@ -126,7 +126,7 @@ class _Slicing(Operator):
         return self.ranges(x.shape, *(bound.ravel().tolist() for bound in bounds))
 
 
-class Slice(_Slicing, inputs="X starts? ends?", outputs="Y", shape_inputs="starts ends", widens=False):
+class Slice(_Slicing, inputs="X starts? ends?", outputs="Y", shape_inputs="starts ends", tables="X", widens=False):
     """X from `starts` up to `ends`, which are arguments or inputs, and may cut only one axis.
 
     A negative position counts from one past the end, so an end of -1 keeps the last element.

@@ -89,7 +89,7 @@ class Plan:
         for step, reads, frees in zip(self.steps, self._reads, self._frees, strict=True):
             values = [slots[i] for i in reads]
             if isinstance(step, RowUpdateStep):
-                step = step.logging_in(rows)
+                step = step.in_a_run(rows, last_uses=[slot in frees for slot in reads])
             if seconds is None:
                 results = step.run(values)
             else:

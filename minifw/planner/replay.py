@@ -12,6 +12,7 @@ from minifw.planner.plan import Plan
 from minifw.planner.values import Value
 
 MAX_REPLAYS = 32
+LITTLE = 0.25  # of a table. If a run reads more, copying the table for an update adds little to its cost
 
 
 def _ancestry(
@@ -29,16 +30,19 @@ def _ancestry(
 
 
 def _never_replayed(nodes: Sequence[Node], inputs: Collection[Tensor]) -> set[Tensor]:
-    """What updates a table, and the smaller results of what reads one. A recipe then need not hold on to the table."""
-    tables = {x for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.tables))}
-    tables.intersection_update(inputs)
-    found: set[Tensor] = set()
+    """What updates a table, and what is read from one if that is little. A recipe then need not hold on to it."""
+    found = {y for node in nodes if node.updates_rows for y in node.outputs}
+    readings: dict[Tensor, set[Tensor]] = {
+        x: set() for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.tables))
+    }
+    readings.update((y, set()) for y in found)
     for node in nodes:
-        if node.updates_rows:
-            found.update(node.outputs)
-            tables.update(y for y in node.outputs if y.name in node.call.updated_tables)
-        elif any(x in tables and x.type.nbytes > sum(y.type.nbytes for y in node.outputs) for x in node.inputs):
-            found.update(node.outputs)
+        for x in filter(readings.__contains__, () if node.updates_rows else node.inputs):
+            readings[x].update(node.outputs)
+    kept = {*inputs, *found}
+    for table, results in readings.items():
+        if table in kept and sum(y.type.nbytes for y in results) <= LITTLE * table.type.nbytes:
+            found |= results
     return found
 
 

@@ -48,19 +48,23 @@ class RowUpdateStep(DefinitionStep):
     """Its definition gives `NewRows` for each table, and has checked its indices before any is written."""
 
     _log: RowLog | None = None
+    _last_uses: Sequence[bool] = ()
 
-    def logging_in(self, log: RowLog | None) -> "RowUpdateStep":
-        """The step for one run, which may overwrite the tables that are free in its log."""
+    def in_a_run(self, log: RowLog | None, last_uses: Sequence[bool]) -> "RowUpdateStep":
+        """The step for one run. It may overwrite an input that is free in the log, and that no later step reads."""
         step = copy(self)
-        step._log = log
+        step._log, step._last_uses = log, last_uses
         return step
+
+    def _is_done_with(self, position: int) -> bool:
+        return self._last_uses[position] and not self.inputs[position].remembered
 
     def value_of(self, i: int, rows: Array, inputs: Sequence[Value]) -> Value:
         if not isinstance(rows, NewRows):
             return super().value_of(i, rows, inputs)
         position = self.node.call.inputs.index(self.outputs[i].name)
         table, log = inputs[position], self._log
-        if log and id(table) in log.free and not self.inputs[position].remembered and self.backend.is_unshared(table):
+        if log and self._is_done_with(position) and id(table) in log.free and self.backend.is_unshared(table):
             log.overwrite(self.backend, table, rows)
             return table
         table = self.backend.upload(table.data)

@@ -16,6 +16,7 @@ from minifw.planner.definitions import Definition
 from minifw.planner.expressions import Expr
 from minifw.planner.graph import Node, Tensor
 from minifw.planner.layouts import dense_strides, leading_order, memory_order
+from minifw.planner.multiply_adds import MultiplyAdds
 from minifw.planner.symbolic import Symbolic, Untraceable
 from minifw.planner.tracer import Lowering, Tracer
 
@@ -76,6 +77,7 @@ def _trace_nodes(xp: Tracer, nodes: Sequence[Node], arrays: dict[Tensor, Symboli
     for node in nodes:
         arrays.update(zip(node.outputs, _trace_node(xp, node, [arrays[x] for x in node.reads]), strict=True))
         checks |= xp.checks
+    xp.multiply_adds = MultiplyAdds()  # its arrays and the tracer would keep each other until a collection
     return list(checks)
 
 

@@ -49,7 +49,7 @@ class Blob:
 
     def fetch(self, on_device: bool = False) -> Any:
         """A NumPy copy of the tensor, or `on_device` a CuPy one if it is on a GPU. Anything else is given as it is."""
-        if type(self.content) is Recipe and (value := self.content.value_to_give_away(self.name)):
+        if isinstance(self.content, Recipe) and (value := self.content.value_to_give_away(self.name)):
             cpu = backend_for(CPU)
             return cpu.writable(value) if cpu.is_unshared(value) else cpu.download(value)
         value = self.value
@@ -68,7 +68,7 @@ def values_of(blobs: Sequence[Blob]) -> list[Value]:
     """With one replay for each run that did not store some of them."""
     by_recipe: dict[Recipe, list[str]] = {}
     for blob in blobs:
-        if type(blob.content) is Recipe:
+        if isinstance(blob.content, Recipe):
             by_recipe.setdefault(blob.content, []).append(blob.name)
     replayed = {
         name: value

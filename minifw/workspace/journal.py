@@ -1,8 +1,8 @@
 """What a run has changed so far, so that one that fails can leave the workspace as it found it."""
 
 import sys
-from collections.abc import Collection, Iterable
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -19,26 +19,34 @@ _content = attrgetter("content")
 _CONTENT = repeat("content")
 
 
-def assign(blobs: Iterable[Blob], contents: Iterable[Content]) -> None:
-    """All at once. Ctrl-C could cut a loop in Python."""
-    any(map(setattr, blobs, _CONTENT, contents))
-
-
 class Journal:
-    __slots__ = ("_created", "_draws", "_overwritten", "_started", "rows", "ws")
+    __slots__ = ("_created", "_draws", "_started", "_writes", "rows", "ws")
 
     def __init__(self, ws: "Workspace") -> None:
         self.ws, self._started = ws, next_serial()
         self.rows: RowLog | None = None
         self._created: list[str] = []
-        self._overwritten: list[tuple[Collection[Blob], list[Content]]] = []
-        self._draws: list[tuple[str, int | None, int]] = []
+        self._writes: list[tuple[Collection[Blob], list[Content], Collection[Content]]] = []  # with before and after
+        self._draws: list[tuple[str, int | None, int]] = []  # likewise
 
-    def before_creating(self, names: Iterable[str]) -> None:
+    def create_blobs(self, names: Collection[str]) -> dict[str, Blob]:
         self._created += [name for name in names if self.ws.find(name) is None]
+        return {name: self.ws.create_blob(name) for name in names}
 
-    def before_writing(self, blobs: Collection[Blob]) -> None:
-        self._overwritten.append((blobs, list(map(_content, blobs))))
+    def write(self, blobs: Collection[Blob], contents: Collection[Content]) -> None:
+        self._writes.append((blobs, list(map(_content, blobs)), contents))
+        any(map(setattr, blobs, _CONTENT, contents))  # a loop in Python would take twice as long
+
+    @contextmanager
+    def watching(self, names: Sequence[str]) -> Iterator[None]:
+        """For an operator that may write these blobs by itself."""
+        before = {name: blob.content for name in names if (blob := self.ws.find(name))}
+        self._created += [name for name in names if name not in before]
+        try:
+            yield
+        finally:
+            blobs = [blob for name in names if (blob := self.ws.find(name))]
+            self._writes.append((blobs, [before.get(blob.name) for blob in blobs], list(map(_content, blobs))))
 
     def advance(self, stream: str, key: int) -> None:
         """Give a random stream its next key."""
@@ -46,41 +54,40 @@ class Journal:
         self.ws.random_streams[stream] = key
 
     def find_free(self, tables: Iterable[Blob]) -> None:
-        """Note which of these blobs' values nothing else holds: no other blob, recipe, `Predictor` or thread."""
+        """Note which of these blobs' values nothing else holds: no other blob, no recipe and no `Predictor`."""
         self.rows = rows = self.rows or RowLog()
         rows.free = set()
         for blob in tables:
-            ours = rows.references(blob.content) + sum(old.count(blob.content) for _, old in self._overwritten)
-            if sys.getrefcount(blob.content) == ours + 2:  # the blob, and the argument
+            if sys.getrefcount(blob.content) == self._references(blob) + 2:  # the blob, and the argument
                 rows.free.add(id(blob.content))
 
-    def undo(self) -> None:
-        if self.rows:
-            self.rows.undo()
-        self._restore(self._written())
+    def _references(self, blob: Blob) -> int:
+        written = sum(x is blob.content for _, before, after in self._writes for x in (*before, *after))
+        return written + (self.rows.references(blob.content) if self.rows else 0)
 
     def await_verdicts(self) -> None:
-        """A GPU refuses data only after the run has returned."""
-        verdicts.if_refused(self._started, partial(self._restore, self._written()))
+        """A GPU refuses data only after the run has returned. Rows could not be put back under a later run's."""
+        if self.rows:
+            verdicts.hear(wait=True)
+        else:
+            verdicts.if_refused(self._started, self.undo)
 
-    def _written(self) -> dict[Blob, Content]:
-        blobs = [*map(self.ws.find, self._created), *(blob for blobs, _ in self._overwritten for blob in blobs)]
-        return {blob: blob.content for blob in blobs if blob}
-
-    def _restore(self, written: dict[Blob, Content]) -> None:
-        """What has changed again since the run stays, for it comes from a later run or from another thread."""
-        unchanged = {blob for blob, content in written.items() if blob.content is content}
-        pairs = (pair for blobs, contents in reversed(self._overwritten) for pair in zip(blobs, contents, strict=True))
-        before = {blob: content for blob, content in pairs if blob in unchanged}
-        assign(before, before.values())
+    def undo(self) -> None:
+        """What has changed again since the run wrote it stays, for it comes from a later run or another thread."""
+        if self.rows:
+            self.rows.undo()
+        for blobs, before, after in reversed(self._writes):
+            for blob, old, new in zip(blobs, before, after, strict=True):
+                if blob.content is new:
+                    blob.content = old
         for name in self._created:
-            if self.ws.find(name) in unchanged:
+            if (created := self.ws.find(name)) and created.content is None:
                 self.ws.remove_blob(name)
         streams = self.ws.random_streams
-        for stream, old, new in reversed(self._draws):
-            if streams.get(stream) is not new:
+        for stream, old_key, new_key in reversed(self._draws):
+            if streams.get(stream) is not new_key:
                 continue
-            if old is None:
+            if old_key is None:
                 del streams[stream]
             else:
-                streams[stream] = old
+                streams[stream] = old_key

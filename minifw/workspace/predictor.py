@@ -87,7 +87,7 @@ class Predictor:
         self._bound: dict[Signature, Bound] = {}
         if len(program.parts) == 1 and isinstance(part := program.parts[0], Segment):
             stored = [name for name in part.outputs if name in self._wanted]
-            draws = not all(getattr(call.op, "is_test", False) for call in part.random)
+            draws = any(call.op.draws for call in part.random)
             if not draws and part.inputs == self._names and len(stored) == len(self._wanted):
                 self._segment, self._order = part, [stored.index(name) for name in self.outputs]
                 self._bindable = part.shape_inputs.isdisjoint(self.inputs) and len(stored) == len(self.outputs)

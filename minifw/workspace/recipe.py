@@ -7,7 +7,7 @@ from itertools import accumulate, chain, compress, takewhile
 from minifw.planner.capacity import usable_bytes
 from minifw.planner.graph import Tensor
 from minifw.planner.replay import SegmentPlan
-from minifw.planner.values import Value
+from minifw.planner.values import Value, next_serial
 from minifw.proto.devices import CPU
 
 PIN_LIFETIME = 16
@@ -15,8 +15,8 @@ PIN_LIFETIME = 16
 
 PATIENCE = 2.5  # runs' worth of replays, after which it seems that the user wants many blobs
 LEAST_SHARE = 0.5  # of a run, at which a replay is counted, since even the shortest must be planned
-GROWTH = 3  # a replay then adds so many times what has been computed, so that a few more reach any size
-FREE_BYTES = 32 << 20  # which it may add in any case
+GROWTH = 2  # for each further run's worth, a replay adds so many times what has been computed
+FREE_BYTES = 32 << 20  # and this much
 MEMORY_SHARE = 0.25  # of the process's limit, that a recipe's computed values may take
 LARGE_BYTES = 8 << 20  # from which a blob is not kept beside the user's copy
 
@@ -56,13 +56,14 @@ class Recipe:
     It needs no lock. Threads that meet here both replay, and get equal values.
     """
 
-    __slots__ = ("_computed", "_remembered", "_spent", "pins", "plan", "run")
+    __slots__ = ("_computed", "_given_away", "_remembered", "_serial", "_spent", "pins", "plan", "run")
 
     def __init__(self, plan: SegmentPlan, inputs: Sequence[Value], outputs: Sequence[Value], pins: Pins) -> None:
         self.plan, self.pins, self.run = plan, pins, pins.runs
         self._remembered: list[Value] | dict[Tensor, Value] = list(compress(chain(inputs, outputs), plan.remembers))
         self._computed: dict[Tensor, Value] = {}
-        self._spent = 0.0
+        self._given_away: tuple[Tensor, ...] = ()
+        self._spent, self._serial = 0.0, next_serial()
 
     def known(self) -> Mapping[Tensor, Value]:
         """The values that it has without a replay."""
@@ -88,14 +89,19 @@ class Recipe:
     def value_to_give_away(self, name: str) -> Value | None:
         """A large blob in row-major order, which is not kept, or None if it is better to ask for its value."""
         y, known = self.plan.last[name], self.known()
-        if y in known or y.device != CPU or y.type.nbytes < LARGE_BYTES or self._spent >= PATIENCE:
+        large = y.device == CPU and y.type.nbytes >= LARGE_BYTES
+        if not large or y in known or y in self._given_away or self._spent >= PATIENCE:
             return None
+        self._given_away += (y,)
         self.pins.note_read(name, self.run)
         return self._replay([y], known, row_major=True)[0]
 
     def _replay(
         self, wanted: Sequence[Tensor], known: Mapping[Tensor, Value], row_major: bool = False
     ) -> Sequence[Value]:
+        for x, value in known.items():
+            if x.remembered and value.serial > self._serial:
+                raise RuntimeError(f"blob {wanted[0].name!r} is lost: the update of {x.name!r} that it read was undone")
         values, share = self.plan.replay(wanted, known, row_major)
         self._spent += max(share, LEAST_SHARE)
         return values
@@ -107,4 +113,7 @@ class Recipe:
         taken = _nbytes([*self._computed, *missing])
         settled = {*known, *missing}
         others = [y for y in self.plan.unstored if y not in settled]
-        return _within(min(FREE_BYTES + GROWTH * taken, room - taken), sorted(others, key=lambda y: y.type.nbytes))
+        return _within(
+            min(FREE_BYTES + GROWTH * (self._spent - PATIENCE) * taken, room - taken),
+            sorted(others, key=lambda y: y.type.nbytes),
+        )

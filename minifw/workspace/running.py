@@ -21,7 +21,7 @@ from minifw.planner.segment import Program, Segment
 from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.devices import CPU
 from minifw.workspace.blob import Blob, Content, values_of
-from minifw.workspace.journal import Journal, assign
+from minifw.workspace.journal import Journal
 from minifw.workspace.recipe import Pins, Recipe
 from minifw.workspace.replicas import Replica
 
@@ -33,10 +33,6 @@ _drawing = fork_safe_lock()  # threads that share a Predictor share its random s
 
 def _digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
-
-
-def _draws(call: Call) -> bool:
-    return call.op.traits.random and not getattr(call.op, "is_test", False)
 
 
 class _Advanced(int):
@@ -56,7 +52,7 @@ class RunningNet:
 
     def __init__(self, program: Program, ws: "Workspace") -> None:
         self.program, self.name, self._streams = program, program.name, ws.random_streams
-        seeded = [call for call in program.calls if call.seed is not None and _draws(call) and not program.one_off]
+        seeded = [call for call in program.calls if call.seed is not None and call.op.draws and not program.one_off]
         self._restarted = [call.outputs[0] for call in seeded]
         self._ws: Callable[[], Workspace | None] = lambda: ws
         self._replica = replica = Replica.of(program)
@@ -85,11 +81,11 @@ class RunningNet:
         try:
             for part in self.parts:
                 part.run(ws, journal, profile)
+            if verdicts.pending:
+                journal.await_verdicts()
         except BaseException:
             journal.undo()
             raise
-        if verdicts.pending:
-            journal.await_verdicts()
 
 
 class RunningSegment:
@@ -120,7 +116,7 @@ class RunningSegment:
         keys, streams = [], ws.random_streams
         for i, call in enumerate(self.segment.random):
             key = int.from_bytes(os.urandom(8)) if call.seed is None else _digest(call.seed, self.position, i)
-            if not self.segment.one_off and _draws(call):
+            if not self.segment.one_off and call.op.draws:
                 with _drawing:
                     key = streams.get(call.outputs[0], key)
                     journal.advance(call.outputs[0], _Advanced(_digest(key)))
@@ -139,18 +135,16 @@ class RunningSegment:
         else:
             outputs = plan.run(inputs, rows=journal.rows) if plan.updates_rows else plan.run(inputs)
         if not self.targets:
-            journal.before_creating(segment.outputs)
-            self.targets = {name: ws.create_blob(name) for name in segment.outputs}
+            self.targets = journal.create_blobs(segment.outputs)
         self.pins.count_run()
-        journal.before_writing(targets := self.targets.values())
         if not (pinned or plan.unstored):
-            assign(targets, outputs)
+            journal.write(self.targets.values(), outputs)
             return
         contents: dict[str, Content] = dict.fromkeys(self.targets, recipe := Recipe(plan, inputs, outputs, self.pins))
         contents.update(zip(plan.names, outputs, strict=False))
         for name in pinned:
             contents[name] = recipe  # which notes that the pin is still of use
-        assign(targets, contents.values())
+        journal.write(self.targets.values(), contents.values())
 
 
 def _in_private_layout(y: Array, like: Value) -> bool:
@@ -174,8 +168,13 @@ class _Effect:
                 raise missing_input([call], name, ws)
             sources.append(blob)
         inputs = values_of(sources)
-        journal.before_creating(call.outputs)
-        journal.before_writing([blob for name in call.outputs if (blob := ws.find(name))])
+        with journal.watching(call.outputs):
+            self._write(ws, inputs)
+        if profile is not None:
+            profile.append(describe_effect(call, time.perf_counter() - start))
+
+    def _write(self, ws: "Workspace", inputs: list[Value]) -> None:
+        call = self.call
         try:
             outputs = self._compute(ws, inputs)
         except Exception as problem:
@@ -187,8 +186,6 @@ class _Effect:
         for name, value in zip(call.outputs, outputs, strict=True):
             if value is not None:
                 ws.create_blob(name).content = value
-        if profile is not None:
-            profile.append(describe_effect(call, time.perf_counter() - start))
 
     def _compute(self, ws: "Workspace", inputs: list[Value]) -> list[Value | None]:
         call, backend = self.call, backend_for(self.call.device)

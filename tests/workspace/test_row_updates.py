@@ -38,6 +38,8 @@ def test_a_step_needs_no_second_copy_of_the_table(build, cut, dtype, ws):
     model, table = embedding(build, cut), np.ones((1 << 20, 16), dtype)
     scoring = core.Net("scoring")
     scoring.Gather(["table", "indices"], "looked_up").Sqr([], "squared").SumElements([], "score")
+    scoring.Slice("table", "first_rows", starts=[0, 0], ends=[9, -1]).Sqr([], "first_squared")
+    scoring.Shape("table", "shape").Negative([], "negative_shape")
     ws.feed("table", table), ws.feed("indices", [5, 9, 5])
     ws.run(model.param_init_net)
     nets = ws.create_net(scoring), ws.create_net(model.net)
@@ -112,6 +114,59 @@ def test_a_table_that_nothing_else_holds_stays_where_it_is(table, device, ws):
     ws.run(net)
     assert ws.blobs["table"].value.address == address
     np.testing.assert_array_equal(ws.fetch("table"), stepped(table, 2))
+
+
+def test_a_reader_that_waits_for_another_device_still_comes_before_the_update(cuda, ws):
+    net = core.Net("devices")
+    add_to_row_1(net)
+    on_gpu = net.CopyCPUToGPU(net.Gather(["table", "row"], "seen"), "there", device_option=cuda)
+    index = net.CopyGPUToCPU(net.Cast(on_gpu, "cast", to=2, device_option=cuda), "index", device_option=cuda)
+    net.Gather(["other", index], "before")
+    net.ScatterWeightedSum(["other", "one", "row", "step", "one"], "other")
+    for name, value in {"one": [1.0], "row": [1], "step": [[1.0, 1.0]]}.items():
+        ws.feed(name, value)
+    for name in ("table", "other"):
+        ws.feed(name, np.zeros((1 << 17, 2), "f"))
+    ws.create_net(net).run()
+    assert not ws.fetch("before").any()
+
+
+def test_a_label_that_is_refused_after_the_update_takes_it_back(table, device, ws):
+    net = core.Net("late")
+    add_to_row_1(net, device)
+    net.Python(lambda *_: None)([], [])
+    net.SoftmaxWithLoss(["step", "label"], ["p", "loss"], device_option=device)
+    ws.feed("label", [2], device)
+    with pytest.raises(RuntimeError, match="got 2"):
+        ws.create_net(net).run()
+        ws.fetch("loss")
+    np.testing.assert_array_equal(ws.fetch("table"), table)
+
+
+def test_a_run_on_an_update_that_was_undone_gives_no_wrong_blob(table, device, ws):
+    def nested(*_):
+        inner.run()
+        raise ValueError
+
+    reading, updates = core.Net("reading"), core.Net("updates")
+    reading.Negative("table", "negative").SumElements([], "total")
+    reading.Proto().device_option.CopyFrom(device)
+    add_to_row_1(updates, device)
+    updates.Python(nested)([], [])
+    inner = ws.create_net(reading)
+    with pytest.raises(RuntimeError, match="ValueError"):
+        ws.create_net(updates).run()
+    with pytest.raises(RuntimeError, match="'negative' is lost"):
+        ws.fetch("negative")
+
+
+def test_many_large_parts_of_an_input_are_not_stored(ws):
+    net = core.Net("parts")
+    parts = [net.Slice("x", f"part{i}", starts=[i, 0], ends=[i + 20, -1]) for i in range(5)]
+    net.Sum(parts, "y")
+    ws.feed("x", np.ones((100, 8), "f"))
+    ws.create_net(net).run()
+    assert [x.name for x in ws.blobs["part0"].content.known()] == ["x"]
 
 
 def test_a_predictor_keeps_its_weights():

@@ -6,14 +6,15 @@ from math import prod
 from typing import NamedTuple
 
 from minifw.backends.cpu.blocking import Scheme
-from minifw.backends.cpu.dense import Dense, Guard
+from minifw.backends.cpu.dense import Dense
 from minifw.backends.cpu.filter_gradient import DirectFilterGradient, WinogradFilterGradient
-from minifw.backends.cpu.guard import Weights, as_it_lies, gains, widest_range
+from minifw.backends.cpu.guard import Guard, Rule
 from minifw.backends.cpu.lanes import MAX_LANES, Groups, line_sweeps
+from minifw.backends.cpu.marking import Weights, as_it_lies, gains, widest_range
 from minifw.backends.cpu.packing import Filter, Slab
 from minifw.backends.cpu.panels import PackedFilter, Panels
 from minifw.backends.cpu.planar import Planar
-from minifw.backends.cpu.redo import Block
+from minifw.backends.cpu.redo import Coarsening
 from minifw.backends.cpu.sliding import Sliding
 from minifw.backends.cpu.sliding_gradient import SlidingFilterGradient
 from minifw.backends.cpu.tile import tile_width
@@ -179,7 +180,7 @@ def _winograd(p: Problem, f: Winograd, fine: Window, late: bool, x: Symbolic, w:
     panels = _panels(p, sweep, f, late)
     packed = PackedFilter(((panels, sweep.first_tap),), not late, p.dtype)
     limit = None if p.is_gradient else widest_range(f, panels.depth, p.groups)
-    guard = Guard(limit, tuple(map(Block.of, fine)), Weights.of(p, w))
+    guard = Guard(Rule(f, limit, tuple(map(Coarsening.of, fine))), Weights.of(p, w))
     inputs = [x, _packed(p, w, packed) if gathered else w, gains(p, w), as_it_lies(w)]
     if ready := late and panels.blocks > 4:  # tasks take a few columns each, and would all transform the same tiles
         transform = Transform(f.input_matrix, f.outputs, panels.pixel, panels.depth, _lanes(p))

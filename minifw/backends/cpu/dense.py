@@ -5,50 +5,28 @@ and a range of the columns, and goes through the summed axis slab by slab, so th
 core's cache. Winograd's method makes that product once for each plane.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import ClassVar, NamedTuple
 
 from minifw.backends.cpu.blocking import Blocking, Memory, Scheme
 from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.guard import Weights, box_around, mark_tiles
+from minifw.backends.cpu.guard import Guard, Guarding, Rule
 from minifw.backends.cpu.jobs import Cut, Job, scratch
 from minifw.backends.cpu.panels import PackedFilter, Panels
-from minifw.backends.cpu.redo import Block, Sources, Spare, redo_tiles
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, Windows, multiply
 from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.windows import Frame, copy_padded, fill_tables
-from minifw.backends.cpu.winograd import Outputs, Planes, Redone, finish_tiles
+from minifw.backends.cpu.winograd import Outputs, Planes, finish_tiles
 from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen.control import loop, piece_length, ravel, unravel, when
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, equal, where
-from minifw.ops.types import BOOL
 
 UNSIGNED_ZEROS = -0x7F7F7F80  # four int8 zeros after the shift by 128
-
-
-@dataclass(frozen=True)
-class Guard:
-    """What Winograd's kernel needs to find the tiles that it would get wrong, and to compute them directly."""
-
-    limit: float | None
-    blocks: tuple[Block, ...]
-    weights: Weights = field(compare=False)  # a filter's layout does not make it another kernel
-
-
-class _Guarding(NamedTuple):
-    """The run-time half of a guard."""
-
-    gains: Pointer
-    w: Pointer
-    weights: Weights
-    energies: Pointer
-    spare: Spare
-    redone: Redone
 
 
 class _Design(NamedTuple):
@@ -145,24 +123,12 @@ def _direct(design: _Design, *, operands: _Operands) -> None:
 
 
 @kernel
-def _winograd(
-    design: _Design, limit: float | None, blocks: tuple[Block, ...], *, operands: _Operands, guard: _Guarding
-) -> None:
-    task, panels, tiles, f = _Task(design, operands), design.panels, operands.memory.tiles, design.panels.winograd
-    assert tiles and f
+def _winograd(design: _Design, rule: Rule, *, operands: _Operands, guarding: Guarding) -> None:
+    task, panels, tiles, f = _Task(design, operands), design.panels, operands.memory.tiles, rule.f
+    assert tiles
     depth, rows, (over_x, over_y) = panels.depth, task.rows, tiling(f, panels.slab.steps, task.spans)
     transform = Transform(f.input_matrix, f.outputs, panels.pixel, depth, panels.lanes)
-    mark_tiles(
-        f,
-        panels.pixel,
-        limit,
-        x=task.x,
-        gain=guard.gains,
-        over_x=over_x,
-        tiles=task.chunk,
-        energies=guard.energies,
-        marks=guard.redone.marks,
-    ).call()
+    guarding.mark(rule, panels, task.x, over_x, task.chunk)
     for group, s in task.slabs():
         a, number = tiles, group * panels.counts[1] + s
         if design.scheme.rows_ready:
@@ -179,21 +145,10 @@ def _winograd(
                     fetch = Ahead.over(following, ceil_div(panels.size(False), f.planes), tile.steps(rows, depth), e)
                 multiply(tile, None, m=Matrices(left, right, rows, depth, kept), prefetch=[fetch]).call()
             with when(equal(s, panels.counts[1] - 1)):
-                reads, w = panels.slab.all_channels, guard.w + group * guard.weights.group
-                w += (column - group * panels.columns) * guard.weights.column
-                sources = Sources(task.x + group * reads, panels.pixel, reads, w, guard.weights)
-                redo_tiles(
-                    f,
-                    blocks,
-                    tile.width,
-                    sources=sources,
-                    over_x=over_x,
-                    tiles=task.chunk,
-                    spare=guard.spare,
-                    to=guard.redone,
-                ).call()
+                guarding.redo(rule, panels, task.x, over_x, task.chunk, column, tile.width)
                 outputs = Outputs(task.arrays, task.chunk, column)
-                finish_tiles(f, design.tail, tile.width, sums=sums, redone=guard.redone, grid=over_y, to=outputs).call()
+                redone = guarding.redone
+                finish_tiles(f, design.tail, tile.width, sums=sums, redone=redone, grid=over_y, to=outputs).call()
 
 
 @kernel
@@ -207,30 +162,14 @@ def _epilogue_alone(design: _Design, *, operands: _Operands) -> None:
             for width in piece_length(block * panels.width, panels.columns, panels.width):
                 column = panels.column(group, block)
                 if (f := panels.winograd) and memory.sums:
-                    grid, outputs = (
-                        tiling(f, panels.slab.steps, task.spans)[1],
-                        Outputs(task.arrays, task.chunk, column),
-                    )
+                    grid = tiling(f, panels.slab.steps, task.spans)[1]
+                    outputs = Outputs(task.arrays, task.chunk, column)
                     finish_tiles(f, design.tail, width, sums=memory.sums, redone=None, grid=grid, to=outputs).call()
-                    continue
-                tile, nothing = (
-                    Tile(design.height, width, 0, 0, 0, design.ragged),
-                    Matrices(task.x, task.w, task.rows, 0, None),
-                )
-                end = Finish(task.arrays, 1, task.chunk[0], column, memory.targets)
-                multiply(tile, design.tail, m=nothing, finish=end).call()
-
-
-def _guard_memory(plan: Blocking) -> tuple[Pointer, Spare, Redone]:
-    """Only the energies and the marks are touched while the guard does not fire."""
-    f, dtype, width, tiles = plan.panels.winograd, plan.dtype, plan.panels.width, plan.cuts[0].longest
-    assert f
-    outputs, depth = f.outputs**2, f.taps**2 * plan.panels.slab.all_channels
-    spare = Spare(scratch(dtype, outputs * depth), scratch(dtype, depth * width), scratch(BOOL, depth))
-    over_x, chunks = tiling(f, plan.sweep.steps, plan.sweep.spans)[0], plan.cuts[0]
-    boxes = (box_around(f, over_x, chunks.range(i)) for i in range(chunks.parts))
-    energies = scratch(dtype, max(box.bottom - box.top for box in boxes) * over_x.width)
-    return energies, spare, Redone(scratch(BOOL, tiles), scratch(dtype, tiles * outputs * width))
+                else:
+                    tile = Tile(design.height, width, 0, 0, 0, design.ragged)
+                    no_terms = Matrices(task.x, task.w, task.rows, 0, None)
+                    end = Finish(task.arrays, 1, task.chunk[0], column, memory.targets)
+                    multiply(tile, design.tail, m=no_terms, finish=end).call()
 
 
 @dataclass(frozen=True)
@@ -269,8 +208,32 @@ class Dense:
         return self._panels.groups * self._panels.columns
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+        x, w, *others = (pointer.view(self.filter.dtype) for pointer in inputs)
+        if (guard := self.guard) is None:
+            return self._jobs(epilogue, x, w, (), lambda _, design, operands: _direct(design, operands=operands))
+        gains, raw_filter, *tiles = others
+
+        def launch(plan: Blocking, design: _Design, operands: _Operands) -> Launch:
+            return _winograd(design, guard.rule, operands=operands, guarding=guard.guarding(plan, gains, raw_filter))
+
+        return self._jobs(epilogue, x, w, tiles, launch)
+
+    def epilogue_jobs(self, epilogue: Epilogue) -> Iterator[Job]:
+        unread = scratch(self.filter.dtype, 0)
+        return self._jobs(
+            epilogue, unread, unread, (), lambda _, design, operands: _epilogue_alone(design, operands=operands)
+        )
+
+    def _jobs(
+        self,
+        epilogue: Epilogue,
+        x: Pointer,
+        w: Pointer,
+        tiles: Sequence[Pointer],
+        launch: Callable[[Blocking, _Design, _Operands], Launch],
+    ) -> Iterator[Job]:
+        """One for each sweep."""
         dtype, scheme, tail = self.filter.dtype, self.scheme, epilogue.tail(self.columns)
-        x, w = [pointer.view(dtype) for pointer in inputs[:2]] or [scratch(dtype, 0)] * 2
         pairs = zip(self.sweeps, self.filter.sweeps, strict=True)
         plans = [Blocking(self.batch, sweep, panels, scheme, dtype, epilogue.reduces) for sweep, (panels, _) in pairs]
         arrays = epilogue.with_partials(sum(plan.cuts[0].parts for plan in plans) * self.columns)
@@ -278,11 +241,6 @@ class Dense:
             panels, f = plan.panels, plan.panels.winograd
             design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0 or f is not None, tail)
             weights = w + (start if scheme.gathered else plan.sweep.first_tap * panels.strides.tap)
-            operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(inputs[4:]))
-            if inputs and (guard := self.guard):
-                guarding = _Guarding(inputs[2], inputs[3], guard.weights, *_guard_memory(plan))
-                launch = _winograd(design, guard.limit, guard.blocks, operands=operands, guard=guarding)
-            else:
-                launch = (_direct if inputs else _epilogue_alone)(design, operands=operands)
-            yield Job(launch, prod(cut.parts for cut in plan.cuts), plan.cycles)
+            operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(tiles))
+            yield Job(launch(plan, design, operands), prod(cut.parts for cut in plan.cuts), plan.cycles)
             arrays = arrays.at_part(plan.cuts[0].parts, self.columns)

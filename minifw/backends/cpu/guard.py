@@ -1,201 +1,77 @@
-"""Finding the tiles that Winograd's method would get wrong, so that they can be computed directly.
+"""The guard of Winograd's method: it marks the tiles that the method would get wrong, and has them summed directly."""
 
-The method spreads each pixel over all of a tile's products, and relies on cancellation in the outputs that do not read
-it. NaN and infinity do not cancel, and a number cancels only up to its own rounding. So a tile is marked if it is not
-finite, or if one of its pixels dwarfs another. A pixel's *energy* is the sum over its channels of x^2 times the
-channel's *gain*, the sum of its squared weights. That makes channels of different units comparable.
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-A gain of NaN marks every tile. It stands for a filter of whole numbers, whose exact results the method would round.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from math import inf, nan, prod
-from typing import ClassVar, NamedTuple
-
-import numpy as np
-
-from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Job
-from minifw.backends.cpu.loops import vectors
-from minifw.backends.cpu.winograd import Box, Grid, Winograd
-from minifw.backends.problem import Problem
-from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, as_long_as, grid, loop, pieces, unravel
-from minifw.codegen.kernel import kernel
+from minifw.backends.cpu.blocking import Blocking
+from minifw.backends.cpu.jobs import scratch
+from minifw.backends.cpu.marking import Weights, box_around, mark_tiles
+from minifw.backends.cpu.panels import Panels
+from minifw.backends.cpu.redo import Coarsening, Sources, Spare, redo_tiles
+from minifw.backends.cpu.tiles import tiling
+from minifw.backends.cpu.winograd import Grid, Redone, Winograd
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import (
-    Int,
-    Size,
-    Value,
-    any_lane,
-    at_least,
-    at_most,
-    constant,
-    equal,
-    fold_lanes,
-    intrinsic,
-    multiply_add,
-    sums_of_lanes,
-    where,
-)
-from minifw.planner.symbolic import Symbolic
-
-TOLERANCE = 1e-3  # of an output that is made of a tile's smallest pixels
-TRANSFORM_ROUNDINGS = 8  # the worst error of a product's factors, in units of float32's precision
-SUM_ROUNDINGS = 3  # and of its running sum, for the square root of each term
-HEADROOM = 2.0**40  # by which the transforms and the weights may enlarge a gradient before it overflows
-SMALL_FILTER = 1 << 16  # weights that stay in a cache
-MANY_PIXELS = 1 << 14  # beside whose products one more pass over the filter is under 1%
+from minifw.codegen.values import Int
+from minifw.ops.types import BOOL
 
 
-def widest_range(f: Winograd, depth: int, groups: int) -> float:
-    """The ratio of two pixels' energies up to which the larger disturbs an output by less than the tolerance.
+class Rule(NamedTuple):
+    """The half of a guard that its code depends on."""
 
-    Along one axis, rounding the product at point k adds A[k, o] * G[k] * Bt[k, p] of pixel p to output o. An output
-    sees only its group's share of a small pixel's energy, and all of a large one's may lie in that group.
-    """
-    a, g, bt = map(np.square, (f.output_matrix, f.filter_matrix, f.input_matrix))
-    spread = ((a * g.mean(axis=1, keepdims=True)).T @ bt).max()
-    error = (TRANSFORM_ROUNDINGS + SUM_ROUNDINGS * depth**0.5) * 2.0**-24
-    return float(TOLERANCE / (error * spread)) ** 2 / groups
+    f: Winograd
+    limit: float | None
+    """On the ratio of energies in a tile. A gradient has none, and need only be finite."""
+    axes: tuple[Coarsening, ...]
 
 
-class Weights(NamedTuple):
-    """Where a filter's elements lie, in whatever layout it has. A column is one channel of the result."""
+class Guarding(NamedTuple):
+    """The run-time half. Of its scratch memory, only the energies and the marks are touched while it does not fire."""
 
-    start: Size
-    group: Size
-    column: Size
-    row_tap: Size
-    column_tap: Size
-    channel: Size
+    gains: Pointer
+    w: Pointer
+    weights: Weights
+    energies: Pointer
+    spare: Spare
+    redone: Redone
 
-    @classmethod
-    def of(cls, p: Problem, w: Symbolic) -> "Weights":
-        w = w.reshape(p.groups, p.filters, *w.shape[1:])
-        w = w.transpose(0, 4, 2, 3, 1)[:, :, ::-1, ::-1] if p.backward else w
-        return cls(w.offset, *w.strides)
+    def mark(self, rule: Rule, panels: Panels, x: Pointer, over_x: Grid, tiles: Sequence[Int]) -> None:
+        mark_tiles(
+            rule.f,
+            panels.pixel,
+            rule.limit,
+            x=x,
+            gain=self.gains,
+            over_x=over_x,
+            tiles=tiles,
+            energies=self.energies,
+            marks=self.redone.marks,
+        ).call()
 
-    def offset(self, *coordinates: Int) -> Int:
-        return sum((i * stride for i, stride in zip(coordinates, self[1:], strict=False)), self.start)  # type: ignore[no-any-return]
-
-
-def as_it_lies(w: Symbolic) -> Symbolic:
-    """The memory behind a view, which a kernel can take without a copy."""
-    return Symbolic(w.xp, w.expr, (w.expr.size,))
-
-
-@kernel
-def _find_whole(*, w: Pointer, weights: Weights, shape: Sequence[Int], to: Pointer, size: Int) -> None:
-    """It leaves a column at the first fraction, so a trained filter costs a load for each."""
-    found = Variable(constant(1, w.dtype))
-    for group, column in grid(shape[:2]):
-        position, largest, fraction = Variable(0), Variable(constant(0, w.dtype)), Variable(constant(0, w.dtype))
-        with as_long_as(lambda: (position.value < prod(shape[2:])) & equal(fraction.value, 0.0)):  # noqa: B023
-            weight = (w + weights.offset(group, column, *unravel(position.value, shape[2:]))).load()
-            fraction.value = weight - intrinsic("floor", weight)
-            largest.value = at_least(largest.value, abs(weight))
-            position.value += 1
-        found.value = where(equal(fraction.value, 0.0) & (largest.value > 0.0), nan, found.value)
-    for i in loop(size):
-        (to + i).store(found.value)
+    def redo(
+        self, rule: Rule, panels: Panels, x: Pointer, over_x: Grid, tiles: Sequence[Int], column: Int, width: int
+    ) -> None:
+        """So many of the result's columns, which lie in one group."""
+        group, channels = column // panels.columns, panels.slab.all_channels
+        w = self.w + group * self.weights.group + column % panels.columns * self.weights.column
+        sources = Sources(x + group * channels, panels.pixel, channels, w, self.weights)
+        launch = redo_tiles(
+            rule.f, rule.axes, width, sources=sources, over_x=over_x, tiles=tiles, spare=self.spare, to=self.redone
+        )
+        launch.call()
 
 
 @dataclass(frozen=True)
-class WholeFilters:
-    """A gain for each channel: NaN if all the weights of some column are whole numbers, and not all 0. Otherwise 1."""
+class Guard:
+    rule: Rule
+    weights: Weights = field(compare=False)  # a filter's layout does not make it another kernel
 
-    algorithm: ClassVar[str] = "WINOGRAD"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
-    summary: ClassVar[tuple[str, int]] = "guard", 0
-
-    weights: Weights
-    shape: tuple[int, ...]
-
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        launch = _find_whole(
-            w=inputs[0], weights=self.weights, shape=self.shape, to=epilogue.arrays.stores[0], size=epilogue.bound.size
-        )
-        yield Job(launch, 1, 100 * prod(self.shape[:2]))
-
-
-def gains(p: Problem, w: Symbolic) -> Symbolic:
-    """For each channel that is read. They are equal in a gradient, in which only overflow matters.
-
-    They are also equal where reading the filter costs too much. That is so in the deep layers of a net that is being
-    trained, whose channels have no units of their own.
-    """
-    reads, writes = p.sides
-    search = WholeFilters(Weights.of(p, w), (p.groups, writes, *p.window.kernel, reads))
-    equal_gains = w.xp.kernel(search, [as_it_lies(w)], (p.groups * reads,), w.dtype)
-    if not (p.steady or w.size <= SMALL_FILTER or p.pixels >= MANY_PIXELS):
-        return equal_gains
-    w = w.dense().reshape(p.groups, p.filters, p.window.taps, p.channels)
-    if p.is_gradient:  # the forward pass has these sums
-        return equal_gains + 0 * (w * w).sum((1, 2)).max()
-    return equal_gains * (w * w).sum((2, 3) if p.backward else (1, 2)).reshape(-1)
-
-
-def box_around(f: Winograd, over_x: Grid, tiles: Sequence[Int]) -> Box:
-    """The pixels under a range of tiles, and some more."""
-    first, last = (over_x.box(number, f.outputs, f.points) for number in (tiles[0], tiles[1] - 1))
-    in_one_row = equal(tiles[0] // over_x.columns, (tiles[1] - 1) // over_x.columns)
-    left, right = where(in_one_row, first.left, 0), where(in_one_row, last.right, over_x.width)
-    return Box(first.top, last.bottom, left, right)
-
-
-def _energies(pixels: Sequence[Pointer], channels: int, gain: Pointer, finite_only: bool) -> Value:
-    """With infinity for NaN. If `finite_only`, they say no more than that, and tiny gradients are not squared."""
-    lanes = len(pixels)
-    totals = [Variable(constant(0, gain.dtype, lanes)) for _ in pixels]
-    for c, count in pieces(channels, lanes):
-        factor = (gain + c).load(lanes, count)
-        for pixel, total in zip(pixels, totals, strict=True):
-            x = (pixel + c).load(lanes, count)
-            total.value = multiply_add(x, factor * (HEADROOM if finite_only else x), total.value)
-    energies = abs(sums_of_lanes([total.value for total in totals]))
-    return where(energies < inf, energies, inf)
-
-
-@kernel
-def _measure(channels: int, finite_only: bool, *, x: Pointer, gain: Pointer, count: Int, to: Pointer) -> None:
-    """The energies of consecutive pixels."""
-    lanes = builder().target.lanes(x.dtype)
-    for start, used in vectors(count, 0, lanes):
-        pixels = [x + start * channels + at_most(i, used - 1) * channels for i in range(lanes)]
-        (to + start).store(_energies(pixels, channels, gain, finite_only), used)
-
-
-@kernel
-def mark_tiles(
-    f: Winograd,
-    channels: int,
-    limit: float | None,
-    *,
-    x: Pointer,
-    gain: Pointer,
-    over_x: Grid,
-    tiles: Sequence[Int],
-    energies: Pointer,
-    marks: Pointer,
-) -> None:
-    """Mark those of a range of tiles that are not finite, or in which the ratio of two energies exceeds the limit."""
-    lanes, area, width = builder().target.lanes(x.dtype), box_around(f, over_x, tiles), over_x.width
-    rows, columns = area.bottom - area.top, area.right - area.left
-    is_one_run = equal(columns, width)
-    for row in loop(where(is_one_run, 1, rows)):
-        start, count = (area.top + row) * width + area.left, where(is_one_run, rows * width, columns)
-        _measure(channels, not limit, x=x + start * channels, gain=gain, count=count, to=energies + row * width).call()
-    for number in loop(tiles[1], tiles[0]):
-        box = over_x.box(number, f.outputs, f.points)
-        least, most = (Variable(constant(start, x.dtype, lanes)) for start in (inf, 0))
-        for column in loop(box.right, box.left, lanes):
-            for row in loop(box.bottom, box.top):
-                at = energies + (row - area.top) * width + (column - area.left)
-                least.value = at_most(least.value, at.load(lanes, box.right - column, other=inf))
-                most.value = at_least(most.value, at.load(lanes, box.right - column))
-        largest = float(np.finfo(x.dtype).max)
-        bound = at_most(fold_lanes(at_most, least.value) * limit, largest) if limit else largest
-        (marks + (number - tiles[0])).store(any_lane(most.value > bound))
+    def guarding(self, plan: Blocking, gains: Pointer, w: Pointer) -> Guarding:
+        f, dtype, width, chunks = self.rule.f, plan.dtype, plan.panels.width, plan.cuts[0]
+        over_x = tiling(f, plan.sweep.steps, plan.sweep.spans)[0]
+        boxes = (box_around(f, over_x, chunks.range(i)) for i in range(chunks.parts))
+        energies = scratch(dtype, max(box.bottom - box.top for box in boxes) * over_x.width)
+        depth = f.taps**2 * plan.panels.slab.all_channels
+        spare = Spare(scratch(dtype, f.outputs**2 * depth), scratch(dtype, depth * width), scratch(BOOL, depth))
+        redone = Redone(scratch(BOOL, chunks.longest), scratch(dtype, chunks.longest * f.outputs**2 * width))
+        return Guarding(gains, w, self.weights, energies, spare, redone)

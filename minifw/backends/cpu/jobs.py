@@ -42,7 +42,7 @@ class Kernel(Protocol):
 
     @property
     def reduces(self) -> bool:
-        """Its epilogue may reduce over the rows. Without inputs, `jobs` then runs the epilogue alone, in its order."""
+        """Its epilogue may reduce over the rows. It then has `epilogue_jobs`, which run one alone in that order."""
 
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]: ...
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minifw.backends.cpu.guard import Weights
 from minifw.backends.cpu.loops import vectors
+from minifw.backends.cpu.marking import Weights
 from minifw.backends.cpu.tile import Matrices, Sums, Tile, product, tile_height
 from minifw.backends.cpu.winograd import Grid, Planes, Redone, Winograd
 from minifw.backends.rounding import round_up
@@ -17,7 +17,7 @@ from minifw.ops.types import BOOL
 from minifw.ops.window import Axis
 
 
-class Block(NamedTuple):
+class Coarsening(NamedTuple):
     """Along one axis, the pixels that are taken as one. The true filter covers only `taps` of them, from `shift` on."""
 
     pixels: int
@@ -25,7 +25,7 @@ class Block(NamedTuple):
     taps: int
 
     @classmethod
-    def of(cls, axis: Axis) -> "Block":
+    def of(cls, axis: Axis) -> "Coarsening":
         return cls(axis.stride, -axis.pad % axis.stride, axis.taps)
 
     def is_read(self, tap: Int, pixel: Int) -> Bool:
@@ -51,8 +51,8 @@ class Spare(NamedTuple):
     """For each row of the panel, whether it belongs to the true filter."""
 
 
-def _gather(f: Winograd, blocks: Sequence[Block], sources: Sources, to: Spare, width: int) -> None:
-    (down, across), pitch = blocks, round_up(width, builder().target.lanes(to.panel.dtype))
+def _gather(f: Winograd, axes: Sequence[Coarsening], sources: Sources, to: Spare, width: int) -> None:
+    (down, across), pitch = axes, round_up(width, builder().target.lanes(to.panel.dtype))
     shape = (f.taps, f.taps, sources.channels)
     for position in grid(shape):
         row_tap, column_tap, channel = position
@@ -81,7 +81,7 @@ def _unfold(f: Winograd, sources: Sources, over_x: Grid, tile: Int, to: Spare) -
 @kernel
 def redo_tiles(
     f: Winograd,
-    blocks: tuple[Block, ...],
+    axes: tuple[Coarsening, ...],
     width: int,
     *,
     sources: Sources,
@@ -97,7 +97,7 @@ def redo_tiles(
     for number in loop(stop, first):
         with when((to.marks + (number - first)).load()):
             with when(~gathered.value):
-                _gather(f, blocks, sources, spare, width)
+                _gather(f, axes, sources, spare, width)
                 gathered.value = True
             _unfold(f, sources, over_x, number, spare)
             sums = Sums(to.outputs + (number - first) * (rows * pitch), 0)

@@ -28,8 +28,8 @@ def jobs_for(stage: Stage) -> list[Job]:
     if head:
         kernel: Kernel = head.detail if parts == 1 else replace(head.detail, batch=head.detail.batch // parts)
         jobs = list(kernel.jobs(stage.inputs, epilogue))
-    elif stage.bound.reductions and (kernel := stage.bound.reductions[0].detail.kernel):
-        jobs = list(kernel.jobs((), epilogue))
+    elif stage.bound.reductions and (in_order_of := stage.bound.reductions[0].detail.kernel):
+        jobs = list(in_order_of.epilogue_jobs(epilogue))
     else:
         jobs = [loop_job(stage.bound.size, epilogue)]
     for expr, partial, total in zip(stage.bound.reductions, epilogue.partials, stage.totals, strict=True):

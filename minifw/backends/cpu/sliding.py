@@ -155,6 +155,9 @@ class Sliding:
     def columns(self) -> int:
         return self.groups.number * self.groups.outputs
 
+    def epilogue_jobs(self, epilogue: Epilogue) -> Iterator[Job]:
+        return self.jobs((), epilogue)
+
     def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
         groups, tail = self.groups, epilogue.tail(self.columns)
         costs = [

@@ -150,6 +150,20 @@ def test_the_guard_follows_the_units_of_each_channel(scale):
     assert_like(*layer.run("Conv", [x, w]), layer.reference.forward(x, w))
 
 
+@pytest.mark.parametrize("value", [-9999, -3.4e38])
+def test_no_data_in_a_channel_that_has_no_weight(value):
+    x, w, _ = (layer := Layer(32, 24)).operands()
+    x[0, 5, 4:8, 4:8], w[:, 5] = value, 0
+    assert_like(*layer.run("Conv", [x, w]), layer.reference.forward(x, w))
+
+
+def test_a_loud_filter_hides_no_outlier_from_the_others():
+    x, w, _ = (layer := Layer(32, 24)).operands()
+    w[0, :16] *= 1e5
+    w[0, 16:], x[0, 16:, 5, 5] = 0, -1e5
+    assert_like(layer.run("Conv", [x, w])[0][:, 1:], layer.reference.forward(x, w)[:, 1:])
+
+
 def test_a_transposed_convolution_is_a_forward_pass():
     x, w, dy = (layer := Layer(24, 32)).operands()
     dy[0, 0, 5, 5] = 1e9
