@@ -43,12 +43,14 @@ class Net:
         self._generated: dict[str, UniqueNames] = defaultdict(partial(UniqueNames, first=2))
         self._auto = UniqueNames("{name}_auto_{number}", first=0)
         self._handed_out: set[str] = set()
-        self._leases: dict[str, Lease | None] = {}
+        # A lease must end after the message, or its functions wait for a collection. Python frees attributes in the
+        # order of their making, or from 3.13 on of their names.
+        self._python_leases: dict[str, Lease | None] = {}
         self._keep_functions(self._net.op)
         self._forget_index()
 
     def _keep_functions(self, ops: Iterable[OperatorDef]) -> None:
-        self._leases.update((token, lease_of(token)) for token in tokens_in(ops))
+        self._python_leases.update((token, lease_of(token)) for token in tokens_in(ops))
 
     def _forget_index(self) -> None:
         self._defined: set[str] = set()
@@ -209,7 +211,7 @@ class Net:
         The two lists of indices choose among those gradients. The functions are freed with the last net that uses them.
         """
         lease = register(Functions(f, grad_f, pass_workspace))
-        self._leases[lease.token] = lease
+        self._python_leases[lease.token] = lease
         return partial(
             self._add,
             "Python",

@@ -55,7 +55,7 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
     grad_input_indices: tuple[int, ...] = ()
 
     def check(self) -> None:
-        self._lease = lease_of(self.token)
+        vars(self)["_lease"] = lease_of(self.token)  # as a named attribute it would be freed before the message
         functions_of(self.token)
 
     def forward(self, ctx: Context, *_: Array) -> list[Array]:

@@ -113,7 +113,5 @@ class Recipe:
         taken = _nbytes([*self._computed, *missing])
         settled = {*known, *missing}
         others = [y for y in self.plan.unstored if y not in settled]
-        return _within(
-            min(FREE_BYTES + GROWTH * (self._spent - PATIENCE) * taken, room - taken),
-            sorted(others, key=lambda y: y.type.nbytes),
-        )
+        allowance = FREE_BYTES + GROWTH * (self._spent - PATIENCE) * taken
+        return _within(min(allowance, room - taken), sorted(others, key=lambda y: y.type.nbytes))
