@@ -52,7 +52,8 @@ class _Interpolation(Operator):
         """Along one axis, Y is the sum of X[indices] * weights over these pairs."""
         size, outputs = x.shape[axis], self.new_shape(x.shape)[axis]
         p = self.positions(size, outputs, self.scales[axis - x.ndim] if self.scales else outputs / size)
-        p = np.clip(p.round(6), 0, size - 1)  # rounded, so that an exact half or whole is seen as one
+        halves = (2 * p).round() / 2
+        p = np.clip(np.where(p.round(6) == halves, halves, p), 0, size - 1)  # an exact half or whole is seen as one
         if self.mode == "nearest":
             nudge = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.rounding, 0)
             rounded = np.ceil(p + nudge) if self.rounding in ("ceil", "round_prefer_floor") else np.floor(p + nudge)

@@ -39,7 +39,8 @@ def dims_of(shape):
 
 def filled(shape, dtype, magnitude, random):
     if dtype.kind == "f":
-        return np.asarray(magnitude * random.standard_normal(shape), dtype)
+        with np.errstate(over="ignore"):
+            return np.asarray(magnitude * random.standard_normal(shape), dtype)
     numbers = random.choice([-100, -7, -2, 1, 3, 5, 90], shape)
     if dtype.kind == "O":
         return np.asarray(np.char.encode(numbers.astype(str)), object)
@@ -132,8 +133,7 @@ def agree(case, y, wanted):
         return False
     if y.dtype.kind != "f":
         return np.array_equal(y, wanted)
-    interpolates = case.kind in ("Resize", "UpsampleBilinear")  # at positions of six decimals, even in float64
-    tolerance = TOLERANCES[min(y.itemsize, 4) if interpolates else y.itemsize]
+    tolerance = TOLERANCES[y.itemsize]
     largest = float(abs(wanted[np.isfinite(wanted)]).max(initial=0))
     return np.allclose(y, wanted, rtol=0, atol=tolerance * largest, equal_nan=True)
 
