@@ -16,7 +16,7 @@ from timing import race
 
 from minifw.backends.cpu import convolution, guard, marking
 from minifw.codegen.control import loop
-from minifw.codegen.kernel import kernel
+from minifw.codegen.kernel import _write, kernel
 from minifw.codegen.memory import pointer_to
 from minifw.codegen.values import constant
 from minifw.ops.types import BOOL, INT64
@@ -37,12 +37,18 @@ def _mark_nothing(*_, tiles, marks, **__):
 
 
 @contextmanager
+def marking_by(replacement):
+    """Kernels are remembered by their arguments, so those that were written with another marker must be forgotten."""
+    _write.cache_clear()
+    with mock.patch.object(guard, "mark_tiles", replacement):
+        yield
+    _write.cache_clear()
+
+
+@contextmanager
 def unguarded():
     """Plans made here neither measure the pixels nor read the filter for the guard."""
-    with (
-        mock.patch.object(guard, "mark_tiles", _mark_nothing),
-        mock.patch.object(convolution, "gains", lambda p, w: marking.as_it_lies(w)),
-    ):
+    with marking_by(_mark_nothing), mock.patch.object(convolution, "gains", lambda p, w: marking.as_it_lies(w)):
         yield
 
 
@@ -78,12 +84,13 @@ def marked_tiles(name):
     """Of how many, over photographs that are normalised as the net expects."""
     model, counts = build(MODELS[name]).eval(), np.zeros(2, INT64)
     model.load_state_dict(load_file(hf_hub_download(TRAINED[name], "model.safetensors")))
-    with mock.patch.object(guard, "mark_tiles", partial(_mark_and_count, counts=counts.ctypes.data)):
+    with marking_by(partial(_mark_and_count, counts=counts.ctypes.data)):
         run = runtimes.on_minifw(model)
         for title in PHOTOGRAPHS.split():
             image = transform.resize(getattr(data, title)(), (224, 224))
             image = color.gray2rgb(image) if image.ndim == 2 else image
             run(((image - MEAN) / STD).astype("f").transpose(2, 0, 1)[None])
+    assert counts[1], "no tile was counted"
     return counts
 
 
@@ -92,8 +99,11 @@ def table():
     for title, times in costs():
         guarded, bare = times.values()
         lines.append(f"| {title} | {guarded * 1e3:.3g} | {bare * 1e3:.3g} | {guarded / bare - 1:.1%} |")
-    marks = (f"{marked:,} of {tiles:,} tiles in {name}" for name in TRAINED for marked, tiles in [marked_tiles(name)])
-    return "\n".join([*lines, "", f"On {len(PHOTOGRAPHS.split())} photographs it marks {', '.join(marks)}."])
+    lines += ["", f"| Net, on {len(PHOTOGRAPHS.split())} photographs | Marked tiles | Of |", "|---" * 3 + "|"]
+    for name in TRAINED:
+        marked, tiles = marked_tiles(name)
+        lines.append(f"| {name} | {marked:,} | {tiles:,} |")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
