@@ -178,13 +178,16 @@ def passes(layer):
 
 
 def quantised(layer):
-    """int8 beside our own float32 as it runs by default, on the same small integers."""
+    """int8 beside our own float32 as it runs by default, on the same numbers.
+
+    As floats the weights are fractions, like a trained net's. Whole numbers would be summed directly.
+    """
     rng = np.random.default_rng(0)
     x = rng.integers(-128, 128, (layer.batch, *layer.size, layer.channels), "i1")
     w = rng.integers(-128, 128, (layer.filters, layer.kernel, layer.kernel, layer.channels // layer.group), "i1")
     result, exact = layer.on_minifw("Conv", x=x, w=w)
-    expected, real = layer.on_minifw("Conv", x=x.astype("f"), w=w.astype("f"))
-    check_close(layer, result, expected)
+    expected, real = layer.on_minifw("Conv", x=x.astype("f"), w=w.astype("f") / 256)
+    check_close(layer, result / 256, expected)
     return race({"minifw": exact, "float32": real}, **QUICK)
 
 

@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from minifw.planner import expressions as ex
 from minifw.planner.expressions import Expr
+from minifw.planner.layouts import joint
 from minifw.planner.symbolic import Symbolic
 
 _FUNCTIONS = {"add": ("multiply_add", "multiply_add"), "subtract": ("multiply_subtract", "subtract_product")}
@@ -41,7 +40,7 @@ class MultiplyAdds:
         if function not in _FUNCTIONS or len(sides) != 1:
             return function, operands
         product, term = self._products[id(operands[sides[0]])], operands[1 - sides[0]]
-        repeated = np.broadcast_shapes(product.result.shape, term.shape) != product.result.shape
+        repeated = joint(product.result.layout, term.layout).shape != product.result.shape
         if repeated or product.number in self._shared:
             return function, operands
         self._joined.append(product)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from minifw.backends.cpu.blocking import Blocking
 from minifw.backends.cpu.jobs import scratch
-from minifw.backends.cpu.marking import Weights, box_around, mark_tiles
+from minifw.backends.cpu.marking import Weights, area_under, mark_tiles
 from minifw.backends.cpu.panels import Panels
 from minifw.backends.cpu.redo import Coarsening, Sources, Spare, redo_tiles
 from minifw.backends.cpu.tiles import tiling
@@ -69,8 +69,8 @@ class Guard:
     def guarding(self, plan: Blocking, gains: Pointer, w: Pointer) -> Guarding:
         f, dtype, width, chunks = self.rule.f, plan.dtype, plan.panels.width, plan.cuts[0]
         over_x = tiling(f, plan.sweep.steps, plan.sweep.spans)[0]
-        boxes = (box_around(f, over_x, chunks.range(i)) for i in range(chunks.parts))
-        energies = scratch(dtype, max(box.bottom - box.top for box in boxes) * over_x.width)
+        rows = max(area_under(f, over_x, chunks.range(i)).rows for i in range(chunks.parts))
+        energies = scratch(dtype, rows * over_x.width)
         depth = f.taps**2 * plan.panels.slab.all_channels
         spare = Spare(scratch(dtype, f.outputs**2 * depth), scratch(dtype, depth * width), scratch(BOOL, depth))
         redone = Redone(scratch(BOOL, chunks.longest), scratch(dtype, chunks.longest * f.outputs**2 * width))

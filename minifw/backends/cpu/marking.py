@@ -11,6 +11,7 @@ A gain of NaN marks every tile. It stands for a filter of whole numbers, whose e
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import inf, nan, prod
 from typing import ClassVar, NamedTuple
 
@@ -19,7 +20,7 @@ import numpy as np
 from minifw.backends.cpu.epilogue import Epilogue
 from minifw.backends.cpu.jobs import Job
 from minifw.backends.cpu.loops import vectors
-from minifw.backends.cpu.winograd import Box, Grid, Winograd
+from minifw.backends.cpu.winograd import Grid, Winograd
 from minifw.backends.problem import Problem
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, as_long_as, grid, loop, pieces, unravel
@@ -51,6 +52,7 @@ SMALL_FILTER = 1 << 16  # weights that stay in a cache
 MANY_PIXELS = 1 << 14  # beside whose products one more pass over the filter is under 1%
 
 
+@cache
 def widest_range(f: Winograd, depth: int, groups: int) -> float:
     """The ratio of two pixels' energies up to which the larger disturbs an output by less than the tolerance.
 
@@ -143,12 +145,19 @@ def gains(p: Problem, w: Symbolic) -> Symbolic:
     return equal_gains * (shares.sum(columns).reshape(-1) + LEAST_GAIN)
 
 
-def box_around(f: Winograd, over_x: Grid, tiles: Sequence[Int]) -> Box:
-    """The pixels under a range of tiles, and some more."""
+class Area(NamedTuple):
+    top: Size
+    left: Size
+    rows: Size
+    columns: Size
+
+
+def area_under(f: Winograd, over_x: Grid, tiles: Sequence[Int]) -> Area:
+    """The pixels of a range of tiles, and some more."""
     first, last = (over_x.box(number, f.outputs, f.points) for number in (tiles[0], tiles[1] - 1))
     in_one_row = equal(tiles[0] // over_x.columns, (tiles[1] - 1) // over_x.columns)
     left, right = where(in_one_row, first.left, 0), where(in_one_row, last.right, over_x.width)
-    return Box(first.top, last.bottom, left, right)
+    return Area(first.rows[0], left, last.rows[-1] + 1 - first.rows[0], right - left)
 
 
 def _energies(pixels: Sequence[Pointer], channels: int, gain: Pointer, finite_only: bool) -> Value:
@@ -173,6 +182,16 @@ def _measure(channels: int, finite_only: bool, *, x: Pointer, gain: Pointer, cou
         (to + start).store(_energies(pixels, channels, gain, finite_only), used)
 
 
+def _stretches(over_x: Grid, tiles: Sequence[Int]) -> Iterator[tuple[Int, Int]]:
+    """A range of tiles, or if it is short each row's part of it. The area under both parts would be mostly waste."""
+    start = Variable(tiles[0])
+    with as_long_as(lambda: start.value < tiles[1]):
+        first = start.value
+        end_of_row = (first // over_x.columns + 1) * over_x.columns
+        start.value = stop = where(tiles[1] - tiles[0] < 2 * over_x.columns, at_most(end_of_row, tiles[1]), tiles[1])
+        yield first, stop
+
+
 @kernel
 def mark_tiles(
     f: Winograd,
@@ -187,20 +206,22 @@ def mark_tiles(
     marks: Pointer,
 ) -> None:
     """Mark those of a range of tiles that are not finite, or in which the ratio of two energies exceeds the limit."""
-    lanes, area, width = builder().target.lanes(x.dtype), box_around(f, over_x, tiles), over_x.width
-    rows, columns = area.bottom - area.top, area.right - area.left
-    is_one_run = equal(columns, width)
-    for row in loop(where(is_one_run, 1, rows)):
-        start, count = (area.top + row) * width + area.left, where(is_one_run, rows * width, columns)
-        _measure(channels, not limit, x=x + start * channels, gain=gain, count=count, to=energies + row * width).call()
-    for number in loop(tiles[1], tiles[0]):
-        box = over_x.box(number, f.outputs, f.points)
-        least, most = (Variable(constant(start, x.dtype, lanes)) for start in (inf, 0))
-        for column in loop(box.right, box.left, lanes):
-            for row in loop(box.bottom, box.top):
-                at = energies + (row - area.top) * width + (column - area.left)
-                least.value = at_most(least.value, at.load(lanes, box.right - column, other=inf))
-                most.value = at_least(most.value, at.load(lanes, box.right - column))
-        largest = float(np.finfo(x.dtype).max)
-        bound = at_most(fold_lanes(at_most, least.value) * limit, largest) if limit else largest
-        (marks + (number - tiles[0])).store(any_lane(most.value > bound))
+    lanes, width = builder().target.lanes(x.dtype), over_x.width
+    for first, stop in _stretches(over_x, tiles):
+        area = area_under(f, over_x, (first, stop))
+        is_one_run = equal(area.columns, width)
+        for row in loop(where(is_one_run, 1, area.rows)):
+            start, count = (area.top + row) * width + area.left, where(is_one_run, area.rows * width, area.columns)
+            pixels, to = x + start * channels, energies + row * width
+            _measure(channels, not limit, x=pixels, gain=gain, count=count, to=to).call()
+        for number in loop(stop, first):
+            box = over_x.box(number, f.outputs, f.points)
+            least, most = (Variable(constant(start, x.dtype, lanes)) for start in (inf, 0))
+            for column in loop(box.right, box.left, lanes):
+                for row in box.rows:
+                    at = energies + (row - area.top) * width + (column - area.left)
+                    least.value = at_most(least.value, at.load(lanes, box.right - column, other=inf))
+                    most.value = at_least(most.value, at.load(lanes, box.right - column))
+            largest = float(np.finfo(x.dtype).max)
+            bound = at_most(fold_lanes(at_most, least.value) * limit, largest) if limit else largest
+            (marks + (number - tiles[0])).store(any_lane(most.value > bound))

@@ -132,10 +132,9 @@ Corner = tuple[Int, Int, Int]
 
 
 class Box(NamedTuple):
-    """Pixels, with the rows counted through the batch. The `bottom` row and the `right` column lie outside."""
+    """Some rows of pixels, counted through the batch, from the column `left` up to `right`."""
 
-    top: Size
-    bottom: Size
+    rows: Sequence[Size]
     left: Size
     right: Size
 
@@ -169,9 +168,9 @@ class Grid(NamedTuple):
     def box(self, number: Int, step: int, size: int) -> Box:
         """Around a tile, cut to its image. A tile that lies in the padding gets the nearest pixels."""
         (image, y, x), (dy, dx) = self.corner(number, step), self.dilations or (1, 1)
-        top, bottom = (at_most(at_least(y + a * dy, 0), self.height - 1) for a in (0, size - 1))
+        rows = [image * self.height + at_most(at_least(y + a * dy, 0), self.height - 1) for a in range(size)]
         left, right = (at_most(at_least(x + b * dx, 0), self.width - 1) for b in (0, size - 1))
-        return Box(image * self.height + top, image * self.height + bottom + 1, left, right + 1)
+        return Box(rows, left, right + 1)
 
 
 @kernel

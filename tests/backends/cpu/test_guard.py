@@ -164,6 +164,12 @@ def test_a_loud_filter_hides_no_outlier_from_the_others():
     assert_like(layer.run("Conv", [x, w])[0][:, 1:], layer.reference.forward(x, w)[:, 1:])
 
 
+def test_an_image_that_is_wider_than_a_task():
+    _, w, _ = (layer := Layer(16, 16)).operands()
+    x = spoilt(np.random.default_rng(0).standard_normal((1, 16, 9, 1100), "f"), [nan, 1e9, inf, -1e9] * 10)
+    assert_like(*layer.run("Conv", [x, w]), layer.reference.forward(x, w))
+
+
 def test_a_transposed_convolution_is_a_forward_pass():
     x, w, dy = (layer := Layer(24, 32)).operands()
     dy[0, 0, 5, 5] = 1e9
