@@ -69,7 +69,7 @@ def costs():
             with context:
                 runs[way] = make()
                 runs[way](), runs[way]()  # a training net is planned again for its weights' new layouts
-        yield title, race(runs, rounds=25)
+        yield title, race(runs, seconds=0.01, rounds=150, prepare=lambda: None)  # short turns, as the host drifts
 
 
 @kernel

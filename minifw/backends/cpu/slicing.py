@@ -30,7 +30,7 @@ def _batch(group: Group) -> int:
     if not group.head or not (isinstance(kernel, Dense) or (isinstance(kernel, Sliding) and kernel.join != "route")):
         return 0
     mixes_images = any(term.kind == ex.REDUCE or term.detail == "arange" for term in group.terms)
-    weights = sum(_nbytes(arg.expr) for arg in group.head.args[1:])
+    weights = sum(_nbytes(arg.expr) for arg in group.head.args[1:2])  # a guard reads its copy only if it fires
     large = _traffic(group) > max(SLICE_CACHES * target.current().cache_bytes, 2 * kernel.batch * weights)
     return kernel.batch if large and not mixes_images and not getattr(kernel, "reads_tiles", False) else 0
 
