@@ -3,6 +3,7 @@
 import statistics
 import sys
 import time
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from processes import in_new_process, status
@@ -68,7 +69,8 @@ def table(deep_side=2048, resnet_side=224):
         )
     ]
     for name in ("ResNet-18", "ResNet-50"):
-        count, run, first, again = in_new_process(all_blobs, name, resnet_side)
+        with TemporaryDirectory() as empty:
+            count, run, first, again = in_new_process(all_blobs, name, resnet_side, MINIFW_CACHE=empty)
         for title, seconds in {f"All {count} blobs of {name}, one by one": again, "The first time": first}.items():
             rows.append((title, f"{seconds * 1e3:,.1f} ms", f"{run * 1e3:,.1f} ms", f"{seconds / run:.1f}"))
     header = ["| | Fetching | One run | Ratio |", "|---|---|---|---|"]
