@@ -16,10 +16,13 @@ from unittest import mock
 import numpy as np
 
 from minifw import core, workspace
+from minifw.backends.cpu import computation
+from minifw.backends.cpu.executable import Executable
 from minifw.codegen import target
 from minifw.ops import indexing
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import instantiate
+from minifw.planner.expressions import KERNEL
 from minifw.planner.graph import Call
 from minifw.proto.caffe2_pb2 import CUDA, NetDef
 from minifw.proto.devices import CPU
@@ -99,6 +102,7 @@ class Trial:
         self.rounds += [self.other_inputs() for _ in range(b.pick(0, 0, 0, 1, 2))]
         self.counts = Counter()
         self.saved = None
+        self.compiled_for_winograd = set()
 
     def other_inputs(self):
         b = self.b
@@ -144,15 +148,24 @@ class Trial:
             ws.random_streams.update(keys)
             after = after | arrays
             for net, ops, places, outputs in nets:
-                net.run()
+                with mock.patch.object(computation, "Executable", self.noting_winograd):
+                    net.run()
                 before = after
                 after = before | {y: ws.fetch(y) for y in outputs}
                 history.append(Run(ops, keys, before, after))
-                winograd = self.on_winograd(ws, net, ops)
+                winograd = self.on_winograd(ws, net, ops) | self.compiled_for_winograd
                 for op, (reads, writes) in zip(ops, places, strict=True):
                     inputs = [after[holder] if holder else before[x] for x, holder in zip(op.input, reads, strict=True)]
                     self.check_operator(op, inputs, [after[y] for y in writes], keys, winograd)
         return history
+
+    def noting_winograd(self, inputs, outputs):
+        """`explain` leaves out what is computed once, from weights and constants alone."""
+        executable = Executable(inputs, outputs)
+        for head in (stage.group.head for stage in executable.stages if stage.kind == KERNEL):
+            if head.detail.algorithm == "WINOGRAD":
+                self.compiled_for_winograd.add(head.node.call.outputs[0])
+        return executable
 
     def on_winograd(self, ws, net, ops):
         """The first outputs of the operators that Winograd's algorithm has a part in."""
