@@ -9,7 +9,7 @@ from torch import nn
 from training import RATE, Case, training_net
 
 from minifw import core, workspace
-from minifw.backends import backend_for
+from minifw.backends.registry import backend_for
 from minifw.proto.devices import device_of, device_option
 
 GPU, DEVICE = device_option("cuda"), "cuda"

@@ -19,7 +19,7 @@ from minifw.codegen.control import loop
 from minifw.codegen.kernel import _write, kernel
 from minifw.codegen.memory import pointer_to
 from minifw.codegen.values import constant
-from minifw.ops.types import BOOL, INT64
+from minifw.tensor_types import BOOL, INT64
 
 TRAINED = {
     "ResNet-18": "timm/resnet18.a1_in1k",

@@ -10,12 +10,13 @@ import gpu_emulator
 import pytest
 from hypothesis import HealthCheck, settings
 
-from minifw import backends, core, workspace
-from minifw.backends.cuda import gpu_count, verdicts
+from minifw import core, workspace
+from minifw.backends import registry, verdicts
+from minifw.backends.registry import gpu_count
 from minifw.proto import caffe2_pb2
 from minifw.proto.caffe2_pb2 import CUDA
-from minifw.proto.devices import CPU
-from minifw.workspace.workspace import _one_off_program
+from minifw.system.devices import CPU
+from minifw.workspace.workspace import _one_off_parts
 
 SHARED = Path(os.environ.get("MINIFW_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 """Other people's work, which is not part of this repository: Caffe2's own tests, and nets from its model zoo."""
@@ -57,13 +58,13 @@ def pytest_runtest_setup(item):
 def _forget_gpus():
     """Drop whatever refers to a GPU's back end. The CPU's stays, because it owns threads."""
     workspace.ResetWorkspace()
-    _one_off_program.cache_clear()
+    _one_off_parts.cache_clear()
     for thread in list(verdicts.pending):
         with suppress(RuntimeError):
             verdicts.hear(True, thread)
-    with mock.patch.object(backends, "CpuBackend", return_value=backends.backend_for(CPU)):
-        backends.backend_for.cache_clear()
-        backends.backend_for(CPU)
+    with mock.patch.object(registry, "CpuBackend", return_value=registry.backend_for(CPU)):
+        registry.backend_for.cache_clear()
+        registry.backend_for(CPU)
 
 
 @pytest.fixture

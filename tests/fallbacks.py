@@ -12,15 +12,13 @@ from unittest import mock
 
 import pytest
 
-from minifw.backends.cpu import CpuBackend
-from minifw.backends.cuda import CudaBackend
+from minifw.backends.stage_info import DEFINITION
 from minifw.codegen import target
-from minifw.planner import expressions, tracing
-from minifw.planner.backend import DEFINITION
-from minifw.planner.definitions import DefinitionStep
-from minifw.proto.devices import CPU
+from minifw.compiler.ir.expressions import Result
+from minifw.runtime import compiling, partition
+from minifw.system.devices import CPU
 
-NOT_TRACED = "the back end did not trace it"
+NOT_TRACED = "the planner did not trace it"
 
 
 def _types(node):
@@ -51,25 +49,25 @@ class Fallback(NamedTuple):
     operators: str
     """A regular expression for their types."""
     reason: str
-    """A regular expression for what `Explain` says."""
+    """A regular expression for what, by `Explain`, has no compiled kernel."""
     applies: Callable = lambda node: True
 
 
 NO_KERNEL = [
-    Fallback(".*", "a blob is empty, or .*", _has_empty_blob),
-    Fallback(".*", ".* of a type without kernels", _lacks_float16),
+    Fallback(".*", "a blob of .*", _has_empty_blob),
+    Fallback(".*", "a blob of float16 .*", _lacks_float16),
     Fallback(".*", NOT_TRACED, _has_no_numbers),
-    Fallback("ArgMax|ArgMin", "there is no kernel for the position of an extreme"),
-    Fallback("LearningRate", "it reads the elements of an array"),
-    Fallback("Div", "it reads the elements of an array", lambda node: node.inputs[0].type.dtype.kind != "f"),
-    Fallback("Pow|PowGradient", "it takes a power other than .*", lambda node: len(node.inputs) > 1),
-    Fallback("BatchMatMul(Gradient)?", "it takes a product other than .*", lambda node: _types(node)[1].ndim > 2),
-    Fallback("BatchMatMulGradient", "it takes a product other than .*", lambda node: _types(node)[0].ndim > 2),
-    Fallback("LT|LE|GT|GE", "there is no kernel for .* of bool"),
-    Fallback(".*", "there is no kernel for (exp|expm1|log|log1p|tanh) of float64", _is_float64),
+    Fallback("ArgMax|ArgMin", "the position of an extreme"),
+    Fallback("LearningRate", "reading an array's elements in Python"),
+    Fallback("Div", "reading an array's elements in Python", lambda node: node.inputs[0].type.dtype.kind != "f"),
+    Fallback("Pow|PowGradient", "an exponent that is not .*", lambda node: len(node.inputs) > 1),
+    Fallback("BatchMatMul(Gradient)?", "a batch of matrices .*", lambda node: _types(node)[1].ndim > 2),
+    Fallback("BatchMatMulGradient", "a batch of matrices .*", lambda node: _types(node)[0].ndim > 2),
+    Fallback("LT|LE|GT|GE", ".* of bool"),
+    Fallback(".*", "(exp|expm1|log|log1p|tanh) of float64", _is_float64),
     Fallback(
         "SparseToDense|ScatterWeightedSum|(BatchGather|PadImage|Resize|ResizeNearest)Gradient",
-        "adding at indices takes CuPy's atomic additions",
+        "add_at on this device",
         _is_on_gpu,
     ),
     Fallback("Iter|LearningRate|CopyFromCPUInput|EnsureCPUOutput|Copy.PUTo.PU", NOT_TRACED, _is_on_gpu),
@@ -82,6 +80,7 @@ class UnnamedFallback(pytest.fail.Exception):
 
 
 def _is_named(node, reason, allowed):
+    reason = reason.removeprefix(f"{node.call.definition.type} has no compiled kernel for ")
     return any(
         re.fullmatch(operators, node.call.definition.type) and re.fullmatch(pattern, reason) and applies(node)
         for operators, pattern, applies in allowed
@@ -99,27 +98,20 @@ def only_named(*reasons):
             blobs = ", ".join(map(str, _types(node)))
             raise UnnamedFallback(f"{node.call.definition.type} on {blobs} was not compiled: {reason}")
 
-    def trace_node(xp, node, inputs, original=tracing._trace_node):
-        outputs = original(xp, node, inputs)
+    def trace_node(tracing, node, inputs, original=compiling._Tracing.trace_node):
+        outputs = original(tracing, node, inputs)
         for y in outputs:
-            if y.expr.kind == expressions.RESULT and y.expr.node is node:
-                _, reason = y.expr.args[0].expr.detail
-                judge(node, reason)
+            if isinstance(y.expr, Result) and y.expr.label is y.tape.label:
+                judge(node, y.expr.args[0].expr.reason)
         return outputs
 
-    def watched(tune):
-        def watching(*arguments):
-            steps = tune(*arguments)
-            for step in steps:
-                if isinstance(step, DefinitionStep):
-                    judge(step.node, NOT_TRACED)
-            return steps
-
-        return watching
+    def is_compiled(node, original=partition._is_compiled):
+        if not original(node) and not node.updates_rows:
+            judge(node, NOT_TRACED)
+        return original(node)
 
     with (
-        mock.patch.object(tracing, "_trace_node", trace_node),
-        mock.patch.object(CpuBackend, "tune", watched(CpuBackend.tune)),
-        mock.patch.object(CudaBackend, "tune", watched(CudaBackend.tune)),
+        mock.patch.object(compiling._Tracing, "trace_node", trace_node),
+        mock.patch.object(partition, "_is_compiled", is_compiled),
     ):
         yield

@@ -8,16 +8,16 @@ import numpy as np
 import recordings
 from damaged_operators import MAX_ELEMENTS, damage_elements, draw, random_array
 
+from minifw.backends.stage_info import DEFINITION
 from minifw.codegen import target
 from minifw.core import GradientRegistry
 from minifw.ops.conv import Convolution
 from minifw.ops.errors import OperatorError, signature
 from minifw.ops.schema import REGISTRY
-from minifw.planner.backend import DEFINITION
-from minifw.planner.graph import Call, build_graph
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.files import FormatError
+from minifw.runtime.graph import Call, build_graph
 from minifw.workspace.explaining import explain
 
 TOPICS = sorted(REGISTRY)

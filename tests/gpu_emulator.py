@@ -21,7 +21,7 @@ import cuda_stand_in as cuda
 import numpy as np
 import pytest
 
-from minifw.backends.cuda import cublas, jobs
+from minifw.backends.cuda import cublas, threads
 from minifw.codegen import compiler, target
 from minifw.codegen.kernel import Address, Function
 from minifw.codegen.memory import FAULT
@@ -234,7 +234,7 @@ class Cublas:
         cuda.queue(work, state["stream"])
 
 
-def _load(gpu, launch, load=jobs.load):
+def _load(gpu, launch, load=threads.load):
     function = load(gpu, launch)
     if isinstance(function, _Function):
         function.launch = launch
@@ -246,4 +246,4 @@ def _library(real=cublas.library, emulated=Cublas()):  # noqa: B008, one for the
 
 
 # With the real CuPy, these two change nothing.
-jobs.load, cublas.library, cuda.Module = _load, _library, Module
+threads.load, cublas.library, cuda.Module = _load, _library, Module

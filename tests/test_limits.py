@@ -15,9 +15,9 @@ from minifw import workspace
 from minifw.codegen import target
 from minifw.io.idx import read_idx
 from minifw.io.mobile_exporter import make_op
-from minifw.planner import capacity
 from minifw.proto.caffe2_pb2 import BlobProto, NetDef
 from minifw.proto.files import FormatError
+from minifw.system import capacity
 
 RELU = NetDef(op=[make_op("Relu", ["x"], ["y"])], external_output=["y"])
 
@@ -72,7 +72,7 @@ import resource
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 import numpy as np, pytest
 from minifw import core, workspace
-from minifw.planner.capacity import usable_bytes
+from minifw.system.capacity import usable_bytes
 
 assert usable_bytes() <= 2 << 30
 for engine in ("NUMPY", ""):
@@ -100,7 +100,7 @@ def test_running_out_of_memory_changes_nothing():
 
 
 @pytest.mark.parametrize("engine", ["", "DIRECT", "WINOGRAD", "DEPTHWISE", "PLANAR"])
-@pytest.mark.falls_back("its padding is far larger than its images")
+@pytest.mark.falls_back("padding that is far larger than the images")
 def test_windows_that_are_nearly_all_padding(frugal, engine):
     """Only the middle tap is ever inside the image."""
     x, w = np.arange(8, dtype="f4").reshape(1, 2, 2, 2), np.arange(18, dtype="f4").reshape(2, 1, 3, 3)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from minifw.io.mobile_exporter import add_tensor
-from minifw.ops.types import FLOAT32, TensorType
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.nets import read_net
+from minifw.tensor_types import FLOAT32, TensorType
 from minifw.workspace.explaining import infer_types
 
 IMAGE = (1, 3, 224, 224)

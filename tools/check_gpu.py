@@ -11,7 +11,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
-IMPORTS = "import cupy, hypothesis, pytest, xdist, minifw.backends.cuda.step; assert cupy.cuda.runtime.getDeviceCount()"
+IMPORTS = (
+    "import cupy, hypothesis, pytest, xdist, minifw.backends.cuda.backend; assert cupy.cuda.runtime.getDeviceCount()"
+)
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors", "-n", "auto", "--maxprocesses", "12"]
 STAGES = [
     ("CuPy, a GPU and minifw's dependencies", 30, ["-c", IMPORTS]),

@@ -1,16 +1,1 @@
-"""Memory, threads and tuned kernels for each kind of device."""
-
-from functools import cache
-
-from minifw.backends.cpu import CpuBackend
-from minifw.planner.backend import Backend
-from minifw.proto.devices import CPU, Device
-
-
-@cache
-def backend_for(device: Device) -> Backend:
-    if device == CPU:
-        return CpuBackend()
-    from minifw.backends.cuda import CudaBackend
-
-    return CudaBackend(device, backend_for)
+"""Memory, threads and kernels for each kind of device. `interface.py` says what each must offer."""

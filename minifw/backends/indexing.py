@@ -2,21 +2,30 @@
 
 from collections.abc import Callable
 from math import prod
+from typing import NamedTuple
 
-from minifw.ops.types import resized
-from minifw.planner.layouts import memory_order
-from minifw.planner.symbolic import Symbolic
+from minifw.compiler.ir.kernel import Kernel
+from minifw.compiler.ir.layouts import memory_order
+from minifw.compiler.trace.symbolic import Symbolic, call_kernel
+from minifw.tensor_types import resized
 
-Sizes = tuple[int, int, int]
-"""Of the indexed axis, of the indices, and of a slice."""
+
+class Sizes(NamedTuple):
+    axis: int
+    """The extent that the indices lie within."""
+    indices: int
+    inner: int
+    """The elements of a slice."""
 
 
 def indexed(
-    kernel: Callable[[int, Sizes], object], x: Symbolic, indices: Symbolic, axis: int, size: int = 0
+    make_kernel: Callable[[int, Sizes], Kernel], x: Symbolic, indices: Symbolic, axis: int, size: int = 0
 ) -> Symbolic:
-    """`take`, or with a size `add_at`, in the layout that x has. `kernel` takes the outer size and the others."""
+    """`take`, or with a size `add_at`, in the layout that x has. `make_kernel` takes the outer size and the others."""
     order = memory_order(x.strides) if x.shape[axis] > 1 else range(x.ndim)
-    x, axis = x.transpose(order), order.index(axis)
-    made = kernel(prod(x.shape[:axis]), (size or x.shape[axis], len(indices), prod(x.shape[axis + 1 :])))
-    y = x.xp.kernel(made, [x, indices], resized(x.shape, axis, size or len(indices)), x.dtype)
+    x = x.transpose(order)
+    axis = order.index(axis)
+    sizes = Sizes(size or x.shape[axis], len(indices), prod(x.shape[axis + 1 :]))
+    shape = resized(x.shape, axis, size or len(indices))
+    y = call_kernel(make_kernel(prod(x.shape[:axis]), sizes), [x, indices], shape, x.dtype)
     return y.transpose([order.index(i) for i in range(x.ndim)])

@@ -1,17 +1,19 @@
-"""One of a convolution's three passes, as a back end chooses its kernels for it."""
+"""The products that a back end chooses kernels for: a pass of a convolution, or a product of matrices."""
 
 from math import prod
-from typing import Any, Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from minifw.ops.types import DType, Shape
-from minifw.ops.window import Window
-from minifw.planner.symbolic import Symbolic
+from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
+from minifw.compiler.trace.primitives.primitive import Primitive
+from minifw.compiler.trace.primitives.window import Window
+from minifw.compiler.trace.symbolic import Symbolic
+from minifw.tensor_types import DType, Shape
 
 
 class Problem(NamedTuple):
-    """One pass. The operands are (x, w), (dy, w) or (x, dy)."""
+    """One of a convolution's three passes. The operands are (x, w), (dy, w) or (x, dy)."""
 
-    kind: Literal["convolve", "convolve_data_gradient", "convolve_filter_gradient"]
+    primitive: Primitive[...]
     batch: int
     window: Window
     groups: int
@@ -23,27 +25,33 @@ class Problem(NamedTuple):
     steady: bool
     """The filter is a weight that can be prepared once."""
     is_gradient: bool = False
-    """It is part of a backward pass, whatever its kind."""
+    """It is part of a backward pass, whichever its primitive is."""
 
     @classmethod
-    def of(cls, kind: Any, a: Symbolic, b: Symbolic, window: Window, groups: int) -> Self:
-        """From the call of a primitive."""
-        is_filter = kind == "convolve_filter_gradient"
-        channels, filters = (a.shape[-1] // groups, b.shape[-1]) if is_filter else (b.shape[-1], len(b))
-        return cls(kind, len(a), window, groups, channels, filters // groups, a.dtype, b.expr.steady and not is_filter)
+    def of(cls, primitive: Primitive[...], a: Symbolic, b: Symbolic, window: Window, groups: int) -> Self:
+        """From the arguments of the primitive."""
+        for_filter = primitive is convolve_filter_gradient
+        channels = a.shape[-1] // groups if for_filter else b.shape[-1]
+        filters = (b.shape[-1] if for_filter else len(b)) // groups
+        steady = b.expr.steady and not for_filter
+        return cls(primitive, len(a), window, groups, channels, filters, a.dtype, steady, a.tape.hints.is_gradient)
+
+    @property
+    def forward(self) -> bool:
+        return self.primitive is convolve
 
     @property
     def backward(self) -> bool:
-        return self.kind == "convolve_data_gradient"
+        return self.primitive is convolve_data_gradient
 
     @property
     def for_filter(self) -> bool:
-        return self.kind == "convolve_filter_gradient"
+        return self.primitive is convolve_filter_gradient
 
     @property
     def sides(self) -> tuple[int, int]:
         """The channels of a group that are summed over or broadcast, and those that vectors run along."""
-        return (self.channels, self.filters) if self.kind == "convolve" else (self.filters, self.channels)
+        return (self.channels, self.filters) if self.forward else (self.filters, self.channels)
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
@@ -56,3 +64,31 @@ class Problem(NamedTuple):
     @property
     def pixels(self) -> int:
         return self.batch * prod(self.window.output_shape)
+
+    @property
+    def work(self) -> int:
+        return 2 * self.pixels * self.window.taps * self.groups * self.channels * self.filters
+
+
+class MatrixProblem(NamedTuple):
+    """A product of (rows, depth) by (depth, columns). A kernel reads a transposed factor as it lies."""
+
+    rows: int
+    depth: int
+    columns: int
+    dtype: DType
+    a_transposed: bool
+    b_transposed: bool
+    steady: bool
+    """B is a weight that can be prepared once."""
+
+    @classmethod
+    def of(cls, a: Symbolic, b: Symbolic) -> Self:
+        """The layouts choose the kernel, and so the order of its sums. That is why they are settled."""
+        a_transposed = a.tape.settle(lambda: a.strides[0] == 1 < a.strides[1])
+        b_transposed = a.tape.settle(lambda: b.strides[0] == 1)
+        return cls(len(a), len(b), b.shape[1], a.dtype, a_transposed, b_transposed, b.expr.steady)
+
+    @property
+    def work(self) -> int:
+        return 2 * self.rows * self.depth * self.columns

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from minifw.codegen.control import Variable, as_long_as, ravel, unravel
 from minifw.codegen.values import Bool, Int, Size, at_most, within
-from minifw.ops.window import Axis, Window
+from minifw.compiler.trace.primitives.window import Axis, Window
 
 
 class Steps(NamedTuple):

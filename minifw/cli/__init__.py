@@ -10,7 +10,7 @@ from minifw.cli.demo import demo
 from minifw.cli.draw import draw
 from minifw.cli.inspect import inspect
 from minifw.cli.run import run
-from minifw.ops.errors import printable
+from minifw.refusals import printable
 
 
 class _Commands(click.Group):

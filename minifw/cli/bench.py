@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,14 @@ import click
 import numpy as np
 from tqdm import tqdm
 
+from minifw.backends.stage_info import StageInfo
 from minifw.cli.model_files import MODEL_HELP, Source, device_option, model_argument, shape_option
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json, say_table
-from minifw.planner.backend import StepInfo
 from minifw.proto.files import atomic_write
 from minifw.workspace.benchmarking import profile
 
 MAX_PROFILED_RUNS = 50
-SHOWN_STEPS = 15
+SHOWN_STAGES = 15
 
 
 def _time(call: Callable[[], object], seconds: float) -> list[float]:
@@ -34,28 +33,34 @@ def _time(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def _chrome_trace(steps: Sequence[StepInfo]) -> dict[str, Any]:
-    """One run, with each step at its mean duration, in microseconds."""
-    durations = [1e6 * (step.seconds or 0) for step in steps]
+def _chrome_trace(stages: Sequence[StageInfo]) -> dict[str, Any]:
+    """One run, with each stage at its mean duration, in microseconds."""
+    durations = [1e6 * (stage.seconds or 0) for stage in stages]
     common = {"ph": "X", "pid": 0, "tid": 0}
     events = [
-        {"name": " + ".join(step.operators), "cat": step.algorithm, "ts": start, "dur": duration, "args": asdict(step)}
-        for step, start, duration in zip(steps, accumulate(durations, initial=0.0), durations, strict=False)
+        {
+            "name": " + ".join(stage.operators),
+            "cat": stage.algorithm,
+            "ts": start,
+            "dur": duration,
+            "args": stage.as_dict(),
+        }
+        for stage, start, duration in zip(stages, accumulate(durations, initial=0.0), durations, strict=False)
     ]
     return {"traceEvents": [event | common for event in events], "displayTimeUnit": "ms"}
 
 
-def _print_steps(steps: Sequence[StepInfo]) -> None:
-    slowest = sorted(steps, key=lambda step: step.seconds or 0, reverse=True)
-    total, rest = sum(step.seconds or 0 for step in steps), slowest[SHOWN_STEPS:]
+def _print_stages(stages: Sequence[StageInfo]) -> None:
+    slowest = sorted(stages, key=lambda stage: stage.seconds or 0, reverse=True)
+    total, rest = sum(stage.seconds or 0 for stage in stages), slowest[SHOWN_STAGES:]
     if rest:
-        seconds, work = sum(step.seconds or 0 for step in rest), sum(step.work for step in rest)
-        slowest[SHOWN_STEPS:] = [StepInfo((f"{len(rest)} more steps",), (), "", work=work, seconds=seconds)]
+        seconds, work = sum(stage.seconds or 0 for stage in rest), sum(stage.work for stage in rest)
+        slowest[SHOWN_STAGES:] = [StageInfo((f"{len(rest)} more stages",), (), "", work=work, seconds=seconds)]
     rows = [["ms", "share", "Gop/s", "algorithm", "operators", "output"]]
-    for step in slowest:
-        seconds = step.seconds or 0
-        figures = f"{1000 * seconds:.3f}", f"{seconds / (total or 1):.1%}", f"{step.work / (seconds or 1) / 1e9:.1f}"
-        rows.append([*figures, step.algorithm, " + ".join(step.operators), "".join(step.outputs[:1])])
+    for stage in slowest:
+        seconds = stage.seconds or 0
+        figures = f"{1000 * seconds:.3f}", f"{seconds / (total or 1):.1%}", f"{stage.work / (seconds or 1) / 1e9:.1f}"
+        rows.append([*figures, stage.algorithm, " + ".join(stage.operators), "".join(stage.outputs[:1])])
     say_table(rows, ">>><<<")
 
 
@@ -64,7 +69,7 @@ def _print_steps(steps: Sequence[StepInfo]) -> None:
 @shape_option
 @device_option
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=3.0, show_default=True, help="How long to time.")
-@click.option("--trace", type=click.Path(path_type=Path), help="Write the steps as a Chrome trace.")
+@click.option("--trace", type=click.Path(path_type=Path), help="Write the stages as a Chrome trace.")
 @force_option
 @json_option
 def bench(
@@ -79,20 +84,20 @@ def bench(
     times = _time(lambda: predictor.run(arrays), seconds)
     _, net = predictor.bind(arrays)
     net.run()
-    steps = profile(net, min(1 + len(times) // 4, MAX_PROFILED_RUNS))
+    stages = profile(net, min(1 + len(times) // 4, MAX_PROFILED_RUNS))
     if trace:
         with atomic_write(trace) as file:
-            file.write(json.dumps(_chrome_trace(steps)).encode())
+            file.write(json.dumps(_chrome_trace(stages)).encode())
     batch = next((len(x) for x in arrays if x.ndim > 1), 1)
     latency = dict(zip(("min", "median", "p99"), (1000 * np.percentile(times, [0, 50, 99])).tolist(), strict=True))
     throughput = batch * len(times) / sum(times)
     if as_json:
         report = {"runs": len(times), "batch": batch, "first_run_ms": 1000 * first, "latency_ms": latency}
-        return say_json(report | {"examples_per_second": throughput, "steps": [*map(asdict, steps)]})
+        return say_json(report | {"examples_per_second": throughput, "steps": [*map(StageInfo.as_dict, stages)]})
     say(
         f"latency: {', '.join(f'{name} {ms:.3f} ms' for name, ms in latency.items())}, over {len(times)} runs",
         f"throughput: {throughput:,.1f} examples a second, at batch {batch}",
         f"first run: {1000 * first:,.0f} ms, with planning and compiling",
         "",
     )
-    _print_steps(steps)
+    _print_stages(stages)

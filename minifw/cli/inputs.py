@@ -9,8 +9,8 @@ import numpy as np
 
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import instantiate
-from minifw.ops.types import FLOAT32, STRING, DType, TensorType
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.tensor_types import FLOAT32, STRING, DType, TensorType
 from minifw.workspace.explaining import infer_types
 from minifw.workspace.model import Model, listed
 

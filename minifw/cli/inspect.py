@@ -1,16 +1,16 @@
 """`minifw inspect`: what a model is made of."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
+from minifw.backends.stage_info import StageInfo
 from minifw.cli.model_files import MODEL_HELP, Source, device_option, model_argument, shape_option
 from minifw.cli.output import json_option, say, say_json, say_table
 from minifw.io.layers import layers
 from minifw.ops.schema import REGISTRY
-from minifw.ops.types import TensorType
+from minifw.tensor_types import TensorType
 from minifw.workspace.explaining import explain
 
 
@@ -73,18 +73,18 @@ def _print(report: dict[str, Any]) -> None:
 @click.command(epilog=f"{MODEL_HELP} A predict net alone will do.\n\nExample: minifw inspect model.onnx --plan")
 @model_argument
 @shape_option
-@click.option("--plan", is_flag=True, help="Also show the fused steps that would run.")
+@click.option("--plan", is_flag=True, help="Also show the fused stages that would run.")
 @device_option
 @json_option
 def inspect(paths: list[Path], shapes: list[str], plan: bool, device: str, as_json: bool) -> None:
     """Show a model's inputs, outputs and layers."""
     source = Source(paths, shapes)
-    report, steps = _describe(source), None
+    report, stages = _describe(source), None
     if plan:
         ws, net = source.predictor(device).bind(source.random_inputs())
-        report["plan"] = [*map(asdict, steps := explain(ws, net.name))]
+        report["plan"] = [*map(StageInfo.as_dict, stages := explain(ws, net.name))]
     if as_json:
         return say_json(report)
     _print(report)
-    if steps:
-        say("", *repr(steps).splitlines())
+    if stages:
+        say("", *repr(stages).splitlines())

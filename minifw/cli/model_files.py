@@ -11,10 +11,11 @@ import numpy as np
 from minifw.cli.array_files import read_arrays
 from minifw.cli.inputs import Dims, InputRules, blame_shapes, by_input, converted, refuse_rearranged
 from minifw.io.predictor_exporter import load_nets
-from minifw.ops.types import FLOAT32, MAX_RANK, TensorType
+from minifw.ops.types import MAX_RANK
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.files import FormatError, is_minidb, is_onnx
 from minifw.proto.nets import TEXT_SUFFIXES
+from minifw.tensor_types import FLOAT32, TensorType
 from minifw.workspace.model import FREE, Model, listed
 from minifw.workspace.predictor import Predictor
 

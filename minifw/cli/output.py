@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from minifw.ops.errors import printable
+from minifw.refusals import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 force_option = click.option("--force", is_flag=True, help="Replace an existing file.")

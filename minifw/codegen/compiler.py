@@ -16,7 +16,7 @@ from minifw.codegen import disk_cache
 from minifw.codegen.kernel import Function
 from minifw.codegen.memory import FAULT
 from minifw.codegen.target import Target, named
-from minifw.planner.locks import compiling
+from minifw.system.locks import compiling
 
 fault = ctypes.c_int64()
 """Set by checked code."""

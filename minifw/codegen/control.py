@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from minifw.codegen.builder import builder
 from minifw.codegen.values import Bool, Int, Number, Value, as_value
-from minifw.ops.types import BOOL
+from minifw.tensor_types import BOOL
 
 
 class Variable:

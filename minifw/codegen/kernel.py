@@ -1,12 +1,12 @@
-"""Kernels: Python functions that write native ones.
+"""Kernel functions: Python functions that write native ones.
 
-A kernel's positional arguments are known as it is written, and each combination of them is compiled once.
+Such a function's positional arguments are known as it is written, and each combination of them is compiled once.
 Its keyword arguments are passed as it runs: numbers, pointers, and tuples of them.
 """
 
 import hashlib
 import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, ParamSpec
@@ -15,9 +15,12 @@ from minifw.codegen.builder import builder, building
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.target import Target
 from minifw.codegen.values import Value, as_value
-from minifw.ops.types import FLOAT64, INT64, UINT8, DType
+from minifw.tensor_types import FLOAT64, INT64, UINT8, DType
 
 P = ParamSpec("P")
+
+ARENA_SLOT = 2
+"""In a run's table of bases. The slots before it are the back end's own; data, inputs and outputs follow it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +48,10 @@ class Address(Pointer):
 
     def view(self, dtype: DType) -> "Address":
         return self.buffer.pointer(dtype, self.offset * self.dtype.itemsize // dtype.itemsize)
+
+    def resolve(self, bases: Sequence[int]) -> int:
+        """Where it is in one run."""
+        return bases[self.buffer.slot] + self.buffer.start + self.offset * self.dtype.itemsize
 
 
 class _Leaf(NamedTuple):
@@ -122,14 +129,20 @@ def _write(body: Callable[..., None], static: tuple[Any, ...], structure: Any, e
 _ATTRIBUTES = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Launch:
-    """A kernel with its arguments."""
+    """A kernel function with its arguments, to be run once for each of `tasks` tasks."""
 
     body: Callable[..., None]
     static: tuple[Any, ...]
     structure: Hashable
     leaves: list[Any]
+    tasks: int = 1
+    cycles: float = 0
+    """A rough estimate for all the tasks on one core of a CPU."""
+
+    def over(self, tasks: int, cycles: float = 0) -> "Launch":
+        return Launch(self.body, self.static, self.structure, self.leaves, tasks, cycles)
 
     def call(self) -> None:
         """Call it from the kernel that is being written. It is compiled apart, and shared by all its callers."""

@@ -3,12 +3,11 @@
 LLVM would turn a vector exp or log into calls of the C library, so they are series here, for float32.
 """
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import factorial, inf, nan
 
-from minifw.codegen.values import Value, as_value, at_least, at_most, equal, intrinsic, multiply_add, where
-from minifw.ops.types import FLOAT32, INT32
+from minifw.codegen.values import Value, as_value, at_least, at_most, equal, multiply_add, where
+from minifw.tensor_types import FLOAT32, INT32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -76,33 +75,3 @@ def maximum(a: Value, b: Value) -> Value:
 
 def minimum(a: Value, b: Value) -> Value:
     return where(isnan(b), b, at_most(a, b))
-
-
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
-    "absolute": abs,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "equal": equal,
-    "not_equal": lambda a, b: ~equal(a, b),
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "invert": operator.invert,
-    "left_shift": operator.lshift,
-    "right_shift": operator.rshift,
-    "sqrt": lambda x: intrinsic("sqrt", x),
-    "floor": lambda x: intrinsic("floor", x),
-    "copy": lambda x: x,
-    "multiply_add": multiply_add,
-    "multiply_subtract": lambda a, b, c: multiply_add(a, b, -c),
-    "subtract_product": lambda a, b, c: multiply_add(-a, b, c),
-    **{f.__name__: f for f in (where, at_least, at_most, maximum, minimum, isnan, exp, expm1, tanh, log, log1p)},
-}
-"""By the names of the planner's elementwise expressions."""

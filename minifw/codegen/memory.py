@@ -17,7 +17,7 @@ from minifw.codegen.values import (
     llvm_type,
     suffix,
 )
-from minifw.ops.types import BOOL, INT32, UINT8, DType
+from minifw.tensor_types import BOOL, INT32, UINT8, DType
 
 FAULT = "minifw_fault"
 """The word that checked code sets in place of making an access outside its buffer."""

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from minifw.ops.types import DType
-from minifw.planner.locks import compiling
+from minifw.system.locks import compiling
+from minifw.tensor_types import DType
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, Union, overload
 import numpy as np
 
 from minifw.codegen.builder import builder
-from minifw.ops.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
 
 Int: TypeAlias = Union[int, "Value"]
 Size: TypeAlias = Any

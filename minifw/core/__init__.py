@@ -1,9 +1,9 @@
 """Building nets."""
 
+from minifw.core.execution_steps import ExecutionStep, Plan, execution_step, to_execution_step
 from minifw.core.gradients import GradientRegistry
 from minifw.core.net import CreatePythonOperator, Net
 from minifw.core.operators import CreateOperator, DataType, DeviceOption, IsGPUDeviceType, IsOperator
-from minifw.core.plans import ExecutionStep, Plan, execution_step, to_execution_step
 from minifw.core.reference import BlobReference, ScopedBlobReference, ScopedName
 from minifw.core.scope import DeviceScope, NameScope
 from minifw.ops.gradient_maker import GradientSlice

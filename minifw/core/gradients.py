@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 from minifw.core.operators import CreateOperator, DeviceOption
 from minifw.core.reference import BlobReference, UniqueNames, blob_name
 from minifw.core.scope import EmptyDeviceScope, EmptyNameScope
-from minifw.ops.errors import OperatorError, Refusal, remember_origin, signature, suggest
+from minifw.ops.errors import OperatorError, remember_origin, signature
 from minifw.ops.gradient_maker import Gradient, GradientMaker, GradientSlice
 from minifw.ops.schema import REGISTRY, instantiate
 from minifw.proto import caffe2_pb2
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, suggest
 
 GradientFunction = Callable[[OperatorDef, list[Gradient]], tuple[Any, Sequence[Any]]]
 

@@ -11,12 +11,13 @@ import numpy as np
 from minifw.core.gradients import GradientRegistry
 from minifw.core.operators import CreateOperator, DeviceOption
 from minifw.core.reference import BlobReference, ScopedName, UniqueNames, blob_name
-from minifw.ops.errors import remember_origin, suggest
+from minifw.ops.errors import remember_origin
 from minifw.ops.python_functions import Functions, Lease, lease_of, register, tokens_in
 from minifw.ops.schema import REGISTRY
 from minifw.proto import caffe2_pb2
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
+from minifw.refusals import suggest
 
 _net_names = UniqueNames()
 

@@ -1,20 +1,23 @@
 """Blob names."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from minifw.core.scope import CurrentNameScope
 
-if TYPE_CHECKING:
-    from minifw.core.net import Net
+
+class Owner(Protocol):
+    """The `Net` that a blob belongs to, which has a method for each kind of operator."""
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]: ...
 
 
 class BlobReference(str):
     """A blob's full name, which name scopes leave alone. `blob.Relu()` adds an operator to the blob's net."""
 
-    _net: "Net | None"
+    _net: Owner | None
 
-    def __new__(cls, name: str | bytes, net: "Net | None" = None) -> "BlobReference":
+    def __new__(cls, name: str | bytes, net: Owner | None = None) -> "BlobReference":
         self = super().__new__(cls, name.decode() if isinstance(name, bytes) else name)
         self._net = net
         return self
@@ -28,7 +31,7 @@ class BlobReference(str):
     def __radd__(self, prefix: str) -> "BlobReference":
         return BlobReference(str.__str__(prefix) + str(self), self._net)
 
-    def Net(self) -> "Net | None":
+    def Net(self) -> Owner | None:
         return self._net
 
     def GetNameScope(self) -> str:
@@ -59,7 +62,7 @@ def ScopedName(name: str | bytes) -> str:
     return CurrentNameScope() + blob_name(name)
 
 
-def ScopedBlobReference(name: str | bytes, net: "Net | None" = None) -> BlobReference:
+def ScopedBlobReference(name: str | bytes, net: Owner | None = None) -> BlobReference:
     return BlobReference(ScopedName(name), net)
 
 

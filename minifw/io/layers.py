@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from minifw.ops.schema import instantiate
-from minifw.ops.types import TensorType
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.tensor_types import TensorType
 from minifw.workspace.explaining import infer_types
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from minifw.core.reference import blob_name
-from minifw.ops.types import TensorType
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.nets import read_net
 from minifw.proto.tensors import data_type_of
+from minifw.tensor_types import TensorType
 from minifw.workspace.current import current
-from minifw.workspace.model import FREE, declare_inputs, free_blobs, listed, results, weight_blobs
+from minifw.workspace.model import FREE, declare_inputs, listed, needed_blobs, results, weight_blobs
 from minifw.workspace.workspace import Workspace, as_net
 
 _FILLS = {"float32": "", "int32": "Int", "int64": "Int64", "bool": "Bool", "object": "String"}
@@ -82,7 +82,7 @@ def assemble(net: NetDef, weights: Mapping[str, Any], inputs: Mapping[str, Tenso
     # CreateNet wants every input to exist, so scripts count on a placeholder.
     init_net.op.extend(make_op("GivenTensorFill", [], [name], shape=[1, 1], values=[0.0]) for name in inputs)
     predict_net.external_output[:] = results(net)
-    predict_net.external_input[:] = [*inputs, *(name for name in free_blobs(net) if name not in inputs)]
+    predict_net.external_input[:] = [*inputs, *(name for name in needed_blobs(net) if name not in inputs)]
     declare_inputs(predict_net, inputs)
     return init_net, predict_net
 
@@ -96,7 +96,7 @@ def Export(
     operator takes as weights or statistics.
     """
     ws, net = workspace if isinstance(workspace, Workspace) else current.ws, read_net(net)
-    needs, weights = free_blobs(net), {*map(blob_name, params), *weight_blobs(net)}
+    needs, weights = needed_blobs(net), {*map(blob_name, params), *weight_blobs(net)}
     fed = [name for name in needs if name not in weights] if inputs is None else [*map(blob_name, inputs)]
     if unread := [name for name in fed if name not in needs]:
         raise ValueError(f"net {net.name!r} does not read {listed(unread)}")

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any
 
 from minifw.io.layers import Layer, layers, shape_text
-from minifw.ops.errors import printable
-from minifw.ops.types import TensorType
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.nets import read_net
-from minifw.workspace.model import free_blobs, results, weight_blobs
+from minifw.refusals import printable
+from minifw.tensor_types import TensorType
+from minifw.workspace.model import needed_blobs, results, weight_blobs
 
 try:
     import pydot
@@ -141,7 +141,7 @@ def picture(
     graph, ops = _start(net, None, rankdir="TB", ranksep=0.15, nodesep=0.3)
     graph.set_node_defaults(shape="box", style='"filled,rounded"', color="#999999", fontname="Helvetica", fontsize=11)
     graph.set_edge_defaults(color="#666666", fontcolor="#555555", fontname="Helvetica", fontsize=9, arrowsize=0.7)
-    weights = weight_blobs(net) if inputs is None else {*free_blobs(net)} - {*inputs}
+    weights = weight_blobs(net) if inputs is None else {*needed_blobs(net)} - {*inputs}
     found, outputs = list(layers(ops, types or {})), results(net)
     flows = [
         {

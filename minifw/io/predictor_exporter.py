@@ -9,13 +9,13 @@ from minifw.core.reference import blob_name
 from minifw.core.scope import CurrentDeviceScope
 from minifw.io.mobile_exporter import any_batch, assemble, current_type, fetch_all, make_op
 from minifw.ops.saved_blobs import load_blobs, save_blobs
-from minifw.ops.types import FLOAT32, TensorType
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef
 from minifw.proto.files import FilePath, FormatError, parse_message
 from minifw.proto.metanet_pb2 import BlobsMap, MetaNetDef, NetsMap
 from minifw.proto.nets import check_net, read_net
+from minifw.tensor_types import FLOAT32, TensorType
 from minifw.workspace.current import current
-from minifw.workspace.model import declare_inputs, declared_inputs, free_blobs, listed, on_device, refuse_unsupported
+from minifw.workspace.model import declare_inputs, declared_inputs, listed, needed_blobs, on_device, refuse_unsupported
 from minifw.workspace.workspace import Workspace, as_net
 
 _CONTENTS, _READER = "!!META_NET_DEF", "!!PREDICTOR_DBREADER"
@@ -53,14 +53,14 @@ class PredictorExportMeta:
 def write_predictor(ws: Workspace, path: FilePath, db_type: str, meta: PredictorExportMeta) -> None:
     """`save_to_db` from a given workspace."""
     net, inputs, outputs = as_net(read_net(meta.predict_net)), list(meta.inputs), list(meta.outputs)
-    needs = free_blobs(net)
+    needs = needed_blobs(net)
     known = {*needs, *net.external_input, *(name for op in net.op for name in op.output)}
     if absent := [name for name in inputs + outputs if name not in known]:
         raise ValueError(f"net {net.name!r} has no blob {listed(absent)}")
     later = [[] if extra is None else read_net(extra).op for extra in (meta.global_init_net, meta.extra_init_net)]
     setup = NetDef(op=[*later[0], *later[1]])
     provided = {*inputs, *(name for op in setup.op for name in op.output)}
-    parameters = fetch_all(ws, [*meta.parameters, *free_blobs(setup), *(x for x in needs if x not in provided)])
+    parameters = fetch_all(ws, [*meta.parameters, *needed_blobs(setup), *(x for x in needs if x not in provided)])
     types = {name: x for name in inputs + outputs if (x := current_type(ws, name))}
     shapes = {name: x.shape for name, x in types.items()}
     shapes |= {blob_name(name): tuple(shape) for name, shape in (meta.shapes or {}).items()}

@@ -9,9 +9,9 @@ from minifw.core import BlobReference, DataType, DeviceOption, DeviceScope, Grad
 from minifw.core.reference import ScopedBlobReference
 from minifw.core.scope import CurrentDeviceScope
 from minifw.modeling.model_helper import ModelHelper
-from minifw.ops.errors import suggest
 from minifw.ops.schema import REGISTRY
 from minifw.proto import caffe2_pb2
+from minifw.refusals import suggest
 
 _instances: Counter[str] = Counter()
 

@@ -6,11 +6,13 @@ The names exported here are all that an operator in a user's own file needs.
 import importlib
 import pkgutil
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import OperatorError, Refusal, require
+from minifw.ops.context import Context
+from minifw.ops.errors import OperatorError
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.types import TensorType, float_type
+from minifw.ops.types import float_type
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import Array, TensorType
 
 __all__ = [
     "Array",

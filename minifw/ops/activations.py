@@ -2,14 +2,15 @@
 
 import math
 
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.series import normal_cdf
-from minifw.ops.types import FLOATS, TensorType, same_type
+from minifw.ops.types import FLOATS, same_type
 from minifw.ops.unary import Unary
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, ArrayModule, TensorType
 
 
 def sigmoid(xp: ArrayModule, x: Array) -> Array:

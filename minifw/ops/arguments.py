@@ -6,7 +6,7 @@ import typing
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
-from minifw.ops.errors import Refusal
+from minifw.refusals import Refusal
 
 # Names from other frameworks, or near relatives of ours, that spelling alone would not match.
 _SYNONYMS = {

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from minifw.ops.channels import Channelwise
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.moments import mean_over, variance_over
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.types import FLOAT16, FLOAT32, FLOATS, TensorType, same_type
+from minifw.ops.types import FLOATS, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import FLOAT16, FLOAT32, Array, ArrayModule, TensorType
 
 
 class Normalizer(Operator, abstract=True):

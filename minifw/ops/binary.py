@@ -4,26 +4,15 @@ import operator
 from collections.abc import Callable
 from typing import ClassVar
 
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import Refusal, require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.moments import sum_over
 from minifw.ops.schema import Backward, Operator, Order
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import (
-    ANYTHING,
-    BOOL,
-    FLOATS,
-    NUMBERS,
-    TRUTHS,
-    Shape,
-    TensorType,
-    common_type,
-    float_type,
-    require_kind,
-    same_type,
-)
+from minifw.ops.types import ANYTHING, FLOATS, NUMBERS, TRUTHS, common_type, float_type, require_kind, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import BOOL, Array, ArrayModule, Shape, TensorType
 
 
 def sum_to(x: Array, shape: Shape) -> Array:

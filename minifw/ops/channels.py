@@ -4,14 +4,15 @@ from math import prod
 from typing import ClassVar
 
 from minifw.ops.binary import sum_to
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.moments import sum_over
 from minifw.ops.schema import Backward, Operator, Order
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import FLOATS, Shape, TensorType, float_type, resized, same_type
+from minifw.ops.types import FLOATS, float_type, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, Shape, TensorType, resized
 
 
 class Channelwise(Operator, abstract=True):

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from minifw.ops.arguments import require_utf8
-from minifw.ops.context import Array, Blobs, Context
+from minifw.ops.context import Blobs, Context
 from minifw.ops.db_input import as_reader
-from minifw.ops.errors import Refusal, require, suggest
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.random_streams import SavedStream
 from minifw.ops.saved_blobs import CHUNK_ELEMENTS, Saved, device_holding, load_blobs, save_blobs
@@ -16,6 +15,8 @@ from minifw.ops.schema import Operator
 from minifw.proto.caffe2_pb2 import Argument, NetDef, OperatorDef
 from minifw.proto.databases import DatabaseType
 from minifw.proto.files import parse_message
+from minifw.refusals import Refusal, require, suggest
+from minifw.tensor_types import Array
 
 RANDOM_STREAMS = "!!RANDOM_STREAMS"
 """The string blob with the random state: a `NetDef` with an argument for each stream.

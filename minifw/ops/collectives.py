@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.ranks import Job, job
 from minifw.ops.schema import Operator
-from minifw.ops.types import FLOAT16, FLOAT32, FLOATS, INT64, INTEGERS, NUMBERS, DType, TensorType, require_kind
+from minifw.ops.types import FLOATS, INTEGERS, NUMBERS, require_kind
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.system.mpi import Job, job
+from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, DType, TensorType
 
 BUCKET_BYTES = 32 << 20
 """Large enough that a network's latency does not count. A larger tensor has a bucket to itself."""

@@ -2,26 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
 from math import prod
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from minifw.ops.errors import Refusal
-from minifw.ops.types import FLOAT32, UINT32, Shape, TensorType
+from minifw.compiler.trace.primitives.primitive import Recorder
+from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import OperatorDef
-
-if TYPE_CHECKING:
-    from minifw.ops.random_streams import RandomStreams
-
-Array: TypeAlias = Any
-"""A NumPy array, a CuPy array, or the planner's symbolic stand-in for one."""
-
-ArrayModule: TypeAlias = Any
-"""`numpy`, `cupy`, or the planner's symbolic stand-in for them."""
-
-P = ParamSpec("P")
+from minifw.refusals import Refusal
+from minifw.tensor_types import FLOAT32, UINT32, Array, ArrayModule, Shape, TensorType
 
 
 class Opaque:
@@ -38,7 +28,7 @@ class NewRows(NamedTuple):
 class Blobs(Protocol):
     """The workspace, as an operator with side effects sees it."""
 
-    random_streams: "RandomStreams"
+    random_streams: RandomStreams
     root_folder: str
     """Where relative paths start."""
 
@@ -66,8 +56,8 @@ class Context:
 
     def insist(self, ok: Array, explain: Callable[[], str]) -> None:
         """Refuse data unless all of `ok` is true. Compiled code goes on regardless, and is refused at its end."""
-        if record := getattr(self.xp, "record_check", None):
-            record(ok)
+        if isinstance(self.xp, Recorder):
+            self.xp.record_check(ok)
         elif not bool(ok.all()):
             raise Refusal(explain())
 
@@ -81,17 +71,3 @@ def _scramble(h: Array) -> Array:
     h = (h ^ (h >> 16)) * np.uint32(0x7FEB352D)
     h = (h ^ (h >> 15)) * np.uint32(0x846CA68B)
     return h ^ (h >> 16)
-
-
-def primitive(
-    definition: Callable[Concatenate[ArrayModule, P], Array],
-) -> Callable[Concatenate[ArrayModule, P], Array]:
-    """Mark an array function that back ends have kernels for. The planner records a call of it as one node."""
-
-    @wraps(definition)
-    def call(xp: ArrayModule, /, *args: P.args, **kwargs: P.kwargs) -> Array:
-        if record := getattr(xp, "record_primitive", None):
-            return record(definition.__name__, *args, **kwargs)
-        return definition(xp, *args, **kwargs)
-
-    return call

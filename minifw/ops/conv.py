@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from math import prod
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import require
+from minifw.compiler.trace.hints import Hints
+from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
+from minifw.compiler.trace.primitives.window import Window
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.moments import sum_over
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import INT8, INT32, Shape, TensorType, float_type
-from minifw.ops.window import Window
+from minifw.ops.types import float_type
 from minifw.ops.window_arguments import WindowOperator, register_ranks
-from minifw.ops.window_primitives import convolve, convolve_data_gradient, convolve_filter_gradient
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import INT8, INT32, Array, Shape, TensorType
 
 MAX_INT8_TERMS = (2**31 - 1) // 128**2
 """The longest sum of int8 products that always fits int32."""
@@ -26,6 +28,14 @@ class Convolution(WindowOperator, abstract=True):
     float16_compute: bool = False  # a GPU may then keep sums of float16 in float16
     no_gradient_to_input: bool = False
     fuse_relu_before_depthwise_conv: bool = False
+
+    @property
+    def hints(self) -> Hints:
+        return super().hints._replace(
+            searches=self.exhaustive_search,
+            sums_in_halves=self.float16_compute,
+            rectifies=self.fuse_relu_before_depthwise_conv,
+        )
 
     def groups(self, channels: int) -> int:
         require(self.group > 0 and channels % self.group == 0, f"group={self.group} must divide {channels} channels")

@@ -1,12 +1,13 @@
 """Transposed convolution: a convolution with the parts of its output and its data gradient exchanged."""
 
-from minifw.ops.context import Array, Context
+from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.ops.context import Context
 from minifw.ops.conv import Conv, ConvGradient, Convolution
-from minifw.ops.errors import require
-from minifw.ops.types import Shape, TensorType, float_type
-from minifw.ops.window import Axis, Window
+from minifw.ops.types import float_type
 from minifw.ops.window_arguments import CAFFE_POOLING, Listed
-from minifw.ops.window_primitives import convolve, convolve_data_gradient, convolve_filter_gradient
+from minifw.refusals import require
+from minifw.tensor_types import Array, Shape, TensorType
 
 
 class _Transposed(Convolution):

@@ -5,13 +5,13 @@ Values never change, so a copy is the identity. The traits say on which device e
 
 from typing import ClassVar
 
-from minifw.ops.context import Array, Context
+from minifw.ops.context import Context
 from minifw.ops.element_types import named_type
-from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
 from minifw.ops.schema import Operator
-from minifw.ops.types import FLOAT16, FLOAT32, STRING, DType, TensorType
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT16, FLOAT32, STRING, Array, DType, TensorType
 
 
 class _Identity(Operator, inputs="X", outputs="Y", in_place="X:Y", widens=False):

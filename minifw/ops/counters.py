@@ -2,10 +2,11 @@
 
 import threading
 
-from minifw.ops.context import Array, Context, Opaque
-from minifw.ops.errors import Refusal
+from minifw.ops.context import Context, Opaque
 from minifw.ops.schema import Operator
-from minifw.ops.types import INTEGERS, OPAQUE, TensorType, require_single
+from minifw.ops.types import INTEGERS, require_single
+from minifw.refusals import Refusal
+from minifw.tensor_types import OPAQUE, Array, TensorType
 
 
 class _Counter(Operator, outputs="next", in_place="iter=next", host="iter next", any_device="iter"):

@@ -8,15 +8,15 @@ from itertools import islice
 import numpy as np
 
 from minifw.ops.arguments import require_utf8
-from minifw.ops.context import Array, Context, Opaque
-from minifw.ops.errors import Refusal, require
+from minifw.ops.context import Context, Opaque
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
-from minifw.ops.types import TensorType
 from minifw.proto.caffe2_pb2 import DBReaderProto, OperatorDef, TensorProtos
 from minifw.proto.databases import DatabaseType, read_records
 from minifw.proto.files import parse_message
 from minifw.proto.tensors import to_array
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import Array, TensorType
 
 MAX_BATCH = 1 << 20
 

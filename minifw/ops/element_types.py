@@ -1,9 +1,9 @@
 """Arguments that name an element type."""
 
-from minifw.ops.errors import Refusal
-from minifw.ops.types import DType
 from minifw.proto.caffe2_pb2 import TensorProto
 from minifw.proto.tensors import dtype_of
+from minifw.refusals import Refusal
+from minifw.tensor_types import DType
 
 
 def named_type(argument: str, value: int | str) -> DType:

@@ -2,9 +2,9 @@
 
 import math
 
-from minifw.ops.context import Array, ArrayModule
 from minifw.ops.series import normal_cdf
 from minifw.ops.unary import Unary
+from minifw.tensor_types import Array, ArrayModule
 
 
 class Erf(Unary, reads="X dY"):

@@ -1,39 +1,19 @@
-"""Errors: a rule states what is wrong, and the net adds where."""
+"""The error of one operator, which names its blobs and the line that created it."""
 
-import difflib
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import printable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_ORIGINS = 200_000
 
 # Source lines stay out of the messages, so that a saved model does not reveal its author's paths.
 _origins: OrderedDict[int, tuple[str, int]] = OrderedDict()
-
-
-class Refusal(ValueError):
-    """An operator's arguments or inputs break one of its rules."""
-
-
-def require(condition: object, message: str) -> None:
-    """Refuse unless `condition` holds. The message gives the rule and the values that broke it."""
-    if not condition:
-        raise Refusal(message)
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    """A hint at the nearest known name, to append to a message."""
-    return "".join(f" (did you mean {match!r}?)" for match in difflib.get_close_matches(name, list(known), n=1))
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a name from a file cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _origin_keys(op: OperatorDef) -> tuple[int, int]:

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from minifw.ops.arguments import is_list
-from minifw.ops.context import Array, Context
+from minifw.ops.context import Context
 from minifw.ops.element_types import named_type
-from minifw.ops.errors import Refusal, require
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
-from minifw.ops.types import FLOAT32, INT64, STRING, UINT8, DType, Shape, TensorType, integers_in, require_rank
+from minifw.ops.types import integers_in, require_rank
 from minifw.proto.caffe2_pb2 import OperatorDef, TensorProto
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, INT64, STRING, UINT8, Array, DType, Shape, TensorType
 
 MAX_CONSTANT = 64
 """The most elements of a given tensor that the planner keeps track of, so that it may serve as a shape."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minifw.ops.errors import Refusal
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal
 
 
 class GradientSlice(NamedTuple):

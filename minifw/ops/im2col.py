@@ -2,13 +2,14 @@
 
 from typing import ClassVar
 
-from minifw.ops.context import Array, Context
+from minifw.compiler.trace.primitives.convolution import fold, unfold
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import Shape, TensorType, float_type
+from minifw.ops.types import float_type
 from minifw.ops.window_arguments import WindowOperator
-from minifw.ops.window_primitives import fold, unfold
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.tensor_types import Array, Shape, TensorType
 
 
 class _Columns(WindowOperator):

@@ -5,18 +5,19 @@ from typing import Literal
 
 import numpy as np
 
+from minifw.compiler.trace.primitives.indexing import add_at, take
+from minifw.compiler.trace.primitives.pooling import window_sum, window_sum_gradient
+from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.channels import Channelwise
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import Refusal, require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.index_primitives import add_at, take
 from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import FLOAT32, FLOATS, INT64, Shape, TensorType, float_type, require_kind, resized
-from minifw.ops.window import Axis, Window
+from minifw.ops.types import FLOATS, float_type, require_kind
 from minifw.ops.window_arguments import WindowOperator
-from minifw.ops.window_primitives import window_sum, window_sum_gradient
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, INT64, Array, ArrayModule, Shape, TensorType, resized
 
 
 class _Padding(WindowOperator):

@@ -3,27 +3,16 @@
 from collections.abc import Sequence
 from math import prod
 
-from minifw.ops.context import Array, Context, NewRows
-from minifw.ops.errors import Refusal, require
+from minifw.compiler.trace.primitives.indexing import add_at, take
+from minifw.ops.context import Context, NewRows
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
-from minifw.ops.index_primitives import add_at, take
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.sums import scalar, weighted_sum, weighted_type
-from minifw.ops.types import (
-    FLOAT32,
-    FLOATS,
-    INT64,
-    INTEGERS,
-    NUMBERS,
-    Shape,
-    TensorType,
-    common_type,
-    require_kind,
-    resized,
-    resolve_axis,
-)
+from minifw.ops.types import FLOATS, INTEGERS, NUMBERS, common_type, require_kind, resolve_axis
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, INT64, Array, Shape, TensorType, resized
 
 SMALL_TABLE = 1 << 17
 """Elements that a kernel rewrites in the time that NumPy takes to change a few rows."""

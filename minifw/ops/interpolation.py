@@ -5,14 +5,15 @@ from typing import Literal
 
 import numpy as np
 
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import require
+from minifw.compiler.trace.primitives.indexing import add_at, take
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.index_primitives import add_at, take
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import Shape, TensorType, float_type, resized
+from minifw.ops.types import float_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, ArrayModule, Shape, TensorType, resized
 
 Mode = Literal["nearest", "linear"]
 Coordinates = Literal["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import Refusal, require, suggest
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
-from minifw.ops.types import FLOAT32, INTEGERS, TensorType, require_single
+from minifw.ops.types import INTEGERS, require_single
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require, suggest
+from minifw.tensor_types import FLOAT32, Array, TensorType
 
 Schedule = Callable[[int], float]
 

@@ -1,11 +1,12 @@
 """The logarithm of softmax."""
 
-from minifw.ops.context import Array, Context
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward
 from minifw.ops.softmax import Rowwise, Softmax
-from minifw.ops.types import FLOATS, TensorType, same_type
+from minifw.ops.types import FLOATS, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.tensor_types import Array, TensorType
 
 
 class LogSoftmax(Softmax):

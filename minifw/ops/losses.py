@@ -2,27 +2,17 @@
 
 from math import prod
 
+from minifw.compiler.trace.primitives.indexing import take
 from minifw.ops.activations import sigmoid, softplus
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.index_primitives import take
 from minifw.ops.indexing import checked_indices
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import (
-    FLOAT32,
-    FLOATS,
-    INT32,
-    INT64,
-    INTEGERS,
-    Shape,
-    TensorType,
-    float_type,
-    require_kind,
-    same_type,
-)
+from minifw.ops.types import FLOATS, INTEGERS, float_type, require_kind, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import FLOAT32, INT32, INT64, Array, ArrayModule, Shape, TensorType
 
 LEAST_PROBABILITY = 1e-20
 

@@ -5,14 +5,16 @@ from itertools import zip_longest
 from math import prod
 from typing import ClassVar
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import require
+from minifw.compiler.trace.hints import Hints
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.moments import sum_over
 from minifw.ops.schema import Operator
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import Shape, TensorType, float_type, resolve_axis
+from minifw.ops.types import float_type, resolve_axis
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, Shape, TensorType
 
 
 def _sides(shape: Shape, axis: int, name: str, transposed: bool = False) -> tuple[int, int]:
@@ -34,6 +36,10 @@ class _Dense(Operator, weights="W b"):
 
     outputs_first: ClassVar[bool] = True
     """Whether W is (outputs, inputs)."""
+
+    @property
+    def hints(self) -> Hints:
+        return super().hints._replace(sums_in_halves=self.float16_compute)
 
     def output_shape(self, x: TensorType, w: TensorType) -> Shape:
         _, k = _sides(x.shape, self.axis, "axis")

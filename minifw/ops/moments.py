@@ -5,8 +5,7 @@ Along any axis but the last, NumPy keeps one running sum, whose error in float32
 
 import numpy as np
 
-from minifw.ops.context import Array
-from minifw.ops.types import FLOAT32, FLOAT64, Shape
+from minifw.tensor_types import FLOAT32, FLOAT64, Array, Shape
 
 
 def sum_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:

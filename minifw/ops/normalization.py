@@ -7,15 +7,16 @@ from operator import add
 from minifw.ops.batch_norm import Normalizer
 from minifw.ops.binary import sum_to
 from minifw.ops.channels import Channelwise, Grouped
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.moments import mean_over, sum_over, variance_over
 from minifw.ops.schema import Backward
 from minifw.ops.shape_check import require_shape
 from minifw.ops.softmax import Rowwise
-from minifw.ops.types import FLOATS, TensorType, along, float_type, same_type
+from minifw.ops.types import FLOATS, float_type, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, ArrayModule, TensorType, along
 
 
 class _ByGroups(Normalizer, Channelwise):

@@ -6,17 +6,18 @@ from math import prod
 
 import numpy as np
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import require
+from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient, window_sum, window_sum_gradient
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.moments import mean_over
 from minifw.ops.reductions import to_first_equal
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import Shape, TensorType, float_type
-from minifw.ops.window import Axis, Window
+from minifw.ops.types import float_type
 from minifw.ops.window_arguments import WindowOperator, register_ranks
-from minifw.ops.window_primitives import window_max, window_max_gradient, window_sum, window_sum_gradient
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, Shape, TensorType
 
 MAX_OVERSIZED_TAPS = 1 << 16
 """The limit on a window that is larger than the whole image."""

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import printable, require
+from minifw.ops.context import Context
 from minifw.ops.schema import Operator
-from minifw.ops.types import TensorType
+from minifw.refusals import printable, require
+from minifw.tensor_types import Array, TensorType
 
 
 class Print(Operator, inputs="X", opaque_inputs="X", any_device="X", effect=True):

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from minifw.ops.context import Array, Blobs, Context
-from minifw.ops.errors import Refusal, require
+from minifw.ops.context import Blobs, Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.python_functions import functions_of, lease_of
 from minifw.ops.schema import Operator
-from minifw.ops.types import FLOAT32
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.proto.tensors import dtype_of
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, Array
 
 
 class Tensor:
@@ -58,12 +58,16 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
         vars(self)["_lease"] = lease_of(self.token)  # as a named attribute it would be freed before the message
         functions_of(self.token)
 
+    @property
+    def reads_workspace(self) -> bool:
+        return functions_of(self.token).pass_workspace
+
     def forward(self, ctx: Context, *_: Array) -> list[Array]:
         assert ctx.blobs is not None
         names = ctx.definition
         inputs = {name: Tensor(name, ctx.blobs.fetch(name)) for name in names.input}
         outputs = [inputs.get(name) or Tensor(name) for name in names.output]
-        workspace = [ctx.blobs] if functions_of(self.token).pass_workspace else []
+        workspace = [ctx.blobs] if self.reads_workspace else []
         self.call([inputs[name] for name in names.input], outputs, *workspace)
         for y in outputs:
             if y.value is not None:

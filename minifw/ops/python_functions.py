@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from minifw.ops.errors import Refusal
 from minifw.proto.caffe2_pb2 import Argument, NetDef, OperatorDef, PlanDef
 from minifw.proto.metanet_pb2 import MetaNetDef
+from minifw.refusals import Refusal
 
 Function = Callable[..., Any]
 

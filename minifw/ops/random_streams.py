@@ -1,13 +1,10 @@
 """A workspace's random state, and the blobs that must be saved and loaded with it for a training run to resume."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from minifw.ops.counters import AtomicIter, Iter
-from minifw.ops.schema import Operator
 
-
-class _Roles(NamedTuple):
+class Roles(NamedTuple):
     """What a net does with its blobs."""
 
     inputs: frozenset[str]
@@ -16,28 +13,8 @@ class _Roles(NamedTuple):
     """No checkpoint of the net lacks any of these."""
     state: frozenset[str]
     """The parameters, and all else that one run hands to the next."""
-
-
-def _roles(ops: Sequence[Operator]) -> _Roles:
-    inputs, outputs, weights, counters, unread = (set[str]() for _ in range(5))
-    for op in filter(lambda op: op.n_outputs, ops):
-        reads = op.definition.input
-        writes = op.definition.output
-        inputs.update(name for name in reads if name not in outputs)
-        outputs.update(writes)
-        weight_ports = op.traits.weights.split()
-        ports = zip(reads, op.input_ports, strict=True)
-        weights.update(name for name, port in ports if port in weight_ports and name not in writes)
-        if isinstance(op, Iter | AtomicIter):
-            counters.update(writes)
-        unread.difference_update(reads)
-        if not op.traits.random:
-            unread.update(writes)
-    weights &= inputs
-    updated = inputs & unread  # a batch that is changed in place is read again, and an optimizer's result is not
-    parameters = weights & outputs or updated or weights
-    state = parameters | updated | counters & inputs
-    return _Roles(*map(frozenset, (inputs, outputs, parameters, state)))
+    streams: frozenset[str]
+    """Those that it draws from."""
 
 
 class SavedStream(NamedTuple):
@@ -68,8 +45,8 @@ class RandomStreams(dict[str, int]):
     """The next key of each random operator, by its first output."""
 
     def __init__(self) -> None:
-        self._drawers: dict[str, _Roles] = {}  # by stream, the newest net that draws from it
-        self._readers: dict[str, _Roles] = {}  # by blob, the newest net with parameters that reads it
+        self._drawers: dict[str, Roles] = {}  # by stream, the newest net that draws from it
+        self._readers: dict[str, Roles] = {}  # by blob, the newest net with parameters that reads it
         self._restored: dict[str, _Restored] = {}
         self._progress: dict[str, _Progress] = {}
 
@@ -78,20 +55,18 @@ class RandomStreams(dict[str, int]):
         for table in (self._drawers, self._readers, self._restored, self._progress):
             table.clear()
 
-    def note_net(self, ops: Sequence[Operator]) -> None:
+    def note_net(self, net: Roles) -> None:
         """Learn whose training the streams of a created net belong to."""
-        net = _roles(ops)
-        draws = (op for op in ops if op.draws)
-        self._drawers.update((op.definition.output[0], net) for op in draws)
+        self._drawers.update(dict.fromkeys(net.streams, net))
         if net.parameters:
             self._readers.update(dict.fromkeys(net.inputs, net))
 
-    def _needs(self, net: _Roles, stored: Set[str]) -> frozenset[str]:
+    def _needs(self, net: Roles, stored: Set[str]) -> frozenset[str]:
         """Which of a file's blobs resume a net's streams. None do if the file is no checkpoint of it.
 
         A net without parameters, such as one that augments images, belongs to the nets that read its results.
         """
-        owners: Iterable[_Roles | None] = [net] if net.parameters else map(self._readers.get, net.outputs)
+        owners: Iterable[Roles | None] = [net] if net.parameters else map(self._readers.get, net.outputs)
         whole = {owner.state for owner in owners if owner and owner.parameters <= stored}
         return frozenset[str]().union(*whole) & stored
 

@@ -3,8 +3,7 @@
 from math import prod
 from typing import ClassVar
 
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.indexing import checked_indices
 from minifw.ops.moments import sum_over
@@ -12,12 +11,8 @@ from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_check import require_shape
 from minifw.ops.types import (
     FLOATS,
-    INT32,
-    INT64,
     INTEGERS,
     NUMBERS,
-    Shape,
-    TensorType,
     common_type,
     require_kind,
     require_single,
@@ -25,6 +20,8 @@ from minifw.ops.types import (
     same_type,
 )
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import INT32, INT64, Array, ArrayModule, Shape, TensorType
 
 
 def positions(xp: ArrayModule, x: Array, axes: Shape) -> Array:

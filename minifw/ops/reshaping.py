@@ -2,23 +2,13 @@
 
 from math import prod
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import Refusal, require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.types import (
-    INT64,
-    INTEGERS,
-    Shape,
-    TensorType,
-    float_type,
-    integers_in,
-    require_rank,
-    require_single,
-    resized,
-    resolve_axis,
-)
+from minifw.ops.types import INTEGERS, float_type, integers_in, require_rank, require_single, resolve_axis
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import INT64, Array, Shape, TensorType, resized
 
 
 class _View(Operator, inputs="X", outputs="Y", in_place="X:Y", widens=False):

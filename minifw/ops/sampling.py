@@ -4,30 +4,17 @@ import math
 
 import numpy as np
 
-from minifw.ops.context import Array, Context
+from minifw.ops.context import Context
 from minifw.ops.element_types import named_type
-from minifw.ops.errors import require
 from minifw.ops.fills import Fill
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.series import sine
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import (
-    BOOL,
-    FLOATS,
-    INT32,
-    INT64,
-    INTEGERS,
-    NUMBERS,
-    TRUTHS,
-    DType,
-    Shape,
-    TensorType,
-    require_kind,
-    require_single,
-    same_type,
-)
+from minifw.ops.types import FLOATS, INTEGERS, NUMBERS, TRUTHS, require_kind, require_single, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef, TensorProto
+from minifw.refusals import require
+from minifw.tensor_types import BOOL, INT32, INT64, Array, DType, Shape, TensorType
 
 UINT64 = np.dtype("u8")
 

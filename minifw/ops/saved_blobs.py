@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minifw.ops.context import Array, Opaque
+from minifw.ops.context import Opaque
 from minifw.ops.counters import Mutex
 from minifw.ops.db_input import DBReader
-from minifw.ops.errors import Refusal
 from minifw.proto.caffe2_pb2 import CUDA, BlobProto, DBReaderProto, DeviceOption
 from minifw.proto.databases import read_records, write_records
 from minifw.proto.files import FilePath, FormatError, parse_message
 from minifw.proto.tensors import data_type_of, fill_tensor, shaped, tensor_elements
+from minifw.refusals import Refusal
+from minifw.tensor_types import Array
 
 CHUNK_ELEMENTS = 1 << 20
 

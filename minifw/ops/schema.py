@@ -7,13 +7,14 @@ from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, ClassVar, Literal
 
+from minifw.compiler.trace.hints import Hints
 from minifw.ops.arguments import convert, refuse_misspelt
-from minifw.ops.context import Array
-from minifw.ops.errors import OperatorError, Refusal, require, suggest
+from minifw.ops.errors import OperatorError
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.types import TensorType
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require, suggest
+from minifw.tensor_types import Array, TensorType
 
 REGISTRY: dict[str, type["Operator"]] = {}
 
@@ -133,6 +134,16 @@ class Operator:
     def draws(self) -> bool:
         """It is random, and not switched off for a test."""
         return self.traits.random and not getattr(self, "is_test", False)
+
+    @property
+    def hints(self) -> Hints:
+        """What bears on the choice of kernels for the primitives that it calls."""
+        return Hints(is_gradient="dY" in self.input_ports)
+
+    @property
+    def reads_workspace(self) -> bool:
+        """It has side effects, and may use blobs other than its own inputs and outputs."""
+        return False
 
     def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
         """Whether, for such inputs, the definition gives `NewRows` for the outputs that overwrite its `tables`."""

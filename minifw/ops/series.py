@@ -6,8 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from minifw.ops.context import Array, ArrayModule
-from minifw.ops.types import FLOAT64
+from minifw.tensor_types import FLOAT64, Array, ArrayModule
 
 
 def _horner(coefficients: Sequence[float], x: Array) -> Array:

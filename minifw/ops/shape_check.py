@@ -1,7 +1,7 @@
 """The rule for an input whose shape follows from the others'."""
 
-from minifw.ops.errors import Refusal
-from minifw.ops.types import Shape, TensorType
+from minifw.refusals import Refusal
+from minifw.tensor_types import Shape, TensorType
 
 
 def require_shape(port: str, x: TensorType, shape: Shape) -> None:

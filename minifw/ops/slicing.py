@@ -2,26 +2,14 @@
 
 from itertools import accumulate, pairwise
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import Refusal, require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator, Order
 from minifw.ops.shape_check import require_shape
-from minifw.ops.types import (
-    ANYTHING,
-    FLOATS,
-    INT32,
-    INT64,
-    Shape,
-    TensorType,
-    along,
-    common_type,
-    integers_in,
-    resized,
-    resolve_axis,
-    same_type,
-)
+from minifw.ops.types import ANYTHING, FLOATS, common_type, integers_in, resolve_axis, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import INT32, INT64, Array, Shape, TensorType, along, resized
 
 
 class _Joint(Operator, widens=False):

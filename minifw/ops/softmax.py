@@ -2,13 +2,14 @@
 
 from math import prod
 
-from minifw.ops.context import Array, ArrayModule, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.losses import check_labels, chosen, labelled
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.types import FLOATS, Shape, TensorType, float_type, require_single, resolve_axis, same_type
+from minifw.ops.types import FLOATS, float_type, require_single, resolve_axis, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, ArrayModule, Shape, TensorType
 
 
 def softmax(xp: ArrayModule, x: Array, axes: Shape) -> tuple[Array, Array, Array]:

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from functools import reduce
 from operator import add
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import require
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.types import FLOATS, NUMBERS, TensorType, require_single, same_type
+from minifw.ops.types import FLOATS, NUMBERS, require_single, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, TensorType
 
 
 def scalar(x: Array, like: Array) -> Array:

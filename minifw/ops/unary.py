@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar
 
-from minifw.ops.context import Array, ArrayModule, Context
+from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.types import FLOATS, NUMBERS, TRUTHS, TensorType, same_type
+from minifw.ops.types import FLOATS, NUMBERS, TRUTHS, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.tensor_types import Array, ArrayModule, TensorType
 
 
 class Unary(Operator, abstract=True, inputs="X", outputs="Y", in_place="X:Y"):

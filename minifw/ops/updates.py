@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minifw.ops.context import Array, ArrayModule, Context, NewRows
-from minifw.ops.errors import require
+from minifw.ops.context import Context, NewRows
 from minifw.ops.indexing import check_rows, checked_indices
 from minifw.ops.schema import Operator
 from minifw.ops.sums import scalar
-from minifw.ops.types import FLOATS, INTEGERS, TensorType, float_type, require_single, same_type
+from minifw.ops.types import FLOATS, INTEGERS, float_type, require_single, same_type
+from minifw.refusals import require
+from minifw.tensor_types import Array, ArrayModule, TensorType
 
 _SCALARS = {"lr": FLOATS, "iter": INTEGERS}
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from minifw.ops.context import Array, Context
-from minifw.ops.errors import Refusal, require
+from minifw.compiler.trace.hints import Hints
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.ops.context import Context
 from minifw.ops.schema import Operator, Order
-from minifw.ops.types import Shape, TensorType
-from minifw.ops.window import Axis, Window
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import Array, Shape, TensorType
 
 VALID, SAME, CAFFE_POOLING = 1, 2, 3
 """The values of `legacy_pad`."""
@@ -94,6 +95,10 @@ class WindowOperator(Operator, abstract=True):
         if self.legacy_pad in (VALID, SAME) and (pads := [name for name in _spellings("pad") if name in vars(self)]):
             raise Refusal(f"legacy_pad={self.legacy_pad} chooses the padding, so {pads[0]!r} cannot be given")
         self.check_kernel()
+
+    @property
+    def hints(self) -> Hints:
+        return super().hints._replace(image_layout="channels-first" if self.order == "NCHW" else "channels-last")
 
     def check_kernel(self) -> None:
         kernel = self.values("kernel")

@@ -1,20 +1,9 @@
 """The device that a `DeviceOption` names."""
 
 import re
-from typing import NamedTuple
 
 from minifw.proto import caffe2_pb2
-
-
-class Device(NamedTuple):
-    kind: str
-    number: int = 0
-
-    def __str__(self) -> str:
-        return "the CPU" if self == CPU else f"GPU {self.number}"
-
-
-CPU = Device("cpu")
+from minifw.system.devices import CPU, Device
 
 
 def device_of(option: caffe2_pb2.DeviceOption | None) -> Device:

@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import EncodeError
 
-from minifw.proto.caffe2_pb2 import NetDef
+from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.files import FilePath, FormatError, is_minidb, parse_message, refuse_foreign
 
 MAX_OPERATORS = 1_000_000
@@ -76,3 +77,13 @@ def encode_net(net: NetDef, path: FilePath) -> bytes:
         return net.SerializeToString()
     except EncodeError:
         raise FormatError(f"cannot write {path}: a net holds at most 2 GiB; use a predictor minidb") from None
+
+
+def free_blobs(ops: Iterable[OperatorDef]) -> list[str]:
+    """The blobs that operators read before writing them, in the order of use."""
+    written: set[str] = set()
+    free: dict[str, None] = {}
+    for op in ops:
+        free.update((name, None) for name in op.input if name not in written)
+        written.update(op.output)
+    return list(free)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from minifw.backends import backend_for
-from minifw.ops.context import Array
+from minifw.backends.registry import backend_for
+from minifw.backends.stage_info import DEFINITION
 from minifw.ops.schema import REGISTRY
-from minifw.planner.backend import DEFINITION
-from minifw.planner.graph import Call
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
-from minifw.proto.devices import CPU
+from minifw.runtime.graph import Call
+from minifw.system.devices import CPU
+from minifw.tensor_types import Array
 from minifw.workspace import Workspace
 from minifw.workspace.explaining import explain
 

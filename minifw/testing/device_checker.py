@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from minifw.planner.backend import DEFINITION
+from minifw.backends.stage_info import DEFINITION
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from minifw.testing.case import Case, Placements, assert_close, named_inputs
 from minifw.workspace.workspace import as_net

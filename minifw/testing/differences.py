@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from minifw.backends.stage_info import DEFINITION
 from minifw.core import GradientRegistry, GradientSlice
-from minifw.ops.context import Array
-from minifw.planner.backend import DEFINITION
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
+from minifw.runtime.transfer import to_array
+from minifw.tensor_types import Array
 from minifw.testing.case import Case, Placements
 from minifw.workspace import Workspace
-from minifw.workspace.feeding import to_array
 
 REFINEMENTS = (1, 2**-5, 2**-10)
 """Where a float64 estimate disagrees, the step is cut by these, since the fault may be curvature or a kink nearby."""

@@ -8,10 +8,9 @@ import numpy as np
 
 from minifw import workspace
 from minifw.core import GradientRegistry
-from minifw.ops.context import Array
-from minifw.planner.graph import Call
-from minifw.planner.segment import free_names
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
+from minifw.proto.nets import free_blobs
+from minifw.tensor_types import Array
 from minifw.testing.case import Case, Placements, assert_close, named_inputs, require_shape_rule
 from minifw.testing.differences import Backward, Verdict, check_gradient, densified
 from minifw.workspace.workspace import as_net
@@ -78,7 +77,7 @@ def _ops_and_inputs(net: Any, given: Mapping[Any, Any] | None) -> tuple[list[Ope
         if not op.HasField("device_option"):
             op.device_option.CopyFrom(net.device_option)
     inputs = {str(name): value for name, value in (given or {}).items()}
-    others = [name for name in free_names([Call(op) for op in net.op]) if name not in inputs]
+    others = [name for name in free_blobs(net.op) if name not in inputs]
     return list(net.op), inputs | {name: workspace.FetchBlob(name) for name in others}
 
 

@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from minifw import workspace
-from minifw.backends.cuda import gpu_count
+from minifw.backends.registry import gpu_count
 from minifw.core import GradientSlice
-from minifw.ops.context import Array
 from minifw.proto.caffe2_pb2 import CUDA, HIP, DeviceOption, OperatorDef
+from minifw.tensor_types import Array
 from minifw.testing.case import Case, Placements, assert_close, named_inputs, require_shape_rule
 from minifw.testing.device_checker import DeviceChecker
 from minifw.testing.differences import Backward, densified

@@ -18,12 +18,12 @@ from google.protobuf import text_format
 from hypothesis import given
 
 from minifw.ops import OperatorError
-from minifw.ops.context import Array
 from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
+from minifw.runtime.transfer import to_array
+from minifw.tensor_types import Array
 from minifw.testing.gradient_checker import getGradientForOp
 from minifw.testing.hypothesis_test_util import HypothesisTestCase, cpu_do, device_options, runOpOnInput
-from minifw.workspace.feeding import to_array
 
 __all__ = ["SerializedTestCase", "given", "testWithArgs"]
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minifw import workspace
-from minifw.ops.context import Array
+from minifw.tensor_types import Array
 
 
 def rand_array(*dims: int) -> Array:

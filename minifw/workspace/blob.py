@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from minifw.backends import backend_for
-from minifw.backends.cuda import CudaBackend, verdicts
-from minifw.ops.types import OPAQUE
-from minifw.planner.graph import Tensor
-from minifw.planner.segment import input_tensor
-from minifw.planner.values import OPAQUE_FORM, Value
+from minifw.backends.registry import backend_for
+from minifw.backends.values import Value
 from minifw.proto.caffe2_pb2 import DeviceOption
-from minifw.proto.devices import CPU, device_of
-from minifw.workspace.feeding import to_value
-from minifw.workspace.recipe import Recipe
+from minifw.proto.devices import device_of
+from minifw.runtime.graph import Tensor
+from minifw.runtime.recipe import Recipe
+from minifw.runtime.segment import input_tensor
+from minifw.runtime.transfer import to_user, to_value
+from minifw.system.devices import CPU
+from minifw.tensor_types import OPAQUE
 
 Content: TypeAlias = Value | Recipe | None
 
@@ -40,7 +40,7 @@ class Blob:
             y = content.plan.last[self.name]
             if (content := content.known().get(y)) is None:
                 return Tensor(self.name, y.type, y.device)
-        return input_tensor(self.name, content, backend_for, with_elements) if content else None
+        return input_tensor(self.name, content, with_elements) if content else None
 
     def feed(self, value: Any, device_option: DeviceOption | None = None) -> bool:
         """Store a copy of an array, a number, a list or a string."""
@@ -52,13 +52,7 @@ class Blob:
         if isinstance(self.content, Recipe) and (value := self.content.value_to_give_away(self.name)):
             cpu = backend_for(CPU)
             return cpu.writable(value) if cpu.is_unshared(value) else cpu.download(value)
-        value = self.value
-        if verdicts.pending:  # a value on the CPU may have come from a GPU
-            verdicts.hear()
-        if value.form is OPAQUE_FORM:
-            return value.data
-        backend = backend_for(value.form.device)
-        return backend.export(value) if on_device and isinstance(backend, CudaBackend) else backend.download(value)
+        return to_user(self.value, on_device)
 
     def is_tensor(self) -> bool:
         return (x := self.tensor()) is not None and x.type != OPAQUE

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from minifw.ops.errors import suggest
+from minifw.refusals import suggest
 from minifw.workspace.workspace import Workspace
 
 _workspaces = {"default": Workspace()}

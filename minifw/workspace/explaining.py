@@ -4,14 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from minifw.ops.errors import printable
+from minifw.backends.stage_info import StageInfo
 from minifw.ops.schema import REGISTRY
-from minifw.ops.types import TensorType
-from minifw.planner.backend import StepInfo
-from minifw.planner.graph import Call, Tensor, infer_node
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
-from minifw.proto.devices import CPU
-from minifw.workspace.running import RunningSegment, describe_effect, missing_input
+from minifw.refusals import printable
+from minifw.runtime.graph import Call, Tensor, infer_node
+from minifw.system.devices import CPU
+from minifw.tensor_types import TensorType
+from minifw.workspace.effects import describe_effect
+from minifw.workspace.running import RunningSegment
 from minifw.workspace.workspace import Workspace, as_message
 
 UNDECIDED = "?"
@@ -28,33 +29,33 @@ def _scaled(count: float, unit: str) -> str:
     return f"{count / 1000**power:.{1 if power else 0}f} {' kMGT'[power].strip()}{unit}" if count else ""
 
 
-class Explanation(list[StepInfo]):
-    """The steps of a plan, which print as a table."""
+class Explanation(list[StageInfo]):
+    """The stages of a plan, which print as a table."""
 
     def __repr__(self) -> str:
-        timed = any(step.seconds is not None for step in self)
-        total = StepInfo(
+        timed = any(stage.seconds is not None for stage in self)
+        total = StageInfo(
             ("total",),
             (),
             "",
-            memory=sum(step.memory for step in self),
-            work=sum(step.work for step in self),
-            seconds=sum(step.seconds or 0 for step in self) if timed else None,
+            memory=sum(stage.memory for stage in self),
+            work=sum(stage.work for stage in self),
+            seconds=sum(stage.seconds or 0 for stage in self) if timed else None,
         )
         rows = [["#", "operators", "outputs", "algorithm", "layout", "written", "work", "ms", "rate", "detail"]]
-        for i, step in enumerate([*self, total]):
+        for i, stage in enumerate([*self, total]):
             rows.append(
                 [
-                    "" if step is total else str(i),
-                    _shortened(step.operators),
-                    _shortened(step.outputs),
-                    step.algorithm,
-                    step.layout,
-                    _scaled(step.memory, "B"),
-                    _scaled(step.work, "op"),
-                    "" if step.seconds is None else f"{1000 * step.seconds:.3f}",
-                    _scaled(step.work / step.seconds, "op/s") if step.seconds else "",
-                    step.detail,
+                    "" if stage is total else str(i),
+                    _shortened(stage.operators),
+                    _shortened(stage.outputs),
+                    stage.algorithm,
+                    stage.layout,
+                    _scaled(stage.memory, "B"),
+                    _scaled(stage.work, "op"),
+                    "" if stage.seconds is None else f"{1000 * stage.seconds:.3f}",
+                    _scaled(stage.work / stage.seconds, "op/s") if stage.seconds else "",
+                    stage.detail,
                 ]
             )
         columns = [
@@ -66,7 +67,7 @@ class Explanation(list[StepInfo]):
 
 
 def explain(ws: Workspace, net: Any, created: bool | None = None) -> Explanation:
-    """The steps that the next run would take on the blobs as they are now. It runs and changes nothing.
+    """The stages that the next run would take on the blobs as they are now. It runs and changes nothing.
 
     `net` is a created net's name, a net or an operator. `created` chooses between a run by `RunNet` and a one-off
     run; by default it is whether a net of that name has been created.
@@ -79,11 +80,11 @@ def explain(ws: Workspace, net: Any, created: bool | None = None) -> Explanation
             running = ws.nets[message.name]
         else:
             running = ws.prepare(message) if created else ws.one_off(message)
-    steps, written = Explanation(), dict[str, Tensor | None]()
+    stages, written = Explanation(), dict[str, Tensor | None]()
     for part in running.parts:
         if not isinstance(part, RunningSegment):
-            steps.append(describe_effect(part.call))
-            written.update(dict.fromkeys(part.call.outputs))
+            stages.append(describe_effect(part))
+            written.update(dict.fromkeys(part.outputs))
             continue
         segment, inputs = part.segment, []
         for name in segment.inputs:
@@ -92,17 +93,17 @@ def explain(ws: Workspace, net: Any, created: bool | None = None) -> Explanation
                 # Only a run tells, so the value from the last run stands in, if there was one.
                 x = blob.tensor(described) if (blob := ws.find(name)) else None
                 if x is None and name not in written:
-                    raise missing_input(segment.calls, name, ws)
+                    raise ws.missing_input(segment.calls, name)
             if x is not None and not (described and x.type.value is None and name in written):
                 inputs.append(replace(x))
         if len(inputs) < len(segment.inputs):
-            steps += [StepInfo((call.definition.type,), tuple(call.outputs[:1]), UNDECIDED) for call in segment.calls]
+            stages += [StageInfo((call.definition.type,), tuple(call.outputs[:1]), UNDECIDED) for call in segment.calls]
             written.update(dict.fromkeys(segment.outputs))
         else:
             plan = segment.make_plan(inputs, part.pins.names)
-            steps += plan.explain()
+            stages += plan.explain()
             written.update((y.name, y) for y in plan.outputs)
-    return steps
+    return stages
 
 
 def infer_types(ops: Iterable[OperatorDef], inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+from minifw.backends.registry import gpu_count
 from minifw.core.reference import blob_name
 from minifw.core.scope import CurrentDeviceScope
 from minifw.ops.schema import REGISTRY
-from minifw.ops.types import OPAQUE, TensorType
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef, PlanDef, TensorProto
 from minifw.proto.tensors import data_type_of, dtype_of
+from minifw.tensor_types import OPAQUE, TensorType
 from minifw.workspace import benchmarking
 from minifw.workspace.current import current
 from minifw.workspace.explaining import Explanation, explain, infer_types
@@ -92,8 +93,6 @@ def RootFolder() -> str:
 
 
 def NumCudaDevices() -> int:
-    from minifw.backends.cuda import gpu_count
-
     return gpu_count()
 
 
@@ -143,7 +142,7 @@ def RunPlan(plan_or_step: Any) -> bool:
 
 
 def Explain(net: Any, created: bool | None = None) -> Explanation:
-    """The steps that running a net or an operator would take, as a list that prints as a table."""
+    """The stages that running a net or an operator would take, as a list that prints as a table."""
     return explain(current.ws, net, created)
 
 
@@ -158,10 +157,10 @@ def BenchmarkNet(name: Any, warmup_runs: int = 1, main_runs: int = 10, run_indiv
     RunNet(name, warmup_runs)
     seconds = benchmarking.seconds_per_run(net, main_runs)
     print(f"Milliseconds per iter: {1000 * seconds:.6g}. Iters per second: {1 / seconds:.6g}")
-    steps = benchmarking.profile(net, main_runs) if run_individual else Explanation()
-    if steps:
-        print(steps)
-    return [1000 * part for part in (seconds, *benchmarking.seconds_per_operator(net, steps))]
+    stages = benchmarking.profile(net, main_runs) if run_individual else Explanation()
+    if stages:
+        print(stages)
+    return [1000 * part for part in (seconds, *benchmarking.seconds_per_operator(net, stages))]
 
 
 def InferShapesAndTypes(

@@ -5,29 +5,27 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
-from minifw.backends.cuda import verdicts
-from minifw.planner.row_updates import RowLog
-from minifw.planner.values import next_serial
+from minifw.backends import verdicts
+from minifw.backends.values import next_serial
+from minifw.runtime.random_keys import Draw, take_back
+from minifw.runtime.row_updates import RowLog
 from minifw.workspace.blob import Blob, Content
-
-if TYPE_CHECKING:
-    from minifw.workspace.workspace import Workspace
+from minifw.workspace.store import BlobStore
 
 _content = attrgetter("content")
 _CONTENT = repeat("content")
 
 
 class Journal:
-    __slots__ = ("_created", "_draws", "_started", "_writes", "rows", "ws")
+    __slots__ = ("_created", "_started", "_writes", "draws", "rows", "ws")
 
-    def __init__(self, ws: "Workspace") -> None:
+    def __init__(self, ws: BlobStore) -> None:
         self.ws, self._started = ws, next_serial()
         self.rows: RowLog | None = None
         self._created: list[str] = []
         self._writes: list[tuple[Collection[Blob], list[Content], Collection[Content]]] = []  # with before and after
-        self._draws: list[tuple[str, int | None, int]] = []  # likewise
+        self.draws: list[Draw] = []
 
     def create_blobs(self, names: Collection[str]) -> dict[str, Blob]:
         self._created += [name for name in names if self.ws.find(name) is None]
@@ -47,11 +45,6 @@ class Journal:
         finally:
             blobs = [blob for name in names if (blob := self.ws.find(name))]
             self._writes.append((blobs, [before.get(blob.name) for blob in blobs], list(map(_content, blobs))))
-
-    def advance(self, stream: str, key: int) -> None:
-        """Give a random stream its next key."""
-        self._draws.append((stream, self.ws.random_streams.get(stream), key))
-        self.ws.random_streams[stream] = key
 
     def find_free(self, tables: Iterable[Blob]) -> None:
         """Note which of these blobs' values nothing else holds: no other blob, no recipe and no `Predictor`."""
@@ -83,11 +76,4 @@ class Journal:
         for name in self._created:
             if (created := self.ws.find(name)) and created.content is None:
                 self.ws.remove_blob(name)
-        streams = self.ws.random_streams
-        for stream, old_key, new_key in reversed(self._draws):
-            if streams.get(stream) is not new_key:
-                continue
-            if old_key is None:
-                del streams[stream]
-            else:
-                streams[stream] = old_key
+        take_back(self.ws.random_streams, self.draws)

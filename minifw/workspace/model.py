@@ -5,19 +5,19 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from minifw.backends import backend_for
 from minifw.core.reference import blob_name
-from minifw.ops.errors import OperatorError, Refusal, suggest
+from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY, instantiate
-from minifw.ops.types import TensorType
-from minifw.planner.capacity import shortage
-from minifw.planner.segment import Program
 from minifw.proto import caffe2_pb2
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorProto
 from minifw.proto.files import FormatError
-from minifw.proto.nets import is_path, read_net
+from minifw.proto.nets import free_blobs, is_path, read_net
 from minifw.proto.tensors import data_type_of, dtype_of
+from minifw.refusals import Refusal, suggest
+from minifw.runtime.segment import cut_into_segments
+from minifw.system.capacity import shortage
+from minifw.tensor_types import TensorType
 from minifw.workspace.explaining import infer_types
 from minifw.workspace.running import RunningNet
 from minifw.workspace.workspace import Workspace, as_net
@@ -35,14 +35,12 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "") or "none"
 
 
-def free_blobs(net: NetDef) -> list[str]:
-    """The blobs that a net reads before writing them, in the order of `external_input` and then of use."""
-    written, free = set[str](), dict[str, None]()
-    for op in net.op:
-        free.update((name, None) for name in op.input if name not in written)
-        written.update(op.output)
-    free.update((name, None) for name in net.external_output if name in net.external_input and name not in written)
-    return list(dict.fromkeys([*(name for name in net.external_input if name in free), *free]))
+def needed_blobs(net: NetDef) -> list[str]:
+    """What must exist before a net runs, in the order of `external_input` and then of use."""
+    written = {name for op in net.op for name in op.output}
+    passed_on = [name for name in net.external_output if name in net.external_input and name not in written]
+    needed = dict.fromkeys([*free_blobs(net.op), *passed_on])
+    return list(dict.fromkeys([*(name for name in net.external_input if name in needed), *needed]))
 
 
 def weight_blobs(net: NetDef) -> set[str]:
@@ -82,7 +80,7 @@ def declare_inputs(net: NetDef, inputs: Mapping[str, TensorType | None]) -> None
 
 def declared_inputs(net: NetDef) -> dict[str, TensorType | None]:
     tensors = [x for argument in net.arg if argument.name == _DECLARATION for x in argument.tensors]
-    known = {*net.external_input, *free_blobs(net)}
+    known = {*net.external_input, *needed_blobs(net)}
     return {
         x.name: TensorType(tuple(x.dims), dtype_of(x.data_type)) if x.data_type else None
         for x in tensors
@@ -132,7 +130,7 @@ class Model:
         self.init_label = os.fspath(init_net) if is_path(init_net) else "the init net"
         self.label = os.fspath(predict_net) if is_path(predict_net) else "the predict net"
         self.init_net, self.predict_net = read_net(init_net, self.init_label), read_net(predict_net, self.label)
-        self.needs = free_blobs(net := self.predict_net)
+        self.needs = needed_blobs(net := self.predict_net)
         fills = {name: op for op in self.init_net.op for name in op.output}
         self._refuse_mix_ups(fills, is_path(predict_net) and outputs is None)
         self.outputs = results(net) if outputs is None else [*map(blob_name, outputs)]
@@ -147,7 +145,7 @@ class Model:
 
     def _refuse_mix_ups(self, fills: Collection[str], from_file: bool) -> None:
         net = self.predict_net
-        if not self.needs and net.op and {*free_blobs(self.init_net)} & {y for op in net.op for y in op.output}:
+        if not self.needs and net.op and {*needed_blobs(self.init_net)} & {y for op in net.op for y in op.output}:
             raise FormatError(f"the nets are swapped: {self.label} fills the weights that {self.init_label} reads")
         if not net.op and not net.external_output:
             raise FormatError(f"{self.label} has no operators")
@@ -190,10 +188,11 @@ class Model:
         net = self.init_net
         if net.device_option.device_type or any(op.device_option.device_type for op in net.op):  # copying is costly
             net = on_device(net, DeviceOption())
-        program = Program(net, backend_for, one_off=True)
-        if len(program.parts) > 1:  # each segment checks only its own share
+        parts = cut_into_segments(net, one_off=True)
+        if len(parts) > 1:  # each segment checks only its own share
             types = infer_types(self.init_net.op, {}).values()
             if problem := shortage(sum(x.size * x.dtype.itemsize for x in types)):
                 raise FormatError(f"{self.init_label} fills {problem}")
-        RunningNet(program, ws := Workspace()).run()
+        ws = Workspace()
+        RunningNet(net.name, parts, ws, one_off=True).run()
         return ws

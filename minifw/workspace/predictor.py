@@ -1,27 +1,33 @@
 """Running a trained model on new inputs."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minifw.backends import backend_for
+from minifw.backends.registry import backend_for
+from minifw.backends.values import OPAQUE_FORM, Fresh, Value, form_of
 from minifw.core.reference import blob_name
 from minifw.ops.random_streams import RandomStreams
-from minifw.ops.types import STRING, DType, Shape
-from minifw.planner.backend import Bound
-from minifw.planner.plan import Plan
-from minifw.planner.segment import KEY_TYPE, MAX_PLANS, Program, Segment
-from minifw.planner.values import OPAQUE_FORM, Value
 from minifw.proto.caffe2_pb2 import DeviceOption
-from minifw.proto.devices import CPU, Device, device_of, device_option
-from minifw.workspace.feeding import to_value
+from minifw.proto.devices import device_of, device_option
+from minifw.runtime.bound import BoundSegment, Scope
+from minifw.runtime.graph import Call
+from minifw.runtime.random_keys import Draw, take_back
+from minifw.runtime.segment import PlanCache, Segment, calls_of, cut_into_segments
+from minifw.runtime.transfer import to_user, to_value
+from minifw.system.devices import CPU, Device
+from minifw.tensor_types import STRING
+from minifw.workspace.effects import run_effect
 from minifw.workspace.model import Model, listed, on_device
 from minifw.workspace.running import RunningNet
 from minifw.workspace.workspace import Workspace, as_net
 
-Signature = tuple[tuple[Shape, DType], ...]
 Inputs = Sequence[Any] | Mapping[Any, Any]
+
+_NUMBERS = {np.dtype(code) for code in "?bBhHiIlLqQefd"}
 
 
 def _moved(value: Value, device: Device) -> Value:
@@ -29,18 +35,32 @@ def _moved(value: Value, device: Device) -> Value:
     return value if stays else backend_for(device).upload(value.data)
 
 
-def _signature(inputs: Any) -> Signature:
-    """The types of a list of arrays that native code can read where they are. Otherwise nothing."""
-    key: Signature = ()
-    for x in inputs if type(inputs) is list else ():
-        if type(x) is not np.ndarray or not x.flags.c_contiguous:
-            return ()
-        key += ((x.shape, x.dtype),)
-    return key
+def _workspace_of(scope: Scope, streams: RandomStreams) -> Workspace:
+    ws = Workspace()
+    ws.random_streams = streams
+    for name, value in scope.items():
+        ws.create_blob(name).content = value
+    return ws
 
 
-def _fetch(value: Value) -> Any:
-    return value.data if value.form is OPAQUE_FORM else backend_for(value.form.device).download(value)
+class _BoundEffect(NamedTuple):
+    """An operator with side effects, which sees the values of one call as a workspace."""
+
+    call: Call
+
+    def run(self, scope: Scope, streams: RandomStreams, draws: list[Draw]) -> None:
+        ws = _workspace_of(scope, streams)
+        run_effect(self.call, ws)
+        scope.update((name, blob.value) for name, blob in ws.blobs.items() if blob.content is not None)
+
+
+class _BoundNet(NamedTuple):
+    """The net for one choice of the blobs that a caller gives."""
+
+    given: list[tuple[str, Device]]
+    weights: Scope
+    """Those that the scope must hold, because they are not only read by segments that have them fixed."""
+    parts: list[BoundSegment | _BoundEffect]
 
 
 class Predictor:
@@ -60,98 +80,95 @@ class Predictor:
     ) -> None:
         model = Model(init_net, predict_net, inputs, outputs)
         model.refuse_incomplete()
-        self.inputs, self.outputs = tuple(model.inputs), tuple(model.outputs)
+        self.inputs = tuple(model.inputs)
+        self.outputs = tuple(model.outputs)
         net = as_net(model.predict_net) if device is None else on_device(model.predict_net, device_option(device))
         net.external_output[:] = self.outputs
-        self._program = program = Program(net, backend_for)
+        self._name = net.name
+        self._parts = cut_into_segments(net)
         homes = dict.fromkeys(model.needs, device_of(net.device_option))
-        for call in reversed(program.calls):
+        for call in reversed(calls_of(self._parts)):
             homes.update(zip(call.inputs, map(call.device_at, call.op.input_ports), strict=True))
         for home in set(homes.values()) - {CPU}:
             try:
                 backend_for(home)
             except RuntimeError as problem:
                 raise RuntimeError(f"{model.label}: {problem}. To run it on the CPU, pass device='cpu'") from None
-
-        # A run's values are in the order of the program's inputs, so that a lone segment takes them as they are.
-        self._names = list(dict.fromkeys([*program.inputs, *model.needs]))
-        self._slots = {name: (i, name, homes[name]) for i, name in enumerate(self._names)}
-        self._input_slots = [self._slots[name] for name in self.inputs]
+        self._homes = {name: homes[name] for name in model.needs}
         blobs = model.load_weights().blobs
-        self._weights: list[Any] = [
-            None if name in self.inputs else _moved(blobs[name].value, homes[name]) for name in self._names
-        ]
+        weights = [name for name in model.needs if name not in self.inputs]
+        self._weights = {name: _moved(blobs[name].value, homes[name]) for name in weights}
         self._random_streams = RandomStreams()
-        self._wanted = frozenset(self.outputs)
-        self._segment: Segment | None = None
-        self._bound: dict[Signature, Bound] = {}
-        if len(program.parts) == 1 and isinstance(part := program.parts[0], Segment):
-            stored = [name for name in part.outputs if name in self._wanted]
-            draws = any(call.op.draws for call in part.random)
-            if not draws and part.inputs == self._names and len(stored) == len(self._wanted):
-                self._segment, self._order = part, [stored.index(name) for name in self.outputs]
-                self._bindable = part.shape_inputs.isdisjoint(self.inputs) and len(stored) == len(self.outputs)
-                self._weights += [backend_for(CPU).adopt(np.zeros(KEY_TYPE.shape, KEY_TYPE.dtype))] * len(part.random)
+        self._usual = self._bound_net(self.inputs)
+        self._others = PlanCache[_BoundNet]()
 
-    def _values(self, inputs: Inputs) -> list[Value]:
+    def _bound_net(self, given: Sequence[str]) -> _BoundNet:
+        weights = {name: value for name, value in self._weights.items() if name not in given}
+        effects = [part for part in self._parts if isinstance(part, Call)]
+        is_exposed = any(call.op.reads_workspace for call in effects)
+        fixed = {} if is_exposed else dict(weights)
+        parts: list[BoundSegment | _BoundEffect] = []
+        for i, part in enumerate(self._parts):
+            if isinstance(part, Segment):
+                read_later = {name for later in self._parts[i + 1 :] for name in later.inputs}
+                wanted = part.outputs if is_exposed else {*read_later, *self.outputs}
+                parts.append(BoundSegment(part, fixed, wanted, self.outputs))
+            else:
+                parts.append(_BoundEffect(part))
+            for name in part.outputs:
+                fixed.pop(name, None)
+        seen = weights if is_exposed else {*self.outputs, *(name for call in effects for name in call.inputs)}
+        in_scope = {name: value for name, value in weights.items() if name in seen}
+        return _BoundNet([(name, self._homes[name]) for name in given], in_scope, parts)
+
+    def _arranged(self, inputs: Inputs) -> tuple[_BoundNet, Sequence[Any]]:
+        """The net for these inputs, and an array for each blob that it is given."""
         if isinstance(inputs, list | tuple):
-            slots = self._input_slots
-            if len(inputs) != len(slots):
+            if len(inputs) != len(self.inputs):
                 raise ValueError(f"the model's inputs are {listed(self.inputs)}; got a list of {len(inputs)}")
-        elif isinstance(inputs, Mapping):
-            names = [blob_name(name) for name in inputs]
-            if not {*self.inputs} <= {*names} <= self._slots.keys():
-                raise ValueError(f"the model's inputs are {listed(self.inputs)}; got {listed(names)}")
-            slots, inputs = [self._slots[name] for name in names], list(inputs.values())
-        else:
+            return self._usual, inputs
+        if not isinstance(inputs, Mapping):
             raise TypeError(f"run takes a list or a dict of {listed(self.inputs)}; got {type(inputs).__name__}")
-        values = self._weights.copy()
-        for (i, name, device), given in zip(slots, inputs, strict=True):
-            values[i] = to_value(name, given, device)
-        return values
+        named = {blob_name(name): given for name, given in inputs.items()}
+        if not {*self.inputs} <= named.keys() <= self._homes.keys():
+            raise ValueError(f"the model's inputs are {listed(self.inputs)}; got {listed(named)}")
+        if len(named) == len(self.inputs):
+            return self._usual, [named[name] for name in self.inputs]
+        names = tuple(sorted(named))
+        net = self._others.get(names) or self._others.add(names, partial(self._bound_net, names))
+        return net, [named[name] for name in names]
 
     def run(self, inputs: Any) -> list[Any]:
         """An array for each of `outputs`, from a list in the order of `inputs` or a dict by name.
 
         A dict may also replace weights. No call sees what another was given or wrote.
         """
-        if type(inputs) is dict and tuple(inputs) == self.inputs:
-            inputs = list(inputs.values())
-        key = _signature(inputs)
-        if bound := self._bound.get(key):
-            return bound(inputs)
-        values = self._values(inputs)
-        if segment := self._segment:
-            plan = segment.plan(values, self._wanted, only=True)
-            if key and (bound := self._bind(key, plan, values)):
-                return bound(inputs)
-            results = plan.run(values)
-            return [_fetch(results[i]) for i in self._order]
-        ws, net = self._start(values)
-        net.run()
-        return [ws.fetch(name) for name in self.outputs]
-
-    def _bind(self, key: Signature, plan: Plan, values: list[Value]) -> Bound | None:
-        """Let later calls with arrays like these go straight to native code, without a copy."""
-        varying = [i for i, _, _ in self._input_slots]
-        unconverted = key == tuple((values[i].form.type.shape, values[i].form.type.dtype) for i in varying)
-        if not unconverted or not self._bindable or not (run := plan.bind(values, varying)):
-            return None
-        order = self._order
-        bound = run if order == sorted(order) else lambda arrays: [*map(run(arrays).__getitem__, order)]
-        self._bound = dict(list(self._bound.items())[1 - MAX_PLANS :]) | {key: bound}
-        return bound
-
-    def _start(self, values: list[Value]) -> tuple[Workspace, RunningNet]:
-        ws = Workspace()
-        for name, value in zip(self._names, values, strict=False):
-            ws.create_blob(name).content = value
-        net = RunningNet(self._program, ws)
-        ws.random_streams = self._random_streams  # only now, or the new net would restart them from their seeds
-        return ws, net
+        net, arrays = self._arranged(inputs)
+        scope = net.weights.copy()
+        for (name, device), x in zip(net.given, arrays):  # noqa: B905
+            if type(x) is np.ndarray and device is CPU and x.flags.c_contiguous and x.dtype in _NUMBERS:
+                scope[name] = Value(x, form_of(x.shape, x.dtype))  # read where it is
+            else:
+                scope[name] = to_value(name, x, device)
+        draws: list[Draw] = []
+        try:
+            for part in net.parts:
+                part.run(scope, self._random_streams, draws)
+            results = []
+            for name in self.outputs:
+                y = scope[name]
+                is_unshared = type(y) is Fresh and sys.getrefcount(y.data) == 2  # the value, and the argument
+                results.append(y.data if is_unshared else to_user(y))
+        except BaseException:
+            take_back(self._random_streams, draws)
+            raise
+        return results
 
     def bind(self, inputs: Inputs) -> tuple[Workspace, RunningNet]:
         """A new workspace with the weights and these inputs, and the net in it, for explaining or profiling."""
-        ws, net = self._start(self._values(inputs))
-        ws.nets[net.name] = net.for_keeping()
-        return ws, net
+        net, arrays = self._arranged(inputs)
+        given = {name: to_value(name, x, device) for (name, device), x in zip(net.given, arrays, strict=True)}
+        ws = _workspace_of(self._weights | given, RandomStreams())
+        running = RunningNet(self._name, self._parts, ws)
+        ws.nets[running.name] = running.for_keeping()
+        return ws, running

@@ -1,26 +1,25 @@
 """What changes when every rank of an MPI job runs the same net, which the `Replicated` operator declares."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import cache
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from minifw.ops.checkpoints import Save
 from minifw.ops.collectives import Broadcast, Replicated
 from minifw.ops.db_input import DBReader, TensorProtosDBInput
-from minifw.ops.errors import OperatorError, Refusal, printable, signature
+from minifw.ops.errors import OperatorError, signature
 from minifw.ops.printing import Print
-from minifw.ops.ranks import Fact, Job, job
-from minifw.planner.graph import Call
-from minifw.planner.segment import Program, free_names
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import CUDA, DBReaderProto, DeviceOption, OperatorDef
-from minifw.proto.devices import CPU
-
-if TYPE_CHECKING:
-    from minifw.workspace.workspace import Workspace
+from minifw.proto.nets import free_blobs
+from minifw.refusals import Refusal, printable
+from minifw.runtime.graph import Call
+from minifw.system.devices import CPU
+from minifw.system.mpi import Fact, Job, job
+from minifw.workspace.effects import run_effect
+from minifw.workspace.store import BlobStore
 
 
 @cache
@@ -36,7 +35,7 @@ def join() -> Job | None:
     return ranks
 
 
-def device_of_blob(ws: "Workspace", name: str) -> DeviceOption:
+def device_of_blob(ws: BlobStore, name: str) -> DeviceOption:
     """Where a blob's value is on this rank, or the CPU if it has none."""
     device = x.device if (blob := ws.find(name)) and (x := blob.tensor()) else CPU
     return DeviceOption() if device == CPU else DeviceOption(device_type=CUDA, device_id=device.number)
@@ -45,28 +44,33 @@ def device_of_blob(ws: "Workspace", name: str) -> DeviceOption:
 class Replica:
     """One rank's copy of a net."""
 
-    def __init__(self, program: Program, mark: Replicated, ranks: Job) -> None:
-        self.program, self.mark, self.ranks = program, mark, ranks
+    def __init__(self, name: str, calls: Sequence[Call], mark: Replicated, ranks: Job, one_off: bool) -> None:
+        self.name = name
+        self.calls = calls
+        self.mark = mark
+        self.ranks = ranks
+        self.one_off = one_off
         self.salt = ranks.rank if mark.own_random else 0
         """For the random keys. The streams behind them stay equal, so rank 0's checkpoint serves every rank."""
         self._started = False
-        inputs = (call.inputs[0] for call in program.calls if isinstance(call.op, TensorProtosDBInput))
-        self._readers: dict[str, object] = dict.fromkeys(name for name in inputs if name in program.inputs)
+        readers = (call.inputs[0] for call in calls if isinstance(call.op, TensorProtosDBInput))
+        inputs = free_blobs(call.definition for call in calls)
+        self._readers: dict[str, object] = dict.fromkeys(reader for reader in readers if reader in inputs)
 
     @classmethod
-    def of(cls, program: Program) -> "Replica | None":
-        mark = next((call.op for call in program.calls if isinstance(call.op, Replicated)), None)
-        return cls(program, mark, ranks) if mark and (ranks := join()) else None
+    def of(cls, name: str, calls: Sequence[Call], one_off: bool) -> "Replica | None":
+        mark = next((call.op for call in calls if isinstance(call.op, Replicated)), None)
+        return cls(name, calls, mark, ranks, one_off) if mark and (ranks := join()) else None
 
     def skips(self, call: Call) -> bool:
         return self.ranks.rank > 0 and isinstance(call.op, Print | Save)
 
-    def _description(self, ws: "Workspace") -> Iterator[Fact]:
+    def _description(self, ws: BlobStore) -> Iterator[Fact]:
         """All that must be equal. Devices, seeds, files, values that are broadcast and lists of indices need not be.
 
         Blobs are compared by number, because an optimizer names some after the rank's GPU.
         """
-        calls = [call for call in self.program.calls if call.outputs]
+        calls = [call for call in self.calls if call.outputs]
         broadcast = {name for call in calls if isinstance(call.op, Broadcast) for name in call.inputs}
         numbers: dict[str, int] = {}
         for call in calls:
@@ -74,7 +78,7 @@ class Replica:
             arguments = "".join(sorted(f" {x.name}={argument_value(x)!r}" for x in call.definition.arg if not free))
             blobs = [[numbers.setdefault(name, len(numbers)) for name in side] for side in (call.inputs, call.outputs)]
             yield f"{call.definition.type}{blobs}{arguments}", signature(call.definition) + printable(arguments[:500])
-        for name in free_names(calls):
+        for name in free_blobs(call.definition for call in calls):
             if (blob := ws.find(name)) and (x := blob.tensor()) and x.type.dtype.kind == "f":
                 yield f"{numbers[name]} {x.type}", f"{name!r} as {x.type}"
 
@@ -87,7 +91,7 @@ class Replica:
             return DBReader(state)
         return reader
 
-    def before_run(self, ws: "Workspace") -> None:
+    def before_run(self, ws: BlobStore) -> None:
         if not self._started:
             self._start(ws)
         for name, known in self._readers.items():
@@ -95,12 +99,13 @@ class Replica:
                 self._readers[name] = reader = self._sharded(name, reader)
                 ws.feed(name, reader)
 
-    def _start(self, ws: "Workspace") -> None:
+    def _start(self, ws: BlobStore) -> None:
         """A net that is run once at a time starts every time."""
         try:
             self.ranks.agree(*self._description(ws))
         except Refusal as refusal:
-            raise OperatorError(f"net {self.program.name!r}: {refusal}") from None
+            raise OperatorError(f"net {self.name!r}: {refusal}") from None
         for option, group in groupby(self.mark.shared, lambda name: device_of_blob(ws, name)):
-            ws.run(OperatorDef(type="Broadcast", input=(names := list(group)), output=names, device_option=option))
-        self._started = not self.program.one_off
+            names = list(group)
+            run_effect(Call(OperatorDef(type="Broadcast", input=names, output=names, device_option=option)), ws)
+        self._started = not self.one_off

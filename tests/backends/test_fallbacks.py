@@ -1,14 +1,17 @@
 """Only a declared refusal keeps a built-in operator on its definition, and the tests notice even that."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from fallbacks import UnnamedFallback
 
 from minifw import core, workspace
+from minifw.compiler.trace.tape import Untraceable
 from minifw.ops import Operator
-from minifw.ops.errors import OperatorError, Refusal
+from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY
-from minifw.planner.symbolic import Untraceable
+from minifw.refusals import Refusal
 
 X = np.float32([-1, 2])
 
@@ -50,19 +53,20 @@ def test_a_users_operator_falls_back_on_anything(ws, monkeypatch):
     assert negate() == [("NUMPY", "slip")]
 
 
-@pytest.mark.falls_back("on purpose")
+@pytest.mark.falls_back("some purpose")
 def test_a_declared_refusal_falls_back(ws, monkeypatch):
-    break_tracing(monkeypatch, REGISTRY["Negative"], Untraceable("on purpose"))
-    assert negate() == [("NUMPY", "on purpose")]
+    break_tracing(monkeypatch, REGISTRY["Negative"], Untraceable("some purpose"))
+    assert negate() == [("NUMPY", "Negative has no compiled kernel for some purpose")]
 
 
 def test_a_fallback_that_is_not_named_fails_the_test(ws, monkeypatch):
-    break_tracing(monkeypatch, REGISTRY["Negative"], Untraceable("on purpose"))
-    with pytest.raises(UnnamedFallback, match=r"Negative on float32 .* on purpose"):
+    break_tracing(monkeypatch, REGISTRY["Negative"], Untraceable("some purpose"))
+    with pytest.raises(UnnamedFallback, match=r"Negative on float32 .* some purpose"):
         negate()
 
 
 def test_so_does_one_on_a_gpu(ws, cuda, monkeypatch):
-    monkeypatch.setattr("minifw.backends.cuda.step._stays_on_gpu", lambda node: False)
+    negative = REGISTRY["Negative"]
+    monkeypatch.setattr(negative, "traits", replace(negative.traits, host="Y"))
     with pytest.raises(UnnamedFallback, match="did not trace it"):
         negate(cuda)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from minifw import brew, core, model_helper, optimizer, workspace
-from minifw.backends.cuda import loops
 from minifw.codegen import ptx, target
 from minifw.ops.schema import REGISTRY, Operator
+from minifw.workspace.explaining import explain
 
 
 def normal(*shape, seed=0):
@@ -64,14 +64,13 @@ def test_only_a_product_with_one_reader_is_left_unrounded(device, monkeypatch):
 
 
 @pytest.mark.gpu_emulated
-def test_ptx_forbids_its_assembler_to_contract(cuda, monkeypatch):
+def test_ptx_forbids_its_assembler_to_contract(cuda):
     """The assembler may fuse a `mul` and an `add` unless they name their rounding."""
-    launches, job = [], loops.Threads
-    monkeypatch.setattr(loops, "Threads", lambda gpu, launch, count: launches.append(launch) or job(gpu, launch, count))
     (net := core.Net("chain")).Mul(["x", "t"], "product")
     net.Add(["product", "t"], "y")
-    after_a_run(net, {"x": normal(64), "t": normal(64)}, cuda)
-    [text] = (ptx.compiled(ptx.entry(launch)).decode() for launch in launches)
+    ws = after_a_run(net, {"x": normal(64), "t": normal(64)}, cuda)
+    [stage] = explain(ws, *ws.nets)
+    [text] = (ptx.compiled(function).decode() for function in stage.functions)
     assert "mul.rn.f32" in text and "add.rn.f32" in text and "fma" not in text
 
 

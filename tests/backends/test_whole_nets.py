@@ -8,9 +8,10 @@ from whole_nets.intervals import Interval
 from whole_nets.models import KINDS, build, place_of
 
 from minifw.backends.cpu import loops
+from minifw.compiler.passes import pipeline
+from minifw.compiler.trace.symbolic import elementwise
+from minifw.compiler.trace.tracer import Tracer
 from minifw.ops.schema import REGISTRY
-from minifw.planner import fusion
-from minifw.planner.tracer import Tracer
 from minifw.workspace.explaining import explain
 
 SEEDS = range(3 * len(KINDS))
@@ -54,7 +55,7 @@ def test_large_nets_reach_recomputation(tmp_path, monkeypatch):
         return sum(step.work for seed in SEEDS[35::100] for step in steps_of(seed, tmp_path))
 
     with_recomputation = work()
-    monkeypatch.setattr(fusion, "recompute", lambda groups, *_: groups)
+    monkeypatch.setattr(pipeline, "recompute", lambda stages, *_: stages)
     assert with_recomputation > work()
 
 
@@ -73,11 +74,10 @@ def test_large_nets_reach_sums_that_tasks_share(tmp_path, monkeypatch):
 
 
 def spoil_tanh(monkeypatch, factor):
-    def elementwise(xp, name, *given, original=Tracer.elementwise):
-        y = original(xp, name, *given)
-        return y * factor if name == "tanh" else y
+    def tanh(xp, x):
+        return elementwise(xp.tape, "tanh", x) * factor
 
-    monkeypatch.setattr(Tracer, "elementwise", elementwise)
+    monkeypatch.setattr(Tracer, "tanh", tanh, raising=False)
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from extras import needs_graphviz, needs_onnx
 
 from minifw.cli import main
 from minifw.io.mobile_exporter import add_tensor, make_op
-from minifw.ops.types import TensorType
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.tensor_types import TensorType
 from minifw.workspace.model import FREE, declare_inputs
 
 RANDOM = np.random.default_rng(0)

@@ -5,8 +5,8 @@ from extras import needs_graphviz
 
 from minifw import core
 from minifw.io.mobile_exporter import make_op
-from minifw.ops.types import FLOAT32, TensorType
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.tensor_types import FLOAT32, TensorType
 
 net_drawer = pytest.importorskip("minifw.net_drawer")
 

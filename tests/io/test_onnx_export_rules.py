@@ -16,12 +16,12 @@ reference = pytest.importorskip("onnx.reference")
 
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel  # noqa: E402
 
+from minifw.backends.stage_info import DEFINITION  # noqa: E402
 from minifw.io.mobile_exporter import add_tensor, make_op  # noqa: E402
 from minifw.io.onnx import ConversionError, to_onnx  # noqa: E402
 from minifw.io.onnx.rules import EXPORTS  # noqa: E402
 from minifw.ops.errors import OperatorError  # noqa: E402
 from minifw.ops.schema import REGISTRY, instantiate  # noqa: E402
-from minifw.planner.backend import DEFINITION  # noqa: E402
 from minifw.proto.caffe2_pb2 import NetDef  # noqa: E402
 from minifw.workspace import Workspace  # noqa: E402
 from minifw.workspace.model import declare_inputs  # noqa: E402

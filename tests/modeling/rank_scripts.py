@@ -12,8 +12,9 @@ from minifw import brew, core, data_parallel, optimizer, workspace
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.modeling.initializers import ExternalInitializer, Initializer
 from minifw.modeling.model_helper import ModelHelper
-from minifw.ops import collectives, ranks
+from minifw.ops import collectives
 from minifw.proto.caffe2_pb2 import CUDA
+from minifw.system import mpi
 from minifw.workspace.current import current
 
 RANK, SIZE = data_parallel.rank(), data_parallel.size()
@@ -94,7 +95,7 @@ def operators():
 def on_a_gpu(route):
     import cupy_stand_in
 
-    sys.modules["cupy"], ranks.job().cuda_aware = cupy_stand_in, route == "direct"
+    sys.modules["cupy"], mpi.job().cuda_aware = cupy_stand_in, route == "direct"
     if route == "direct":  # the stand-in's memory is the host's, so any MPI can follow this pointer
         cupy_stand_in.ndarray.__cuda_array_interface__ = property(lambda x: x._host.__array_interface__)
         del cupy_stand_in.ndarray.__dlpack__  # which mpi4py would prefer, but only the stand-in can read

@@ -13,11 +13,11 @@ from launching import mpiexec, needs_mpi
 from numpy.testing import assert_allclose, assert_equal
 
 from minifw import brew, data_parallel, optimizer
-from minifw.backends.cpu.cores import available_cores
 from minifw.modeling.model_helper import ModelHelper
 from minifw.proto.caffe2_pb2 import TensorProtos
 from minifw.proto.databases import write_records
 from minifw.proto.tensors import to_tensor
+from minifw.system.cores import available_cores
 
 pytestmark = pytest.mark.usefixtures("ws")
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minifw import core, workspace
-from minifw.ops import window_primitives
+from minifw.compiler.trace.primitives import convolution as definitions
 from minifw.testing import hypothesis_test_util as hu
 
 kit, CPU = hu.HypothesisTestCase(), hu.cpu_do
@@ -76,7 +76,7 @@ def test_tuned_kernels_match_the_reference(case, order):
 
 @pytest.mark.parametrize("limit", [1, 100, 700, 3000])
 def test_a_definition_in_many_blocks_gives_the_same(limit, monkeypatch):
-    monkeypatch.setattr(window_primitives, "MAX_COLUMN_ELEMENTS", limit)
+    monkeypatch.setattr(definitions, "MAX_COLUMN_ELEMENTS", limit)
     reference = Convolution([2, 1], [3, 1, 0, 2], [1, 2], group=2)
     check_passes(reference, random(5, 4, 9, 8), random(6, 2, 3, 2), engines=["NUMPY"])
 

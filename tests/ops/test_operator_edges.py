@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from recordings import WAYS, assert_matches, run
 
-from minifw.backends import backend_for
 from minifw.core import CreateOperator, DataType, GradientRegistry
-from minifw.planner.segment import Program
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.runtime.segment import cut_into_segments
 from minifw.workspace import Workspace
 
 every_way = pytest.mark.parametrize("way", WAYS)
@@ -173,7 +172,7 @@ def test_known_shapes_do_not_split_a_plan():
         CreateOperator("ConstantFill", "halves", "ones", value=1.0),
         CreateOperator("Reshape", ["ones", "old"], ["z", "_"]),
     ]
-    assert len(Program(NetDef(op=ops), backend_for).parts) == 1
+    assert len(cut_into_segments(NetDef(op=ops))) == 1
     assert_matches(run(ops, {"x": np.zeros(6, "f4")}, "created").fetch("z"), np.ones(6, "f4"), "z")
 
 

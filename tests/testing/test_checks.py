@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from minifw import core, workspace
-from minifw.backends import backend_for
+from minifw.backends.registry import backend_for
+from minifw.backends.stage_info import StageInfo
 from minifw.ops import Operator, TensorType
 from minifw.ops.schema import REGISTRY
-from minifw.planner.backend import StepInfo
-from minifw.planner.definitions import Definition, DefinitionStep
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.proto.devices import CPU as HOST
+from minifw.runtime import partition
+from minifw.runtime.definitions import Definition, Interpreted
+from minifw.system.devices import CPU as HOST
 from minifw.testing import DeviceChecker, GradientChecker, NetGradientChecker
 from minifw.testing import hypothesis_test_util as hu
 
@@ -138,29 +139,28 @@ def test_the_device_check_fails_on_a_gpu_that_differs(cuda):
         kit.assertDeviceChecks([CPU, cuda], ramp("device"), [X], [0])
 
 
-class _Sloppy(DefinitionStep):
+class _Sloppy(Interpreted):
     """A tuned kernel that is a tenth too large."""
 
     def run(self, inputs):
         return [self.backend.adopt(1.1 * y) for y in Definition(self.node)(np, [x.data for x in inputs])]
 
     def explain(self):
-        return [StepInfo((self.node.call.definition.type,), (), "SLOPPY")]
+        return [StageInfo((self.node.call.definition.type,), (), "SLOPPY")]
 
 
 @pytest.fixture
 def sloppy(monkeypatch):
     """The CPU has one more algorithm, which takes operators whose `fault` is "kernel"."""
     cpu = backend_for(HOST)
-    tune = cpu.tune
 
-    def choose(nodes, wanted):
+    def choose(nodes, wanted, compiled=partition._compiled):
         if nodes[0].call.engines != ["SLOPPY"] or nodes[0].call.op.fault != "kernel":
-            return tune(nodes, wanted)
-        return [_Sloppy(node, backend_for) for node in nodes]
+            return compiled(nodes, wanted)
+        return [partition.Wired(_Sloppy(node), node.reads, node.outputs) for node in nodes]
 
     monkeypatch.setattr(cpu, "algorithms", [*cpu.algorithms, "SLOPPY"])
-    monkeypatch.setattr(cpu, "tune", choose)
+    monkeypatch.setattr(partition, "_compiled", choose)
 
 
 @pytest.mark.parametrize(

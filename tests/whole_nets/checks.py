@@ -16,18 +16,18 @@ from unittest import mock
 import numpy as np
 
 from minifw import core, workspace
-from minifw.backends.cpu import computation
-from minifw.backends.cpu.executable import Executable
+from minifw.backends.cpu import prepared
+from minifw.backends.cpu.table import assemble
 from minifw.codegen import target
+from minifw.compiler.ir.expressions import KernelCall
 from minifw.ops import indexing
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import instantiate
-from minifw.planner.expressions import KERNEL
-from minifw.planner.graph import Call
 from minifw.proto.caffe2_pb2 import CUDA, NetDef
-from minifw.proto.devices import CPU
+from minifw.runtime.graph import Call
+from minifw.system.devices import CPU
 from minifw.workspace.explaining import explain
-from minifw.workspace.model import free_blobs
+from minifw.workspace.model import needed_blobs
 from whole_nets.intervals import Undecided
 from whole_nets.models import build, place_of
 from whole_nets.reference import possible_outputs
@@ -94,7 +94,7 @@ class Trial:
         self.parts = [part for part in (ops[:cut], ops[cut:]) if part]
         """The operators of one net, or of two that share blobs."""
         self.calls = [Call(op, self.device) for op in ops]
-        self.inputs = free_blobs(b.net.Proto())
+        self.inputs = needed_blobs(b.net.Proto())
         self.outputs = written_by(ops)
         self.writers = {y: op.type for op in ops for y in op.output}
         self.rounds = [{x: b.feeds[x] for x in self.inputs}]
@@ -148,7 +148,7 @@ class Trial:
             ws.random_streams.update(keys)
             after = after | arrays
             for net, ops, places, outputs in nets:
-                with mock.patch.object(computation, "Executable", self.noting_winograd):
+                with mock.patch.object(prepared, "assemble", self.noting_winograd):
                     net.run()
                 before = after
                 after = before | {y: ws.fetch(y) for y in outputs}
@@ -161,11 +161,11 @@ class Trial:
 
     def noting_winograd(self, inputs, outputs):
         """`explain` leaves out what is computed once, from weights and constants alone."""
-        executable = Executable(inputs, outputs)
-        for head in (stage.group.head for stage in executable.stages if stage.kind == KERNEL):
-            if head.detail.algorithm == "WINOGRAD":
-                self.compiled_for_winograd.add(head.node.call.outputs[0])
-        return executable
+        table = assemble(inputs, outputs)
+        for stage in table.stages:
+            if isinstance(stage.head, KernelCall) and stage.head.kernel.summary.algorithm == "WINOGRAD":
+                self.compiled_for_winograd.add(stage.head.label.output)
+        return table
 
     def on_winograd(self, ws, net, ops):
         """The first outputs of the operators that Winograd's algorithm has a part in."""
@@ -252,7 +252,7 @@ class Trial:
     def fail_a_run(self, ws, nets, names):
         """Run a net on a bad label or index, if one has any. Returns the blobs that must be as they were."""
         b = self.b
-        readers = [(x, net) for net, ops in zip(nets, self.parts, strict=True) for x in free_blobs(NetDef(op=ops))]
+        readers = [(x, net) for net, ops in zip(nets, self.parts, strict=True) for x in needed_blobs(NetDef(op=ops))]
         if not (readers := [reader for reader in readers if reader[0] in b.limits]):
             return None
         name, net = b.pick(*readers)
@@ -270,7 +270,7 @@ class Trial:
         written = written_by(run.ops)
         outputs = self.some(written, 0.3) or written[-1:]
         net = self.net(0, run.ops, outputs)
-        inputs = free_blobs(net)
+        inputs = needed_blobs(net)
         predictor = workspace.Predictor(NetDef(), net, inputs=inputs, outputs=outputs)
         self.counts["predictors"] += 1
         for _ in range(2):

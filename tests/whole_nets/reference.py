@@ -5,13 +5,21 @@ from math import prod
 
 import numpy as np
 
-from minifw.ops import index_primitives, window_primitives
+from minifw.compiler.trace.primitives.convolution import (
+    convolve,
+    convolve_data_gradient,
+    convolve_filter_gradient,
+    unfold,
+)
+from minifw.compiler.trace.primitives.indexing import take
+from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient
+from minifw.compiler.trace.primitives.primitive import Recorder
+from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.context import NewRows
-from minifw.ops.types import TensorType
-from minifw.ops.window import Axis, Window
-from minifw.planner.definitions import Definition
-from minifw.planner.graph import Call, Tensor, infer_node
-from minifw.proto.devices import CPU
+from minifw.runtime.definitions import Definition
+from minifw.runtime.graph import Call, Tensor, infer_node
+from minifw.system.devices import CPU
+from minifw.tensor_types import TensorType
 from whole_nets.intervals import Interval, bilinear, is_whole, linear, magnitudes, on_both_ends, settled
 
 WINOGRAD_ROUNDINGS = 64
@@ -20,7 +28,7 @@ ORDINARY_RANGE = 16
 """In the forward pass, a pixel that exceeds nearly all others by more than this disturbs only its own windows."""
 
 
-class IntervalModule:
+class IntervalModule(Recorder):
     """The `xp` of a definition."""
 
     def __init__(self, winograd):
@@ -38,21 +46,23 @@ class IntervalModule:
     def unique(self, x, **keywords):
         return map(Interval, np.unique(np.asarray(x), **keywords))
 
-    def record_primitive(self, name, x, *rest):
-        home = window_primitives if hasattr(window_primitives, name) else index_primitives
-        function = partial(getattr(home, name), np)
-        if name in ("take", "unfold", "window_max") or x.dtype.kind != "f":
+    def record_check(self, ok):
+        assert ok.all()
+
+    def record_primitive(self, primitive, x, *rest):
+        function = partial(primitive, np)
+        if primitive in (take, unfold, window_max) or x.dtype.kind != "f":
             return on_both_ends(function, x, *rest)
-        if name == "window_max_gradient":
+        if primitive is window_max_gradient:
             dy, window = rest
             return linear(lambda dy: function(np.asarray(x, "f8"), dy, window), dy)
-        if name.startswith("convolve"):
-            return self._convolution(name, function, x, *rest)
+        if primitive in (convolve, convolve_data_gradient, convolve_filter_gradient):
+            return self._convolution(primitive, function, x, *rest)
         rest = [np.asarray(given) if isinstance(given, Interval) else given for given in rest]
         return linear(lambda x: function(x, *rest), x)
 
-    def _convolution(self, name, function, a, b, window, group):
-        extra = self._winograd_allowance(name, a, b) if self.winograd else 0
+    def _convolution(self, primitive, function, a, b, window, group):
+        extra = self._winograd_allowance(primitive, a, b) if self.winograd else 0
         y = bilinear(lambda a, b: function(a, b, window, group), a, b, extra)
         # A kernel may or may not multiply the padding's zeros, which matters to a filter or a dY that is not finite.
         spatial = tuple(range(1, y.ndim - 1))
@@ -63,13 +73,13 @@ class IntervalModule:
         reached = np.isnan(function(pixels, spoilt, Window(Axis(1, 1, 1) for _ in spatial), group))
         return settled(y.low, y.high, reached)
 
-    def _winograd_allowance(self, name, a, b):
+    def _winograd_allowance(self, primitive, a, b):
         peak = magnitudes(a).max()
-        if name == "convolve":
+        if primitive is convolve:
             if is_whole(a) and is_whole(b) and self.winograd == "chosen":
                 return 0
             peak = min(peak, ORDINARY_RANGE * np.quantile(magnitudes(a), 0.99)) or peak
-        terms = prod(b.shape[:-1]) if name != "convolve" else prod(b.shape[1:])
+        terms = prod(b.shape[:-1]) if primitive is not convolve else prod(b.shape[1:])
         return WINOGRAD_ROUNDINGS * float(np.finfo(a.dtype).eps) / 2 * terms * peak * magnitudes(b).max()
 
 

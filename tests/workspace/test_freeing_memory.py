@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from workloads import ConvNet, Perceptron, close
 
-from minifw import core, workspace
+from minifw import core, tuning, workspace
 from minifw.backends.cpu import memory
-from minifw.planner import capacity, segment
+from minifw.system import capacity
 
 MB = 1 << 20
 WIDE = (512, 1024, 256)  # 3 MB of weights
@@ -81,7 +81,7 @@ def test_prepared_weights_go_with_the_last_net_that_uses_them(held):
 
 
 def test_an_evicted_plan_frees_its_arena_although_small_plans_live(held, monkeypatch):
-    monkeypatch.setattr(segment, "MAX_PLANS", 1)
+    monkeypatch.setattr(tuning, "MAX_PLANS", 1)
     model, ws = ConvNet((16, 128, 16), side=200), workspace.Workspace()
     model.net.SumElements(model.net.Gather(["y", "first"]), "total")  # a plan of several steps, or with a check
     ws.feed("first", [0])

@@ -9,11 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minifw import core
+from minifw import core, tuning
 from minifw.backends.cpu import memory
-from minifw.planner.plan import Plan
-from minifw.workspace import Workspace, recipe
-from minifw.workspace.recipe import PIN_LIFETIME, Recipe
+from minifw.runtime import recipe
+from minifw.runtime.plan import Plan
+from minifw.runtime.recipe import Recipe
+from minifw.tuning import PIN_LIFETIME
+from minifw.workspace import Workspace
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ def deep(ws, depth, size):
 
 @pytest.mark.parametrize("order", [sorted, reversed, np.random.default_rng(0).permutation])
 def test_fetching_every_blob_costs_a_few_runs(order, monkeypatch):
-    monkeypatch.setattr(recipe, "FREE_BYTES", 0)
+    monkeypatch.setattr(tuning, "FORESEEN_BYTES", 0)
     deep(ws := Workspace(), 200, 64).run()
     products, build = [], Plan.__init__
     monkeypatch.setattr(Plan, "__init__", lambda *args, **kw: products.append(len(args[1])) or build(*args, **kw))
@@ -101,7 +103,7 @@ def test_a_fetch_takes_the_memory_of_the_run_and_of_its_blob(peak):
 
 def test_computed_blobs_stay_within_a_share_of_the_memory(peak, monkeypatch):
     size = 1 << 20
-    monkeypatch.setattr(recipe, "usable_bytes", lambda: 4 * size * 5 / recipe.MEMORY_SHARE)
+    monkeypatch.setattr(recipe, "usable_bytes", lambda: 4 * size * 5 / tuning.RECIPE_MEMORY_SHARE)
     deep(ws := Workspace(), 40, size).run()
     of_the_run = peak()
     for i in range(40):

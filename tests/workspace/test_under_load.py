@@ -20,9 +20,9 @@ from workloads import (
 )
 
 from minifw import core, workspace
-from minifw.backends.cpu import cores
 from minifw.codegen import compiler, target
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.system import cores
 
 
 @pytest.fixture(autouse=True)

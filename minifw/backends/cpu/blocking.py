@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from minifw.backends.cpu.jobs import Cut, scratch, task_count
 from minifw.backends.cpu.panels import Panels
+from minifw.backends.cpu.tasks import Cut, scratch, task_count
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.cpu.tile import tile_height
 from minifw.backends.cpu.tiles import tile_count
 from minifw.backends.cpu.windows import Frame
 from minifw.backends.cpu.winograd import Planes
-from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Sweep
 from minifw.codegen import target
 from minifw.codegen.memory import Pointer
-from minifw.ops.types import INT64, DType
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.tensor_types import INT64, DType
 
 
 class Scheme(NamedTuple):

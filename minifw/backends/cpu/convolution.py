@@ -1,10 +1,10 @@
 """The algorithms for a convolution's three passes: which apply, what each costs, and the kernels that it takes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple
 
+from minifw.backends.autotune import Option
 from minifw.backends.cpu.blocking import Scheme
 from minifw.backends.cpu.dense import Dense
 from minifw.backends.cpu.filter_gradient import DirectFilterGradient, WinogradFilterGradient
@@ -22,12 +22,13 @@ from minifw.backends.cpu.tiles import Tiles, Transform, tile_count, tiling
 from minifw.backends.cpu.windows import Frame
 from minifw.backends.cpu.winograd import POINTS, Winograd
 from minifw.backends.problem import Problem
-from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Sweep, sweeps
 from minifw.codegen import target
-from minifw.ops.types import INT8, INT32, UINT8, Shape
-from minifw.ops.window import Axis, Window
-from minifw.planner.symbolic import Symbolic
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.compiler.trace import joining
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.compiler.trace.symbolic import Symbolic, call_kernel
+from minifw.tensor_types import INT8, INT32, UINT8, Shape
 
 BYTES_PER_CYCLE = 6  # at which a core streams weights that are in no cache of its own
 TRANSPOSE_CYCLES = 16  # for each vector, with its trip through the shared cache
@@ -47,13 +48,6 @@ def _cycles(p: Problem, arithmetic: float, planes: int) -> float:
     return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
 
-class Option(NamedTuple):
-    algorithm: str
-    cycles: float
-    """An estimate for one core, in which two vector multiply-adds take one. It need only order the options."""
-    build: Callable[[Symbolic, Symbolic], Symbolic]
-
-
 def _padding_fits(p: Problem) -> bool:
     """A direct task may copy a whole image with its padding, which huge pads put out of proportion to the tensors."""
     frames = (Frame.of(sweep.steps, sweep.spans) for sweep in sweeps(p.window, p.backward))
@@ -69,29 +63,29 @@ def options(p: Problem) -> Iterator[Option]:
         per_pixel = (ceil_div(reads, 4) if quantised else reads) * taps * (ceil_div(writes, _lanes(p)) * 0.5 + 0.08) + 4
     direct = _quantised if quantised else _direct_filter if p.for_filter else _dense
     if p.for_filter or _padding_fits(p):
-        yield Option("DIRECT", _cycles(p, p.pixels * p.groups * per_pixel, taps), partial(direct, p))
+        yield Option("DIRECT", partial(direct, p), _cycles(p, p.pixels * p.groups * per_pixel, taps))
     if p.groups > 1 and max(p.sides) <= MAX_LANES:
         groups = Groups.of(p.groups, reads, writes, p.dtype)
         # Shuffles that leave a quarter of a vector are slower, and wider ones than a register are several.
         rate = (0.6 if max(p.sides) <= 4 else 0.8) * (groups.lanes / _lanes(p)) ** 2
-        yield Option("DEPTHWISE", p.pixels * groups.vectors * taps * reads * rate, partial(_narrow, p))
+        yield Option("DEPTHWISE", partial(_narrow, p), p.pixels * groups.vectors * taps * reads * rate)
     if len(p.window) == 2 and not quantised:
         yield from _winograd_options(p, p.window)
         if p.groups == 1 and not p.backward and (coarse := _coarsened(p)):
             for option in _winograd_options(coarse, p.window):
-                yield Option("WINOGRAD", option.cycles + p.pixels * 20, partial(_on_blocks, p, coarse, option))
+                yield Option("WINOGRAD", partial(_on_blocks, p, coarse, option), option.cycles + p.pixels * 20)
 
 
 def planar_options(p: Problem) -> Iterator[Option]:
     """For images that come in NCHW and leave in it, with a credit for the changes of layout that the others need."""
-    if p.kind == "convolve" and len(p.window) == 2 and (kernel := Planar(p)).applies:
+    if p.forward and len(p.window) == 2 and (kernel := Planar(p)).applies:
         turned = sum(prod(shape[:-1]) * round_up(shape[-1], 4) for shape in p.shapes[::2] if shape[-1] > 1)
-        yield Option("PLANAR", kernel.cycles - TRANSPOSE_CYCLES * turned / _lanes(p), partial(_planar, kernel))
+        yield Option("PLANAR", partial(_planar, kernel), kernel.cycles - TRANSPOSE_CYCLES * turned / _lanes(p))
 
 
 def _planar(kernel: Planar, x: Symbolic, w: Symbolic) -> Symbolic:
     batch, *sizes, filters = kernel.p.shapes[2]
-    y = x.xp.kernel(kernel, [a.transpose(0, 3, 1, 2) for a in (x, w)], (batch, filters, *sizes), x.dtype)
+    y = call_kernel(kernel, [a.transpose(0, 3, 1, 2) for a in (x, w)], (batch, filters, *sizes), x.dtype)
     return y.transpose(0, 2, 3, 1)
 
 
@@ -117,9 +111,9 @@ def _winograd_options(p: Problem, fine: Window) -> Iterator[Option]:
         ready, transform = (p.groups * f.planes * n for n in (tiles * per_tile, reads * vectors * 2.5))
         late = p.for_filter or tiles <= FEW_TILES
         build = partial(_winograd_filter, p, f) if p.for_filter else partial(_winograd, p, f, fine, late)
-        yield Option("WINOGRAD", _cycles(p, ready + transform, taps if late else f.planes), build)
+        yield Option("WINOGRAD", build, _cycles(p, ready + transform, taps if late else f.planes))
         if p.steady and late:
-            yield Option("WINOGRAD", _cycles(p, ready, f.planes), partial(_winograd, p, f, fine, False))
+            yield Option("WINOGRAD", partial(_winograd, p, f, fine, False), _cycles(p, ready, f.planes))
 
 
 def _coarsened(p: Problem) -> Problem | None:
@@ -138,7 +132,7 @@ def _on_blocks(p: Problem, coarse: Problem, option: Option, x: Symbolic, other: 
 
     def in_blocks(a: Symbolic, before: Sequence[int], blocks: Shape) -> Symbolic:
         pads = [(b, n * s - b - size) for b, n, s, size in zip(before, blocks, (sy, sx), a.shape[1:3], strict=True)]
-        a = a.xp.pad(a, [(0, 0), *pads, (0, 0)]).reshape(len(a), blocks[0], sy, blocks[1], sx, -1)
+        a = joining.pad(a, [(0, 0), *pads, (0, 0)]).reshape(len(a), blocks[0], sy, blocks[1], sx, -1)
         return a.transpose(0, 1, 3, 2, 4, 5).dense().reshape(len(a), *blocks, -1)
 
     x, (ky, kx) = in_blocks(x.dense(), (0, 0), coarse.window.input_shape), coarse.window.kernel
@@ -162,7 +156,7 @@ def _panels(p: Problem, sweep: Sweep, f: Winograd | None, late: bool) -> Panels:
 
 
 def _packed(p: Problem, w: Symbolic, packed: PackedFilter) -> Symbolic:
-    return w.xp.kernel(packed, [w], (max(packed.starts[-1], 1),), p.dtype)
+    return call_kernel(packed, [w], (max(packed.starts[-1], 1),), p.dtype)
 
 
 def _dense(p: Problem, x: Symbolic, w: Symbolic, bytewise: bool = False) -> Symbolic:
@@ -171,7 +165,7 @@ def _dense(p: Problem, x: Symbolic, w: Symbolic, bytewise: bool = False) -> Symb
     panels = tuple((_panels(p, sweep, None, not gathered), sweep.first_tap) for sweep in parts)
     packed, pointwise = PackedFilter(panels, False, p.dtype), len(parts) == 1 and parts[0].is_pointwise
     kernel = Dense(p.batch, tuple(parts), packed, Scheme(pointwise, gathered, False, bytewise))
-    return x.xp.kernel(kernel, [x, _packed(p, w, packed) if gathered else w], p.shapes[2], p.dtype)
+    return call_kernel(kernel, [x, _packed(p, w, packed) if gathered else w], p.shapes[2], p.dtype)
 
 
 def _winograd(p: Problem, f: Winograd, fine: Window, late: bool, x: Symbolic, w: Symbolic) -> Symbolic:
@@ -186,7 +180,7 @@ def _winograd(p: Problem, f: Winograd, fine: Window, late: bool, x: Symbolic, w:
         transform = Transform(f.input_matrix, f.outputs, panels.pixel, panels.depth, _lanes(p))
         inputs.append(Tiles(transform, tiling(f, sweep.steps, sweep.spans)[0], tile_count(p.batch, sweep, f)).of(x))
     kernel = Dense(p.batch, (sweep,), packed, Scheme(ready, gathered, packed.transformed), guard)
-    return x.xp.kernel(kernel, inputs, p.shapes[2], p.dtype)
+    return call_kernel(kernel, inputs, p.shapes[2], p.dtype)
 
 
 def _quantised(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:
@@ -194,7 +188,7 @@ def _quantised(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:
     wide = p._replace(dtype=INT32)
     if not target.current().has_vnni:
         return _dense(wide, x.astype(INT32), w.astype(INT32))
-    x4, w4 = (a.xp.pad(a.dense().reshape(-1, p.channels), ((0, 0), (0, -p.channels % 4))) for a in (x, w))
+    x4, w4 = (joining.pad(a.dense().reshape(-1, p.channels), ((0, 0), (0, -p.channels % 4))) for a in (x, w))
     y = _dense(wide._replace(channels=ceil_div(p.channels, 4)), x4.astype(UINT8) ^ 128, w4, bytewise=True)
     return y - w.dense().reshape(len(w), -1).sum(1, INT32) * 128
 
@@ -204,11 +198,11 @@ def _narrow(p: Problem, x: Symbolic, other: Symbolic) -> Symbolic:
     parts, groups = line_sweeps(p.window, p.backward), Groups.of(p.groups, *p.sides, dtype)
     if p.for_filter:
         kernel = SlidingFilterGradient(p.batch, parts[0], groups)
-        dw = x.xp.kernel(kernel, [x, other], (kernel.cut.parts, taps, p.filters, p.groups, p.channels), dtype).sum(0)
+        dw = call_kernel(kernel, [x, other], (kernel.cut.parts, taps, p.filters, p.groups, p.channels), dtype).sum(0)
         return dw.transpose(2, 1, 0, 3).reshape(p.shapes[2])
     w = other.reshape(p.groups, p.filters, taps, p.channels).transpose((2, 1, 0, 3) if p.backward else (2, 3, 0, 1))
     operands = [x.astype(dtype), w.astype(dtype)]
-    return x.xp.kernel(Sliding("convolve", p.batch, parts, groups, taps), operands, p.shapes[2], dtype)
+    return call_kernel(Sliding("convolve", p.batch, parts, groups, taps), operands, p.shapes[2], dtype)
 
 
 def _direct_filter(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
@@ -217,7 +211,7 @@ def _direct_filter(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
         # Vectors run along x's channels. Where dy has many more, the transposed product fills them better.
         return _direct_filter(p._replace(channels=p.filters, filters=p.channels), dy, x).transpose()
     kernel = DirectFilterGradient.of(p.batch, sweep, p.groups, p.channels, p.filters, p.dtype)
-    return x.xp.kernel(kernel, [x, dy], (kernel.cuts[0].parts, *p.shapes[2]), p.dtype).sum(0)
+    return call_kernel(kernel, [x, dy], (kernel.cuts[0].parts, *p.shapes[2]), p.dtype).sum(0)
 
 
 def _winograd_filter(p: Problem, f: Winograd, x: Symbolic, dy: Symbolic) -> Symbolic:
@@ -232,4 +226,4 @@ def _winograd_filter(p: Problem, f: Winograd, x: Symbolic, dy: Symbolic) -> Symb
     )
     kernel = WinogradFilterGradient(f, (of_x, of_dy), 2 * dy.size * p.window.taps * p.channels)
     transforms = [side.of(a) for a, side, shared in zip((x, dy), kernel.sides, kernel.shared, strict=True) if shared]
-    return x.xp.kernel(kernel, [x, dy, *transforms], (kernel.splits.parts, *p.shapes[2]), p.dtype).sum(0)
+    return call_kernel(kernel, [x, dy, *transforms], (kernel.splits.parts, *p.shapes[2]), p.dtype).sum(0)

@@ -6,25 +6,27 @@ core's cache. Winograd's method makes that product once for each plane.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from minifw.backends.cpu.blocking import Blocking, Memory, Scheme
-from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
 from minifw.backends.cpu.guard import Guard, Guarding, Rule
-from minifw.backends.cpu.jobs import Cut, Job, scratch
 from minifw.backends.cpu.panels import PackedFilter, Panels
+from minifw.backends.cpu.tasks import Cut, scratch
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, Windows, multiply
 from minifw.backends.cpu.tiles import Transform, tiling
 from minifw.backends.cpu.windows import Frame, copy_padded, fill_tables
 from minifw.backends.cpu.winograd import Outputs, Planes, finish_tiles
-from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.epilogue import Epilogue
 from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen.control import loop, piece_length, ravel, unravel, when
-from minifw.codegen.kernel import Launch, kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, equal, where
+from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.compiler.rounding import ceil_div, round_up
 
 UNSIGNED_ZEROS = -0x7F7F7F80  # four int8 zeros after the shift by 128
 
@@ -34,7 +36,7 @@ class _Design(NamedTuple):
     scheme: Scheme
     height: int
     ragged: bool
-    tail: Tail
+    epilogue: Epilogue
 
 
 class _Operands(NamedTuple):
@@ -59,13 +61,13 @@ class _Product(NamedTuple):
 
 class _Task:
     def __init__(self, design: _Design, operands: _Operands) -> None:
-        self.design, self.panels, self.scheme, self.tail = design, design.panels, design.scheme, design.tail
+        self.design, self.panels, self.scheme, self.epilogue = design, design.panels, design.scheme, design.epilogue
         self.x, self.w, arrays, self.spans, cuts, self.memory = operands
         task = unravel(task_index(), [cut.parts for cut in cuts])
         self.chunk, self.groups, self.blocks = (cut.range(i) for cut, i in zip(cuts, task, strict=True))
-        self.rows, self.arrays = self.chunk[1] - self.chunk[0], arrays.at_part(task[0], self.tail.columns)
+        self.rows, self.arrays = self.chunk[1] - self.chunk[0], arrays.at_part(task[0], self.epilogue.columns)
         (g0, g1), (b0, b1), column = self.groups, self.blocks, self.panels.column
-        self.tail.clear(self.arrays, column(g0, b0), at_most(column(g1 - 1, b1), column(g1, 0)))
+        self.epilogue.clear(self.arrays, column(g0, b0), at_most(column(g1 - 1, b1), column(g1, 0)))
 
     def slabs(self) -> Iterator[tuple[Int, Int]]:
         for group in loop(self.groups[1], self.groups[0]):
@@ -119,7 +121,7 @@ def _direct(design: _Design, *, operands: _Operands) -> None:
             # A single row only streams its weights, which the processor does best alone.
             fetch = [Ahead.over(following, panels.size(False), tile.steps(task.rows, slab.depth))] * (tile.height > 1)
             matrices = Matrices(a, b, task.rows, depth, sums and Sums(sums.at, s), windows)
-            multiply(tile, design.tail, m=matrices, finish=end, prefetch=fetch).call()
+            multiply(tile, design.epilogue, m=matrices, finish=end, prefetch=fetch).call()
 
 
 @kernel
@@ -148,7 +150,7 @@ def _winograd(design: _Design, rule: Rule, *, operands: _Operands, guarding: Gua
                 guarding.redo(rule, panels, task.x, over_x, task.chunk, column, tile.width)
                 outputs = Outputs(task.arrays, task.chunk, column)
                 redone = guarding.redone
-                finish_tiles(f, design.tail, tile.width, sums=sums, redone=redone, grid=over_y, to=outputs).call()
+                finish_tiles(f, design.epilogue, tile.width, sums=sums, redone=redone, grid=over_y, to=outputs).call()
 
 
 @kernel
@@ -164,16 +166,16 @@ def _epilogue_alone(design: _Design, *, operands: _Operands) -> None:
                 if (f := panels.winograd) and memory.sums:
                     grid = tiling(f, panels.slab.steps, task.spans)[1]
                     outputs = Outputs(task.arrays, task.chunk, column)
-                    finish_tiles(f, design.tail, width, sums=memory.sums, redone=None, grid=grid, to=outputs).call()
+                    finish_tiles(f, design.epilogue, width, sums=memory.sums, redone=None, grid=grid, to=outputs).call()
                 else:
                     tile = Tile(design.height, width, 0, 0, 0, design.ragged)
                     no_terms = Matrices(task.x, task.w, task.rows, 0, None)
                     end = Finish(task.arrays, 1, task.chunk[0], column, memory.targets)
-                    multiply(tile, design.tail, m=no_terms, finish=end).call()
+                    multiply(tile, design.epilogue, m=no_terms, finish=end).call()
 
 
 @dataclass(frozen=True)
-class Dense:
+class Dense(Kernel):
     """Its inputs are the images, and the filter or its `PackedFilter`.
 
     Winograd's method also takes the channels' gains, the filter as it lies, and maybe the transformed tiles.
@@ -184,63 +186,71 @@ class Dense:
     filter: PackedFilter
     scheme: Scheme
     guard: Guard | None = None
-    reduces: ClassVar[bool] = True
 
     @property
     def _panels(self) -> Panels:
         return self.filter.sweeps[0][0]
 
     @property
-    def reads_tiles(self) -> bool:
-        return self.scheme.rows_ready and self._panels.winograd is not None
-
-    @property
-    def algorithm(self) -> str:
-        return "WINOGRAD" if self._panels.winograd else "DIRECT"
-
-    @property
-    def summary(self) -> tuple[str, int]:
+    def summary(self) -> Summary:
+        f = self._panels.winograd
         terms = sum(prod(sweep.outputs) * sweep.taps for sweep in self.sweeps) * self._panels.slab.all_channels
-        return str(self._panels.winograd or ""), 2 * self.batch * terms * self.columns
+        return Summary(
+            "WINOGRAD" if f else "DIRECT", str(f or ""), 2 * self.batch * terms * self.columns, "channels-last"
+        )
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.columns, reduces=True)
+
+    @property
+    def images(self) -> int:
+        reads_tiles = self.scheme.rows_ready and self._panels.winograd is not None
+        return 0 if reads_tiles else self.batch
+
+    def on_images(self, count: int) -> Kernel:
+        return replace(self, batch=count)
 
     @property
     def columns(self) -> int:
         return self._panels.groups * self._panels.columns
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         x, w, *others = (pointer.view(self.filter.dtype) for pointer in inputs)
         if (guard := self.guard) is None:
-            return self._jobs(epilogue, x, w, (), lambda _, design, operands: _direct(design, operands=operands))
+            return self._launches(sink, x, w, (), lambda _, design, operands: _direct(design, operands=operands))
         gains, raw_filter, *tiles = others
 
         def launch(plan: Blocking, design: _Design, operands: _Operands) -> Launch:
             return _winograd(design, guard.rule, operands=operands, guarding=guard.guarding(plan, gains, raw_filter))
 
-        return self._jobs(epilogue, x, w, tiles, launch)
+        return self._launches(sink, x, w, tiles, launch)
 
-    def epilogue_jobs(self, epilogue: Epilogue) -> Iterator[Job]:
+    def epilogue_launches(self, sink: Sink) -> Iterator[Launch]:
         unread = scratch(self.filter.dtype, 0)
-        return self._jobs(
-            epilogue, unread, unread, (), lambda _, design, operands: _epilogue_alone(design, operands=operands)
+        return self._launches(
+            sink, unread, unread, (), lambda _, design, operands: _epilogue_alone(design, operands=operands)
         )
 
-    def _jobs(
+    def _launches(
         self,
-        epilogue: Epilogue,
+        sink: Sink,
         x: Pointer,
         w: Pointer,
         tiles: Sequence[Pointer],
         launch: Callable[[Blocking, _Design, _Operands], Launch],
-    ) -> Iterator[Job]:
+    ) -> Iterator[Launch]:
         """One for each sweep."""
-        dtype, scheme, tail = self.filter.dtype, self.scheme, epilogue.tail(self.columns)
+        dtype, scheme, epilogue = self.filter.dtype, self.scheme, Epilogue.by_rows(sink, self.columns)
         pairs = zip(self.sweeps, self.filter.sweeps, strict=True)
-        plans = [Blocking(self.batch, sweep, panels, scheme, dtype, epilogue.reduces) for sweep, (panels, _) in pairs]
-        arrays = epilogue.with_partials(sum(plan.cuts[0].parts for plan in plans) * self.columns)
+        plans = [
+            Blocking(self.batch, sweep, panels, scheme, dtype, sink.reduced is not None) for sweep, (panels, _) in pairs
+        ]
+        arrays = sink.with_partials(sum(plan.cuts[0].parts for plan in plans) * self.columns)
         for plan, start in zip(plans, self.filter.starts, strict=False):
             panels, f = plan.panels, plan.panels.winograd
-            design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0 or f is not None, tail)
+            design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0 or f is not None, epilogue)
             weights = w + (start if scheme.gathered else plan.sweep.first_tap * panels.strides.tap)
             operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(tiles))
-            yield Job(launch(plan, design, operands), prod(cut.parts for cut in plan.cuts), plan.cycles)
+            yield launch(plan, design, operands).over(prod(cut.parts for cut in plan.cuts), plan.cycles)
             arrays = arrays.at_part(plan.cuts[0].parts, self.columns)

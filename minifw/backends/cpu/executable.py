@@ -1,112 +1,88 @@
-"""Expressions compiled to a table of launches, which runs as one native call between definitions."""
+"""A trace compiled for the CPU, as a function from values to values."""
 
-import struct
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
 
-import numpy as np
-
-from minifw.backends.arena import place_buffers
-from minifw.backends.cpu import threads
-from minifw.backends.cpu.memory import another_arena, arenas_for
-from minifw.backends.cpu.schedule import jobs_for, place_scratch
-from minifw.backends.cpu.slicing import sliced
-from minifw.backends.rounding import ceil_div
-from minifw.backends.stages import ARENA_SLOT, Schedule, definition_call, resolve
-from minifw.codegen import compiler, target
-from minifw.codegen.kernel import Address
-from minifw.ops.types import DType, Shape
-from minifw.planner import expressions as ex
-from minifw.planner.expressions import Expr
-
-MAX_CALL_CYCLES = 5e8  # after which Python gets a turn, to notice Ctrl-C
+from minifw.backends.cpu.linking import LinkedTable
+from minifw.backends.cpu.memory import Lease, Leased, address_of, array_address, array_maker, shelf_for
+from minifw.backends.cpu.prepared import Prepared
+from minifw.backends.cpu.table import Entry, assemble
+from minifw.backends.describing import describe, seconds_by_line
+from minifw.backends.interface import Executable, Run, Trace, with_fixed
+from minifw.backends.stage_info import StageInfo
+from minifw.backends.values import Fresh, Value, form_of
+from minifw.tensor_types import FLOAT32
 
 
-class _Memory:
-    def __init__(self, address: int, shape: Shape, strides: Shape | None, dtype: DType, writable: bool) -> None:
-        steps = strides and tuple(stride * dtype.itemsize for stride in strides)
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": shape,
-            "typestr": dtype.str,
-            "data": (address, not writable),
-            "strides": steps,
-        }
+class CpuExecutable(Executable):
+    def __init__(self, trace: Trace) -> None:
+        inputs = [expr for expr, _ in trace.inputs]
+        flags = [(check.failed, form_of((), FLOAT32)) for check in trace.checks]
+        outputs = [*trace.outputs, *flags]
+        results = list(dict.fromkeys(expr for expr, _ in outputs))  # several outputs may be one array
+        numbers = {expr: i for i, expr in enumerate(results)}
+        self._outputs = [(numbers[expr], form) for expr, form in outputs]
+        self._checks = trace.checks
+        # The end of a run frees its predecessor's results and inputs at once, and the shelves need room for both.
+        alike = Counter(expr.nbytes for expr in (*results, *inputs) if not expr.steady)
+        self._blocks = [(expr.nbytes, alike[expr.nbytes]) for expr in results]
+        self._prepared = Prepared(inputs, results)
+        self._linked = LinkedTable(assemble([*inputs, *self._prepared.exprs], results))
 
+    def run(self, inputs: Sequence[Value], seconds: list[float] | None = None) -> list[Leased]:
+        addresses = [value.address or address_of(value) for value in inputs]
+        prepared = self._prepared.arrays(inputs, addresses)
+        leases = [Lease(shelf_for(size, alike)) for size, alike in self._blocks]
+        self._linked.run(addresses + prepared.addresses + [lease.block[0] for lease in leases], seconds)
+        outputs = [Leased(leases[i], form) for i, form in self._outputs]
+        return self._checked(outputs, inputs) if self._checks else outputs
 
-def _view(at: Address, bases: Sequence[int], shape: Shape, strides: Shape | None, writable: bool) -> Any:
-    return np.asarray(_Memory(resolve(at, bases), shape, strides, at.dtype, writable))
+    def _checked(self, outputs: list[Leased], inputs: Sequence[Value]) -> list[Leased]:
+        """The outputs without the flags at their end, unless one of those is set."""
+        count = len(outputs) - len(self._checks)
+        for check, failed in zip(self._checks, outputs[count:], strict=True):
+            if failed.view():
+                check.refuse(dict(enumerate(inputs)))
+        return outputs[:count]
 
+    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
+        """The addresses of the fixed inputs and of the prepared arrays are found once."""
+        forms = [form for _, form in self._outputs]
+        are_plain = len(forms) == len(self._blocks) and all(form.type.size and not form.strides for form in forms)
+        if self._checks or not are_plain or not set(varying).isdisjoint(self._prepared.weights):
+            return with_fixed(self.run, inputs, varying)
+        known = [value.address or address_of(value) for value in inputs]
+        prepared = self._prepared.arrays(inputs, known)
+        known += prepared.addresses
+        alive = [prepared, *(value for i, value in enumerate(inputs) if i not in varying)]
+        makers = [(array_maker(form, len(forms)), form) for form in forms]
+        execute = self._linked.run
 
-class Executable:
-    """`run` takes the address of each input, and then of each output."""
+        def run(given: Sequence[Value], alive: object = alive) -> list[Value]:
+            addresses = known.copy()
+            for i, value in zip(varying, given):  # noqa: B905, the check would be a tenth of the overhead
+                addresses[i] = value.address or array_address(value.data)
+            outputs: list[Value] = []
+            for make, form in makers:
+                array = make()
+                addresses.append(array_address(array))
+                outputs.append(Fresh(array, form))
+            execute(addresses)
+            return outputs
 
-    def __init__(self, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
-        self.target = target.current()
-        schedule = Schedule(inputs, outputs, sliced)
-        self.stages, self._data = schedule.stages, schedule.data
-        self._data_addresses = [array.ctypes.data for array in self._data]
-        stage_jobs = [jobs_for(stage) for stage in self.stages]
-        self._scratch_start = place_buffers(self.stages)
-        self._scratch = max((place_scratch(job) for jobs in stage_jobs for job in jobs), default=0)
-        self._pack = struct.Struct(f"{ARENA_SLOT + 1 + len(self._data) + len(inputs) + len(outputs)}Q").pack
-        self._arenas = 0, arenas_for(0)  # with the number of threads that they have scratch memory for
+        return run
 
-        words: list[int] = []
-        rows: list[list[int]] = []
-        self._staged: list[list[Any]] = []  # for each stage, its calls: (first row, rows, cycles), or a definition
-        for stage, jobs in zip(self.stages, stage_jobs, strict=True):
-            quietly = np.errstate(all="ignore")
-            self._staged.append([quietly(definition_call(stage, np, _view))] if stage.kind == ex.CALL else [])
-            for job in jobs:
-                function, start = compiler.address_of(job.launch.entry(self.target)), len(words)
-                words += job.launch.words(self.target.checked)
-                step = max(ceil_div(job.tasks, 1 + int(job.cycles // MAX_CALL_CYCLES)), threads.get_num_threads())
-                for first in range(0, job.tasks, step):
-                    self._staged[-1].append((len(rows), 1, job.cycles * min(step / job.tasks, 1), job.tasks > 1))
-                    rows.append([function, start, first, min(first + step, job.tasks)])
-        self._words, self._table = np.array(words, np.int64), np.array(rows, np.int64).reshape(-1, threads.ROW)
-        self._table[:, 1] = self._words.ctypes.data + 8 * self._table[:, 1]
-        self._calls = list(self._joined([call for calls in self._staged for call in calls]))
+    @cached_property
+    def _lines(self) -> list[StageInfo]:
+        table = self._linked.table
+        launched = [[each for each in entries if isinstance(each, Entry)] for entries in table.entries]
+        return describe(table.stages, [[each.function for each in own if each.tasks.start == 0] for own in launched])
 
-    def _joined(self, calls: Sequence[Any]) -> Iterator[Any]:
-        """Consecutive rows as (address, rows, parallel), and the definitions between them."""
-        first = count = cycles = 0
-        parallel = False
-        for call in (*calls, None):
-            if count and (not isinstance(call, tuple) or cycles > MAX_CALL_CYCLES):
-                yield self._table.ctypes.data + first * threads.ROW * 8, count, parallel
-                count = cycles = 0
-                parallel = False
-            if isinstance(call, tuple):
-                first = first if count else call[0]
-                count, cycles, parallel = count + 1, cycles + call[2], parallel or call[3]
-            elif call:
-                yield call
+    def explain(self) -> list[StageInfo]:
+        return self._lines
 
-    def run(self, addresses: Sequence[int], seconds: list[float] | None = None) -> None:
-        """With a list, append the time of each stage."""
-        pool, (room, arenas) = threads.pool(), self._arenas
-        if pool.threads > room:
-            arenas = arenas_for(self._scratch_start + self._scratch * pool.threads)
-            self._arenas = pool.threads, arenas
-        try:
-            arena = arenas.pop()
-        except IndexError:
-            arenas, arena = another_arena(arenas)
-        bases = (arena[0] + self._scratch_start, self._scratch, arena[0], *self._data_addresses, *addresses)
-        packed = self._pack(*bases)
-        for calls in (self._calls,) if seconds is None else [list(self._joined(calls)) for calls in self._staged]:
-            start = seconds is not None and time.perf_counter()
-            for call in calls:
-                if type(call) is tuple:
-                    pool.run(call[0], call[1], packed, call[2])
-                else:
-                    call(bases)
-            if seconds is not None:
-                seconds.append(time.perf_counter() - start)
-        arenas.append(arena)
-        if self.target.checked and compiler.fault.value:
-            compiler.fault.value = 0
-            raise AssertionError("a kernel reached outside its buffers")
+    def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
+        seconds: list[float] = []
+        outputs = self.run(inputs, seconds)
+        return outputs, seconds_by_line(self._linked.table.stages, seconds)

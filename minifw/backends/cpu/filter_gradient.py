@@ -8,24 +8,26 @@ from dataclasses import dataclass
 from functools import reduce
 from math import inf, prod
 from operator import add
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Cut, Job, scratch, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
 from minifw.backends.cpu.redo import Images, redo_filter
+from minifw.backends.cpu.tasks import Cut, scratch, task_count
 from minifw.backends.cpu.tile import Ahead, Finish, Matrices, Sums, Tile, multiply, tile_height, tile_width
 from minifw.backends.cpu.tiles import Tiles, Transform
 from minifw.backends.cpu.winograd import Outputs, Planes, Winograd, filter_gradients
-from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.epilogue import Epilogue
 from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, piece_length, pieces, unravel, when
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, any_lane, at_most, where
-from minifw.ops.types import DType
+from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.tensor_types import DType
 
 RUN = 128  # pixels or tiles in one product, whose B then stays in the first-level cache
 MAX_SPLIT = 1 << 14  # terms that are added one after another, which bounds the rounding error
@@ -55,7 +57,7 @@ class _Operands(NamedTuple):
 
 
 @kernel
-def _direct(design: _Design, tail: Tail, *, operands: _Operands, arrays: Arrays) -> None:
+def _direct(design: _Design, epilogue: Epilogue, *, operands: _Operands, arrays: Arrays) -> None:
     (slab, groups, _, tile, pointwise), (x, dy, packed, sums, spans, cuts) = design, operands
     split, *_ = task = unravel(task_index(), [cut.parts for cut in cuts])
     (first, stop), (g0, g1), (m0, m1), (s0, s1) = (cut.range(i) for cut, i in zip(cuts, task, strict=True))
@@ -76,14 +78,11 @@ def _direct(design: _Design, tail: Tail, *, operands: _Operands, arrays: Arrays)
                     fetch = [Ahead.over(at + end * n, RUN * n // shares, steps, share) for at, n in streams]
                     finish = Finish(arrays, where(end < stop, 0, 1), split * filters + row, s * slab.depth + j)
                     matrices = Matrices(a, b + j, rows, end - start, Sums(sums + j * rows, start - first))
-                    multiply(tile._replace(width=width), tail, m=matrices, finish=finish, prefetch=fetch).call()
+                    multiply(tile._replace(width=width), epilogue, m=matrices, finish=finish, prefetch=fetch).call()
 
 
 @dataclass(frozen=True)
-class DirectFilterGradient:
-    algorithm: ClassVar[str] = "DIRECT"
-    reduces: ClassVar[bool] = False
-
+class DirectFilterGradient(Kernel):
     sweep: Sweep
     design: _Design
     packs: bool
@@ -116,20 +115,25 @@ class DirectFilterGradient:
         return cls(sweep, design, packs, (splits, by_group, by_filter, by_slab), cycles)
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return "filter gradient", 2 * self.cuts[0].total * self.design.groups * self.design.filters * self.columns
+    def summary(self) -> Summary:
+        work = 2 * self.cuts[0].total * self.design.groups * self.design.filters * self.columns
+        return Summary("DIRECT", "filter gradient", work, "channels-last")
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.columns)
 
     @property
     def columns(self) -> int:
         return self.sweep.taps * self.design.slab.all_channels
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         (x, dy), slab, tile = inputs, self.design.slab, self.design.tile
         packed = scratch(x.dtype, RUN * tile.b_step) if self.packs else None
         sums = scratch(x.dtype, self.cuts[2].longest * round_up(slab.depth, tile.width))
         operands = _Operands(x, dy, packed, sums, self.sweep.spans, self.cuts)
-        launch = _direct(self.design, epilogue.tail(self.columns), operands=operands, arrays=epilogue.arrays)
-        yield Job(launch, prod(cut.parts for cut in self.cuts), self.cycles)
+        launch = _direct(self.design, Epilogue.by_rows(sink, self.columns), operands=operands, arrays=sink.arrays)
+        yield launch.over(prod(cut.parts for cut in self.cuts), self.cycles)
 
 
 class _Side(NamedTuple):
@@ -147,7 +151,15 @@ class _Side(NamedTuple):
 
 @kernel
 def _finish(
-    f: Winograd, tail: Tail, width: int, *, sums: Planes, x: Images, dy: Images, tiles: Sequence[Int], to: Outputs
+    f: Winograd,
+    epilogue: Epilogue,
+    width: int,
+    *,
+    sums: Planes,
+    x: Images,
+    dy: Images,
+    tiles: Sequence[Int],
+    to: Outputs,
 ) -> None:
     """From (plane, filter, channel) to the gradients of a range of filters, whose rows are their taps.
 
@@ -164,8 +176,8 @@ def _finish(
                 for dw, at in zip(taps, here.walk(0), strict=False):
                     dw.value = at.load(lanes)
             results = [(m * f.taps**2 + tap, dw.value, True) for tap, dw in enumerate(taps)]
-            tail.prefetch(arrays, [row + f.taps**2 for row, _, _ in results], column + j)
-            tail.apply(arrays, results, column + j, lanes, count)
+            epilogue.prefetch(arrays, [row + f.taps**2 for row, _, _ in results], column + j)
+            epilogue.apply(arrays, results, column + j, lanes, count)
 
 
 @kernel
@@ -175,7 +187,7 @@ def _winograd(
     of_dy: Transform,
     shared: tuple[bool, ...],
     run: int,
-    tail: Tail,
+    epilogue: Epilogue,
     *,
     x: _Side,
     dy: _Side,
@@ -203,15 +215,12 @@ def _winograd(
             channels = x.images._replace(at=x.images.at + column)
             slopes = dy.images._replace(at=dy.images.at + j * of_dy.width)
             to = Outputs(arrays, (top, top + rows), column)
-            _finish(f, tail, width, sums=sums, x=channels, dy=slopes, tiles=(first, stop), to=to).call()
+            _finish(f, epilogue, width, sums=sums, x=channels, dy=slopes, tiles=(first, stop), to=to).call()
 
 
 @dataclass(frozen=True)
-class WinogradFilterGradient:
+class WinogradFilterGradient(Kernel):
     """Its inputs are x, dy, and the results of those `Tiles` that are `shared`. Tasks do the other transforms."""
-
-    algorithm: ClassVar[str] = "WINOGRAD"
-    reduces: ClassVar[bool] = False
 
     f: Winograd
     sides: tuple[Tiles, Tiles]
@@ -222,8 +231,12 @@ class WinogradFilterGradient:
         return tuple(other.transform.blocks > 2 for other in self.sides[::-1])
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return f"filter gradient {self.f}", self.work
+    def summary(self) -> Summary:
+        return Summary("WINOGRAD", f"filter gradient {self.f}", self.work, "channels-last")
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.columns)
 
     @property
     def columns(self) -> int:
@@ -238,7 +251,7 @@ class WinogradFilterGradient:
     def splits(self) -> Cut:
         return _splits(self.sides[0].count, self.cycles, prod(side.transform.blocks for side in self.sides))
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         f, splits, dtype, (of_x, of_dy) = self.f, self.splits, inputs[0].dtype, (side.transform for side in self.sides)
         run = RUN if all(self.shared) else RUN // 4
 
@@ -255,9 +268,9 @@ class WinogradFilterGradient:
             )
             for at, side, shared in zip(inputs, self.sides, self.shared, strict=False)
         )
-        tail = epilogue.tail(self.columns)
+        epilogue = Epilogue.by_rows(sink, self.columns)
         sums = planes(of_x.plane(min(of_dy.width, of_dy.channels)))
         launch = _winograd(
-            f, of_x, of_dy, self.shared, run, tail, x=x, dy=dy, arrays=epilogue.arrays, splits=splits, sums=sums
+            f, of_x, of_dy, self.shared, run, epilogue, x=x, dy=dy, arrays=sink.arrays, splits=splits, sums=sums
         )
-        yield Job(launch, splits.parts * of_x.blocks * of_dy.blocks, self.cycles)
+        yield launch.over(splits.parts * of_x.blocks * of_dy.blocks, self.cycles)

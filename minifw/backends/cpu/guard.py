@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minifw.backends.cpu.blocking import Blocking
-from minifw.backends.cpu.jobs import scratch
 from minifw.backends.cpu.marking import Weights, area_under, mark_tiles
 from minifw.backends.cpu.panels import Panels
 from minifw.backends.cpu.redo import Coarsening, Sources, Spare, redo_tiles
+from minifw.backends.cpu.tasks import scratch
 from minifw.backends.cpu.tiles import tiling
 from minifw.backends.cpu.winograd import Grid, Redone, Winograd
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int
-from minifw.ops.types import BOOL
+from minifw.tensor_types import BOOL
 
 
 class Rule(NamedTuple):

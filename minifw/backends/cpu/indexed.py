@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from math import prod
-from typing import ClassVar
 
-from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.loops import vectors
+from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.indexing import Sizes
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, when
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer, lanes_below
 from minifw.codegen.values import Int, Value, at_least, at_most, constant, fold_lanes, permuted, where, within
-from minifw.ops.types import INT32
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.tensor_types import INT32
 
 ROWS = 64  # that share the look at one vector of indices
 
@@ -74,24 +72,40 @@ def _add_at(single: bool, *, x: Pointer, indices: Pointer, to: Pointer, sizes: S
                     at.store(at.load(width, n) + (x + (outer * count + k) * inner + i).load(width, n), n)
 
 
-@dataclass(frozen=True)
-class Indexed:
-    algorithm: ClassVar[str] = "FUSED"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
+def _cycles(outer: int, sizes: Sizes) -> float:
+    return outer * sizes.indices * (2 + sizes.inner / 4)
 
-    adds: bool
+
+@dataclass(frozen=True)
+class Take(Kernel):
     outer: int
     sizes: Sizes
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return "add at indices" if self.adds else "take", self.outer * prod(self.sizes[1:])
+    def summary(self) -> Summary:
+        return Summary("FUSED", "take", self.outer * self.sizes.indices * self.sizes.inner)
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        (x, indices), (size, count, inner) = inputs, self.sizes
-        cycles = self.outer * (count * (2 + inner / 4) + self.adds * size * inner / 8)
-        body = partial(_add_at, inner == 1) if self.adds else _take_elements if inner == 1 else _take
-        rows = self.outer * (size if self.adds else 1 if inner == 1 else count)
-        cut, to = Cut.into(rows, task_count(cycles, 1)), epilogue.arrays.stores[0]
-        yield Job(body(x=x, indices=indices, to=to, sizes=self.sizes, cut=cut), cut.parts, cycles)
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        x, indices = inputs
+        cycles = _cycles(self.outer, self.sizes)
+        body, rows = (_take_elements, self.outer) if self.sizes.inner == 1 else (_take, self.outer * self.sizes.indices)
+        cut = Cut.into(rows, task_count(cycles, 1))
+        yield body(x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut).over(cut.parts, cycles)
+
+
+@dataclass(frozen=True)
+class AddAt(Kernel):
+    outer: int
+    sizes: Sizes
+
+    @property
+    def summary(self) -> Summary:
+        return Summary("FUSED", "add at indices", self.outer * self.sizes.indices * self.sizes.inner)
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        x, indices = inputs
+        rows = self.outer * self.sizes.axis
+        cycles = _cycles(self.outer, self.sizes) + rows * self.sizes.inner / 8
+        cut = Cut.into(rows, task_count(cycles, 1))
+        launch = _add_at(self.sizes.inner == 1, x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut)
+        yield launch.over(cut.parts, cycles)

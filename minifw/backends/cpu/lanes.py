@@ -5,13 +5,13 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from minifw.backends.rounding import ceil_div
 from minifw.backends.sweeps import Span, Steps, Sweep, sweeps
 from minifw.codegen import target
 from minifw.codegen.control import loop
 from minifw.codegen.values import Int, Value, shuffle
-from minifw.ops.types import DType
-from minifw.ops.window import Axis, Window
+from minifw.compiler.rounding import ceil_div
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.tensor_types import DType
 
 MAX_LANES = 64
 MAX_LINE_TAPS = 32

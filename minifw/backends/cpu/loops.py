@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Job, task_count
-from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.cpu.tasks import task_count
+from minifw.backends.epilogue import Access, Epilogue
+from minifw.backends.operations import FUNCTIONS, neutral
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, unravel, when
-from minifw.codegen.evaluate import neutral
-from minifw.codegen.kernel import kernel, task_index
-from minifw.codegen.maths import FUNCTIONS
+from minifw.codegen.kernel import Launch, kernel, task_index
 from minifw.codegen.memory import lanes_below
 from minifw.codegen.values import Int, Value, at_most, fold_lanes, where
-from minifw.ops.types import FLOAT32
-from minifw.planner.expressions import Reduction, cuts_of, loop_extents, strides_along
-from minifw.planner.formula import Formula
+from minifw.compiler.ir.formula import Formula
+from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.compiler.ir.walks import ReducedAxes, cuts_of, loop_extents, strides_along
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.tensor_types import FLOAT32
 
 REDUCED_ROWS = 4  # summed in registers between two updates of the partial results
 MAX_RUN = 1 << 14  # terms that are added one after another, which bounds the rounding error
@@ -59,38 +59,38 @@ def _loop(
         starts = [sum(k * stride for k, stride in zip(outer, steps, strict=False)) for steps in strides]
         first = sum(k * stride for k, stride in zip(coordinates, partial_strides, strict=False))
         here = arrays.moved(starts).at_part(first, 1)
-        tail = Tail(
+        epilogue = Epilogue(
             formula,
-            tuple((steps[-1], s) for steps, s in zip(strides, column_strides, strict=False)),
+            tuple(Access.strided(steps[-1], s) for steps, s in zip(strides, column_strides, strict=False)),
             strides[-1][-1],
             starts[-1],
         )
         if along_rows:
             for row in loop(bottom, top):
-                totals = _reduce_row(tail, here, row, left, right, lanes)
+                totals = _reduce_row(epilogue, here, row, left, right, lanes)
                 for partial, total_of_row in zip(here.partials, totals, strict=True):
                     (partial + row * counts[-1]).store(total_of_row)
             continue
         height = REDUCED_ROWS if formula.reductions else 1
-        tail.clear(here, left, right)
+        epilogue.clear(here, left, right)
         for row in loop(bottom, top, height):
             rows = [(row + k, None, k == 0 or row + k < bottom) for k in range(height)]
             for column, count in vectors(right, left, lanes):
-                tail.apply(here, rows, column, lanes, count)
+                epilogue.apply(here, rows, column, lanes, count)
 
 
-def _reduce_row(tail: Tail, arrays: Arrays, row: Int, left: Int, right: Int, lanes: int) -> list[Value]:
-    functions = [function for function, _ in tail.formula.reductions]
+def _reduce_row(epilogue: Epilogue, arrays: Arrays, row: Int, left: Int, right: Int, lanes: int) -> list[Value]:
+    functions = [function for function, _ in epilogue.formula.reductions]
     totals = [Variable(neutral(f, p.dtype, lanes)) for f, p in zip(functions, arrays.partials, strict=True)]
     for column, count in vectors(right, left, lanes):
-        [terms] = tail.compute(arrays, [(row, None, True)], column, lanes, count)
+        [terms] = epilogue.compute(arrays, [(row, None, True)], column, lanes, count)
         for function, total, term in zip(functions, totals, terms, strict=True):
             before = total.value
             total.value = where(lanes_below(count, lanes), FUNCTIONS[function](before, term), before)
     return [fold_lanes(FUNCTIONS[function], total.value) for function, total in zip(functions, totals, strict=True)]
 
 
-def _cut_of_sum(reduction: Reduction) -> tuple[int, int]:
+def _cut_of_sum(reduction: ReducedAxes) -> tuple[int, int]:
     """The terms of each partial result, and the tasks. They ignore the threads, and whatever else the loop does."""
     rows = reduction.outer * (reduction.extent if reduction.inner > 1 else 1)
     tasks = task_count(reduction.outer * reduction.extent * reduction.inner * TERM_CYCLES + 4 * rows, fixed=True)
@@ -99,10 +99,11 @@ def _cut_of_sum(reduction: Reduction) -> tuple[int, int]:
     return min(run, MAX_RUN), tasks
 
 
-def loop_job(size: int, epilogue: Epilogue) -> Job:
+def loop_launch(sink: Sink) -> Launch:
     """The reductions' partial results are (outer, parts, inner) arrays."""
-    bound, walks = epilogue.bound, [*epilogue.walks, ((size, 1),)]  # the last walk counts positions
-    reduction: Reduction | None = bound.reductions[0].detail if bound.reductions else None
+    size = sink.size
+    reduction = sink.reduced
+    walks = [*sink.walks, ((size, 1),)]  # the last walk counts positions
     cuts = set[int]().union(*map(cuts_of, walks))
     if reduction:
         cuts |= {reduction.inner, reduction.inner * reduction.extent}
@@ -118,7 +119,7 @@ def loop_job(size: int, epilogue: Epilogue) -> Job:
     *outer, rows = (extents[axis] for axis in axes)
     columns = extents[-1]
 
-    cycles = size / 16 * (2 * len(walks) + len(bound.formula.instructions) / 2) + size / columns * 4
+    cycles = size / 16 * (2 * len(walks) + len(sink.formula.instructions) / 2) + size / columns * 4
     run, tasks = _cut_of_sum(reduction) if reduction else (0, task_count(cycles))
     cuts_wanted = ceil_div(tasks, prod(outer))
     height = run if reduction and not along_rows else ceil_div(rows, cuts_wanted)
@@ -131,10 +132,10 @@ def loop_job(size: int, epilogue: Epilogue) -> Job:
     strides = [strides_along(dims, extents) for dims in walks]
     each = ceil_div(prod(counts), tasks)
     launch = _loop(
-        bound.formula,
+        sink.formula,
         tuple(s[-1] for s in strides[:-1]),
         along_rows,
-        arrays=epilogue.with_partials(prod(partial_shape)),
+        arrays=sink.with_partials(prod(partial_shape)),
         strides=[[s[axis] for axis in axes] for s in strides],
         extents=(rows, columns),
         box=(height, width),
@@ -142,4 +143,4 @@ def loop_job(size: int, epilogue: Epilogue) -> Job:
         units=(prod(counts), each),
         partial_strides=[*steps[:-1], 0, 1] if along_rows else steps,
     )
-    return Job(launch, ceil_div(prod(counts), each), cycles)
+    return launch.over(ceil_div(prod(counts), each), cycles)

@@ -13,18 +13,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import inf, nan, prod
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Job
 from minifw.backends.cpu.loops import vectors
 from minifw.backends.cpu.winograd import Grid, Winograd
 from minifw.backends.problem import Problem
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, as_long_as, grid, loop, pieces, unravel
-from minifw.codegen.kernel import kernel
+from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import (
     Int,
@@ -41,7 +39,9 @@ from minifw.codegen.values import (
     sums_of_lanes,
     where,
 )
-from minifw.planner.symbolic import Symbolic
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 
 TOLERANCE = 1e-3  # of an output that is made of a tile's smallest pixels
 TRANSFORM_ROUNDINGS = 8  # the worst error of a product's factors, in units of float32's precision
@@ -87,7 +87,7 @@ class Weights(NamedTuple):
 
 def as_it_lies(w: Symbolic) -> Symbolic:
     """The memory behind a view, which a kernel can take without a copy."""
-    return Symbolic(w.xp, w.expr, (w.expr.size,))
+    return Symbolic(w.tape, w.expr, (w.expr.size,))
 
 
 @kernel
@@ -107,22 +107,19 @@ def _find_whole(*, w: Pointer, weights: Weights, shape: Sequence[Int], to: Point
 
 
 @dataclass(frozen=True)
-class WholeFilters:
+class WholeFilters(Kernel):
     """A gain for each channel: NaN if all the weights of some column are whole numbers, and not all 0. Otherwise 1."""
-
-    algorithm: ClassVar[str] = "WINOGRAD"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
-    summary: ClassVar[tuple[str, int]] = "guard", 0
 
     weights: Weights
     shape: tuple[int, ...]
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        launch = _find_whole(
-            w=inputs[0], weights=self.weights, shape=self.shape, to=epilogue.arrays.stores[0], size=epilogue.bound.size
-        )
-        yield Job(launch, 1, 100 * prod(self.shape[:2]))
+    @property
+    def summary(self) -> Summary:
+        return Summary("WINOGRAD", "guard")
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        launch = _find_whole(w=inputs[0], weights=self.weights, shape=self.shape, to=sink.target, size=sink.size)
+        yield launch.over(1, 100 * prod(self.shape[:2]))
 
 
 def gains(p: Problem, w: Symbolic) -> Symbolic:
@@ -133,7 +130,7 @@ def gains(p: Problem, w: Symbolic) -> Symbolic:
     """
     reads, writes = p.sides
     search = WholeFilters(Weights.of(p, w), (p.groups, writes, *p.window.kernel, reads))
-    equal_gains = w.xp.kernel(search, [as_it_lies(w)], (p.groups * reads,), w.dtype)
+    equal_gains = call_kernel(search, [as_it_lies(w)], (p.groups * reads,), w.dtype)
     if not (p.steady or w.size <= SMALL_FILTER or p.pixels >= MANY_PIXELS):
         return equal_gains
     w = w.dense().reshape(p.groups, p.filters, p.window.taps, p.channels)

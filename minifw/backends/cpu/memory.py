@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minifw.planner.locks import planning
-from minifw.planner.values import Form, Value, form_of, next_serial
+from minifw.backends.values import Form, Value, form_of, next_serial
+from minifw.system.locks import planning
+from minifw.tensor_types import DType, Shape
 
 LINE = 64
 LARGE_BYTES = 1 << 16
@@ -107,7 +108,7 @@ class Lease:
         self.__del__ = partial(shelf.append, block)
 
     def array(self, form: Form, writable: bool = False) -> NDArray[Any]:
-        return np.asarray(_Exported(self, form, writable))
+        return array_at(self.block[0], form.type.shape, form.type.dtype, form.strides, writable, owner=self)
 
 
 def lease_together(sizes: Sequence[int]) -> tuple[list[int], Lease]:
@@ -118,17 +119,20 @@ def lease_together(sizes: Sequence[int]) -> tuple[list[int], Lease]:
 
 
 class _Exported:
-    """NumPy keeps this object alive as the base of the array and of all its views."""
+    """NumPy keeps this object alive as the base of the array and of all its views, and so its owner too."""
 
-    def __init__(self, lease: Lease, form: Form, writable: bool) -> None:
-        self.lease, dtype = lease, form.type.dtype
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": form.type.shape,
-            "typestr": dtype.str,
-            "data": (lease.block[0], not writable),
-            "strides": form.strides and tuple(stride * dtype.itemsize for stride in form.strides),
-        }
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(
+    address: int, shape: Shape, dtype: DType, strides: Shape | None, writable: bool, owner: object = None
+) -> NDArray[Any]:
+    """`strides` are in elements."""
+    steps = strides and tuple(stride * dtype.itemsize for stride in strides)
+    interface = {"version": 3, "shape": shape, "typestr": dtype.str, "data": (address, not writable), "strides": steps}
+    return np.asarray(_Exported(interface, owner))
 
 
 class Leased(Value):

@@ -7,13 +7,13 @@ from math import prod
 from typing import NamedTuple
 
 from minifw.backends.cpu.transpose import transpose_block
-from minifw.backends.rounding import round_up
 from minifw.backends.sweeps import Span, Steps, lines, source_of
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, grid, loop, pieces, ravel, unravel
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, within
+from minifw.compiler.rounding import round_up
 
 UNROLLED = 8
 

@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Cut, Job, scratch, task_count
 from minifw.backends.cpu.packing import Filter, Slab, pack_filter
+from minifw.backends.cpu.tasks import Cut, scratch, task_count
 from minifw.backends.cpu.winograd import Winograd, transform_filter
-from minifw.backends.rounding import ceil_div, round_up
 from minifw.codegen.control import loop, piece_length, unravel
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int
-from minifw.ops.types import DType
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.tensor_types import DType
 
 
 class Panels(NamedTuple):
@@ -104,20 +105,16 @@ def _pack(panels: Panels, transformed: bool, *, w: Pointer, to: Pointer, spare: 
 
 
 @dataclass(frozen=True)
-class PackedFilter:
+class PackedFilter(Kernel):
     """All the panels of each sweep, which starts at a tap of its own. It is kept for as long as the weight is."""
-
-    algorithm: ClassVar[str] = "PACK"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
 
     sweeps: tuple[tuple[Panels, int], ...]
     transformed: bool
     dtype: DType
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return "filter", 0
+    def summary(self) -> Summary:
+        return Summary("PACK", "filter")
 
     @property
     def starts(self) -> list[int]:
@@ -125,13 +122,13 @@ class PackedFilter:
         sizes = [prod(panels.counts) * panels.size(self.transformed) for panels, _ in self.sweeps]
         return list(accumulate(sizes, initial=0))
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        w, to = inputs[0].view(self.dtype), epilogue.arrays.stores[0]
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        w, to = inputs[0].view(self.dtype), sink.target
         for (panels, tap), start in zip(self.sweeps, self.starts, strict=False):
             cycles = prod(panels.counts) * panels.size(self.transformed) / 4
             cut, spare = Cut.into(prod(panels.counts), task_count(cycles)), scratch(self.dtype, panels.size(False))
             if cycles:
                 first = w + tap * panels.strides.tap
-                yield Job(
-                    _pack(panels, self.transformed, w=first, to=to + start, spare=spare, cut=cut), cut.parts, cycles
+                yield _pack(panels, self.transformed, w=first, to=to + start, spare=spare, cut=cut).over(
+                    cut.parts, cycles
                 )

@@ -10,24 +10,26 @@ vertical tap is then a run of memory in one of those copies.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Cut, Job, scratch, task_count
 from minifw.backends.cpu.loops import vectors
+from minifw.backends.cpu.tasks import Cut, scratch, task_count
 from minifw.backends.cpu.tile import MAX_ROWS, Finish, Matrices, Tile, product, tile_height
+from minifw.backends.epilogue import Access, Epilogue
 from minifw.backends.problem import Problem
-from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Span, Steps, Sweep, sweeps
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import grid, loop, ravel, unravel
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, as_value, at_least, at_most, constant, shuffle
-from minifw.ops.types import INT64
-from minifw.planner.expressions import strides_along
-from minifw.planner.formula import Formula
+from minifw.compiler.ir.formula import Formula
+from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.compiler.ir.walks import strides_along
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.tensor_types import INT64
 
 MAX_STRIDE = 4
 MAX_TAPS = 32  # vertical ones, which are unrolled
@@ -106,7 +108,9 @@ class _Work(NamedTuple):
 def _planar(design: _Design, *, x: Pointer, w: Pointer, arrays: Arrays, work: _Work) -> None:
     (height, width), tile, lanes = work.spans, design.tile, builder().target.lanes(x.dtype)
     pixels, (first, stop) = height.outputs * width.outputs, work.units.range(task_index())
-    strides = tuple((row, column) for (_, row), column in zip(work.strides, design.column_strides, strict=True))
+    accesses = tuple(
+        Access.strided(row, column) for (_, row), column in zip(work.strides, design.column_strides, strict=True)
+    )
     _fill_table(design, work.table, work.size, width.outputs)
     for unit in loop(stop, first):
         image, group, part = unravel(unit, (0, work.groups, work.lines.parts))
@@ -115,7 +119,7 @@ def _planar(design: _Design, *, x: Pointer, w: Pointer, arrays: Arrays, work: _W
         if work.copies:
             _copy(design, work.spans, planes, work.copies, work.size, top, bottom)
         here = arrays.moved([image * step for step, _ in work.strides])
-        tail = Tail(design.formula, strides, pixels, image * work.groups * design.filters * pixels)
+        epilogue = Epilogue(design.formula, accesses, pixels, image * work.groups * design.filters * pixels)
         start, length = top * width.outputs, (bottom - top) * width.outputs
         a, b = w + group * design.filters * tile.a_row, work.copies or planes + start
         whole = length - length % tile.width
@@ -124,30 +128,27 @@ def _planar(design: _Design, *, x: Pointer, w: Pointer, arrays: Arrays, work: _W
                 m = Matrices(a, b + j, design.filters, tile.a_row, None, b_rows=work.table)
                 finish = Finish(here, 1, group * design.filters, start + j)
                 count = at_most(length - j, lanes) if narrow else None
-                product(tile._replace(width=step), tail, m=m, finish=finish, count=count)
+                product(tile._replace(width=step), epilogue, m=m, finish=finish, count=count)
 
 
 @dataclass(frozen=True)
-class Planar:
+class Planar(Kernel):
     """Its inputs are the images and the filter, both channels-first."""
-
-    algorithm: ClassVar[str] = "PLANAR"
-    reduces: ClassVar[bool] = False
 
     p: Problem
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return "", 2 * self.p.batch * self.image * self._depth
+    def summary(self) -> Summary:
+        return Summary("PLANAR", work=self.p.work)
 
     @property
     def columns(self) -> int:
         return prod(self.p.window.output_shape)
 
     @property
-    def image(self) -> int:
-        """The elements of each image of the result, at which the walks of its epilogue may turn too."""
-        return self.p.groups * self.p.filters * self.columns
+    def rows(self) -> Rows:
+        """A row is one channel of one image, and the walks of an epilogue may turn at the end of an image too."""
+        return Rows(self.columns, cuts=(self.p.groups * self.p.filters * self.columns,))
 
     @property
     def _sweep(self) -> Sweep:
@@ -206,18 +207,18 @@ class Planar:
         each = done * (self._depth * rate + 3 * p.filters) + copied * (2 + 2 * across.stride)
         return float(p.batch * p.groups * each)
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         p, sweep, tasks = self.p, self._sweep, task_count(self.cycles)
         lines, (x, w) = self._lines(tasks), inputs
         units = Cut.into(p.batch * p.groups * lines.parts, tasks)
-        strides = [strides_along(dims, (p.batch, p.groups * p.filters, self.columns)) for dims in epilogue.walks]
+        strides = [strides_along(dims, (p.batch, p.groups * p.filters, self.columns)) for dims in sink.walks]
         size, copies = prod(p.window.input_shape), None
         if self._copies:  # an odd number of vectors keeps the copies in different sets of the cache
             size = round_up((lines.longest + _halo(sweep.steps[0])) * sweep.outputs[1], 2 * self._lanes) + self._lanes
             copies = scratch(p.dtype, self._copies * size)
         design = _Design(
-            sweep.steps, p.channels, p.filters, self._tile()[1], epilogue.bound.formula, tuple(s[2] for s in strides)
+            sweep.steps, p.channels, p.filters, self._tile()[1], sink.formula, tuple(s[2] for s in strides)
         )
         table = scratch(INT64, self._depth)
         work = _Work(sweep.spans, p.groups, lines, units, [s[:2] for s in strides], table, copies, size)
-        yield Job(_planar(design, x=x, w=w, arrays=epilogue.arrays, work=work), units.parts, self.cycles)
+        yield _planar(design, x=x, w=w, arrays=sink.arrays, work=work).over(units.parts, self.cycles)

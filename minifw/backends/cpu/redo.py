@@ -7,14 +7,14 @@ from minifw.backends.cpu.loops import vectors
 from minifw.backends.cpu.marking import Weights
 from minifw.backends.cpu.tile import Matrices, Sums, Tile, product, tile_height
 from minifw.backends.cpu.winograd import Grid, Planes, Redone, Winograd
-from minifw.backends.rounding import round_up
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, grid, loop, ravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, as_value, constant, multiply_add, where, within
-from minifw.ops.types import BOOL
-from minifw.ops.window import Axis
+from minifw.compiler.rounding import round_up
+from minifw.compiler.trace.primitives.window import Axis
+from minifw.tensor_types import BOOL
 
 
 class Coarsening(NamedTuple):

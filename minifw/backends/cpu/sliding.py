@@ -4,23 +4,25 @@ They differ only in how an input joins the total of a window.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import repeat
 from math import inf, prod
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from minifw.backends.cpu.epilogue import Arrays, Epilogue, Tail
-from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.lanes import Block, Groups, blocks, line_of
+from minifw.backends.cpu.tasks import Cut, task_count
+from minifw.backends.epilogue import Epilogue
 from minifw.backends.sweeps import Span, Steps, Sweep, source_of, target_of
 from minifw.codegen import target
 from minifw.codegen.control import Variable, grid, loop, pieces, unravel, when
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Value, as_value, constant, equal, multiply_add, where
-from minifw.ops.types import INT32
+from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.tensor_types import INT32
 
 Join = Literal["convolve", "sum", "fold", "max", "argmax", "route"]
 
@@ -115,11 +117,11 @@ def _join_windows(
 
 
 @kernel
-def _slide(shape: _Shape, tail: Tail, *, inputs: Sequence[Pointer], arrays: Arrays, place: _Place) -> None:
+def _slide(shape: _Shape, epilogue: Epilogue, *, inputs: Sequence[Pointer], arrays: Arrays, place: _Place) -> None:
     """A second input is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
     spans, steps, groups = place.spans, shape.steps, shape.groups
     arrays, (first, stop) = arrays.at_part(task_index(), shape.columns), place.cut.range(task_index())
-    tail.clear(arrays, 0, shape.columns)
+    epilogue.clear(arrays, 0, shape.columns)
     for number in loop(stop, first):
         line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
         for block, o, left in blocks(shape.blocks, place.ends, steps[-1], spans[-1]):
@@ -127,54 +129,62 @@ def _slide(shape: _Shape, tail: Tail, *, inputs: Sequence[Pointer], arrays: Arra
             for g, count in pieces(groups.number, groups.per_vector):
                 if shape.prefetch:
                     below = [row + steps[-2].spacing * spans[-1].extent for row in rows]
-                    tail.prefetch(arrays, below, g * groups.outputs)
+                    epilogue.prefetch(arrays, below, g * groups.outputs)
                 results = _join_windows(shape, place, block, inputs, (line, left, g), count) if inputs else repeat(None)
                 outputs = [(row, result, True) for row, result in zip(rows, results, strict=False)]
-                tail.apply(arrays, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
+                epilogue.apply(arrays, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
 
 
 @dataclass(frozen=True)
-class Sliding:
+class Sliding(Kernel):
     join: Join
     batch: int
     sweeps: tuple[Sweep, ...]
     groups: Groups
     taps: int
-    reduces: ClassVar[bool] = True
 
     @property
-    def algorithm(self) -> str:
-        return "DEPTHWISE" if self.join == "convolve" else "WINDOW"
-
-    @property
-    def summary(self) -> tuple[str, int]:
+    def summary(self) -> Summary:
         terms = self.batch * sum(prod(sweep.outputs) * sweep.taps for sweep in self.sweeps) * self.columns
-        return ("", 2 * terms * self.groups.inputs) if self.join == "convolve" else (self.join, terms)
+        if self.join == "convolve":
+            return Summary("DEPTHWISE", "", 2 * terms * self.groups.inputs, "channels-last")
+        return Summary("WINDOW", self.join, terms, "channels-last")
 
     @property
     def columns(self) -> int:
         return self.groups.number * self.groups.outputs
 
-    def epilogue_jobs(self, epilogue: Epilogue) -> Iterator[Job]:
-        return self.jobs((), epilogue)
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.columns, reduces=True)
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
-        groups, tail = self.groups, epilogue.tail(self.columns)
+    @property
+    def images(self) -> int:
+        return 0 if self.join == "route" else self.batch  # its second input has the batch too
+
+    def on_images(self, count: int) -> Kernel:
+        return replace(self, batch=count)
+
+    def epilogue_launches(self, sink: Sink) -> Iterator[Launch]:
+        return self.launches((), sink)
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        groups, epilogue = self.groups, Epilogue.by_rows(sink, self.columns)
         costs = [
             self.batch * prod(s.outputs) * groups.vectors * (s.taps * groups.inputs * 0.7 + 3) for s in self.sweeps
         ]
         cuts = [
-            Cut.into(self.batch * prod(sweep.outputs[:-1]), task_count(cycles, 2, fixed=epilogue.reduces))
+            Cut.into(self.batch * prod(sweep.outputs[:-1]), task_count(cycles, 2, fixed=sink.reduced is not None))
             for sweep, cycles in zip(self.sweeps, costs, strict=True)
         ]
         large = (
             self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * 4
             > 2 * target.current().cache_bytes
         )
-        arrays = epilogue.with_partials(sum(cut.parts for cut in cuts) * self.columns)
+        arrays = sink.with_partials(sum(cut.parts for cut in cuts) * self.columns)
         for sweep, cut, cycles in zip(self.sweeps, cuts, costs, strict=True):
             line = line_of(sweep, min(target.current().registers // 3, 8), groups.inputs)
             shape = _Shape(self.join, sweep.steps, groups, self.taps, line.blocks, len(sweep.steps) > 1 and large)
             place = _Place(sweep.spans, line.ends, sweep.first_tap, cut)
-            yield Job(_slide(shape, tail, inputs=inputs, arrays=arrays, place=place), cut.parts, cycles)
+            yield _slide(shape, epilogue, inputs=inputs, arrays=arrays, place=place).over(cut.parts, cycles)
             arrays = arrays.at_part(cut.parts, self.columns)

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from typing import ClassVar
 
-from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.lanes import Block, Groups, blocks, line_of
+from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.sweeps import Span, Steps, Sweep, source_of
 from minifw.codegen import target
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, constant, multiply_add
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
 
 
 @kernel
@@ -73,20 +73,17 @@ def _filter_gradient(
 
 
 @dataclass(frozen=True)
-class SlidingFilterGradient:
+class SlidingFilterGradient(Kernel):
     """The result is (parts, taps, filters of a group, channels)."""
-
-    algorithm: ClassVar[str] = "DEPTHWISE"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
 
     batch: int
     sweep: Sweep
     groups: Groups
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return "filter gradient", 2 * self.batch * prod(self.sweep.outputs) * self.sweep.taps * prod(self.groups[:3])
+    def summary(self) -> Summary:
+        work = 2 * self.batch * prod(self.sweep.outputs) * self.sweep.taps * prod(self.groups[:3])
+        return Summary("DEPTHWISE", "filter gradient", work)
 
     @property
     def cycles(self) -> float:
@@ -96,14 +93,14 @@ class SlidingFilterGradient:
     def cut(self) -> Cut:
         return Cut.into(self.batch * prod(self.sweep.outputs[:-1]), task_count(self.cycles, fixed=True))
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         (x, dy), sweep, cut, taps = inputs, self.sweep, self.cut, self.sweep.steps[-1].taps
         registers, lines = target.current().registers - 2, sweep.taps // taps
         together = max(
             n for n in range(1, min(lines, 8) + 1) if n == 1 or (lines % n == 0 and n * taps + 3 <= registers)
         )
         line = line_of(sweep, min(max(registers - together * taps, 3), 8), self.groups.inputs * together)
-        to = epilogue.arrays.stores[0]
+        to = sink.target
         launch = _filter_gradient(
             sweep.steps,
             self.groups,
@@ -116,4 +113,4 @@ class SlidingFilterGradient:
             ends=line.ends,
             cut=cut,
         )
-        yield Job(launch, cut.parts, self.cycles)
+        yield launch.over(cut.parts, self.cycles)

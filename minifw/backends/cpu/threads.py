@@ -15,7 +15,6 @@ from functools import cache
 from numbers import Integral
 from typing import Any
 
-from minifw.backends.cpu.cores import available_cores
 from minifw.backends.cpu.memory import allocate
 from minifw.codegen import target
 from minifw.codegen.builder import builder
@@ -23,8 +22,9 @@ from minifw.codegen.control import Variable, as_long_as, cases, loop, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.values import Int, Value, as_value, equal, where
-from minifw.ops.types import INT64
-from minifw.planner.locks import planning
+from minifw.system.cores import available_cores
+from minifw.system.locks import planning
+from minifw.tensor_types import INT64
 
 MAX_THREADS = 1024
 ROW = 4  # words in a row of the table: function, arguments, first task, end of the tasks

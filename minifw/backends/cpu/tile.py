@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minifw.backends.cpu.epilogue import Arrays, Tail
 from minifw.backends.cpu.memory import LINE
-from minifw.backends.rounding import ceil_div, round_up
+from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, grid, loop, ravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, Size, at_most, constant, dot_bytes, multiply_add
-from minifw.ops.types import UINT8, DType
+from minifw.compiler.ir.sink import Arrays
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.tensor_types import UINT8, DType
 
 # The most rows for each number of vectors, by the number of registers. The sums, one row of B and one element
 # of A must fit. Eight sums keep two multiply-add units with a latency of four busy, and more save loads.
@@ -126,7 +127,7 @@ def _steps(tile: Tile, depth: Int, windows: Windows | None) -> Iterator[tuple[In
 
 def product(
     tile: Tile,
-    tail: Tail | None,
+    epilogue: Epilogue | None,
     *,
     m: Matrices,
     finish: Finish | None = None,
@@ -138,17 +139,17 @@ def product(
     lanes = builder().target.lanes(b.dtype)
     vectors = [(j, min(lanes, tile.width - j) if count is None else count) for j in range(0, tile.width, lanes)]
     pitch, fetched = round_up(tile.width, lanes), [Variable(ahead.start) for ahead in prefetch]
-    if tail and finish:
+    if epilogue and finish:
         for j, _ in vectors:
-            tail.prefetch_shared(finish.arrays, finish.column + j)
+            epilogue.prefetch_shared(finish.arrays, finish.column + j)
     for start in loop(rows, step=tile.height):
         top = at_most(start, rows - tile.height) if tile.ragged else start
         new: list[Bool] = [not tile.ragged or i == tile.height - 1 or top + i >= start for i in range(tile.height)]
-        if tail and finish:
+        if epilogue and finish:
             at = [finish.row_of(top + i) for i in range(tile.height)]
             with when(sums is None or finish.now > 0):
                 for j, _ in vectors:
-                    tail.prefetch(finish.arrays, at, finish.column + j)
+                    epilogue.prefetch(finish.arrays, at, finish.column + j)
         c = {(i, j): Variable(constant(0, b.dtype, lanes)) for i in range(tile.height) for j, _ in vectors}
         starts = [
             a + ((windows.starts + (top + i)).load() if windows else (top + i) * tile.a_row) for i in range(tile.height)
@@ -172,10 +173,10 @@ def product(
                 for (i, j), total in c.items():
                     total.value += (sums.at + top * pitch + (i * pitch + j)).load(lanes)
         for last in cases(finish is not None and (sums is None or finish.now > 0)):
-            if last and tail and finish:
+            if last and epilogue and finish:
                 for j, used in vectors:
                     results = [(at[i], c[i, j].value, new[i]) for i in range(tile.height)]
-                    tail.apply(finish.arrays, results, finish.column + j, lanes, used)
+                    epilogue.apply(finish.arrays, results, finish.column + j, lanes, used)
             elif sums:
                 for (i, j), total in c.items():
                     (sums.at + top * pitch + (i * pitch + j)).store(total.value, when=new[i])

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Cut, Job, task_count
+from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.cpu.winograd import Grid, Matrix, Planes, Winograd, transform_tiles
-from minifw.backends.rounding import ceil_div, round_up
 from minifw.backends.sweeps import Span, Steps, Sweep
 from minifw.codegen.control import loop, pieces
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most
-from minifw.planner.symbolic import Symbolic
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.rounding import ceil_div, round_up
+from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 
 RUN = 32  # tiles whose pixels stay in the cache from one block of channels to the next
 
@@ -70,13 +71,8 @@ def _transform(transform: Transform, *, x: Pointer, grid: Grid, cut: Cut, to: Pl
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(Kernel):
     """The transform of a whole batch, for a product in which several tasks need each tile."""
-
-    algorithm: ClassVar[str] = "WINOGRAD"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
-    summary: ClassVar[tuple[str, int]] = "transform", 0
 
     transform: Transform
     grid: Grid
@@ -87,12 +83,16 @@ class Tiles:
         return self.transform.blocks * len(self.transform.matrix) ** 2 * self.transform.plane(self.count)
 
     def of(self, x: Symbolic) -> Symbolic:
-        return x.xp.kernel(self, [x], (self.size,), x.dtype)
+        return call_kernel(self, [x], (self.size,), x.dtype)
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+    @property
+    def summary(self) -> Summary:
+        return Summary("WINOGRAD", "transform")
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         cycles, to = (
             self.size / self.transform.lanes * 4,
-            Planes(epilogue.arrays.stores[0], self.transform.plane(self.count)),
+            Planes(sink.target, self.transform.plane(self.count)),
         )
         cut = Cut.into(self.count, task_count(cycles))
-        yield Job(_transform(self.transform, x=inputs[0], grid=self.grid, cut=cut, to=to), cut.parts, cycles)
+        yield _transform(self.transform, x=inputs[0], grid=self.grid, cut=cut, to=to).over(cut.parts, cycles)

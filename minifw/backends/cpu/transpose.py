@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from minifw.backends.cpu.jobs import Cut, Job, task_count
-from minifw.backends.rounding import ceil_div
+from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, unravel
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Value, at_most, constant, shuffle, transposed
-from minifw.planner.expressions import Dims
+from minifw.compiler.ir.walks import Dims
+from minifw.compiler.rounding import ceil_div
 
 
 def transpose_block(source: Pointer, pitch: Int, to: Pointer, to_pitch: Int, rows: Int, columns: Int) -> None:
@@ -93,7 +93,7 @@ def _transpose(
                     )
 
 
-def transpose_job(source: Pointer, dims: Dims, to: Pointer) -> Job:
+def transpose_launch(source: Pointer, dims: Dims, to: Pointer) -> Launch:
     walk = [(extent, stride, prod(n for n, _ in dims[axis + 1 :])) for axis, (extent, stride) in enumerate(dims)]
     (rows, pitch, _), lanes = walk.pop(), target.current().lanes(source.dtype)
     columns, _, to_pitch = along = next((dim for dim in walk if dim[1] == 1), (1, 1, 0))
@@ -113,4 +113,4 @@ def transpose_job(source: Pointer, dims: Dims, to: Pointer) -> Job:
         counts=counts,
         cut=cut,
     )
-    return Job(launch, cut.parts, cycles)
+    return launch.over(cut.parts, cycles)

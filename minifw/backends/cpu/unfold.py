@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
 
-from minifw.backends.cpu.epilogue import Epilogue
-from minifw.backends.cpu.jobs import Cut, Job, task_count
 from minifw.backends.cpu.packing import Slab, pack_windows
+from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.sweeps import Span, Sweep
-from minifw.codegen.kernel import kernel, task_index
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
 
 
 @kernel
@@ -21,21 +21,18 @@ def _unfold(slab: Slab, *, x: Pointer, to: Pointer, spans: Sequence[Span], cut: 
 
 
 @dataclass(frozen=True)
-class Unfold:
-    algorithm: ClassVar[str] = "WINDOW"
-    columns: ClassVar[int] = 0
-    reduces: ClassVar[bool] = False
-    summary: ClassVar[tuple[str, int]] = "unfold", 0
-
+class Unfold(Kernel):
     batch: int
     sweep: Sweep
     channels: int
 
-    def jobs(self, inputs: Sequence[Pointer], epilogue: Epilogue) -> Iterator[Job]:
+    @property
+    def summary(self) -> Summary:
+        return Summary("WINDOW", "unfold")
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         steps, rows = self.sweep.steps, self.batch * prod(self.sweep.outputs)
         slab = Slab(steps, self.channels, tuple(step.taps for step in steps), self.channels)
         cycles = rows * (slab.depth / 4 + 8)
         cut = Cut.into(rows, task_count(cycles))
-        yield Job(
-            _unfold(slab, x=inputs[0], to=epilogue.arrays.stores[0], spans=self.sweep.spans, cut=cut), cut.parts, cycles
-        )
+        yield _unfold(slab, x=inputs[0], to=sink.target, spans=self.sweep.spans, cut=cut).over(cut.parts, cycles)

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minifw.backends.cpu.epilogue import Arrays, Tail
-from minifw.backends.rounding import round_up
+from minifw.backends.epilogue import Epilogue
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, Size, Value, at_least, at_most, multiply_add, within
+from minifw.compiler.ir.sink import Arrays
+from minifw.compiler.rounding import round_up
 
 # Besides 0 and infinity, each of these with both signs. They keep the entries of all three matrices near 1.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
@@ -217,7 +218,7 @@ class Redone(NamedTuple):
 
 @kernel
 def finish_tiles(
-    f: Winograd, tail: Tail, width: int, *, sums: Planes, redone: Redone | None, grid: Grid, to: Outputs
+    f: Winograd, epilogue: Epilogue, width: int, *, sums: Planes, redone: Redone | None, grid: Grid, to: Outputs
 ) -> None:
     """From (plane, tile, column) to the outputs of a range of tiles."""
     lanes, (arrays, (first, stop), column) = builder().target.lanes(sums.at.dtype), to
@@ -227,7 +228,7 @@ def finish_tiles(
         for j, count in pieces(width, lanes):
             square = _from_planes(f.output_matrix, sums.walk((number - first) * pitch + j), lanes)
             for a, (row, values) in enumerate(zip(pixels, square, strict=True)):
-                tail.prefetch(arrays, [start + b + f.outputs for start, b, _ in row], column + j)
+                epilogue.prefetch(arrays, [start + b + f.outputs for start, b, _ in row], column + j)
                 ys = [Variable(y) for y in values]
                 if redone:
                     with when((redone.marks + (number - first)).load()):
@@ -235,7 +236,7 @@ def finish_tiles(
                             pixel = ((number - first) * f.outputs + a) * f.outputs + b
                             y.value = (redone.outputs + pixel * pitch + j).load(lanes)
                 results = [(start + b, y.value, exists) for (start, b, exists), y in zip(row, ys, strict=True)]
-                tail.apply(arrays, results, column + j, lanes, count)
+                epilogue.apply(arrays, results, column + j, lanes, count)
 
 
 def filter_gradients(f: Winograd, sums: Planes, lanes: int) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Matrix products through cuBLAS, and convolution as Im2Col and a product for each group.
+"""Matrix products through cuBLAS.
 
 The library is called directly, because CuPy's bindings do not serve a stream that is being captured.
 """
@@ -7,38 +7,32 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
-from functools import cache, partial
-from math import prod
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
-from minifw.backends.cuda.jobs import Job, Kernel, Site
-from minifw.backends.cuda.loops import Sink
-from minifw.backends.cuda.passes import Precision, roles, work_of
-from minifw.backends.cuda.windows import Gather
-from minifw.backends.problem import Problem
-from minifw.backends.stages import resolve
-from minifw.backends.sweeps import sweeps
+from minifw.backends.cuda.precision import Precision
+from minifw.backends.problem import MatrixProblem
 from minifw.codegen.kernel import Address
-from minifw.ops.types import FLOAT16, FLOAT32, FLOAT64
+from minifw.compiler.ir.kernel import Callback, Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.tensor_types import FLOAT16, FLOAT32, FLOAT64
 
-MAX_COLUMN_ELEMENTS = 1 << 28
-"""A batch is unfolded this much at a time, but at least an image."""
-
-_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for its largest GPUs
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
 _COMPUTE_TYPES = {FLOAT16: 64, FLOAT32: 68, FLOAT64: 70}
-_COMPUTE_TF32, _ANY_ALGORITHM = 77, -1
+_COMPUTE_TF32 = 77
+_ANY_ALGORITHM = -1
 
 
 class Matrices(NamedTuple):
-    """Row-major matrices, one for each group. `transposed` ones are multiplied that way."""
+    """Row-major matrices, `spacing` elements apart. `transposed` ones are multiplied that way."""
 
     first: Address
     pitch: int
-    spacing: int
+    spacing: int = 0
     transposed: bool = False
 
     @property
@@ -62,78 +56,63 @@ def _call(name: str, *arguments: Any) -> None:
 @cache
 def _handle(gpu: Gpu) -> tuple[c_void_p, Any]:
     """With a workspace of ours, so that a captured product allocates nothing."""
-    _call("cublasCreate_v2", ctypes.pointer(handle := c_void_p()))
-    return handle, gpu.cuda.alloc(_WORKSPACE_BYTES)
-
-
-def _multiply(
-    gpu: Gpu,
-    precision: Precision,
-    sizes: Sequence[int],
-    factors: Sequence[Matrices],
-    add: bool,
-    bases: Sequence[int],
-) -> None:
-    """c = a @ b, or c += a @ b. cuBLAS is column-major, so it is asked for the transpose: b.T @ a.T."""
-    (groups, m, n, k), (a, b, c), (handle, workspace) = sizes, factors, _handle(gpu)
-    _call("cublasSetStream_v2", handle, c_void_p(gpu.cuda.get_current_stream().ptr))
-    _call(
-        "cublasSetWorkspace_v2", handle, c_void_p(workspace.ptr), c_size_t(_WORKSPACE_BYTES)
-    )  # a new stream resets it
-    alpha, beta = np.array(1, precision.sums), np.array(add, precision.sums)
-
-    def described(x: Matrices) -> list[Any]:
-        one = [c_void_p(resolve(x.first, bases)), c_int(_DATA_TYPES[x.first.dtype]), c_int64(x.pitch)]
-        return one + [c_int64(x.spacing)] * (groups > 1)
-
-    _call(
-        "cublasGemmStridedBatchedEx_64" if groups > 1 else "cublasGemmEx_64",
-        *(handle, c_int(b.transposed), c_int(a.transposed), c_int64(n), c_int64(m), c_int64(k)),
-        *(c_void_p(alpha.ctypes.data), *described(b), *described(a), c_void_p(beta.ctypes.data), *described(c)),
-        *[c_int64(groups)] * (groups > 1),
-        *(c_int(_COMPUTE_TF32 if precision.tf32 else _COMPUTE_TYPES[precision.sums]), c_int(_ANY_ALGORITHM)),
-    )
-
-
-def is_pointwise(p: Problem) -> bool:
-    """The images are their own columns."""
-    return sweeps(p.window, False)[0].is_pointwise
+    handle = c_void_p()
+    _call("cublasCreate_v2", ctypes.pointer(handle))
+    return handle, gpu.cuda.alloc(tuning.GPU_CUBLAS_WORKSPACE_BYTES)
 
 
 @dataclass(frozen=True)
-class Product(Kernel):
-    """Any of the three passes. Its result is of the type of its sums."""
+class Gemm:
+    """Queues c = a @ b, or c += a @ b, for `count` products of (m, k) by (k, n)."""
 
-    problem: Problem
+    gpu: Gpu
+    precision: Precision
+    sizes: tuple[int, int, int]
+    """m, n and k."""
+    factors: tuple[Matrices, Matrices, Matrices]
+    """a, b and c."""
+    count: int = 1
+    adds: bool = False
+
+    def _described(self, x: Matrices, bases: Sequence[int]) -> list[Any]:
+        one = [c_void_p(x.first.resolve(bases)), c_int(_DATA_TYPES[x.first.dtype]), c_int64(x.pitch)]
+        return [*one, c_int64(x.spacing)] if self.count > 1 else one
+
+    def __call__(self, bases: Sequence[int]) -> None:
+        """cuBLAS is column-major, so it is asked for the transpose: b.T @ a.T."""
+        m, n, k = self.sizes
+        a, b, c = self.factors
+        handle, workspace = _handle(self.gpu)
+        _call("cublasSetStream_v2", handle, c_void_p(self.gpu.cuda.get_current_stream().ptr))
+        # Setting the stream has reset the workspace.
+        _call("cublasSetWorkspace_v2", handle, c_void_p(workspace.ptr), c_size_t(tuning.GPU_CUBLAS_WORKSPACE_BYTES))
+        alpha = np.array(1, self.precision.sums)
+        beta = np.array(self.adds, self.precision.sums)
+        compute_type = _COMPUTE_TF32 if self.precision.tf32 else _COMPUTE_TYPES[self.precision.sums]
+        _call(
+            "cublasGemmStridedBatchedEx_64" if self.count > 1 else "cublasGemmEx_64",
+            *(handle, c_int(b.transposed), c_int(a.transposed), c_int64(n), c_int64(m), c_int64(k)),
+            *(c_void_p(alpha.ctypes.data), *self._described(b, bases), *self._described(a, bases)),
+            *(c_void_p(beta.ctypes.data), *self._described(c, bases)),
+            *([c_int64(self.count)] if self.count > 1 else []),
+            *(c_int(compute_type), c_int(_ANY_ALGORITHM)),
+        )
+
+
+@dataclass(frozen=True)
+class MatrixProduct(Kernel):
+    """Its inputs are the factors as they lie, and its result is of the type of its sums."""
+
+    gpu: Gpu
+    problem: MatrixProblem
     precision: Precision
 
-    algorithm = "CUBLAS"
-
     @property
-    def summary(self) -> tuple[str, int]:
-        p = self.problem
-        return p.kind + ("" if is_pointwise(p) else " with Im2Col"), work_of(p)
+    def summary(self) -> Summary:
+        return Summary("CUBLAS", "matmul", self.problem.work)
 
-    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
-        p, out = self.problem, sink.target
-        x, w, y = roles(p, inputs[0], inputs[1], out)
-        depth, pixels = p.window.taps * p.channels, prod(p.window.output_shape)
-        x_image, _, y_image = (prod(shape[1:]) for shape in roles(p, *p.shapes))
-        per_image = pixels * p.groups * depth
-        step = p.batch if is_pointwise(p) else min(max(MAX_COLUMN_ELEMENTS // per_image, 1), p.batch)
-        unfolded = x if is_pointwise(p) else site.scratch(x.dtype, step * per_image)
-        columns, filters = Matrices(unfolded, p.groups * depth, depth), Matrices(w, depth, p.filters * depth)
-        for start in range(0, p.batch, step):
-            count, images = min(step, p.batch - start), x + start * x_image
-            rows, outputs = count * pixels, Matrices(y + start * y_image, p.groups * p.filters, p.filters)
-            move = Gather("fold" if p.backward else "unfold", count, p.window, p.groups * p.channels, x.dtype, p.groups)
-            if unfolded is not x and not p.backward:
-                yield from move.queue(site, [images], Sink.storing(unfolded, count * per_image))
-            sizes, factors = {
-                "convolve": ((rows, p.filters, depth), (columns, filters.T, outputs)),
-                "convolve_data_gradient": ((rows, depth, p.filters), (outputs, filters, columns)),
-                "convolve_filter_gradient": ((p.filters, depth, rows), (outputs.T, columns, filters)),
-            }[p.kind]
-            yield partial(_multiply, site.gpu, self.precision, (p.groups, *sizes), factors, w is out and start > 0)
-            if unfolded is not x and p.backward:
-                yield from move.queue(site, [unfolded], Sink.storing(images, count * x_image))
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Callback]:
+        p = self.problem
+        a = Matrices(inputs[0], p.rows).T if p.a_transposed else Matrices(inputs[0], p.depth)
+        b = Matrices(inputs[1], p.depth).T if p.b_transposed else Matrices(inputs[1], p.columns)
+        yield Gemm(self.gpu, self.precision, (p.rows, p.columns, p.depth), (a, b, Matrices(sink.target, p.columns)))

@@ -7,21 +7,26 @@ from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
+from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
-from minifw.backends.cuda.jobs import Job, Kernel, Site
-from minifw.backends.cuda.loops import Sink
-from minifw.backends.cuda.passes import Precision, work_of
+from minifw.backends.cuda.precision import Precision
 from minifw.backends.problem import Problem
-from minifw.backends.rounding import round_up
-from minifw.backends.stages import resolve
 from minifw.codegen.kernel import Address
-from minifw.ops.types import FLOAT16, FLOAT32, FLOAT64, UINT8, Shape
-from minifw.ops.window import Axis, Window
+from minifw.compiler.ir.kernel import Callback, Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.rounding import round_up
+from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
+from minifw.compiler.trace.primitives.primitive import Primitive
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.tensor_types import FLOAT16, FLOAT32, FLOAT64, UINT8, Shape
 
-MAX_WORKSPACE_BYTES = 1 << 30
 _WORKSPACE_ALIGNMENT = 256
 _TYPES = {FLOAT16: "HALF", FLOAT32: "FLOAT", FLOAT64: "DOUBLE"}
-_PASSES = {"convolve": "conv_fprop", "convolve_data_gradient": "conv_dgrad", "convolve_filter_gradient": "conv_wgrad"}
+_PASSES: dict[Primitive[...], str] = {
+    convolve: "conv_fprop",
+    convolve_data_gradient: "conv_dgrad",
+    convolve_filter_gradient: "conv_wgrad",
+}
 _UIDS = (1, 2, 3)
 
 
@@ -57,7 +62,7 @@ def describe(cudnn: Any, handle: int, p: Problem, precision: Precision) -> Any:
     graph = cudnn.pygraph(io_data_type=stored, compute_data_type=summed, handle=handle)
     *operands, (sizes, strides) = map(_layout, p.shapes)
     a, b = (graph.tensor(*layout, uid=uid) for layout, uid in zip(operands, _UIDS, strict=False))
-    result = getattr(graph, _PASSES[p.kind])(
+    result = getattr(graph, _PASSES[p.primitive])(
         a,
         b,
         pre_padding=[axis.pad for axis in p.window],
@@ -83,7 +88,7 @@ def _graph(gpu: Gpu, p: Problem, precision: Precision) -> Any:
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
-        graph.deselect_workspace_greater_than(MAX_WORKSPACE_BYTES)
+        graph.deselect_workspace_greater_than(tuning.GPU_CUDNN_WORKSPACE_BYTES)
         graph.check_support()
         return graph
     return None
@@ -100,31 +105,32 @@ def _builds(gpu: Gpu, graph: Any, index: int) -> bool:
 def plans(gpu: Gpu, p: Problem, precision: Precision) -> Iterator["Cudnn"]:
     """The plans that can be built, from the one that cuDNN expects to be the fastest."""
     if (graph := _graph(gpu, p, precision)) is not None:
-        yield from (Cudnn(p, graph, i) for i in range(graph.get_execution_plan_count()) if _builds(gpu, graph, i))
+        yield from (Cudnn(gpu, p, graph, i) for i in range(graph.get_execution_plan_count()) if _builds(gpu, graph, i))
 
 
 @dataclass(frozen=True)
 class Cudnn(Kernel):
     """Its result is of the type of its operands."""
 
+    gpu: Gpu
     problem: Problem
     graph: Any
     index: int
 
-    algorithm = "CUDNN"
-
     @property
-    def summary(self) -> tuple[str, int]:
-        return f"{self.problem.kind} by {self.graph.get_plan_name_at_index(self.index)}", work_of(self.problem)
+    def summary(self) -> Summary:
+        plan = self.graph.get_plan_name_at_index(self.index)
+        return Summary("CUDNN", f"{self.problem.primitive.name} by {plan}", self.problem.work)
 
-    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
-        cudnn, handle = _library(site.gpu)
-        workspace = site.scratch(UINT8, self.graph.get_workspace_size_plan_at_index(self.index) + _WORKSPACE_ALIGNMENT)
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Callback]:
+        cudnn, handle = _library(self.gpu)
+        workspace_bytes = self.graph.get_workspace_size_plan_at_index(self.index)
+        workspace = sink.temporary(UINT8, workspace_bytes + _WORKSPACE_ALIGNMENT)
 
-        def job(bases: Sequence[int]) -> None:
-            cudnn.set_stream(handle, site.gpu.cuda.get_current_stream().ptr)
-            pointers = {uid: resolve(x, bases) for uid, x in zip(_UIDS, (*inputs, sink.target), strict=True)}
-            aligned = round_up(resolve(workspace, bases), _WORKSPACE_ALIGNMENT)
+        def execute(bases: Sequence[int]) -> None:
+            cudnn.set_stream(handle, self.gpu.cuda.get_current_stream().ptr)
+            pointers = {uid: x.resolve(bases) for uid, x in zip(_UIDS, (*inputs, sink.target), strict=True)}
+            aligned = round_up(workspace.resolve(bases), _WORKSPACE_ALIGNMENT)
             self.graph.execute_plan_at_index(pointers, aligned, self.index, handle)
 
-        yield job
+        yield execute

@@ -10,38 +10,38 @@ from dataclasses import dataclass
 from functools import cache
 from math import gcd, prod
 
-from minifw.backends.cuda.jobs import ENOUGH_THREADS, WARP, Job, Kernel, Site, Threads, thread
-from minifw.backends.cuda.loops import SECTOR, Arrays, Chain, Sink
-from minifw.backends.cuda.passes import work_of
+from minifw import tuning
+from minifw.backends.cuda.threads import WARP, thread
+from minifw.backends.epilogue import Epilogue
 from minifw.backends.problem import Problem
-from minifw.backends.rounding import ceil_div
 from minifw.backends.sweeps import Sweep, source_of, sweeps, target_of
 from minifw.codegen.control import Variable, grid, loop, pieces, ravel, unravel, when
-from minifw.codegen.kernel import Address, kernel
+from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Value, as_value, at_least, at_most, constant, multiply_add, within
-from minifw.ops.types import DType, Shape
-from minifw.ops.window import Axis, Window
-
-MAX_UNROLLED_TAPS = 32
-MAX_RUN = 16  # with a row of taps and the inputs in flight, it fits the 128 registers that leave a GPU half full
+from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.compiler.rounding import ceil_div
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.tensor_types import DType, Shape
 
 
 def _sweeps(p: Problem) -> list[Sweep]:
     """A last axis that is too long to unroll is looped over, like the others."""
-    long = not p.window or p.window[-1].taps > MAX_UNROLLED_TAPS
+    long = p.window[-1].taps > tuning.GPU_UNROLLED_TAPS
     return sweeps(Window([*p.window, *[Axis(1, 1, 1)] * long]), p.backward)
 
 
 def _run(sweep: Sweep) -> int:
     """The outputs that a thread takes: a row in equal pieces, which are longer where there are more taps to share."""
     outputs = sweep.outputs[-1]
-    return ceil_div(outputs, ceil_div(outputs, MAX_RUN if sweep.steps[-1].taps > 3 else MAX_RUN // 2))
+    most = tuning.GPU_MAX_RUN if sweep.steps[-1].taps > tuning.GPU_FEW_TAPS else tuning.GPU_MAX_RUN // 2
+    return ceil_div(outputs, ceil_div(outputs, most))
 
 
 def _side_by_side(channels: int) -> int:
     """How many channels go to consecutive threads."""
-    return tile if (tile := gcd(channels, WARP)) >= SECTOR else channels
+    return tile if (tile := gcd(channels, WARP)) >= tuning.GPU_SECTOR else channels
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class _Direct(Kernel):
     """Apply Relu to the first operand."""
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return self.problem.kind, work_of(self.problem)
+    def summary(self) -> Summary:
+        return Summary(self.algorithm, self.problem.primitive.name, self.problem.work, "channels-last")
 
     def line(self, sweep: Sweep, start: Pointer, pitch: int, first: Int) -> Callable[[int, int], Value]:
         """The input for each (output after `first`, tap) along the last axis. Each is loaded once."""
@@ -77,19 +77,23 @@ class Direct(_Direct):
     def columns(self) -> int:
         return self.problem.shapes[2][-1]
 
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.columns)
+
     def threads(self, sweep: Sweep) -> Shape:
         *rows, outputs = sweep.outputs
         tile = _side_by_side(self.columns)
         return self.problem.batch, self.columns // tile, ceil_div(outputs, _run(sweep)), *rows, tile
 
-    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         for sweep in _sweeps(self.problem):
-            launch = convolve(self, sweep, sink.chain, x=inputs[0], w=inputs[1], arrays=sink.arrays)
-            yield Threads(site.gpu, launch, prod(self.threads(sweep)))
+            launch = convolve(self, sweep, Epilogue.by_elements(sink), x=inputs[0], w=inputs[1], arrays=sink.arrays)
+            yield launch.over(prod(self.threads(sweep)))
 
 
 @kernel
-def convolve(d: Direct, sweep: Sweep, chain: Chain, *, x: Pointer, w: Pointer, arrays: Arrays) -> None:
+def convolve(d: Direct, sweep: Sweep, epilogue: Epilogue, *, x: Pointer, w: Pointer, arrays: Arrays) -> None:
     (steps, spans, first_tap), (reads, writes), run = sweep, d.problem.sides, _run(sweep)
     threads, pitch = d.threads(sweep), d.problem.groups * reads
     for image, tile, piece, *row, member in thread(threads):
@@ -108,34 +112,34 @@ def convolve(d: Direct, sweep: Sweep, chain: Chain, *, x: Pointer, w: Pointer, a
         for o, total in enumerate(sums):
             with when(o < sweep.outputs[-1] - (threads[2] - 1) * run or first + o < sweep.outputs[-1]):
                 position = target_of(steps, spans, [image, *row, first + o]) * d.columns + channel
-                chain.apply(arrays, position, head=total.value)
+                epilogue.compute_one(arrays, position, result=total.value)
 
 
 class DirectFilterGradient(_Direct):
-    """Each part sums over some rows of dy. A thread keeps the sums for one row of taps."""
+    """Each part sums over some lines of dy. A thread keeps the sums for one row of taps."""
 
     @property
     def sweep(self) -> Sweep:
         return _sweeps(self.problem)[0]
 
     @property
-    def rows(self) -> Shape:
+    def lines(self) -> Shape:
         return self.problem.batch, *self.sweep.outputs[:-1]
 
     @property
-    def rows_per_part(self) -> int:
+    def lines_per_part(self) -> int:
         p = self.problem
         threads = prod(p.shapes[2]) // self.sweep.steps[-1].taps
-        return ceil_div(prod(self.rows), ceil_div(ENOUGH_THREADS, threads))
+        return ceil_div(prod(self.lines), ceil_div(tuning.GPU_ENOUGH_THREADS, threads))
 
     @property
     def shape(self) -> Shape:
         p = self.problem
-        return ceil_div(prod(self.rows), self.rows_per_part), *p.window.kernel, p.channels, p.groups * p.filters
+        return ceil_div(prod(self.lines), self.lines_per_part), *p.window.kernel, p.channels, p.groups * p.filters
 
-    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         launch = filter_gradient(self, x=inputs[0], dy=inputs[1], dw=sink.target)
-        yield Threads(site.gpu, launch, prod(self.shape) // self.sweep.steps[-1].taps)
+        yield launch.over(prod(self.shape) // self.sweep.steps[-1].taps)
 
 
 @kernel
@@ -146,8 +150,8 @@ def filter_gradient(d: DirectFilterGradient, *, x: Pointer, dy: Pointer, dw: Poi
     for tile, part, *taps, c, member in thread([filters // side, parts, *outer_taps, p.channels, side]):
         m = tile * side + member
         sums = [Variable(constant(0, d.dtype)) for _ in range(width)]
-        for row in loop(at_most((part + 1) * d.rows_per_part, prod(d.rows)), part * d.rows_per_part):
-            pixel, exists = source_of(sweep.steps, sweep.spans, unravel(row, d.rows), taps)
+        for row in loop(at_most((part + 1) * d.lines_per_part, prod(d.lines)), part * d.lines_per_part):
+            pixel, exists = source_of(sweep.steps, sweep.spans, unravel(row, d.lines), taps)
             with when(exists):
                 for first, run in pieces(outputs, _run(sweep)):
                     inputs = d.line(sweep, x + pixel * pitch + m // p.filters * p.channels + c, pitch, first)

@@ -1,129 +1,153 @@
-"""Expressions compiled to jobs, which are captured as CUDA graphs between the definitions that they need."""
+"""A trace compiled for a GPU, as a function from values to values. It returns before the GPU has finished."""
 
-import logging
-from collections import OrderedDict
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial, reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
-from minifw.backends.arena import place_buffers
-from minifw.backends.cuda.gpu import Gpu
-from minifw.backends.cuda.jobs import Job, Site
-from minifw.backends.cuda.loops import Arrays, Chain, Sink, elementwise_job, reduction_jobs, transpose_job
-from minifw.backends.rounding import round_up
-from minifw.backends.stages import ARENA_SLOT, Schedule, Stage, definition_call, resolve
-from minifw.codegen.kernel import Address
-from minifw.ops.context import Array
-from minifw.ops.types import Shape
-from minifw.planner import expressions as ex
-from minifw.planner.expressions import Expr
+import numpy as np
 
-MAX_GRAPHS = 16
+from minifw.backends import verdicts
+from minifw.backends.cuda.gpu import Gpu, Placed
+from minifw.backends.cuda.graphs import Graphs, launch_all
+from minifw.backends.cuda.inlets import Inlet
+from minifw.backends.cuda.loops import loop_launch, transpose_launch
+from minifw.backends.cuda.threads import Threads
+from minifw.backends.describing import describe
+from minifw.backends.interface import Executable, Trace
+from minifw.backends.launching import Basics, launches_of
+from minifw.backends.stage_info import StageInfo
+from minifw.backends.values import Value
+from minifw.backends.verdicts import Verdict
+from minifw.codegen import ptx
+from minifw.codegen.kernel import ARENA_SLOT, Address, Launch
+from minifw.compiler.ir.expressions import Expr, Input, reachable
+from minifw.compiler.ir.layouts import memory_order
+from minifw.compiler.passes.arena import place_buffers
+from minifw.compiler.passes.pipeline import to_stages
+from minifw.compiler.rounding import round_up
+from minifw.compiler.trace.symbolic import Symbolic
+from minifw.compiler.trace.tape import Lowering, Tape
+from minifw.compiler.trace.tracer import Tracer
+from minifw.tensor_types import FLOAT32, Array, Shape
+
 SPACING = 256
-"""Results start at multiples of this in their block."""
+"""A run's results lie in one new block, each at a multiple of this."""
 
 
 def _view(gpu: Gpu, at: Address, bases: Sequence[int], shape: Shape, strides: Shape | None, _: bool) -> Array:
-    start = resolve(at.buffer.pointer(at.dtype), bases)
-    memory = gpu.cuda.UnownedMemory(start, at.buffer.nbytes, None, gpu.device.number)
+    memory = gpu.cuda.UnownedMemory(
+        at.buffer.pointer(at.dtype).resolve(bases), at.buffer.nbytes, None, gpu.device.number
+    )
     return gpu.array(gpu.cuda.MemoryPointer(memory, at.offset * at.dtype.itemsize), shape, at.dtype, strides)
 
 
-def _jobs(gpu: Gpu, stage: Stage) -> list[Job]:
-    head, site = stage.group.head, Site(gpu, stage.temporary)
-    if stage.kind == ex.CALL:
-        return [definition_call(stage, gpu.xp, partial(_view, gpu))]
-    if head and head.kind == ex.TRANSPOSE:
-        return [transpose_job(site, stage.inputs[0], head.args[0].dims, stage.stores[0])]
-    bound = stage.bound
-    chain = Chain(bound.formula, tuple(view.dims for view in bound.operands), bound.store_walks)
-    sink = Sink(chain, Arrays(stage.operands, bound.parameters, stage.stores))
-    if head:
-        return list(head.detail.queue(site, stage.inputs, sink))
-    if bound.reductions:
-        return list(reduction_jobs(site, sink, bound.reductions[0].detail, stage.totals))
-    return [elementwise_job(site, sink, stage.group.size)]
+def _inputs_of(roots: Iterable[Expr]) -> set[Expr]:
+    return {expr for expr in reachable(roots) if isinstance(expr, Input)}
 
 
-def _launch(jobs: Sequence[Job], bases: Sequence[int]) -> None:
-    for job in jobs:
-        job(bases)
+def _guarded_state(trace: Trace, lowering: Lowering) -> dict[int, Expr]:
+    """The outputs that take an input's place, each as that input if a check fails. So a refused run loses nothing."""
+    if not trace.checks:
+        return {}
+    tape = Tape(lowering)
+    xp = Tracer(tape)
+    passed = reduce(xp.maximum, (Symbolic(tape, check.failed, ()) for check in trace.checks)) == 0
+    guarded = {}
+    for output, source in trace.state:
+        new, old = (
+            Symbolic(tape, expr, form.type.shape, form.strides)
+            for expr, form in (trace.outputs[output], trace.inputs[source])
+        )
+        tape.label = new.expr.label
+        guarded[output] = xp.where(passed, new, old).dense(memory_order(new.strides)).expr
+    return guarded
 
 
-class Executable:
-    """A run takes the address of each input, and gives one new block in which the outputs lie at `starts`.
+class GpuExecutable(Executable):
+    def __init__(self, gpu: Gpu, trace: Trace, lowering: Lowering) -> None:
+        self._gpu = gpu
+        self._checks = trace.checks
+        state = _guarded_state(trace, lowering)
+        outputs = [(state.get(i, expr), form) for i, (expr, form) in enumerate(trace.outputs)]
+        flags = [check.failed for check in trace.checks]
+        results = list(dict.fromkeys([*flags, *(expr for expr, _ in outputs)]))
+        *starts, self._block_bytes = accumulate((round_up(expr.nbytes, SPACING) for expr in results), initial=0)
+        self._starts = dict(zip(results, starts, strict=True))
+        self._outputs = [(self._starts[expr], form, i in state) for i, (expr, form) in enumerate(outputs)]
 
-    A graph fixes its addresses. The memory pool hands out the same few in turn, so there is a graph for each set of
-    addresses that has come up twice.
-    """
+        read = _inputs_of(results)
+        checked = _inputs_of(flags)
+        self._inlets = {i: Inlet(gpu, form) for i, (expr, form) in enumerate(trace.inputs) if expr in read}
+        self._evidence = [i for i, (expr, _) in enumerate(trace.inputs) if expr in checked]
 
-    def __init__(self, gpu: Gpu, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
-        schedule = Schedule(inputs, outputs)
+        self._stages, data = to_stages([trace.inputs[i][0] for i in self._inlets], results)
         with gpu.activate():
-            self._data = [gpu.xp.asarray(array) for array in schedule.data]
-        sizes = (round_up(expr.size * expr.dtype.itemsize, SPACING) for expr in outputs)
-        *starts, self._block_bytes = accumulate(sizes, initial=0)
-        self.gpu, self.stages, self.starts = gpu, schedule.stages, dict(zip(outputs, starts, strict=True))
-        self._jobs = [_jobs(gpu, stage) for stage in self.stages]
-        self._arena, self._arena_bytes = gpu.arena(), place_buffers(self.stages)
-        runs = groupby(zip(self.stages, self._jobs, strict=True), lambda pair: pair[0].kind != ex.CALL)
-        self._pieces = [(capturable, [job for _, jobs in run for job in jobs]) for capturable, run in runs]
-        self._graphs: OrderedDict[tuple[int, ...], list[Any] | None] = OrderedDict()
-        self._captures = True
+            self._data = [gpu.xp.asarray(array) for array in data]
+        basics = Basics(loop_launch, transpose_launch, partial(_view, gpu))
+        self._launches = [launches_of(stage, basics) for stage in self._stages]
+        self._calls = [[Threads(gpu, x) if isinstance(x, Launch) else x for x in own] for own in self._launches]
+        self._arena_bytes = place_buffers(self._stages)
+        self._arena = gpu.arena()
+        self._graphs = Graphs(gpu, self._stages, self._calls)
 
-    def _bases(self, block: Any, addresses: Sequence[int]) -> tuple[int, ...]:
-        arena = self._arena.address(self._arena_bytes)
-        data, outputs = (x.data.ptr for x in self._data), (block.ptr + start for start in self.starts.values())
-        return (*[0] * ARENA_SLOT, arena, *data, *addresses, *outputs)
+    def _bases(self, inputs: Sequence[Value], block: Any) -> tuple[int, ...]:
+        addresses = [inlet.address(inputs[i]) for i, inlet in self._inlets.items()]
+        data = [array.data.ptr for array in self._data]
+        results = [block.ptr + start for start in self._starts.values()]
+        return (*[0] * ARENA_SLOT, self._arena.address(self._arena_bytes), *data, *addresses, *results)
 
-    def _capture(self, jobs: Sequence[Job], bases: Sequence[int]) -> Any:
-        """The graph of the jobs, or None."""
-        with self.gpu.capture_stream as stream:
-            try:
-                stream.begin_capture()
-                try:
-                    _launch(jobs, bases)
-                except BaseException:
-                    with suppress(Exception):
-                        stream.end_capture()
-                    raise
-                return stream.end_capture()
-            except Exception as problem:
-                logging.getLogger(__name__).warning("a net runs as plain launches; its capture failed: %s", problem)
-                self._captures = False
-                return None
+    def _run(self, inputs: Sequence[Value], launch: Callable[[tuple[int, ...]], None]) -> list[Value]:
+        verdicts.hear()
+        for x in inputs:
+            if type(x) is Placed and x.doubtful:  # an update must not use the gradients of a run that was refused
+                x.confirm()
+        gpu = self._gpu
+        with gpu.lock, gpu.activate():
+            block = gpu.cuda.alloc(self._block_bytes or SPACING)
+            launch(self._bases(inputs, block))
+            verdict = self._verdict(inputs, block) if self._checks else None
+        return [Placed(gpu, block, start, form, verdict, is_state) for start, form, is_state in self._outputs]
 
-    def _graphs_for(self, bases: tuple[int, ...]) -> list[Any]:
-        """For each piece, its graph or None."""
-        seen, graphs = bases in self._graphs, self._graphs.pop(bases, None)
-        if seen and graphs is None:
-            graphs = [self._capture(jobs, bases) if can and self._captures else None for can, jobs in self._pieces]
-        self._graphs[bases] = graphs
-        if len(self._graphs) > MAX_GRAPHS:
-            self._graphs.popitem(last=False)
-        return graphs or [None] * len(self._pieces)
+    def _verdict(self, inputs: Sequence[Value], block: Any) -> Verdict:
+        """Start to copy the flags, which come first in the block, to the host."""
+        cuda = self._gpu.cuda
+        nbytes = len(self._checks) * SPACING
+        pinned = cuda.alloc_pinned_memory(nbytes)
+        block.copy_to_host_async(pinned.ptr, nbytes)
+        flags = np.frombuffer(pinned, FLOAT32, nbytes // FLOAT32.itemsize)[:: SPACING // FLOAT32.itemsize]
+        evidence = {i: inputs[i] for i in self._evidence}
+        return Verdict(flags, cuda.Stream.null.record(), partial(self._refuse, evidence))
 
-    def run(self, addresses: Sequence[int]) -> Any:
-        """The GPU must be active."""
-        with self.gpu.lock:
-            bases = self._bases(block := self.gpu.cuda.alloc(self._block_bytes or SPACING), addresses)
-            for (_, jobs), graph in zip(self._pieces, self._graphs_for(bases), strict=True):
-                if graph is None:
-                    _launch(jobs, bases)
-                else:
-                    graph.launch()
-        return block
+    def _refuse(self, evidence: Mapping[int, Value], check: int) -> None:
+        try:
+            self._checks[check].refuse(evidence)
+        except RuntimeError as error:
+            error.add_note(f"{self._gpu.device} found this after that run had returned. The run updated no weights")
+            raise
 
-    def profile(self, addresses: Sequence[int]) -> tuple[Any, list[float]]:
-        """Run as plain launches, and time each stage."""
-        cuda = self.gpu.cuda
-        with self.gpu.lock:
-            bases = self._bases(block := cuda.alloc(self._block_bytes or SPACING), addresses)
-            events = [cuda.Stream.null.record()]
-            for jobs in self._jobs:
-                _launch(jobs, bases)
+    def run(self, inputs: Sequence[Value]) -> list[Value]:
+        return self._run(inputs, self._graphs.launch)
+
+    @cached_property
+    def _lines(self) -> list[StageInfo]:
+        functions = [[ptx.entry(x) for x in own if isinstance(x, Launch)] for own in self._launches]
+        return describe(self._stages, functions)
+
+    def explain(self) -> list[StageInfo]:
+        return self._lines
+
+    def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[float]]:
+        """As plain launches, with an event after each stage."""
+        cuda = self._gpu.cuda
+        events = []
+
+        def launch(bases: Sequence[int]) -> None:
+            events.append(cuda.Stream.null.record())
+            for calls in self._calls:
+                launch_all(calls, bases)
                 events.append(cuda.Stream.null.record())
+
+        outputs = self._run(inputs, launch)
         events[-1].synchronize()
-        return block, [cuda.get_elapsed_time(*pair) / 1000 for pair in pairwise(events)]
+        return outputs, [cuda.get_elapsed_time(*pair) / 1000 for pair in pairwise(events)]

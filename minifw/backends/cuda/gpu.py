@@ -11,12 +11,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from minifw.backends.cuda.verdicts import Verdict
-from minifw.ops.context import Array, ArrayModule
-from minifw.ops.types import DType, Shape
-from minifw.planner.backend import Backends
-from minifw.planner.values import Form, Value, next_serial
-from minifw.proto.devices import Device
+from minifw.backends.values import Form, Value, next_serial
+from minifw.backends.verdicts import Verdict
+from minifw.system.devices import Device
+from minifw.tensor_types import Array, ArrayModule, DType, Shape
 
 ALIGNMENT = 64
 """Every value starts at a multiple of this, so that kernels and libraries can read whole vectors."""
@@ -50,8 +48,8 @@ class Arena:
 
 
 class Gpu:
-    def __init__(self, device: Device, backends: Backends) -> None:
-        self.device, self.backends = device, backends
+    def __init__(self, device: Device) -> None:
+        self.device = device
         try:
             self.xp, count = load_cupy()
         except RuntimeError as problem:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 
-from minifw.backends.cuda.jobs import Job, Kernel, Site, Threads, thread
-from minifw.backends.cuda.loops import Arrays, Chain, Sink
+from minifw.backends.cuda.loops import lanes_for
+from minifw.backends.cuda.threads import thread
+from minifw.backends.epilogue import Epilogue
 from minifw.backends.indexing import Sizes
 from minifw.codegen.control import unravel
-from minifw.codegen.kernel import Address, kernel
+from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import where, within
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Arrays, Sink
 
 
 @dataclass(frozen=True)
@@ -18,26 +20,26 @@ class Take(Kernel):
     outer: int
     sizes: Sizes
 
-    algorithm = "FUSED"
-
     @property
     def size(self) -> int:
-        return self.outer * prod(self.sizes[1:])
+        return self.outer * self.sizes.indices * self.sizes.inner
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return "take", self.size
+    def summary(self) -> Summary:
+        return Summary("FUSED", "take", self.size)
 
-    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
-        lanes = sink.lanes(self.sizes[2])
-        yield Threads(site.gpu, take(self, sink.chain, lanes, xs=inputs, arrays=sink.arrays), self.size // lanes)
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        x, indices = inputs
+        lanes = lanes_for(sink, self.sizes.inner)
+        launch = _take(self, Epilogue.by_elements(sink), lanes, x=x, indices=indices, arrays=sink.arrays)
+        yield launch.over(self.size // lanes)
 
 
 @kernel
-def take(t: Take, chain: Chain, lanes: int, *, xs: Sequence[Pointer], arrays: Arrays) -> None:
-    (x, indices), (size, count, inner) = xs, t.sizes
+def _take(t: Take, epilogue: Epilogue, lanes: int, *, x: Pointer, indices: Pointer, arrays: Arrays) -> None:
+    size, count, inner = t.sizes
     for [i] in thread([t.size // lanes]):
         outer, k, j = unravel(i, [t.outer, count, inner // lanes])
         index = (indices + k).load()
         row = outer * size + where(within(index, size), index, 0)
-        chain.apply(arrays, i * lanes, lanes, (x + row * inner + j * lanes).load(lanes))
+        epilogue.compute_one(arrays, i * lanes, lanes, (x + row * inner + j * lanes).load(lanes))

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from minifw.backends.cuda.jobs import Job, Kernel, Site, Threads, thread
-from minifw.backends.cuda.loops import Arrays, Chain, Sink
+from minifw.backends.cuda.loops import lanes_for
+from minifw.backends.cuda.threads import thread
+from minifw.backends.epilogue import Epilogue
+from minifw.backends.operations import neutral
 from minifw.codegen.control import Variable, loop, ravel, unravel, when
-from minifw.codegen.evaluate import neutral
-from minifw.codegen.kernel import Address, kernel
+from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, Value, as_value, at_least, at_most, constant, equal, where, within
-from minifw.ops.types import INT32, DType, Shape
-from minifw.ops.window import Axis, Window
+from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.tensor_types import INT32, DType, Shape
 
 Join = Literal["unfold", "fold", "sum", "spread", "max", "argmax", "route"]
 """`spread` is the gradient of `sum`. `route` gives dy to the tap that `argmax` found."""
@@ -59,8 +62,6 @@ class Gather(Kernel):
     groups: int = 1
     """Columns are (pixel, group, tap, channel), which makes each group's a matrix."""
 
-    algorithm = "WINDOW"
-
     @property
     def backward(self) -> bool:
         return self.join in ("fold", "spread", "route")
@@ -71,21 +72,24 @@ class Gather(Kernel):
         return (self.batch, *image, *[self.window.taps] * (self.join == "unfold"), self.channels)
 
     @property
-    def columns(self) -> int:
-        return self.channels
+    def rows(self) -> Rows:
+        return Rows(self.channels)
 
     @property
-    def summary(self) -> tuple[str, int]:
-        return self.join, self.batch * prod(self.window.output_shape) * self.window.taps * self.channels
+    def summary(self) -> Summary:
+        work = self.batch * prod(self.window.output_shape) * self.window.taps * self.channels
+        return Summary("WINDOW", self.join, work, "channels-last")
 
-    def queue(self, site: Site, inputs: Sequence[Address], sink: Sink) -> Iterator[Job]:
-        lanes = sink.lanes(self.channels // self.groups)
-        launch = (unfold if self.join == "unfold" else gather)(self, sink.chain, lanes, xs=inputs, arrays=sink.arrays)
-        yield Threads(site.gpu, launch, prod(self.shape) // lanes)
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        lanes = lanes_for(sink, self.channels // self.groups)
+        launch = (unfold if self.join == "unfold" else gather)(
+            self, Epilogue.by_elements(sink), lanes, xs=inputs, arrays=sink.arrays
+        )
+        yield launch.over(prod(self.shape) // lanes)
 
 
 @kernel
-def unfold(g: Gather, chain: Chain, lanes: int, *, xs: Sequence[Pointer], arrays: Arrays) -> None:
+def unfold(g: Gather, epilogue: Epilogue, lanes: int, *, xs: Sequence[Pointer], arrays: Arrays) -> None:
     width = g.channels // g.groups
     for [i] in thread([prod(g.shape) // lanes]):
         extents = [g.batch, *g.window.output_shape, g.groups, g.window.taps, width // lanes]
@@ -95,11 +99,11 @@ def unfold(g: Gather, chain: Chain, lanes: int, *, xs: Sequence[Pointer], arrays
             position = o * axis.stride + t * axis.dilation - axis.pad
             pixel, inside = pixel * axis.size + position, within(position, axis.size) & inside
         x = (xs[0] + pixel * g.channels + group * width + j * lanes).load(lanes, when=inside)
-        chain.apply(arrays, i * lanes, lanes, x.astype(g.dtype))
+        epilogue.compute_one(arrays, i * lanes, lanes, x.astype(g.dtype))
 
 
 @kernel
-def gather(g: Gather, chain: Chain, lanes: int, *, xs: Sequence[Pointer], arrays: Arrays) -> None:
+def gather(g: Gather, epilogue: Epilogue, lanes: int, *, xs: Sequence[Pointer], arrays: Arrays) -> None:
     width = g.channels // g.groups
     for [i] in thread([prod(g.shape) // lanes]):
         image, *at, group, j = unravel(i, [*g.shape[:-1], g.groups, width // lanes])
@@ -115,4 +119,4 @@ def gather(g: Gather, chain: Chain, lanes: int, *, xs: Sequence[Pointer], arrays
             elif g.join == "route":
                 x = where(equal((xs[1] + row * width + j * lanes).load(lanes), number), x, 0.0)
             total.value = maximum(best, x) if "max" in g.join else best + x
-        chain.apply(arrays, i * lanes, lanes, (winner if g.join == "argmax" else total).value)
+        epilogue.compute_one(arrays, i * lanes, lanes, (winner if g.join == "argmax" else total).value)

@@ -10,9 +10,9 @@ from onnx import helper
 from minifw.core.reference import UniqueNames
 from minifw.io.mobile_exporter import make_op
 from minifw.io.onnx.rules import Step, Symbol
-from minifw.ops.errors import Refusal
-from minifw.ops.types import FLOAT16, FLOAT32, INT32, INT64, STRING, DType, TensorType
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal
+from minifw.tensor_types import FLOAT16, FLOAT32, INT32, INT64, STRING, DType, TensorType
 from minifw.workspace.explaining import infer_types
 
 OPSET = 21

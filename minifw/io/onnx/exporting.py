@@ -15,9 +15,10 @@ from minifw.io.mobile_exporter import fetch_all
 from minifw.io.onnx.builders import OPSET, GraphBuilder, node_of
 from minifw.io.onnx.reading import Inputs
 from minifw.io.onnx.rules import EXPORTS, ConversionError, Step, Symbol, needed_steps
-from minifw.ops.errors import OperatorError, Refusal, require
+from minifw.ops.errors import OperatorError
 from minifw.ops.schema import instantiate
-from minifw.ops.types import FLOAT32, DType, TensorType
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, DType, TensorType
 from minifw.workspace.model import Model, listed
 
 IR_VERSION = 10

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from minifw.io.onnx.rules import ConversionError, Symbol
 from minifw.ops.types import MAX_RANK
-from minifw.planner.capacity import usable_bytes
+from minifw.system.capacity import usable_bytes
 
 MAX_GROWTH_BYTES = 1 << 30
 """By how much, in all, the constants that an import makes may exceed a few copies of the model's own."""

@@ -19,11 +19,11 @@ from minifw.io.onnx.folding import FOLDED, Budget, Folder, OverBudget
 from minifw.io.onnx.fusions import fuse
 from minifw.io.onnx.reading import DOMAINS, Inputs, label_of, read_attributes, read_inputs, read_model
 from minifw.io.onnx.rules import IMPORTS, ConversionError, Step, Symbol, needed_steps, unsupported_attributes
-from minifw.ops.errors import Refusal, require
-from minifw.ops.types import TensorType
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.files import FormatError
 from minifw.proto.tensors import data_type_of
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import TensorType
 from minifw.workspace.model import FREE
 
 _TRIALS = [(13, 256, 384), (17, 224, 224), (19, 255, 127), (23, 64, 96)]

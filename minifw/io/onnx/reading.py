@@ -12,10 +12,10 @@ import onnx.inliner
 from onnx import helper
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
-from minifw.ops.types import DType
 from minifw.proto.files import FormatError, is_onnx, parse_message, refuse_foreign
 from minifw.proto.nets import MAX_OPERATORS, is_path
 from minifw.proto.tensors import data_type_of
+from minifw.tensor_types import DType
 
 OLDEST_OPSET = 9
 DOMAINS = ("", "ai.onnx")

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from minifw.ops.errors import Refusal, printable
-from minifw.ops.types import DType
+from minifw.refusals import Refusal, printable
+from minifw.tensor_types import DType
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)

@@ -9,6 +9,7 @@ from convolution_reference import Convolution
 from minifw import core, workspace
 from minifw.backends.cpu import convolution
 from minifw.codegen import target
+from minifw.compiler.trace.tracer import Tracer
 
 nan, inf = np.nan, np.inf
 
@@ -222,6 +223,8 @@ def test_the_guard_leaves_ordinary_data_to_winograd(layer, monkeypatch):
     monkeypatch.setattr(convolution, "widest_range", lambda *_: 1e-9)
     [direct] = layer.run("Conv", [x, w])
     monkeypatch.setattr(convolution, "widest_range", lambda *_: None)
-    monkeypatch.setattr(convolution, "gains", lambda p, w: w.xp.zeros(layer.channels * layer.stride**2, w.dtype))
+    monkeypatch.setattr(
+        convolution, "gains", lambda p, w: Tracer(w.tape).zeros(layer.channels * layer.stride**2, w.dtype)
+    )
     np.testing.assert_array_equal(guarded, *layer.run("Conv", [x, w]))
     assert (guarded != direct).mean() > 0.5

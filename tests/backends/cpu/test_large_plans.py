@@ -5,11 +5,16 @@ import pytest
 from convolution_reference import Convolution, in_order
 from random_nets import RandomNet
 
-from minifw import core, workspace
+from minifw import core, tuning, workspace
+from minifw.backends import autotune
 from minifw.backends.cpu import convolution as algorithms
-from minifw.backends.cpu import lowering, threads
+from minifw.backends.cpu import threads
+from minifw.backends.problem import Problem
+from minifw.backends.registry import backend_for
 from minifw.codegen import target
-from minifw.ops.window import Axis, Window
+from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.system.devices import CPU
 from minifw.workspace.explaining import explain
 
 
@@ -135,25 +140,28 @@ def test_training_repeats_bit_for_bit_at_any_thread_count(seed, set_threads):
         (32, 4, 100, 4, 5, 1),
     ],
 )
-def test_every_option_keeps_the_relative_error_below_1e_5(batch, channels, size, filters, kernel, stride):
+def test_every_option_keeps_the_relative_error_below_1e_5(batch, channels, size, filters, kernel, stride, monkeypatch):
+    monkeypatch.setattr(tuning, "SEARCH_RUNS", 1)
+    cpu = backend_for(CPU)
     rng, pad = np.random.default_rng(0), kernel // 2
     window = Window([Axis(size, (size + 2 * pad - kernel) // stride + 1, kernel, stride, 1, pad)] * 2)
-    forward = algorithms.Problem("convolve", batch, window, 1, channels, filters, np.dtype("f"), True)
+    forward = Problem(convolve, batch, window, 1, channels, filters, np.dtype("f"), True)
     x, w, dy = (rng.standard_normal(shape, "f") for shape in forward.shapes)
     x = np.maximum(x, 0)  # as after a Relu
     reference, first = Convolution([stride] * 2, [pad] * 4, [1, 1]), [np.moveaxis(a, -1, 1) for a in (x, w, dy)]
     y, dx, dw = (in_order(a, "NHWC") for a in (reference.forward(*first[:2]), *reference.gradients(*first)))
-    for kind, operands, expected in [
-        ("", (x, w), y),
-        ("_data_gradient", (dy, w), dx),
-        ("_filter_gradient", (x, dy), dw),
+    for primitive, operands, expected in [
+        (convolve, (x, w), y),
+        (convolve_data_gradient, (dy, w), dx),
+        (convolve_filter_gradient, (x, dy), dw),
     ]:
-        problem = forward._replace(kind="convolve" + kind, steady=operands[1] is w)
+        problem = forward._replace(primitive=primitive, steady=operands[1] is w)
         for option in algorithms.options(problem):
-            assert error(lowering.measure(option, problem, operands, repeats=1)[1], expected) < 1e-5, (kind, option)
+            _, result = autotune.measure(cpu, problem, option, list(map(cpu.upload, operands)))
+            assert error(result, expected) < 1e-5, (primitive, option)
 
 
-def test_exhaustive_search_remembers_the_best_and_refuses_a_wrong_algorithm(monkeypatch):
+def test_exhaustive_search_remembers_the_best_and_refuses_a_wrong_algorithm(monkeypatch, caplog):
     def search(size):
         ws = filled(x=(2, 16, size, size), w=(16, 16, 3, 3))
         ws.create_net(net).run()
@@ -161,10 +169,8 @@ def test_exhaustive_search_remembers_the_best_and_refuses_a_wrong_algorithm(monk
 
     net = core.Net("net")
     net.Conv(["x", "w"], "y", kernel=3, exhaustive_search=True)
-    timed, measure = [], lowering.measure
-    monkeypatch.setattr(
-        lowering, "measure", lambda option, *args: timed.append(option.algorithm) or measure(option, *args)
-    )
+    timed, measure = [], autotune.measure
+    monkeypatch.setattr(autotune, "measure", lambda *args: timed.append(args[2].algorithm) or measure(*args))
     ws = search(11)
     assert error(ws.fetch("y"), by_definitions(net, ws).fetch("y")) < 1e-5
     assert set(timed) == {"DIRECT", "WINOGRAD"}
@@ -172,6 +178,14 @@ def test_exhaustive_search_remembers_the_best_and_refuses_a_wrong_algorithm(monk
     search(11)
     assert not timed
 
-    monkeypatch.setattr(lowering, "measure", lambda *args: (0.0, 2 * measure(*args)[1]))
+    def quick_but_wrong(*args):
+        seconds, result = measure(*args)
+        return (0.0, 2 * result) if args[2].algorithm == "WINOGRAD" else (seconds, result)
+
+    monkeypatch.setattr(autotune, "measure", quick_but_wrong)
+    assert "WINOGRAD" not in {stage.algorithm for stage in explain(search(13), net.Name())}
+    assert "WINOGRAD is off" in caplog.text
+
+    monkeypatch.setattr(autotune, "measure", lambda *args: (0.0, 2 * measure(*args)[1]))
     with pytest.raises(RuntimeError, match=r"Conv\(x, w\).*DIRECT is off"):
         search(12)

@@ -4,11 +4,11 @@ import cupy_stand_in as cp
 import numpy as np
 import pytest
 
-from minifw.backends import backend_for
-from minifw.backends.cuda.jobs import Threads, thread
+from minifw.backends.cuda.threads import Threads, thread
+from minifw.backends.registry import backend_for
 from minifw.codegen.kernel import Buffer, kernel
-from minifw.ops.types import FLOAT32
-from minifw.proto.devices import Device
+from minifw.system.devices import Device
+from minifw.tensor_types import FLOAT32
 
 pytestmark = pytest.mark.gpu_emulated
 
@@ -109,10 +109,10 @@ def test_a_faulty_kernel_fails_the_test(arguments, message, use_cupy):
     use_cupy(cp)
     x, gpu = cp.arange(16, dtype=FLOAT32), backend_for(Device("cuda"))
     at = Buffer(8 * FLOAT32.itemsize).pointer(FLOAT32)
-    Threads(gpu, shift(4, 4, 1, x=at), 1)([x.data.ptr])
+    Threads(gpu, shift(4, 4, 1, x=at))([x.data.ptr])
     assert x.tolist()[:8] == [4, 5, 6, 7] * 2
     with pytest.raises(pytest.fail.Exception, match=message):
-        Threads(gpu, shift(*arguments, x=at), arguments[-1])([x.data.ptr])
+        Threads(gpu, shift(*arguments, x=at).over(arguments[-1]))([x.data.ptr])
 
 
 def test_real_cupy_has_every_name():

@@ -17,20 +17,22 @@ from ops import test_recordings
 from ops.test_convolution import planar, random
 from testing import test_caffe2_own_tests as caffe2
 
-from minifw import core, workspace
-from minifw.backends.cuda import cublas, cudnn, loops
-from minifw.backends.cuda.passes import Precision
+from minifw import core, tuning, workspace
+from minifw.backends.cuda import cudnn, loops
+from minifw.backends.cuda.precision import Precision
+from minifw.backends.epilogue import Epilogue
 from minifw.backends.problem import Problem
 from minifw.codegen import ptx
 from minifw.codegen.kernel import Buffer
-from minifw.ops.types import FLOAT16, FLOAT32, UINT8
-from minifw.ops.window import Axis, Window
-from minifw.planner.formula import OPERAND, Formula, Instruction
+from minifw.compiler.ir.formula import Formula, Instruction
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.tensor_types import FLOAT16, FLOAT32, UINT8
 from minifw.testing.case import Case
 
 # Shrinking would compile kernels by the thousand. The fixtures hold nothing that one example could leave to the next.
 some_examples = settings(max_examples=settings().max_examples // 4, phases=[Phase.generate])
-KINDS = ("convolve", "convolve_data_gradient", "convolve_filter_gradient")
 
 
 @pytest.fixture
@@ -129,7 +131,7 @@ def test_other_float_types(engine, dtype, tolerance, cuda, request):
 
 
 def test_a_batch_is_unfolded_in_parts(cuda, monkeypatch):
-    monkeypatch.setattr(cublas, "MAX_COLUMN_ELEMENTS", 2 * 16 * 9 * 4)
+    monkeypatch.setattr(tuning, "GPU_COLUMN_ELEMENTS", 2 * 16 * 9 * 4)
     check(cuda, "CUBLAS", planar(group=2), random(5, 4, 6, 6), random(6, 2, 3, 3))
 
 
@@ -221,7 +223,7 @@ def test_caffe2_own_tests(prefix, shared, tmp_path):
     [page] = shared.glob(f"seeds/{prefix}_*.txt")
     (tmp_path / "original.py").write_text(caffe2.source(page.read_text(encoding="utf-8")), encoding="utf-8")
     before = f"import sys; sys.path += {sys.path}; import cupy_stand_in as cp; sys.modules.update(cupy=cp, cudnn=None)"
-    before += "; import minifw.planner.plan; minifw.planner.plan.LARGE_WORK = 0"  # so that all work gets kernels
+    before += "; import minifw.tuning; minifw.tuning.LARGE_WORK = 0"  # so that all work gets kernels
     before += "\nimport fallbacks; watching = fallbacks.only_named(); watching.__enter__()"
     runner = caffe2.RUNNER.replace("database=None", "database=None, max_examples=3, phases=[Phase.generate]")
     no_more = "import hypothesis; hypothesis.settings = lambda **_: lambda test: test"
@@ -238,11 +240,11 @@ def test_the_last_threads_of_a_tensor_beyond_32_bits_reach_its_end():
     rows, columns = 2**22 + 1, 1025
     x, row = np.zeros((rows, columns), np.uint8), np.arange(columns).astype(np.uint8)  # no page is touched but the last
     x[-1] = 7
-    reads = [Instruction(OPERAND, (i,), UINT8) for i in (0, 1)]
+    reads = [Instruction("operand", (i,), UINT8) for i in (0, 1)]
     formula, whole = Formula((*reads, Instruction("add", (0, 1), UINT8)), (2,), ()), ((x.size, 1),)
     at_x, at_row = (Buffer(array.nbytes).pointer(UINT8) for array in (x, row))
-    chain = loops.Chain(formula, (whole, ((rows, 0), (columns, 1))), (whole,))
-    launch = loops.elementwise(chain, x.size, 1, arrays=loops.Arrays([at_x, at_row], [], [at_x]))
+    sink = Sink(formula, x.size, [whole, ((rows, 0), (columns, 1)), whole], operands=[at_x, at_row], stores=[at_x])
+    launch = loops.elementwise(Epilogue.by_elements(sink), x.size, 1, arrays=sink.arrays)
     gpu_emulator.run_threads(launch, [a.ctypes.data for a in (x, row, x)], range(x.size - columns, x.size + 100))
     np.testing.assert_array_equal(x[-2:], [0 * row, row + 7])
     assert "mul.wide.u32" in ptx.compiled(ptx.entry(launch)).decode()  # the thread's number has 64 bits
@@ -264,9 +266,9 @@ def test_a_tensor_beyond_32_bits():
 
 
 @pytest.mark.gpu_emulated
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("primitive", [convolve, convolve_data_gradient, convolve_filter_gradient], ids=repr)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_the_real_frontend_takes_the_graphs(kind, rank):
+def test_the_real_frontend_takes_the_graphs(primitive, rank):
     """With cuDNN's library as well, they are checked and built. Choosing a plan needs a device."""
     frontend = pytest.importorskip("cudnn")
     assert {*vars(cudnn_stand_in.pygraph)} - {*dir(frontend.pygraph)} <= {
@@ -279,7 +281,9 @@ def test_the_real_frontend_takes_the_graphs(kind, rank):
     assert {*cudnn_stand_in.numerical_note.__members__} <= {*frontend.numerical_note.__members__}
     window = Window([Axis(9, 5, 3, 2, 1, 1), Axis(8, 5, 3, 1, 2, 0), Axis(6, 2, 2, 3, 1, 0)][:rank])
     for dtype in (FLOAT32, FLOAT16):
-        graph = cudnn.describe(frontend, 0, Problem(kind, 2, window, 2, 4, 8, dtype, False), Precision(FLOAT32))
+        graph = cudnn.describe(
+            frontend, 0, Problem(primitive, 2, window, 2, 4, 8, dtype, False), Precision(dtype, FLOAT32)
+        )
         try:
             frontend.backend_version()
         except RuntimeError:

@@ -84,7 +84,7 @@ def test_training_follows_the_cpu(body, update, definitions, cuda, caplog):
 
 def test_a_steady_loop_is_all_graph_replays(cuda, monkeypatch):
     train(cuda, net := create(cuda), 30)
-    monkeypatch.setattr("minifw.backends.cuda.executable._launch", lambda *_: pytest.fail("a plain launch"))
+    monkeypatch.setattr("minifw.backends.cuda.graphs.launch_all", lambda *_: pytest.fail("a plain launch"))
     assert np.isfinite(train(cuda, net, 6)).all()
 
 
@@ -114,8 +114,8 @@ def test_a_training_step_is_one_graph(update, stand_in):
 
 @pytest.mark.gpu_emulated
 def test_what_cannot_be_captured_runs_as_plain_launches(stand_in, monkeypatch, caplog):
-    expected, multiply = train(stand_in, create(stand_in), 16), cublas._multiply
-    monkeypatch.setattr(cublas, "_multiply", lambda *arguments: (cuda_stand_in.wait(), multiply(*arguments)))
+    expected, multiply = train(stand_in, create(stand_in), 16), cublas.Gemm.__call__
+    monkeypatch.setattr(cublas.Gemm, "__call__", lambda *arguments: (cuda_stand_in.wait(), multiply(*arguments)))
     assert train(stand_in, create(stand_in), 16) == expected
     assert "its capture failed" in caplog.text
 

@@ -11,9 +11,9 @@ from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.fusions import scalar
 from minifw.io.onnx.reading import element_type
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
-from minifw.ops.errors import require
-from minifw.ops.types import BOOL, FLOAT32
 from minifw.proto.tensors import data_type_of
+from minifw.refusals import require
+from minifw.tensor_types import BOOL, FLOAT32
 
 _RENAMED: list[tuple[str, str, dict[str, str]]] = [
     # Ours, ONNX's, and our argument for each attribute. Their defaults agree.

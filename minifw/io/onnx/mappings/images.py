@@ -9,9 +9,9 @@ from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.mappings.movement import cut
 from minifw.io.onnx.mappings.windows import Sizes, spelt
 from minifw.io.onnx.rules import Symbol, exports, imports
-from minifw.ops.errors import require
 from minifw.ops.interpolation import Coordinates, Mode, Rounding
 from minifw.ops.types import resolve_axis
+from minifw.refusals import require
 
 
 @imports("Pad")

@@ -8,8 +8,9 @@ import numpy as np
 
 from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import Symbol, exports, imports
-from minifw.ops.errors import require
-from minifw.ops.types import FLOAT64, resolve_axis
+from minifw.ops.types import resolve_axis
+from minifw.refusals import require
+from minifw.tensor_types import FLOAT64
 
 
 def _dense(g: NetBuilder, x: Symbol, w: Symbol, b: Symbol | None = None) -> Symbol:

@@ -7,8 +7,9 @@ import numpy as np
 
 from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
-from minifw.ops.errors import require
-from minifw.ops.types import INT64, resized, resolve_axis
+from minifw.ops.types import resolve_axis
+from minifw.refusals import require
+from minifw.tensor_types import INT64, resized
 
 IMPORTS["Shape"] = lambda g, x, *, start=0, end=None: g.constant(x.shape[start:end], INT64)
 EXPORTS["Shape"] = lambda g, op, x: g.node("Gather", g.node("Shape", x), op.axes) if op.axes else g.node("Shape", x)

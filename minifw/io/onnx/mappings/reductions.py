@@ -8,7 +8,8 @@ import numpy as np
 
 from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
-from minifw.ops.types import INT64, resolve_axis
+from minifw.ops.types import resolve_axis
+from minifw.tensor_types import INT64
 
 
 def _import_reduction(

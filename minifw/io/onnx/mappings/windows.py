@@ -10,9 +10,9 @@ import numpy as np
 
 from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
-from minifw.ops.errors import Refusal, require
-from minifw.ops.types import INT8
 from minifw.ops.window_arguments import CAFFE_POOLING, SAME
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import INT8
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int]

@@ -1,0 +1,81 @@
+"""The CPU's back end."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minifw import tuning
+from minifw.backends.cpu.memory import LARGE_BYTES, Leased, copied
+from minifw.backends.interface import Executable, Trace
+from minifw.backends.values import Value, form_of
+from minifw.tensor_types import Array, ArrayModule
+
+if TYPE_CHECKING:
+    from minifw.compiler.trace.tape import Lowering
+
+
+class CpuBackend:
+    xp: ArrayModule = np
+    algorithms: Collection[str] = ("DIRECT", "DEPTHWISE", "WINOGRAD", "PLANAR", "WINDOW", "FUSED")
+    _has_kernels = False
+
+    def activate(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+    def synchronize(self) -> None:
+        """Work on the CPU has finished when its call returns."""
+
+    def adopt(self, array: Array) -> Value:
+        view = np.asarray(array.get() if hasattr(array, "get") else array, order="C").view()
+        view.setflags(write=False)  # only the view, for the array may be a user's
+        return Value(view, form_of(view.shape, view.dtype))
+
+    def upload(self, array: Array) -> Value:
+        if array.dtype.hasobject:
+            return self.adopt(array.copy())
+        if array.nbytes >= tuning.SHARED_COPY_BYTES and array.flags.c_contiguous:
+            return self._copy(Value(array, form_of(array.shape, array.dtype)))
+        return copied(array)
+
+    def download(self, value: Value) -> NDArray[np.generic]:
+        if not isinstance(value, Leased):
+            return np.array(value.data, order="C")
+        if len(value.lease.block[1]) < LARGE_BYTES:
+            return value.view().copy()
+        return self._copy(value).lease.array(form_of(value.form.type.shape, value.form.type.dtype), writable=True)
+
+    export = download
+
+    def borrow(self, given: Any) -> Array:
+        return np.from_dlpack(given)
+
+    def _copy(self, value: Value) -> Leased:
+        """In row-major order, by all threads once a plan has started them."""
+        if self._has_kernels and (value.form.strides or value.data.nbytes >= tuning.SHARED_COPY_BYTES):
+            from minifw.backends.cpu.copying import row_major
+
+            return row_major(value)
+        return copied(value.data)
+
+    def is_unshared(self, value: Value) -> bool:
+        return isinstance(value, Leased) and value.form.strides is None and value.is_sole_user()
+
+    def writable(self, value: Value) -> Array:
+        assert isinstance(value, Leased)
+        return value.lease.array(value.form, writable=True)
+
+    # LLVM is loaded only by programs that need it.
+
+    def lowering(self) -> "Lowering":
+        from minifw.backends.cpu.lowering import lowering
+
+        return lowering(self)
+
+    def compile(self, trace: Trace) -> Executable:
+        from minifw.backends.cpu.executable import CpuExecutable
+
+        self._has_kernels = True
+        return CpuExecutable(trace)

@@ -1,0 +1,50 @@
+"""Running a launch on a GPU, where each task is a thread."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from math import prod
+from typing import Any
+
+from minifw.backends.cuda.gpu import Gpu
+from minifw.codegen import ptx
+from minifw.codegen.control import unravel, when
+from minifw.codegen.kernel import Address, Function, Launch, task_index
+from minifw.codegen.values import Int
+from minifw.compiler.rounding import ceil_div
+
+WARP = 32
+
+
+def thread(extents: Sequence[int]) -> Iterator[list[Int]]:
+    """The running thread's coordinates, if it has any: the last block may have threads to spare."""
+    with when(task_index() < prod(extents)):
+        yield unravel(task_index(), extents)
+
+
+@cache
+def _module(gpu: Gpu, function: Function) -> Any:
+    module = gpu.cuda.Module()
+    module.load(ptx.compiled(function))
+    return module
+
+
+def load(gpu: Gpu, launch: Launch) -> Any:
+    function = ptx.entry(launch)
+    return _module(gpu, function).get_function(function.symbol)
+
+
+@dataclass
+class Threads:
+    """Queues a launch on the current stream. It neither waits nor allocates, so it can be captured."""
+
+    gpu: Gpu
+    launch: Launch
+
+    @cached_property
+    def _function(self) -> Any:
+        return load(self.gpu, self.launch)
+
+    def __call__(self, bases: Sequence[int]) -> None:
+        arguments = tuple(x.resolve(bases) if isinstance(x, Address) else x for x in self.launch.leaves)
+        self._function((ceil_div(self.launch.tasks, ptx.BLOCK),), (ptx.BLOCK,), arguments)

@@ -1,0 +1,55 @@
+"""Compiled stages as `Explain` shows them: one line for all the slices of a stage."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from minifw.backends.stage_info import DEFINITION, StageInfo
+from minifw.codegen.kernel import Function
+from minifw.compiler.ir.expressions import Fallback, KernelCall, Transpose
+from minifw.compiler.ir.kernel import Summary
+from minifw.compiler.ir.printing import Names
+from minifw.compiler.ir.stage import Stage
+
+
+def _summary(stage: Stage) -> Summary:
+    match head := stage.head:
+        case KernelCall():
+            return head.kernel.summary
+        case Fallback():
+            return Summary(DEFINITION, head.reason, head.work)
+        case Transpose():
+            return Summary("TRANSPOSE")
+        case _:
+            return Summary("FUSED", work=stage.size * len(stage.terms))
+
+
+def describe(stages: Sequence[Stage], functions: Sequence[Sequence[Function]]) -> list[StageInfo]:
+    """`functions` has those of each stage's launches."""
+    names = Names()
+    lines = []
+    for stage, launched in zip(stages, functions, strict=True):
+        if stage.part.number > 0:
+            continue
+        labels = sorted({term.label for term in stage.terms if term.label})
+        algorithm, detail, work, layout = _summary(stage)
+        line = StageInfo(
+            tuple(label.operator for label in labels),
+            tuple(label.output for label in labels),
+            algorithm,
+            f"{detail} in {stage.part.parts} slices".strip() if stage.slice_of else detail,
+            layout,
+            memory=sum(buffer.nbytes for buffer in stage.buffers_written),
+            work=work,
+            expressions=stage.listing(names),
+            functions=tuple(launched),
+        )
+        lines.append(line)
+    return lines
+
+
+def seconds_by_line(stages: Sequence[Stage], seconds: Sequence[float]) -> list[float]:
+    """From a time for each stage, to one for each line of `describe`."""
+    totals: dict[Stage, float] = defaultdict(float)
+    for stage, elapsed in zip(stages, seconds, strict=True):
+        totals[stage.whole] += elapsed
+    return list(totals.values())

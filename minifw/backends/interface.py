@@ -1,0 +1,115 @@
+"""What the runtime asks of a back end, and what it gets back."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minifw.backends.stage_info import StageInfo
+from minifw.backends.values import Form, Value
+from minifw.tensor_types import Array, ArrayModule
+
+if TYPE_CHECKING:  # the compiler is loaded only by programs that need it
+    from minifw.compiler.ir.expressions import Expr, Input
+    from minifw.compiler.trace.tape import Lowering
+
+Run = Callable[[Sequence[Value]], Sequence[Value]]
+
+
+def with_fixed(run: Run, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
+    """`run` as a function of only the inputs at `varying`."""
+    fixed: list[Any] = [None if i in varying else value for i, value in enumerate(inputs)]
+
+    def bound(given: Sequence[Value]) -> Sequence[Value]:
+        values = fixed.copy()
+        for i, value in zip(varying, given, strict=True):
+            values[i] = value
+        return run(values)
+
+    return bound
+
+
+class Executable(Protocol):
+    """A function from values to values. It keeps nothing from one run to the next, and threads may share it."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Value]) -> Sequence[Value]: ...
+
+    @abstractmethod
+    def explain(self) -> list[StageInfo]: ...
+
+    @abstractmethod
+    def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
+        """Run, and time each stage of `explain`."""
+
+    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
+        """`with_fixed`, for which a back end may do once what depends only on the fixed inputs."""
+        return with_fixed(self.run, inputs, varying)
+
+
+class Check(NamedTuple):
+    """A rule about the data, which compiled code only notes and does not stop for."""
+
+    failed: "Expr"
+    """A float32 that is 1 if the rule is broken."""
+    refuse: Callable[[Mapping[int, Value]], NoReturn]
+    """Raises the error. It is given, by position, at least the inputs that `failed` follows from."""
+
+
+class Trace(NamedTuple):
+    """What a back end compiles."""
+
+    inputs: Sequence[tuple["Input", Form]]
+    outputs: Sequence[tuple["Expr", Form]]
+    checks: Sequence[Check] = ()
+    state: Sequence[tuple[int, int]] = ()
+    """The positions of an output and of the input whose place it takes. A run that is refused must not lose those."""
+
+
+class Backend(Protocol):
+    """One device."""
+
+    xp: ArrayModule
+    algorithms: Collection[str]
+    """The names that force one of its kernels."""
+
+    def __hash__(self) -> int: ...
+
+    def activate(self) -> AbstractContextManager[Any]:
+        """The context in which `xp` works on this device."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that has been started."""
+
+    # Memory
+
+    def adopt(self, array: Array) -> Value:
+        """A row-major value on this device, which may share the memory of an array that nobody will change."""
+
+    def upload(self, array: Array) -> Value:
+        """A copy of a user's array."""
+
+    def download(self, value: Value) -> NDArray[np.generic]:
+        """A row-major NumPy copy for a user."""
+
+    def borrow(self, given: Any) -> Array:
+        """A view in `xp` of another library's DLPack array on this device."""
+
+    def export(self, value: Value) -> Array:
+        """A row-major copy in `xp` for a user."""
+
+    def is_unshared(self, value: Value) -> bool:
+        """Whether it is row-major, in memory that no other value and no array is known or suspected to use."""
+
+    def writable(self, value: Value) -> Array:
+        """The memory of a value that is unshared, or that `upload` made, as an array that can be written."""
+
+    # Compiling
+
+    def lowering(self) -> "Lowering":
+        """Its table of kernels for the primitives."""
+
+    def compile(self, trace: Trace) -> Executable: ...

@@ -1,0 +1,56 @@
+"""The compiler's elementwise operations in the kernel language."""
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from minifw.codegen import maths
+from minifw.codegen.values import Value, at_least, at_most, constant, equal, intrinsic, multiply_add, where
+from minifw.compiler.ir.operations import Combiner, Operation
+from minifw.tensor_types import DType
+
+FUNCTIONS: dict[Operation, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "absolute": abs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": equal,
+    "not_equal": lambda a, b: ~equal(a, b),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "sqrt": lambda x: intrinsic("sqrt", x),
+    "floor": lambda x: intrinsic("floor", x),
+    "copy": lambda x: x,
+    "multiply_add": multiply_add,
+    "multiply_subtract": lambda a, b, c: multiply_add(a, b, -c),
+    "subtract_product": lambda a, b, c: multiply_add(-a, b, c),
+    "where": where,
+    "at_least": at_least,
+    "at_most": at_most,
+    "maximum": maths.maximum,
+    "minimum": maths.minimum,
+    "isnan": maths.isnan,
+    "exp": maths.exp,
+    "expm1": maths.expm1,
+    "tanh": maths.tanh,
+    "log": maths.log,
+    "log1p": maths.log1p,
+}
+"""All but `astype` and `position`, which need more than their operands."""
+
+
+def neutral(combiner: Combiner, dtype: DType, lanes: int = 1) -> Value:
+    """What a reduction starts from."""
+    least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return constant({"add": 0, "maximum": least, "minimum": most}[combiner], dtype, lanes)

@@ -1,0 +1,47 @@
+"""A tensor in a device's memory: an immutable value, and the form by which plans are looked up."""
+
+import itertools
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from minifw.system.devices import CPU, Device
+from minifw.tensor_types import OPAQUE, Array, DType, Shape, TensorType
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """Everything about a value but its elements. Forms are interned, so they compare by identity, which is quick."""
+
+    type: TensorType
+    device: Device
+    strides: Shape | None
+    """In elements, for a private layout: dense, with the axes permuted. None is row-major."""
+
+
+@lru_cache(maxsize=1 << 15)
+def form_of(shape: Shape, dtype: DType, device: Device = CPU, strides: Shape | None = None) -> Form:
+    return Form(TensorType(shape, dtype), device, strides)
+
+
+OPAQUE_FORM = Form(OPAQUE, CPU, None)
+next_serial = itertools.count().__next__
+
+
+class Value:
+    """A tensor that never changes, or with `OPAQUE_FORM` any Python object."""
+
+    __slots__ = ("address", "data", "form", "prepared", "serial")
+
+    def __init__(self, data: Array, form: Form) -> None:
+        self.data, self.form = data, form
+        self.serial = next_serial()
+        self.address = 0  # of the first element, once a back end has asked
+        self.prepared: MutableMapping[Any, Any] | None = None  # what kernels derived from it, which dies with it
+
+
+class Fresh(Value):
+    """A value in a writable NumPy array that was made for it alone, so that a user may have the array itself."""
+
+    __slots__ = ()

@@ -1,0 +1,23 @@
+"""The functions of single elements that an expression may apply. Most have NumPy's names and meanings."""
+
+from typing import Literal
+
+Series = Literal["exp", "expm1", "log", "log1p", "tanh"]
+"""Written for float32 alone."""
+
+Arithmetic = Literal["add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "floor"]
+Comparison = Literal["less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isnan"]
+Bitwise = Literal["bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"]
+Ufunc = Literal[Series, Arithmetic, Comparison, Bitwise, "maximum", "minimum"]
+
+Bound = Literal["at_least", "at_most"]
+"""`maximum` and `minimum` with a number that is known not to be NaN."""
+
+MultiplyAdd = Literal["multiply_add", "multiply_subtract", "subtract_product"]
+"""a * b + c, a * b - c and c - a * b, each rounded once."""
+
+Operation = Literal[Ufunc, Bound, MultiplyAdd, "where", "copy", "astype", "position"]
+"""`position` has no operands, and gives each element its own index."""
+
+Combiner = Literal["add", "maximum", "minimum"]
+"""What a reduction does with two terms."""

@@ -1,0 +1,113 @@
+"""Giving each stored expression a buffer, and each stage the addresses of what it reads and writes.
+
+Data, inputs and outputs get a slot each in a run's table of bases, in that order. All else is in the arena, where it
+has no place until `arena.py` gives it one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from minifw.codegen.kernel import ARENA_SLOT, Address, Buffer
+from minifw.compiler.ir.expressions import Assemble, Data, Expr, Fallback, Place, Result, View, copy_of
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.ir.stage import WHOLE_BATCH, Slice, Stage
+from minifw.compiler.ir.walks import Dims, in_order
+from minifw.compiler.passes.formulas import BoundFormula, formula_of
+
+
+class Addressed(NamedTuple):
+    stages: list[Stage]
+    data: list[NDArray[Any]]
+    """The arrays of the `Data` expressions, in the order of their slots."""
+
+
+def _walk(stored: Expr) -> tuple[Dims, int]:
+    """Where a store writes in its buffer."""
+    return (stored.dims, stored.offset) if isinstance(stored, Place) else (in_order(stored.size), 0)
+
+
+def _in_place(bound: BoundFormula, inputs: Sequence[Address], sink: Sink) -> list[tuple[Buffer, Buffer]]:
+    operands = list(zip(bound.operands, sink.operands, strict=True))
+    read_elsewhere = {x.buffer for x in inputs} | {x.buffer for view, x in operands if not view.is_whole}
+    in_step = [(view, x.buffer) for view, x in operands if x.buffer not in read_elsewhere]
+    return [
+        (store.buffer, buffer)
+        for expr, store in zip(bound.stores, sink.stores, strict=True)
+        for view, buffer in in_step
+        if not isinstance(expr, Place) and buffer.nbytes == store.buffer.nbytes and view.expr.size == expr.size
+    ]
+
+
+class _Addresses:
+    def __init__(self, stages: Sequence[Stage], with_slots: Sequence[Expr]) -> None:
+        self.stages: list[Stage] = []
+        self._fixed = {expr: Buffer(expr.nbytes, slot) for slot, expr in enumerate(with_slots, ARENA_SLOT + 1)}
+        self._buffers = dict(self._fixed)
+        wholes = [stage.head for stage in stages if isinstance(stage.head, Assemble)]
+        self._homes: dict[Expr, Expr] = {place.expr: whole for whole in wholes for place in whole.args}
+        self._fallbacks: dict[Expr, Stage] = {}
+        self._formula_of = cache(formula_of)
+
+    def _target(self, expr: Expr, part: Slice) -> Address:
+        """An expression that is computed a second time gets a second buffer, so that the first can go early."""
+        home = self._homes.get(expr, expr)
+        is_inner = expr in part.inner
+        starts_anew = home is expr and expr not in self._fixed and (is_inner or part.number == 0)
+        if home not in self._buffers or starts_anew:
+            self._buffers[home] = Buffer(home.nbytes // (part.parts if is_inner else 1), ARENA_SLOT)
+        dims, offset = _walk(expr)
+        return self._buffers[home].pointer(expr.dtype, 0 if is_inner else offset + part.offset(dims))
+
+    def _source(self, view: View, part: Slice) -> Address:
+        expr = view.expr
+        if expr not in self._buffers:  # a constant that a head reads
+            copy = copy_of(expr.whole, expr.label)
+            self.add(Stage.of_one(copy))
+            self._buffers[expr] = self._buffers[copy]
+        start = 0 if expr in part.inner else part.offset(view.dims)
+        return self._buffers[expr].pointer(expr.dtype, view.offset + start)
+
+    def _sink(self, stage: Stage, bound: BoundFormula) -> Sink:
+        return Sink(
+            bound.formula,
+            stage.size,
+            walks=[view.dims for view in bound.operands] + [_walk(expr)[0] for expr in bound.stores],
+            operands=[self._source(view, stage.part) for view in bound.operands],
+            parameters=bound.parameters,
+            stores=[self._target(expr, stage.part) for expr in bound.stores],
+            reduced=bound.reductions[0].axes if bound.reductions else None,
+            totals=[self._target(expr, stage.part) for expr in bound.reductions],
+        )
+
+    def add(self, stage: Stage) -> None:
+        head = stage.head
+        if not stage.terms or isinstance(head, Assemble):
+            return
+        if isinstance(head, Result):  # its fallback stores it
+            fallback = self._fallbacks[head.args[0].expr]
+            fallback.stores.append(head)
+            fallback.sink.stores = [*fallback.sink.stores, self._target(head, stage.part)]
+            return
+        args = head.args if head else ()
+        inputs = [self._source(view, WHOLE_BATCH if i else stage.part) for i, view in enumerate(args)]
+        if isinstance(head, Fallback):
+            self._fallbacks[head] = addressed = Stage(head, stage.size, stage.terms, [], inputs=inputs)
+        else:
+            bound = self._formula_of(stage.whole)
+            sink = self._sink(stage, bound)
+            addressed = replace(stage, inputs=inputs, sink=sink, in_place=_in_place(bound, inputs, sink))
+        self.stages.append(addressed)
+
+
+def assign_addresses(stages: Sequence[Stage], inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Addressed:
+    """An `Assemble` or a `Result` only names memory that other stages write, so their own stages go."""
+    read = (view.expr for stage in stages for view in stage.reads())
+    data = list(dict.fromkeys(expr for expr in read if isinstance(expr, Data)))
+    addresses = _Addresses(stages, [*data, *inputs, *outputs])
+    for stage in stages:
+        addresses.add(stage)
+    return Addressed(addresses.stages, [expr.array for expr in data])

@@ -1,0 +1,10 @@
+"""The matrix product, which is what `@` comes to on symbolic arrays."""
+
+from minifw.compiler.trace.primitives.primitive import Primitive
+from minifw.tensor_types import Array, ArrayModule
+
+
+@Primitive
+def matmul(xp: ArrayModule, a: Array, b: Array) -> Array:
+    """(m, k) by (k, n), of one floating-point type."""
+    return a @ b

@@ -1,0 +1,128 @@
+"""The half of a symbolic array that only moves elements about: reshapes, transposes, slices and broadcasts."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from minifw.compiler.ir import layouts
+from minifw.compiler.ir.expressions import Expr, Transpose, View, copy_of
+from minifw.compiler.ir.layouts import Layout, Order, dense_strides
+from minifw.compiler.trace.tape import Tape, Untraceable
+from minifw.tensor_types import DType, Shape
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> list[int]:
+    """NumPy takes a shape as one argument or as several."""
+    is_one = len(arguments) == 1 and np.iterable(arguments[0])
+    return [int(n) for n in (arguments[0] if is_one else arguments)]
+
+
+class Strided:
+    """A shape and strides over an expression. It records a copy only where no strides would do."""
+
+    __slots__ = ("expr", "offset", "shape", "strides", "tape")
+
+    def __init__(self, tape: Tape, expr: Expr, shape: Shape, strides: Shape | None = None, offset: int = 0) -> None:
+        self.tape = tape
+        self.expr = expr
+        self.shape = shape
+        self.strides = dense_strides(shape) if strides is None else strides
+        self.offset = offset
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def layout(self) -> Layout:
+        return self.shape, self.strides
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Self:
+        strides = [0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True)]
+        return type(self)(self.tape, self.expr, tuple(shape), tuple(strides), self.offset + offset)
+
+    def walk(self, order: Order) -> View:
+        return View(self.expr, layouts.walk(self.shape, self.strides, order), self.offset)
+
+    def operand(self, order: Order) -> View:
+        """A walk that a vector loop can follow: its innermost stride is 0 or 1."""
+        view = self.walk(order)
+        if not view.dims or view.dims[-1][1] in (0, 1):
+            return view
+        core = tuple(extent if stride else 1 for extent, stride in zip(self.shape, self.strides, strict=True))
+        copy = self.tape.add(Transpose(self.strided(core, self.strides).walk(order)))
+        return Strided(self.tape, copy, self.shape, dense_strides(core, order)).walk(order)
+
+    def dense(self, order: Order | None = None) -> Self:
+        """The same elements as the whole of an expression, by default in row-major order."""
+        order = range(self.ndim) if order is None else order
+        view = self.operand(order)
+        expr = view.expr if view.is_whole else self.tape.add(copy_of(view))
+        return type(self)(self.tape, expr, self.shape, dense_strides(self.shape, order))
+
+    def broadcast_to(self, given: Any) -> Self:
+        shape = tuple(_unpacked((given,)))
+        if shape == self.shape:
+            return self
+        if np.broadcast_shapes(self.shape, shape) != shape:
+            raise Untraceable(f"broadcasting {self.shape} to {shape}")
+        return self.strided(shape, (0,) * (len(shape) - self.ndim) + self.strides)
+
+    def transpose(self, *given: Any) -> Self:
+        axes = normalize_axis_tuple(_unpacked(given), self.ndim) if given else range(self.ndim)[::-1]
+        return self.strided([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def reshape(self, *given: Any) -> Self:
+        sizes = _unpacked(given)
+        if -1 in sizes:
+            sizes[sizes.index(-1)] = self.size // -prod(sizes)
+        shape = tuple(sizes)
+        if prod(shape) != self.size:
+            raise Untraceable(f"reshaping {self.shape} to {shape}")
+        strides = layouts.reshaped(self.walk(range(self.ndim)).dims, shape)
+        if strides is None:
+            return self.dense(layouts.order_for_reshape(*self.layout, shape)).reshape(shape)
+        return type(self)(self.tape, self.expr, shape, strides, self.offset)
+
+    def ravel(self) -> Self:
+        return self.reshape(-1)
+
+    def __getitem__(self, key: Any) -> Self:
+        items = list(key) if isinstance(key, tuple) else [key]
+        if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+            raise Untraceable("indexing with an array")
+        unnamed_axes = self.ndim - sum(type(item) in (int, slice) for item in items)
+        ellipsis = items.index(...) if ... in items else len(items)
+        items[ellipsis : ellipsis + 1] = [slice(None)] * unnamed_axes
+        axes = zip(self.shape, self.strides, strict=True)
+        shape = []
+        strides = []
+        offset = 0
+        for item in items:
+            extent, stride = (1, 0) if item is None else next(axes)
+            chosen = range(extent)[slice(None) if item is None else item]
+            if isinstance(chosen, range):
+                shape.append(len(chosen))
+                strides.append(stride * chosen.step)
+                offset += stride * chosen.start
+            else:
+                offset += stride * chosen
+        return self.strided(shape, strides, offset)

@@ -1,0 +1,218 @@
+"""The stand-in for an array that functions are traced with, and the arithmetic that it records."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from math import prod
+from typing import Any, NoReturn, get_args
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from minifw.compiler.ir.expressions import Constant, Data, Elementwise, KernelCall, Reduce, View, copy_of, kernel_behind
+from minifw.compiler.ir.kernel import Kernel
+from minifw.compiler.ir.layouts import dense_strides, joint, memory_order, remembered
+from minifw.compiler.ir.operations import Bound, Combiner, Operation, Series, Ufunc
+from minifw.compiler.ir.walks import ReducedAxes, cuts_of
+from minifw.compiler.trace.primitives.matmul import matmul
+from minifw.compiler.trace.strided import Strided
+from minifw.compiler.trace.tape import Tape, Untraceable
+from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Shape
+
+Axes = int | Sequence[int] | None
+
+_SERIES = get_args(Series)
+_ON_BOOLS: set[Ufunc] = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert", "equal", "not_equal"}
+_BOUNDS: dict[Ufunc, Bound] = {"maximum": "at_least", "minimum": "at_most"}
+
+
+def _method(ufunc: Ufunc) -> Callable[..., "Symbolic"]:
+    return lambda *operands: elementwise(operands[0].tape, ufunc, *operands)
+
+
+def _reflected(ufunc: Ufunc) -> Callable[["Symbolic", Any], "Symbolic"]:
+    return lambda right, left: elementwise(right.tape, ufunc, left, right)
+
+
+class Symbolic(Strided):
+    """It has the part of `ndarray`'s interface that fuses."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # makes NumPy's arrays and scalars defer to the reflected operators
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"an array's {name} is not traced")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise Untraceable("reading an array's elements in Python")
+
+    __bool__ = __float__ = __int__ = item = all = __array__
+
+    def argmax(self, axis: int | None = None) -> NoReturn:
+        raise Untraceable("the position of an extreme")
+
+    argmin = argmax
+
+    __add__, __radd__ = _method("add"), _reflected("add")
+    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
+    __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rshift__ = _method("left_shift"), _method("right_shift")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__, __ne__ = _method("equal"), _method("not_equal")  # type: ignore[assignment]
+    __neg__ = _method("negative")
+    __abs__ = _method("absolute")
+    __invert__ = _method("invert")
+
+    def __pow__(self, exponent: Any) -> "Symbolic":
+        return power(self, exponent)
+
+    def __matmul__(self, other: Any) -> "Symbolic":
+        b = as_symbolic(self.tape, other)
+        if b.ndim > 2:
+            raise Untraceable("a batch of matrices as the right factor")
+        if self.ndim < 2 or b.ndim < 2 or self.dtype != b.dtype or b.dtype.kind != "f" or self.shape[-1] != len(b):
+            raise Untraceable(f"the product of {self.dtype} {self.shape} and {b.dtype} {b.shape}")
+        y: Symbolic = self.tape.lower(matmul, self.reshape(-1, len(b)), b)
+        return y.reshape(*self.shape[:-1], b.shape[1])
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Symbolic":
+        return self if dtype == self.expr.dtype else _apply("astype", [self], np.dtype(dtype))
+
+    def sum(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> "Symbolic":
+        return _reduce("add", self.astype(dtype or np.empty(0, self.dtype).sum().dtype), axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> "Symbolic":
+        return _reduce("maximum", self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> "Symbolic":
+        return _reduce("minimum", self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> "Symbolic":
+        total = self.sum(axis, FLOAT64, keepdims)
+        return (total * (total.size / self.size)).astype(dtype or (self.dtype if self.dtype.kind == "f" else FLOAT64))
+
+    def var(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> "Symbolic":
+        if self.dtype != FLOAT32:
+            return ((self - self.mean(axis, keepdims=True)) ** 2).mean(axis, dtype, keepdims)
+        # Sums of float32 in float64 have digits to spare for the cancellation, so one pass gives both moments.
+        wide = self.astype(FLOAT64)
+        variance = (wide**2).mean(axis, keepdims=keepdims) - wide.mean(axis, keepdims=keepdims) ** 2
+        return elementwise(self.tape, "maximum", variance, 0.0).astype(dtype or FLOAT32)
+
+
+def as_symbolic(tape: Tape, given: Any, dtype: Any = None) -> Symbolic:
+    if isinstance(given, Symbolic):
+        return given if dtype is None or dtype is given.expr.dtype else given.astype(dtype)
+    array = np.array(given, dtype, order="C")
+    expr = tape.add(Constant(array.item(), array.dtype)) if array.size == 1 else tape.labelled(Data(array))
+    return Symbolic(tape, expr, array.shape)
+
+
+def call_kernel(kernel: Kernel, inputs: Sequence[Symbolic], shape: Shape, dtype: DType) -> Symbolic:
+    """The result of a back end's kernel. The inputs are made row-major first."""
+    tape = inputs[0].tape
+    args = tuple(x.dense().expr.whole for x in inputs)
+    return Symbolic(tape, tape.add(KernelCall(kernel, args, prod(shape), dtype)), shape)
+
+
+def _apply(operation: Operation, operands: Sequence[Symbolic], dtype: DType) -> Symbolic:
+    """An elementwise expression. It is laid out like its operands, and not repeated where they all are."""
+    tape = operands[0].tape
+    shape, core, strides, order = joint(*[x.layout for x in operands])
+    aligned = [Strided(tape, x.expr, core, steps, x.offset) for x, steps in zip(operands, strides, strict=True)]
+    expr = tape.add(Elementwise(operation, tuple([x.operand(order) for x in aligned]), prod(core), dtype))
+    return Symbolic(tape, expr, shape, dense_strides(core, order))
+
+
+@remembered
+def _types(ufunc: Ufunc, *kinds: type | str) -> tuple[DType, ...]:
+    """Of a ufunc's operands and its result. A Python number has a type, and an array the name of a dtype."""
+    given = [np.dtype(kind) if isinstance(kind, str) else kind for kind in kinds]
+    types: tuple[DType, ...] = getattr(np, ufunc).resolve_dtypes((*given, None))
+    first = types[0]
+    if FLOAT16 in types or (ufunc in _SERIES and first != FLOAT32) or (first == BOOL and ufunc not in _ON_BOOLS):
+        raise Untraceable(f"{ufunc} of {first}")
+    if len(set(types[:-1])) > 1:  # NumPy compares int64 with uint64 as they are
+        raise Untraceable(f"{ufunc} of {first} and {types[1]}")
+    return types
+
+
+def elementwise(tape: Tape, ufunc: Ufunc, *given: Any) -> Symbolic:
+    """With NumPy's rules for types."""
+    kinds: list[Any] = [type(x) if type(x) in (int, float) else as_symbolic(tape, x).dtype.str for x in given]
+    *types, dtype = _types(ufunc, *kinds)
+    operands = [as_symbolic(tape, x, kind) for x, kind in zip(given, types, strict=True)]
+    operation: Operation = ufunc
+    if ufunc in _BOUNDS and isinstance(bound := operands[1].expr, Constant) and not np.isnan(bound.number):
+        operation = _BOUNDS[ufunc]
+    if dtype.kind != "f":
+        return operands[0] if operation == "floor" else _apply(operation, operands, dtype)
+    result = _apply(*tape.multiply_adds.join(operation, operands), dtype)
+    if operation == "multiply":
+        tape.multiply_adds.note(result, operands)
+    return result
+
+
+def select(tape: Tape, condition: Any, a: Any, b: Any) -> Symbolic:
+    """NumPy's `where`."""
+    dtype = np.result_type(*(x.dtype if isinstance(x, Symbolic) else x for x in (a, b)))
+    operands = [as_symbolic(tape, condition, BOOL), as_symbolic(tape, a, dtype), as_symbolic(tape, b, dtype)]
+    return _apply("where", operands, dtype)
+
+
+def power(x: Symbolic, exponent: Any) -> Symbolic:
+    """Whole powers are products, by repeated squaring."""
+    tape = x.tape
+    if type(exponent) not in (int, float) or not np.isfinite(exponent):
+        raise Untraceable("an exponent that is not one fixed, finite number")
+    if x.dtype.kind != "f":
+        raise Untraceable(f"a power of {x.dtype}")
+    if exponent == 0:
+        return as_symbolic(tape, 1, x.dtype).broadcast_to(x.shape)
+    if exponent == 0.5:
+        return elementwise(tape, "sqrt", x)
+    if exponent != int(exponent):
+        logarithm = elementwise(tape, "log", select(tape, x == -np.inf, np.inf, x))
+        return elementwise(tape, "exp", logarithm * exponent)
+    if exponent < 0:
+        return power(1 / x, -exponent)
+    if exponent == 1:
+        return x
+    even = power(x * x, exponent // 2)
+    return even * x if exponent % 2 else even
+
+
+def _reducing_kernel(terms: View, axes: ReducedAxes) -> Kernel | None:
+    """The kernel whose epilogue could do a reduction, if there is one."""
+    call = kernel_behind(terms)
+    if call is None or axes.outer > 1 or axes.inner == 1:
+        return None
+    rows = call.kernel.rows
+    return call.kernel if rows and rows.reduces and rows.columns == axes.inner else None
+
+
+def _reduce(combiner: Combiner, x: Symbolic, axis: Axes, keepdims: bool) -> Symbolic:
+    """One `Reduce` for each run of reduced axes that lie together in memory, from the innermost."""
+    tape = x.tape
+    if x.dtype in (FLOAT16, BOOL):
+        raise Untraceable(f"a reduction of {x.dtype}")
+    reduced = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    order = tuple(i for i in tape.settle(partial(memory_order, x.strides)) if x.shape[i] != 1)
+    runs = [list(run) for is_reduced, run in groupby(order, reduced.__contains__) if is_reduced]
+    for run in reversed(runs):
+        extent = prod(x.shape[i] for i in run)
+        inner = prod(x.shape[i] for i in order[order.index(run[-1]) + 1 :])
+        axes = ReducedAxes(x.size // (extent * inner), extent, inner)
+        terms = x.operand(order)
+        kernel = tape.settle(partial(_reducing_kernel, terms, axes))
+        expr = Reduce(combiner, terms, axes, kernel)
+        if not expr.allows(cuts_of(terms.dims)):
+            expr = Reduce(combiner, tape.add(copy_of(terms)).whole, axes, kernel)
+        shape = tuple(1 if i in run else n for i, n in enumerate(x.shape))
+        x = Symbolic(tape, tape.add(expr), shape, dense_strides(shape, order))
+    return x if keepdims else x.reshape([n for i, n in enumerate(x.shape) if i not in reduced])

@@ -1,0 +1,182 @@
+"""From nodes to a trace. Each definition is run on symbolic arrays, and leaves the expressions of its outputs.
+
+So an operator's formula is written once, and its fused kernels follow from it. This is the one place where nets meet
+the compiler.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from itertools import compress
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from minifw.backends.interface import Backend, Check, Trace
+from minifw.backends.registry import backend_for
+from minifw.backends.stage_info import DEFINITION
+from minifw.backends.values import Value
+from minifw.compiler.ir.expressions import ArrayView, Expr, Fallback, Input, Label, Result, copy_of
+from minifw.compiler.ir.layouts import dense_strides, leading_order, memory_order
+from minifw.compiler.trace.symbolic import Symbolic
+from minifw.compiler.trace.tape import Tape, Untraceable
+from minifw.compiler.trace.tracer import Tracer
+from minifw.ops.errors import OperatorError
+from minifw.runtime.definitions import Definition, Interpreted
+from minifw.runtime.graph import Node, Tensor
+from minifw.tensor_types import FLOAT16, Array, Shape, TensorType
+
+
+class Traced(NamedTuple):
+    trace: Trace
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def trace_nodes(nodes: Sequence[Node], wanted: Collection[Tensor], backend: Backend) -> Traced:
+    """Trace consecutive nodes of one device. It chooses the layouts of the wanted outputs.
+
+    Results must not depend on an input's layout, which a checkpoint or a fetch forgets. So whatever bears on rounding
+    is settled for row-major inputs.
+    """
+    inputs = _inputs(nodes)
+    if any(x.strides for x in inputs) and any(node.choices is None for node in nodes):
+        _Tracing(nodes, backend).run({x: (expr, None) for x, expr in inputs.items()})
+    tracing = _Tracing(nodes, backend)
+    tracing.run({x: (expr, x.strides) for x, expr in inputs.items()})
+    outputs = {
+        y: tracing.output(y, label)
+        for node, label in zip(nodes, tracing.labels, strict=True)
+        for y in node.outputs
+        if y in wanted
+    }
+    checks = [
+        Check(_fresh(failed, failed.label), partial(_refuse, nodes[: position + 1], list(inputs)))
+        for failed, position in tracing.checks.items()
+    ]
+    before = {(x.name, x.type, x.device): i for i, x in enumerate(inputs) if x.type.size}
+    state = [(i, before[key]) for i, y in enumerate(outputs) if (key := (y.name, y.type, y.device)) in before]
+    trace = Trace(
+        [(expr, x.form) for x, expr in inputs.items()], [(expr, y.form) for y, expr in outputs.items()], checks, state
+    )
+    return Traced(trace, list(inputs), list(outputs))
+
+
+def _inputs(nodes: Sequence[Node]) -> dict[Tensor, Input]:
+    written = {y for node in nodes for y in node.outputs}
+    read = dict.fromkeys(x for node in nodes for x in node.reads if x not in written)
+    weights = {x for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.weights))}
+    return {x: Input(x.type.size, x.type.dtype, is_weight=x.steady and x in weights) for x in read}
+
+
+def _fresh(expr: Expr, label: Label | None) -> Expr:
+    """An output is computed anew in every run."""
+    if isinstance(expr, Input) or expr.steady:
+        expr = copy_of(expr.whole, label)
+        expr.steady = False
+    return expr
+
+
+def _refuse(nodes: Sequence[Node], inputs: Sequence[Tensor], evidence: Mapping[int, Value]) -> NoReturn:
+    """Let the definitions say what is wrong with the data. Zeros do for the inputs that the check does not read."""
+    values = {
+        x: evidence.get(i) or backend_for(x.device).adopt(np.zeros(x.type.shape, x.type.dtype))
+        for i, x in enumerate(inputs)
+    }
+    for node in nodes:
+        values.update(zip(node.outputs, Interpreted(node).run([values[x] for x in node.reads]), strict=True))
+    raise nodes[-1].error("its data was refused")
+
+
+def _on_real_arrays(definition: Definition, backend: Backend, arrays: list[Array]) -> list[Array]:
+    try:
+        with backend.activate():
+            return [backend.xp.asarray(y) for y in definition(backend.xp, arrays)]
+    except Exception as problem:
+        definition.fail(problem)
+
+
+class _Tracing:
+    def __init__(self, nodes: Sequence[Node], backend: Backend) -> None:
+        self._nodes = nodes
+        self._backend = backend
+        self._tape = Tape(backend.lowering())
+        self._xp = Tracer(self._tape)
+        self._arrays: dict[Tensor, Symbolic] = {}
+        self.labels = [Label(i, node.call.definition.type, node.call.outputs[0]) for i, node in enumerate(nodes)]
+        self.checks: dict[Expr, int] = {}
+        """With the position of the first node that makes each."""
+
+    def run(self, inputs: Mapping[Tensor, tuple[Input, Shape | None]]) -> None:
+        """From the expression and the strides of each input."""
+        tape = self._tape
+        self._arrays = {x: Symbolic(tape, expr, x.type.shape, strides) for x, (expr, strides) in inputs.items()}
+        is_alone = sum(node.call.hints.image_layout is not None for node in self._nodes) == 1
+        for node, label in zip(self._nodes, self.labels, strict=True):
+            node.choices = node.choices or []
+            from_halves = any(x.type.dtype == FLOAT16 for x in node.inputs[:1])
+            tape.begin(label, node.call.hints._replace(is_alone=is_alone, from_halves=from_halves), node.choices)
+            results = self.trace_node(node, [self._arrays[x] for x in node.reads])
+            self._arrays.update(zip(node.outputs, results, strict=True))
+            for failed in tape.checks:
+                self.checks.setdefault(failed, label.position)
+        tape.retry()  # the last node's products and the tape would keep each other until a collection
+
+    def output(self, y: Tensor, label: Label) -> Expr:
+        """The expression to store for a tensor, whose layout this sets."""
+        array = self._arrays[y]
+        if y.type.size == 0:
+            return array.expr
+        self._tape.label = label
+        array = array.dense(None if y.row_major else leading_order([array.layout]))
+        y.strides = None if array.strides == dense_strides(array.shape) else array.strides
+        return _fresh(array.expr, label)
+
+    def trace_node(self, node: Node, inputs: list[Symbolic]) -> list[Symbolic]:
+        definition = Definition(node)
+        if DEFINITION in node.call.engines:
+            return self._fallback(definition, inputs, "")
+        try:
+            for x in (*node.inputs, *node.outputs):
+                if not self._has_kernels(x.type):
+                    raise Untraceable(f"a blob of {x.type}")
+            return self._expand(definition, inputs)
+        except OperatorError:
+            raise
+        except Untraceable as what:
+            return self._fallback(definition, inputs, f"{node.call.definition.type} has no compiled kernel for {what}")
+        except Exception as problem:
+            if type(node.call.op).__module__.startswith("minifw."):
+                definition.fail(problem)
+            # A user's definition may use all of NumPy. If this is a fault, running it says so.
+            return self._fallback(definition, inputs, str(problem))
+
+    def _has_kernels(self, x: TensorType | Symbolic) -> bool:
+        return x.size > 0 and self._tape.lowering.supports(x.dtype)
+
+    def _expand(self, definition: Definition, inputs: list[Symbolic]) -> list[Symbolic]:
+        """A definition's results. Only at its end is it known which of its products have two readers."""
+        tape = self._tape
+        xp = self._xp
+        outputs = [xp.asarray(y) for y in definition(xp, list(inputs))]
+        results = [*tape.checks, *(y.expr for y in outputs)]
+        if shared := tape.settle(partial(tape.multiply_adds.shared, results, {x.expr for x in inputs})):
+            tape.retry(shared)
+            outputs = [xp.asarray(y) for y in definition(xp, list(inputs))]
+        return outputs
+
+    def _fallback(self, definition: Definition, inputs: list[Symbolic], reason: str) -> list[Symbolic]:
+        """The definition on real arrays. NumPy's order of sums follows their layouts, so those are settled too."""
+        tape = self._tape
+        tape.retry()
+        orders = tape.settle(lambda: [memory_order(x.strides) for x in inputs])
+        inputs = [x.dense(order) if self._has_kernels(x) else x for x, order in zip(inputs, orders, strict=True)]
+        call = Fallback(
+            partial(_on_real_arrays, definition, self._backend),
+            tuple(x.expr.whole for x in inputs),
+            [ArrayView(x.shape, x.strides, x.offset) for x in inputs],
+            reason,
+            definition.node.work,
+        )
+        tape.labelled(call)
+        results = [tape.labelled(Result(call, i, y.shape, y.dtype)) for i, y in enumerate(definition.types)]
+        return [Symbolic(tape, result, result.shape) for result in results]

@@ -1,0 +1,167 @@
+"""The dataflow graph of a run of operators: each write to a blob is a tensor of its own, with a known type."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+from minifw.backends.values import Form, form_of
+from minifw.compiler.trace.hints import Hints
+from minifw.ops.errors import OperatorError
+from minifw.ops.schema import Operator, instantiate
+from minifw.ops.types import require_rank
+from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
+from minifw.proto.devices import device_of
+from minifw.refusals import Refusal, require
+from minifw.system.capacity import shortage
+from minifw.system.devices import CPU, Device
+from minifw.tensor_types import OPAQUE, Shape, TensorType
+
+MAX_BYTES = 1 << 38
+
+
+class Call:
+    """One operator of a net, checked as far as it can be without its inputs.
+
+    `anywhere` ignores its device, for those who only want its shapes.
+    """
+
+    def __init__(self, definition: OperatorDef, default: DeviceOption | None = None, anywhere: bool = False) -> None:
+        self.definition = definition
+        self.op: Operator = instantiate(definition)
+        self.inputs, self.outputs = list(definition.input), list(definition.output)
+        tables = compress(self.inputs, self.inputs_in(self.op.traits.tables))
+        self.updated_tables = [name for name in tables if name in self.outputs]
+        self.engines = [engine.strip() for engine in definition.engine.split(",")]
+        option = DeviceOption()
+        for layer in (default, definition.device_option):
+            if layer is not None:
+                option.MergeFrom(layer)
+        self.seed = option.random_seed if option.HasField("random_seed") else None
+        try:
+            self.device = CPU if anywhere else device_of(option)
+            require(anywhere or self.device != CPU or not self.op.traits.gpu_only, "it needs a CUDA device option")
+        except (RuntimeError, Refusal) as problem:
+            raise OperatorError.of(definition, problem) from None
+
+    @cached_property
+    def hints(self) -> Hints:
+        """For the choice of its kernels."""
+        engines = tuple(self.engines)
+        return self.op.hints._replace(algorithms=engines, allows_tf32="TENSORCORE" in engines)
+
+    def inputs_in(self, ports: str) -> list[bool]:
+        """For each input, whether it is one of the ports that a trait lists."""
+        return [port in ports.split() for port in self.op.input_ports]
+
+    @property
+    def shape_inputs(self) -> list[str]:
+        """The blobs whose elements the shape rule reads."""
+        return list(compress(self.inputs, self.inputs_in(self.op.traits.shape_inputs)))
+
+    def device_at(self, port: str) -> Device:
+        return CPU if port in self.op.traits.host.split() else self.device
+
+    def check_inputs(self, inputs: Sequence["Tensor | Form"]) -> None:
+        """Refuse an input that is on the wrong device, or that should be a tensor and is not."""
+        traits = self.op.traits
+        for name, port, x in zip(self.inputs, self.op.input_ports, inputs, strict=True):
+            if x.type == OPAQUE:
+                require(port in traits.opaque_inputs.split(), f"blob {name!r} is not a tensor")
+            elif x.device != (wanted := self.device_at(port)):
+                copy = "CopyCPUToGPU" if x.device == CPU else "CopyGPUToCPU" if wanted == CPU else "Copy"
+                anywhere = f"{traits.shape_inputs} {traits.any_device}".split()
+                require(port in anywhere, f"blob {name!r} is on {x.device} but is needed on {wanted}; use {copy}")
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    name: str
+    type: TensorType
+    device: Device
+    strides: Shape | None = None
+    """The private layout, which the executable that writes the tensor chooses."""
+    row_major: bool = False
+    """It goes straight to a user, so a private layout would only put off the copy."""
+    steady: bool = False
+    """It comes from outside and the net never writes it, so what is prepared from it can be kept."""
+    remembered: bool = False
+    """A recipe keeps its value, to compute other tensors from."""
+
+    @property
+    def form(self) -> Form:
+        return form_of(self.type.shape, self.type.dtype, self.device, self.strides)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    call: Call
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    key: Tensor | None = None
+    """The random key, for an operator that needs one."""
+    choices: list[Any] | None = None
+    """What its first tracing settled that bears on rounding. Every later one follows them."""
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [*self.inputs, self.key] if self.key else self.inputs
+
+    @property
+    def work(self) -> int:
+        return self.call.op.work([x.type for x in self.inputs], [y.type for y in self.outputs])
+
+    @property
+    def updates_rows(self) -> bool:
+        return self.call.op.updates_rows([x.type for x in self.inputs])
+
+    def error(self, problem: object) -> OperatorError:
+        return OperatorError.of(self.call.definition, problem, [x.type for x in self.inputs])
+
+
+def infer_node(call: Call, scope: Mapping[str, Tensor]) -> Node:
+    """Apply an operator's shape rule to the tensors that its input names lead to."""
+    node = Node(call, [scope[name] for name in call.inputs], [])
+    try:
+        call.check_inputs(node.inputs)
+        # A rule sees elements only where its schema says so. Otherwise it could pass on ones that it has outdated.
+        reads = call.inputs_in(call.op.traits.shape_inputs)
+        given = [x.type if read else x.form.type for x, read in zip(node.inputs, reads, strict=True)]
+        types = call.op.infer(*given)
+        require(len(types) >= len(call.outputs), f"it gives {len(types)} outputs here; {len(call.outputs)} are named")
+        for name, port, y in zip(call.outputs, call.op.output_ports, types, strict=False):
+            _check_limits(name, y)
+            node.outputs.append(Tensor(name, y, call.device_at(port)))
+    except Refusal as refusal:
+        raise node.error(refusal) from None
+    return node
+
+
+def _check_limits(name: str, y: TensorType) -> None:
+    require_rank(f"output {name!r}", y.shape)
+    if min(y.shape, default=0) < 0:
+        raise Refusal(f"output {name!r} would have the shape {y.shape}")
+    if TensorType(tuple(filter(None, y.shape)), y.dtype).nbytes > MAX_BYTES:
+        raise Refusal(f"output {name!r} would be {y}; the limit is {MAX_BYTES >> 30} GiB")
+
+
+def _check_memory(nodes: Sequence[Node], scope: Mapping[str, Tensor]) -> None:
+    """Every plan stores the main results that nothing reads. The system might grant each, and then kill the process."""
+    read = {x for node in nodes for x in node.inputs}
+    mains = [(y, node) for node in nodes for y in node.outputs[:1] if y.device == CPU]
+    results = {node: y.type.nbytes for y, node in mains if y not in read and scope[y.name] is y}
+    if problem := shortage(sum(results.values())):
+        largest, others = max(results, key=results.__getitem__), len(results) - 1
+        whose = f"with those of {others} more operators, its results" if others else "its results"
+        raise largest.error(f"{whose} take {problem}")
+
+
+def build_graph(calls: Iterable[Call], scope: dict[str, Tensor]) -> list[Node]:
+    """The nodes of `calls`. `scope` starts with the inputs, and ends with each name's last tensor."""
+    nodes = []
+    for call in calls:
+        nodes.append(node := infer_node(call, scope))
+        scope.update((y.name, y) for y in node.outputs)
+    _check_memory(nodes, scope)
+    return nodes

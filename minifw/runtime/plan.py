@@ -1,0 +1,80 @@
+"""A plan: the executables that take a graph's inputs to the tensors that a run stores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from minifw import tuning
+from minifw.backends.interface import Run, with_fixed
+from minifw.backends.registry import backend_for
+from minifw.backends.stage_info import StageInfo
+from minifw.backends.values import Value
+from minifw.runtime.graph import Call, Node, Tensor
+from minifw.runtime.partition import interpreted, partition
+from minifw.runtime.row_updates import RowLog, RowUpdate
+
+
+def deserves_kernels(nodes: Sequence[Node]) -> bool:
+    """Whether one-off work is large, or asks for one of a back end's algorithms."""
+
+    def asks(call: Call) -> bool:
+        return call.hints.searches or any(name and name in backend_for(call.device).algorithms for name in call.engines)
+
+    return sum(node.work for node in nodes) >= tuning.LARGE_WORK or any(asks(node.call) for node in nodes)
+
+
+class Plan:
+    """Unless it is `compiled`, each operator runs its definition."""
+
+    def __init__(self, nodes: Sequence[Node], inputs: list[Tensor], outputs: list[Tensor], compiled: bool) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        wired = list(partition(nodes, outputs) if compiled else map(interpreted, nodes))
+        self.executables = [each.executable for each in wired]
+        self.updates_rows = any(node.updates_rows for node in nodes)
+        # A run keeps its values in numbered slots: the inputs, and then each executable's outputs.
+        slots = {x: i for i, x in enumerate([*inputs, *(y for each in wired for y in each.outputs)])}
+        self._reads = [[slots[x] for x in each.inputs] for each in wired]
+        self._results = [slots[y] for y in outputs]
+        last_use = {x: i for i, each in enumerate(wired) for x in (*each.inputs, *each.outputs)}
+        self._frees: list[list[int]] = [[] for _ in wired]
+        for x in last_use.keys() - set(outputs):
+            self._frees[last_use[x]].append(slots[x])
+        self._is_lone = len(wired) == 1 and not self.updates_rows and wired[0].outputs == outputs
+        if self._is_lone and wired[0].inputs == inputs:  # which saves a small net a tenth of its time
+            self.run = self.executables[0].run  # type: ignore[method-assign, assignment]
+
+    def run(
+        self, inputs: Sequence[Value], rows: RowLog | None = None, seconds: list[float] | None = None
+    ) -> Sequence[Value]:
+        """With a log of rows, tables may be overwritten. With a list, append the time of each stage of `explain`."""
+        slots = dict(enumerate(inputs))
+        filled = len(inputs)
+        for executable, reads, frees in zip(self.executables, self._reads, self._frees, strict=True):
+            values = [slots[i] for i in reads]
+            if isinstance(executable, RowUpdate):
+                executable = executable.in_a_run(rows, last_uses=[slot in frees for slot in reads])
+            if seconds is None:
+                results = executable.run(values)
+            else:
+                results, times = executable.profile(values)
+                seconds += times
+            slots.update(enumerate(results, filled))
+            filled += len(results)
+            for i in frees:
+                del slots[i]
+        return [slots[i] for i in self._results]
+
+    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
+        """`run` as a function of only the inputs at `varying`. The others stay as they are in `inputs`."""
+        if not self._is_lone:
+            return with_fixed(self.run, inputs, varying)
+        [reads] = self._reads
+        return self.executables[0].bind([inputs[i] for i in reads], [reads.index(i) for i in varying])
+
+    def explain(self) -> list[StageInfo]:
+        return [line for executable in self.executables for line in executable.explain()]
+
+    def profile(self, inputs: Sequence[Value], rows: RowLog | None) -> tuple[Sequence[Value], list[StageInfo]]:
+        seconds: list[float] = []
+        outputs = Plan.run(self, inputs, rows, seconds)
+        return outputs, [replace(line, seconds=time) for line, time in zip(self.explain(), seconds, strict=True)]

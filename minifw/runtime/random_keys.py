@@ -1,0 +1,70 @@
+"""The keys from which a run's random operators draw their numbers."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minifw.backends.registry import backend_for
+from minifw.backends.values import Value
+from minifw.runtime.segment import Segment
+from minifw.system.devices import CPU
+from minifw.system.locks import fork_safe_lock
+from minifw.tensor_types import UINT32
+
+_drawing = fork_safe_lock()  # threads that share a Predictor share its random streams
+
+Streams = dict[str, int]
+"""The next key of each random operator, by its first output."""
+
+
+class _Advanced(int):
+    """A stream's key as a run left it, and not as a checkpoint restored it."""
+
+
+class Draw(NamedTuple):
+    stream: str
+    before: int | None
+    after: int
+
+
+def _digest(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def key_value(key: int) -> Value:
+    return backend_for(CPU).adopt(np.array(divmod(key, 1 << 32), UINT32))
+
+
+def draw_keys(segment: Segment, streams: Streams, draws: list[Draw], salt: int = 0) -> list[Value]:
+    """A key for each random operator. With a seed, a one-off run always gets the same ones. `draws` is a log."""
+    keys = []
+    for i, call in enumerate(segment.random):
+        key = int.from_bytes(os.urandom(8)) if call.seed is None else _digest(call.seed, segment.position, i)
+        if not segment.one_off and call.op.draws:
+            stream = call.outputs[0]
+            with _drawing:
+                key = streams.get(stream, key)
+                draws.append(Draw(stream, streams.get(stream), _Advanced(_digest(key))))
+                streams[stream] = draws[-1].after
+        keys.append(key_value(_digest(key, salt) if salt else key))
+    return keys
+
+
+def take_back(streams: Streams, draws: Sequence[Draw]) -> None:
+    """After a failed run. A stream that has moved on since stays, for that was a later run or another thread."""
+    for stream, before, after in reversed(draws):
+        if streams.get(stream) is not after:
+            continue
+        if before is None:
+            del streams[stream]
+        else:
+            streams[stream] = before
+
+
+def restart(streams: Streams, stream: str) -> None:
+    """Let a stream begin from its seed again, unless a checkpoint has restored it."""
+    if isinstance(streams.get(stream), _Advanced):
+        del streams[stream]

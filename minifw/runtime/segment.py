@@ -1,0 +1,180 @@
+"""A net as segments, each of which is planned as a whole once the forms of its inputs are known."""
+
+import gc
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
+
+from minifw import tuning
+from minifw.backends.registry import backend_for
+from minifw.backends.values import Value
+from minifw.ops.errors import OperatorError
+from minifw.ops.schema import REGISTRY
+from minifw.ops.types import MAX_RANK
+from minifw.proto.caffe2_pb2 import NetDef
+from minifw.proto.nets import free_blobs
+from minifw.runtime.graph import Call, Node, Tensor, build_graph
+from minifw.runtime.plan import deserves_kernels
+from minifw.runtime.replay import SegmentPlan
+from minifw.system.devices import CPU
+from minifw.system.locks import planning
+from minifw.tensor_types import OPAQUE, UINT32, TensorType
+
+MAX_SHAPE_ELEMENTS = 4096 * MAX_RANK
+KEY_TYPE = TensorType((2,), UINT32)
+_form = attrgetter("form")
+
+T = TypeVar("T")
+
+
+def input_tensor(name: str, value: Value, with_elements: bool = False) -> Tensor:
+    form = value.form
+    kind = form.type
+    if with_elements and kind != OPAQUE and kind.size <= MAX_SHAPE_ELEMENTS:
+        kind = replace(kind, value=tuple(backend_for(form.device).download(value).ravel().tolist()))
+    return Tensor(name, kind, form.device, form.strides)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many objects and no garbage in cycles, so the collector would take a third of its time in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class PlanCache(dict[Hashable, T]):
+    """The newest plans of one segment."""
+
+    def add(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Threads that meet here make one plan between them."""
+        with planning, _without_collections():
+            plan = self[key] = self.get(key) or make()
+            while len(self) > tuning.MAX_PLANS:
+                del self[next(iter(self))]
+        return plan
+
+
+class Graph(NamedTuple):
+    nodes: list[Node]
+    inputs: list[Tensor]
+    """One for each of the segment's inputs, and then a key for each of its random operators."""
+    last: dict[str, Tensor]
+    """The final tensor of each blob that the segment writes."""
+
+
+class Segment:
+    """Operators without side effects, whose shapes all follow from the segment's inputs."""
+
+    def __init__(self, calls: list[Call], position: int, one_off: bool) -> None:
+        self.calls = calls
+        self.position = position
+        """Among the parts of its net."""
+        self.one_off = one_off
+        """Small work stays on the definitions."""
+        self.inputs = free_blobs(call.definition for call in calls)
+        self.outputs = list(dict.fromkeys(name for call in calls for name in call.outputs))
+        self.random = [call for call in calls if call.op.traits.random]
+        updated = {name for call in calls for name in call.updated_tables}
+        self.tables = [i for i, name in enumerate(self.inputs) if name in updated]
+        """The positions of the inputs that it updates row by row."""
+        self.needed: Collection[str] = ()
+        """Outputs that the rest of the net, its next run or its caller reads."""
+        self.net_writes: Collection[str] = self.outputs
+        self.shape_inputs = {name for call in calls for name in call.shape_inputs}
+        self._described = [i for i, name in enumerate(self.inputs) if name in self.shape_inputs]
+        self._plans = PlanCache[SegmentPlan]()
+
+    def plan(self, values: Sequence[Value], pinned: frozenset[str] = frozenset()) -> SegmentPlan:
+        """The plan for these inputs, which stores the `pinned` blobs beside the usual ones."""
+        key = (pinned, *map(_form, values))
+        for i in self._described:
+            key += (input_tensor("", values[i], with_elements=True).type,)
+        return self._plans.get(key) or self._plans.add(key, lambda: self.make_plan(self.input_tensors(values), pinned))
+
+    def input_tensors(self, values: Sequence[Value]) -> list[Tensor]:
+        pairs = zip(self.inputs, values, strict=False)
+        return [input_tensor(name, value, name in self.shape_inputs) for name, value in pairs]
+
+    def graph(self, inputs: list[Tensor]) -> Graph:
+        for x in inputs:
+            x.steady = x.name not in self.net_writes
+        scope = {x.name: x for x in inputs}
+        nodes = build_graph(self.calls, scope)
+        keys = []
+        for node in nodes:
+            if node.call.op.traits.random:
+                node.key = Tensor("random key", KEY_TYPE, CPU)
+                keys.append(node.key)
+        return Graph(nodes, inputs + keys, {name: scope[name] for name in self.outputs})
+
+    def make_plan(self, inputs: list[Tensor], pinned: Collection[str] = ()) -> SegmentPlan:
+        graph = self.graph(inputs)
+        compiled = not self.one_off or deserves_kernels(graph.nodes)
+        stored = {*pinned, *(self._worth_storing(graph) if compiled else self.outputs)}
+        with planning:
+            return SegmentPlan(graph.nodes, graph.inputs, graph.last, stored, pinned, compiled)
+
+    def _worth_storing(self, graph: Graph) -> Iterator[str]:
+        read = {x for node in graph.nodes for x in node.inputs}
+        state = set(self.inputs)
+        for node in graph.nodes:
+            # What an operator gives beside its main result or a state, such as the gradient of the images or
+            # a dropout mask, is rarely fetched.
+            main = node.outputs[0]
+            by_products = main in read or main.name in self.needed or any(y.name in state for y in node.outputs)
+            for y in node.outputs:
+                is_result = y not in read and not by_products
+                if graph.last[y.name] is y and (is_result or y.name in self.needed or y.type.size <= 1):
+                    yield y.name
+
+
+Part = Segment | Call
+"""Of a net: a segment, or between two of them an operator with side effects."""
+
+
+def calls_of(parts: Iterable[Part]) -> list[Call]:
+    return [call for part in parts for call in (part.calls if isinstance(part, Segment) else [part])]
+
+
+def _split(calls: Sequence[Call]) -> Iterator[list[Call] | Call]:
+    """Runs of plannable calls, and between them the calls with side effects."""
+    run: list[Call] = []
+    computed: set[str] = set()  # written in this run, with elements that no shape rule knows
+    for call in calls:
+        traits = call.op.traits
+        if run and (traits.effect or computed.intersection(call.shape_inputs)):
+            yield run
+            run = []
+            computed = set()
+        if traits.effect:
+            yield call
+            continue
+        run.append(call)
+        for name, port in zip(call.outputs, call.op.output_ports, strict=True):
+            (computed.discard if port in traits.constant_outputs.split() else computed.add)(name)
+    if run:
+        yield run
+
+
+def cut_into_segments(net: NetDef, one_off: bool = False) -> list[Part]:
+    """A net's operators, checked, for any workspace. Those that do not exist are all reported at once."""
+    if len(unknown := sorted({op.type for op in net.op} - REGISTRY.keys())) > 1:
+        raise OperatorError(f"net {net.name!r} uses operators that do not exist: {', '.join(map(repr, unknown))}")
+    calls = [Call(op, net.device_option) for op in net.op]
+    parts = [run if isinstance(run, Call) else Segment(run, i, one_off) for i, run in enumerate(_split(calls))]
+    writes = {name for call in calls for name in call.outputs}
+    needed = {*net.external_output, *free_blobs(call.definition for call in calls)}
+    for part in reversed(parts):
+        if isinstance(part, Segment):
+            part.needed = needed.intersection(part.outputs)
+            part.net_writes = writes
+        needed.difference_update(part.outputs)
+        needed.update(part.inputs)
+    return parts

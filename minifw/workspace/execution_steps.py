@@ -1,0 +1,109 @@
+"""Running a `PlanDef`, which is Caffe2's list of execution steps.
+
+A running step is a generator that pauses after each net. Concurrent steps take turns at those pauses, so a plan
+gives the same result every time, and each net has all the cores.
+"""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from minifw import core
+from minifw.proto.caffe2_pb2 import ExecutionStep, NetDef, PlanDef
+from minifw.proto.nets import MAX_NESTING
+from minifw.refusals import suggest
+from minifw.workspace.blob import Blob
+from minifw.workspace.running import RunningNet
+
+Turns = Iterator[None]
+
+
+class Host(Protocol):
+    """The workspace that a `PlanDef` runs in."""
+
+    def find(self, name: str) -> Blob | None: ...
+    def create_net(self, net: NetDef, overwrite: bool) -> RunningNet: ...
+    def child(self) -> "Host": ...
+
+
+def run_plan(ws: Host, plan: core.Plan | core.ExecutionStep | PlanDef) -> None:
+    if isinstance(plan, core.ExecutionStep):
+        plan = core.Plan(plan)
+    message = plan.Proto() if isinstance(plan, core.Plan) else plan
+    level = list(message.execution_step)
+    for _ in range(MAX_NESTING):
+        level = [substep for step in level for substep in step.substep]
+    if level:
+        raise RuntimeError(f"plan {message.name!r} nests its steps more than {MAX_NESTING} deep")
+    runner = _Runner(message, ws)
+    for step in message.execution_step:
+        deque(runner.step(step), maxlen=0)
+
+
+def _in_turn(steps: Iterable[Turns]) -> Turns:
+    for _ in itertools.zip_longest(*steps):
+        yield
+
+
+class _Runner:
+    def __init__(self, plan: PlanDef, ws: Host) -> None:
+        self.plan, self.ws = plan, ws
+        self.definitions = {net.name: net for net in plan.network}
+        self.created: dict[str, RunningNet] = {}
+
+    def net(self, name: str) -> Turns:
+        if name not in self.created:
+            if name not in self.definitions:
+                raise RuntimeError(f"plan {self.plan.name!r} has no net {name!r}{suggest(name, self.definitions)}")
+            self.created[name] = self.ws.create_net(self.definitions[name], overwrite=True)
+        self.created[name].run()
+        yield
+
+    def step(self, step: ExecutionStep) -> Turns:
+        if step.criteria_network:
+            raise RuntimeError(f"step {step.name!r}: criteria_network is not supported; use should_stop_blob")
+        if step.network and step.substep:
+            raise RuntimeError(f"step {step.name!r} has both nets and substeps")
+        reporters = [substep for substep in step.substep if substep.HasField("run_every_ms")]
+        if step.report_net:
+            reporters.append(ExecutionStep(network=[step.report_net], run_every_ms=1000 * step.report_interval))
+        runner = _Runner(self.plan, self.ws.child()) if step.create_workspace else self
+        last_reports = [time.monotonic()] * len(reporters)
+        for _ in runner.loop(step):
+            for i, reporter in enumerate(reporters):
+                if time.monotonic() - last_reports[i] >= reporter.run_every_ms / 1000:
+                    yield from runner.step(reporter)
+                    last_reports[i] = time.monotonic()
+            yield
+        for reporter in reporters:
+            yield from runner.step(reporter)
+
+    def loop(self, step: ExecutionStep) -> Turns:
+        substeps = [substep for substep in step.substep if not substep.HasField("run_every_ms")]
+        if not step.network and not substeps:
+            return
+        counted = step.HasField("num_iter") or step.only_once or not step.should_stop_blob
+        count = step.num_iter if step.HasField("num_iter") and not step.only_once else 1
+        for _ in range(count) if counted else itertools.count():
+            parts = [*map(self.net, step.network), *map(self.step, substeps)]
+            if substeps and (step.concurrent_substeps or step.num_concurrent_instances > 1):
+                parts = [_in_turn(map(self.step, substeps * max(step.num_concurrent_instances, 1)))]
+            for part in parts:
+                yield from part
+                if self.should_stop(step):
+                    return
+
+    def should_stop(self, step: ExecutionStep) -> bool:
+        if not (name := step.should_stop_blob):
+            return False
+        if (blob := self.ws.find(name)) is None or blob.content is None:
+            if not any(name in op.output for net in self.plan.network for op in net.op):
+                raise RuntimeError(f"step {step.name!r} stops on the blob {name!r}, which no net of the plan writes")
+            return False
+        if (flag := np.asarray(blob.fetch())).dtype != bool or flag.size != 1:
+            raise RuntimeError(f"stop blob {name!r} must hold one bool; got {flag.dtype} {flag.shape}")
+        return bool(flag.item())
