@@ -20,8 +20,8 @@ import numpy as np
 from minifw import workspace
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-import workloads
-from workloads import ConvNet, Perceptron, close
+from helpers import workloads
+from helpers.workloads import ConvNet, Perceptron, close
 
 MLP = partial(Perceptron, (784, 256, 64, 10))
 CONVOLUTIONS = partial(ConvNet, (64,) * 9, side=56)

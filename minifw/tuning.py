@@ -32,6 +32,12 @@ FORESEEN_GROWTH = 2  # for each further run's worth, it adds so many times what 
 RECIPE_MEMORY_SHARE = 0.25  # of the process's limit, for a recipe's computed values. The next run needs the rest
 GIVEN_AWAY_BYTES = 8 << 20  # from which a replayed blob is not kept beside the user's copy
 
+# Definitions
+
+DEFINITION_COLUMN_ELEMENTS = 1 << 21  # that a convolution on NumPy unfolds at a time, to stay in a cache (order)
+SMALL_TABLE = 1 << 17  # elements that a kernel rewrites in the time that NumPy takes to change a few rows
+BUCKET_BYTES = 32 << 20  # of tensors in one MPI message. Beside so many, a network's latency does not count
+
 # The autotuner
 
 SEARCH_RUNS = 5  # of each algorithm. The quickest counts, which leaves out interruptions

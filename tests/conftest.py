@@ -4,10 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-import cupy_stand_in
-import fallbacks
-import gpu_emulator
 import pytest
+from helpers import fallbacks
+from helpers.gpu import cupy_stand_in, gpu_emulator
 from hypothesis import HealthCheck, settings
 
 from minifw import core, workspace

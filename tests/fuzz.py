@@ -39,7 +39,7 @@ def main(subject, cases, first, kernels, only):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     signal.signal(signal.SIGPROF, _interrupt)
     faulthandler.enable()
-    fuzzer, counts, faults = import_module(f"fuzz_{subject}"), Counter(), Counter()
+    fuzzer, counts, faults = import_module(f"helpers.fuzz_{subject}"), Counter(), Counter()
     topics = [topic for topic in fuzzer.TOPICS if re.search(only, topic)]
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for number in range(first, first + cases):

@@ -8,11 +8,10 @@ from collections import Counter, defaultdict
 from tempfile import TemporaryDirectory
 
 import click
-import cupy_stand_in
-import fallbacks
-import gpu_emulator
-from whole_nets.checks import Fault, check
-from whole_nets.models import build, place_of
+from helpers import fallbacks
+from helpers.gpu import cupy_stand_in, gpu_emulator
+from helpers.whole_nets.checks import Fault, check
+from helpers.whole_nets.models import build, place_of
 
 from minifw.ops.errors import signature
 from minifw.proto.arguments import argument_value

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from extras import marked, needs_graphviz
+from helpers.extras import marked, needs_graphviz
 
 import minifw
 from minifw import compat

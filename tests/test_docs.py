@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from extras import marked, needs_graphviz, needs_onnx
+from helpers.extras import marked, needs_graphviz, needs_onnx
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = {

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from extras import marked, needs_onnx
+from helpers.extras import marked, needs_onnx
 
 SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("examples/*.py"))}
 ANSWERS = {

@@ -9,7 +9,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from recordings import WAYS, run
+from helpers.recordings import WAYS, run
 
 from minifw import workspace
 from minifw.codegen import target

@@ -59,7 +59,8 @@ def generate():
     by_module = sorted(REGISTRY.items(), key=lambda item: item[1].__module__)
     contents, sections, listed = ["| Family | Operators |", "|---|---|"], [], {}
     for module, members in groupby(by_module, lambda item: item[1].__module__):
-        title, operators = module.rpartition(".")[2].replace("_", " ").capitalize(), dict(members)
+        title = module.removeprefix("minifw.ops.").replace(".", "/").replace("_", " ")
+        operators = dict(members)
         links = ", ".join(f"[{name}](#{name.lower()})" for name in operators if "Grad" not in name)
         contents.append(f"| {title} | {links} |")
         sections.append(f"## Family: {title}")

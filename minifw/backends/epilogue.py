@@ -10,7 +10,7 @@ from minifw.backends.operations import FUNCTIONS, neutral
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, unravel
 from minifw.codegen.memory import Pointer, in_all_lanes
-from minifw.codegen.values import Bool, Int, Value, as_value, constant, where
+from minifw.codegen.values import Bool, Int, Register, as_register, constant, where
 from minifw.compiler.ir.formula import Formula
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.ir.walks import strides_along
@@ -42,7 +42,7 @@ class Access(NamedTuple):
         return address
 
 
-Row = tuple[Int, Value | None, Bool]
+Row = tuple[Int, Register | None, Bool]
 """A row's index, the kernel's result there, and whether the row exists."""
 
 
@@ -68,12 +68,12 @@ class Epilogue(NamedTuple):
         return cls(sink.formula, tuple(Access(dims, 1 if dims and dims[-1][1] else 0) for dims in sink.walks), 1)
 
     def _evaluate(
-        self, arrays: Arrays, row: Row, column: Int, lanes: int, count: Int, shared: dict[int, Value]
-    ) -> list[Value]:
+        self, arrays: Arrays, row: Row, column: Int, lanes: int, count: Int, shared: dict[int, Register]
+    ) -> list[Register]:
         """The value of each instruction. `shared` keeps the operands that are the same for all rows."""
         index, result, exists = row
 
-        def operand(i: int) -> Value:
+        def operand(i: int) -> Register:
             access = self.accesses[i]
             if i in shared:
                 return shared[i]
@@ -82,7 +82,7 @@ class Epilogue(NamedTuple):
             x = at.load(lanes, count, wanted) if access.column_stride else at.splat(lanes, wanted)
             return shared.setdefault(i, x) if access.is_shared else x
 
-        values: list[Value] = []
+        values: list[Register] = []
         for operation, args, dtype, number in self.formula.instructions:
             if operation == "kernel":
                 assert result is not None
@@ -90,7 +90,7 @@ class Epilogue(NamedTuple):
             elif operation == "operand":
                 value = operand(args[0])
             elif operation == "parameter":
-                value = as_value(arrays.parameters[args[0]]).astype(dtype)
+                value = as_register(arrays.parameters[args[0]]).astype(dtype)
             elif operation == "constant":
                 value = constant(number, dtype, lanes)
             elif operation == "position":
@@ -100,13 +100,13 @@ class Epilogue(NamedTuple):
                 value = values[args[0]].astype(dtype)
             else:
                 value = FUNCTIONS[operation](*(values[i] for i in args))
-            values.append(as_value(value, lanes=lanes))
+            values.append(as_register(value, lanes=lanes))
         return values
 
-    def compute(self, arrays: Arrays, rows: Sequence[Row], column: Int, lanes: int, count: Int) -> list[list[Value]]:
+    def compute(self, arrays: Arrays, rows: Sequence[Row], column: Int, lanes: int, count: Int) -> list[list[Register]]:
         """Evaluate and store `count` lanes of each row. Returns, for each row, its term of each reduction."""
         stores = list(zip(self.formula.stores, arrays.stores, self.accesses[len(arrays.operands) :], strict=True))
-        shared: dict[int, Value] = {}
+        shared: dict[int, Register] = {}
         terms = []
         for row in rows:
             index, _, exists = row
@@ -116,7 +116,7 @@ class Epilogue(NamedTuple):
             terms.append([values[i] for _, i in self.formula.reductions])
         return terms
 
-    def compute_one(self, arrays: Arrays, row: Int, lanes: int = 1, result: Value | None = None) -> list[Value]:
+    def compute_one(self, arrays: Arrays, row: Int, lanes: int = 1, result: Register | None = None) -> list[Register]:
         """`compute` for one whole vector, at the start of a row."""
         [terms] = self.compute(arrays, [(row, result, True)], 0, lanes, lanes)
         return terms
@@ -133,7 +133,7 @@ class Epilogue(NamedTuple):
                     continue
                 before = neutral(combiner, parts.dtype, lanes) if total is None else total
                 total = combine(before, row_terms[i])
-                if isinstance(exists, Value):
+                if isinstance(exists, Register):
                     total = where(in_all_lanes(exists, lanes), total, before)
             (parts + column).store(combine((parts + column).load(lanes, count), total), count)
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from minifw.codegen import maths
-from minifw.codegen.values import Value, at_least, at_most, constant, equal, intrinsic, multiply_add, where
+from minifw.codegen.values import Register, at_least, at_most, constant, equal, intrinsic, multiply_add, where
 from minifw.compiler.ir.operations import Combiner, Operation
 from minifw.tensor_types import DType
 
-FUNCTIONS: dict[Operation, Callable[..., Value]] = {
+FUNCTIONS: dict[Operation, Callable[..., Register]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -50,7 +50,7 @@ FUNCTIONS: dict[Operation, Callable[..., Value]] = {
 """All but `astype` and `position`, which need more than their operands."""
 
 
-def neutral(combiner: Combiner, dtype: DType, lanes: int = 1) -> Value:
+def neutral(combiner: Combiner, dtype: DType, lanes: int = 1) -> Register:
     """What a reduction starts from."""
     least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return constant({"add": 0, "maximum": least, "minimum": most}[combiner], dtype, lanes)

@@ -94,7 +94,8 @@ def source_of(
     exists: Bool = True
     for step, span, o, t in zip(steps, spans, output[1:], tap, strict=False):
         position = o * step.stride - span.pad + t * step.dilation
-        line, exists = line * span.size + position, within(position, span.size) & exists
+        line = line * span.size + position
+        exists = within(position, span.size) & exists
     return line * spans[-1].size, exists
 
 

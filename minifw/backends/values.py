@@ -35,7 +35,8 @@ class Value:
     __slots__ = ("address", "data", "form", "prepared", "serial")
 
     def __init__(self, data: Array, form: Form) -> None:
-        self.data, self.form = data, form
+        self.data = data
+        self.form = form
         self.serial = next_serial()
         self.address = 0  # of the first element, once a back end has asked
         self.prepared: MutableMapping[Any, Any] | None = None  # what kernels derived from it, which dies with it

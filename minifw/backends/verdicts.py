@@ -92,7 +92,8 @@ def hear(wait: bool = False, thread: threading.Thread | None = None) -> None:
     if any(verdict.refused for verdict in heard):
         heard += _take(thread, wait=True)
     for verdict in reversed(heard):
-        take_back, verdict.take_back = verdict.take_back, None
+        take_back = verdict.take_back
+        verdict.take_back = None
         if take_back and verdict.refused:
             take_back()
     for verdict in heard:

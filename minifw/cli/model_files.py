@@ -11,7 +11,7 @@ import numpy as np
 from minifw.cli.array_files import read_arrays
 from minifw.cli.inputs import Dims, InputRules, blame_shapes, by_input, converted, refuse_rearranged
 from minifw.io.predictor_exporter import load_nets
-from minifw.ops.types import MAX_RANK
+from minifw.ops.shape_rules import MAX_RANK
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.files import FormatError, is_minidb, is_onnx
 from minifw.proto.nets import TEXT_SUFFIXES

@@ -49,7 +49,9 @@ class Builder:
     @contextmanager
     def branch(self, condition: str, then: str | None = None) -> Iterator[None]:
         """A body that runs if `condition` holds, and goes on at the block `then` or else after itself."""
-        body, after, known = self.fresh(), self.fresh(), len(self._known)
+        body = self.fresh()
+        after = self.fresh()
+        known = len(self._known)
         self.do(f"br i1 {condition}, label %{body}, label %{after}")
         self.enter(body)
         yield

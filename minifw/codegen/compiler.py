@@ -27,7 +27,8 @@ _addresses: dict[str, int] = {}
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Put Ctrl-C off to the end of the block. In llvmlite it would leave a lock held, or be lost in a finalizer."""
-    handler, arrived = signal.getsignal(signal.SIGINT), []
+    handler = signal.getsignal(signal.SIGINT)
+    arrived = []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
@@ -62,7 +63,8 @@ def _engine() -> Any:
 def optimised(function: Function) -> Any:
     """The function's module. Kernels are written as they should run, so the full pipeline would only cost time."""
     module = llvm.parse_assembly(function.text, llvm.create_context())
-    module.triple, module.data_layout = function.target.triple, str(_machine(function.target).target_data)
+    module.triple = function.target.triple
+    module.data_layout = str(_machine(function.target).target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -75,7 +77,8 @@ def _undefined_symbols(code: bytes) -> set[str]:
     """Of an ELF object. Other formats come from the same instructions, which the tests check as ELF."""
     if not code.startswith(b"\x7fELF"):
         return set()
-    (table,), (count,) = struct.unpack_from("<Q", code, 0x28), struct.unpack_from("<H", code, 0x3C)
+    (table,) = struct.unpack_from("<Q", code, 0x28)
+    (count,) = struct.unpack_from("<H", code, 0x3C)
     sections = list(struct.iter_unpack("<4xI16xQQI20x", code[table : table + 64 * count]))
     _, start, size, link = next(section for section in sections if section[0] == 2)
     names = code[sections[link][1] :]
@@ -95,7 +98,8 @@ def object_code(function: Function) -> bytes:
 def assembly(function: Function) -> str:
     """The function's text for an assembler, after the full pipeline, which narrows indices and unrolls loops."""
     with compiling, _uninterrupted():
-        machine, module = _machine(function.target), optimised(function)
+        machine = _machine(function.target)
+        module = optimised(function)
         passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
         passes.getModulePassManager().run(module, passes)
         return str(machine.emit_assembly(module))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from minifw.codegen.builder import builder
-from minifw.codegen.values import Bool, Int, Number, Value, as_value
+from minifw.codegen.values import Bool, Int, Number, Register, as_register
 from minifw.tensor_types import BOOL
 
 
@@ -16,28 +16,28 @@ class Variable:
 
     def __init__(self, initial: Number) -> None:
         b = builder()
-        self._like = initial if isinstance(initial, Value) else as_value(initial)
+        self._like = initial if isinstance(initial, Register) else as_register(initial)
         self._slot = "%" + b.fresh()
         b.allocations.append(f"{self._slot} = alloca {self._like.type}")
         self.value = initial
 
     @property
-    def value(self) -> Value:
+    def value(self) -> Register:
         like = self._like
-        return Value(builder().assign(f"load {like.type}, ptr {self._slot}"), like.dtype, like.lanes)
+        return Register(builder().assign(f"load {like.type}, ptr {self._slot}"), like.dtype, like.lanes)
 
     @value.setter
     def value(self, x: Number) -> None:
-        builder().do(f"store {as_value(x, self._like.dtype, self._like.lanes)}, ptr {self._slot}")
+        builder().do(f"store {as_register(x, self._like.dtype, self._like.lanes)}, ptr {self._slot}")
 
 
 def when(condition: Bool) -> AbstractContextManager[None]:
-    return builder().branch(as_value(condition, BOOL).ref)
+    return builder().branch(as_register(condition, BOOL).ref)
 
 
 def cases(condition: Bool) -> Iterator[bool]:
     """Write the body twice, for the condition true and false, and run the one that applies."""
-    if isinstance(condition, Value):
+    if isinstance(condition, Register):
         for truth in (True, False):
             with when(condition if truth else ~condition):
                 yield truth
@@ -46,7 +46,7 @@ def cases(condition: Bool) -> Iterator[bool]:
 
 
 @contextmanager
-def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+def as_long_as(condition: Callable[[], Register]) -> Iterator[None]:
     b = builder()
     b.do(f"br label %{(top := b.fresh())}")
     b.enter(top)
@@ -58,7 +58,8 @@ def loop(stop: Int, start: Int = 0, step: int = 1) -> Iterator[Int]:
     if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
         yield from range(start, stop, step)
         return
-    b, counter = builder(), Variable(start)
+    b = builder()
+    counter = Variable(start)
     with when(start < stop):  # testing at the bottom leaves one branch in the loop
         b.do(f"br label %{(top := b.fresh())}")
         b.enter(top)

@@ -34,7 +34,8 @@ def _checksum(key: str, code: bytes) -> bytes:
 def read(key: str) -> bytes | None:
     with suppress(OSError), (_folder() / (key + _SUFFIX)).open("rb") as file:
         _require_private(os.fstat(file.fileno()))
-        checksum, code = file.read(32), file.read(MAX_BYTES // 16)
+        checksum = file.read(32)
+        code = file.read(MAX_BYTES // 16)
         if checksum == _checksum(key, code):
             return code
     return None
@@ -46,7 +47,8 @@ def _room(folder: Path) -> list[int]:
 
     That is an eighth of the other half, because other processes may be writing too.
     """
-    files, kept = [], 0
+    files = []
+    kept = 0
     for path in folder.glob("*" + _SUFFIX):
         with suppress(OSError):  # another process may have just renamed or deleted it
             files.append(((status := path.stat()).st_mtime, status.st_size, path))
@@ -59,7 +61,8 @@ def _room(folder: Path) -> list[int]:
 
 def write(key: str, code: bytes) -> None:
     with suppress(OSError):
-        room, content = _room(folder := _folder()), _checksum(key, code) + code
+        room = _room(folder := _folder())
+        content = _checksum(key, code) + code
         room[0] -= len(content)
         if room[0] < 0:
             _room.cache_clear()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, ParamSpec
 from minifw.codegen.builder import builder, building
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.target import Target
-from minifw.codegen.values import Value, as_value
+from minifw.codegen.values import Register, as_register
 from minifw.tensor_types import FLOAT64, INT64, UINT8, DType
 
 P = ParamSpec("P")
@@ -70,7 +70,9 @@ def _flatten(argument: Any, leaves: list[Any]) -> Hashable:
         return _Leaf(
             argument.dtype, "scratch" if type(argument) is Address and argument.buffer.per_thread else "pointer"
         )
-    return _Leaf(argument.dtype if isinstance(argument, Value) else FLOAT64 if isinstance(argument, float) else INT64)
+    return _Leaf(
+        argument.dtype if isinstance(argument, Register) else FLOAT64 if isinstance(argument, float) else INT64
+    )
 
 
 def _rebuild(structure: Any, leaf: Callable[[_Leaf], Any]) -> Any:
@@ -80,9 +82,9 @@ def _rebuild(structure: Any, leaf: Callable[[_Leaf], Any]) -> Any:
     return tuple(items) if structure[0] is tuple else structure[0](*items)
 
 
-def task_index() -> Value:
+def task_index() -> Register:
     """Which of a launch's tasks this is."""
-    return Value("%task")
+    return Register("%task")
 
 
 @dataclass(frozen=True)
@@ -100,13 +102,13 @@ def _write(body: Callable[..., None], static: tuple[Any, ...], structure: Any, e
     parameters = ["i64 %task", *(["ptr %words", "ptr %bases", "ptr %scratch"] if entry else [])]
     positions = iter(range(1 << 30))
 
-    def receive(dtype: DType = INT64) -> Value:
+    def receive(dtype: DType = INT64) -> Register:
         if entry:
             return (Pointer("%words", dtype) + next(positions)).load()
-        parameters.append(str(value := Value(f"%p{next(positions)}", dtype)))
+        parameters.append(str(value := Register(f"%p{next(positions)}", dtype)))
         return value
 
-    def leaf(kind: _Leaf) -> Value | Pointer:
+    def leaf(kind: _Leaf) -> Register | Pointer:
         if kind.kind == "number":
             return receive(kind.dtype)
         if not entry:
@@ -116,7 +118,8 @@ def _write(body: Callable[..., None], static: tuple[Any, ...], structure: Any, e
         base = Pointer("%scratch", UINT8)
         if kind.kind == "pointer":
             base = pointer_to((Pointer("%bases", INT64) + slot).load(), UINT8)
-        start, address = (base + receive()).ref, Value(builder().pure(f"ptrtoint ptr {base.ref} to i64"))
+        start = (base + receive()).ref
+        address = Register(builder().pure(f"ptrtoint ptr {base.ref} to i64"))
         return Pointer(start, kind.dtype, 0, (address + receive(), address + receive()) if target.checked else ())
 
     with building(target) as b:
@@ -154,7 +157,7 @@ class Launch:
             if isinstance(x, Pointer):
                 arguments += [("ptr", x.ref), *(bound.typed for bound in x.bounds)]
             else:
-                arguments.append(as_value(x, FLOAT64 if isinstance(x, float) else INT64).typed)
+                arguments.append(as_register(x, FLOAT64 if isinstance(x, float) else INT64).typed)
         b.do(b.call("void", function.symbol, *arguments))
 
     def function(self, target: Target) -> Function:

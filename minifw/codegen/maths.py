@@ -6,7 +6,7 @@ LLVM would turn a vector exp or log into calls of the C library, so they are ser
 from collections.abc import Sequence
 from math import factorial, inf, nan
 
-from minifw.codegen.values import Value, as_value, at_least, at_most, equal, multiply_add, where
+from minifw.codegen.values import Register, as_register, at_least, at_most, equal, multiply_add, where
 from minifw.tensor_types import FLOAT32, INT32
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
@@ -14,20 +14,20 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _EXP_SERIES = [1 / factorial(k) for k in range(8)]  # for |r| <= ln(2) / 2, where the first omitted term is 5e-9
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     total = multiply_add(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = multiply_add(total, x, coefficient)
     return total
 
 
-def _small_expm1(r: Value) -> Value:
+def _small_expm1(r: Register) -> Register:
     return r * _polynomial(r, _EXP_SERIES[1:])
 
 
-def exp(x: Value) -> Value:
+def exp(x: Register) -> Register:
     """2**n * exp(r) with x = n ln(2) + r. The power is applied in halves, so that it may underflow gradually."""
-    x = as_value(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes)
+    x = as_register(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes)
     shifted = multiply_add(x, 1 / (_LN2_HIGH + _LN2_LOW), _ROUNDER)
     whole = shifted - _ROUNDER
     n = shifted.view(INT32) - 0x4B400000
@@ -36,17 +36,17 @@ def exp(x: Value) -> Value:
     return _polynomial(r, _EXP_SERIES) * first * second
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Register) -> Register:
     return where(abs(x) < 0.34, _small_expm1(x), exp(x) - 1.0)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Register) -> Register:
     grown = expm1(at_most(abs(x), 10.0) * 2.0)
     size = grown / (grown + 2.0)
     return where(x < 0.0, -size, size)
 
 
-def log(x: Value) -> Value:
+def log(x: Register) -> Register:
     """n ln(2) + 2 atanh((m - 1) / (m + 1)) with x = 2**n * m, and m within a factor sqrt(2) of 1."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**24, x).view(INT32)
@@ -59,19 +59,19 @@ def log(x: Value) -> Value:
     return where(x > 0.0, where(x < inf, y, x), where(equal(x, 0.0), y * 0.0 - inf, y + nan))
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Register) -> Register:
     """The quotient corrects for the rounding of 1 + x."""
     u = x + 1.0
     return where(equal(u, 1.0) | equal(u, inf), x, log(u) * (x / (u - 1.0)))
 
 
-def isnan(x: Value) -> Value:
+def isnan(x: Register) -> Register:
     return ~(x <= x)
 
 
-def maximum(a: Value, b: Value) -> Value:
+def maximum(a: Register, b: Register) -> Register:
     return where(isnan(b), b, at_least(a, b))
 
 
-def minimum(a: Value, b: Value) -> Value:
+def minimum(a: Register, b: Register) -> Register:
     return where(isnan(b), b, at_most(a, b))

@@ -8,8 +8,8 @@ from minifw.codegen.control import when as branch
 from minifw.codegen.values import (
     Bool,
     Int,
-    Value,
-    as_value,
+    Register,
+    as_register,
     at_least,
     at_most,
     constant,
@@ -33,11 +33,11 @@ class Pointer:
     name: str
     dtype: DType
     offset: int = 0
-    bounds: tuple[Value, ...] = ()
+    bounds: tuple[Register, ...] = ()
     """In checked mode, the first address of its buffer and the one past its end."""
 
     def __add__(self, index: Int) -> "Pointer":
-        if not isinstance(index, Value):
+        if not isinstance(index, Register):
             return Pointer(self.name, self.dtype, self.offset + index, self.bounds)
         return Pointer(self._step(index.name), self.dtype, self.offset + index.shift, self.bounds)
 
@@ -58,10 +58,12 @@ class Pointer:
     def _guarded(self, lanes: int, first: Int, count: Int, when: Bool) -> Bool:
         if not self.bounds:
             return when
-        b, size = builder(), self.dtype.itemsize
-        address = Value(b.pure(f"ptrtoint ptr {self.ref} to i64"))
-        first, count = at_least(first, 0), at_most(count, lanes)
-        inside: Value = (address + first * size >= self.bounds[0]) & (address + count * size <= self.bounds[1])
+        b = builder()
+        size = self.dtype.itemsize
+        address = Register(b.pure(f"ptrtoint ptr {self.ref} to i64"))
+        first = at_least(first, 0)
+        count = at_most(count, lanes)
+        inside: Register = (address + first * size >= self.bounds[0]) & (address + count * size <= self.bounds[1])
         b.declarations[f"@{FAULT} = external global i64"] = None
         with branch(~inside & when & (first < count)):
             b.do(f"store i64 1, ptr @{FAULT}")
@@ -69,10 +71,13 @@ class Pointer:
 
     def load(
         self, lanes: int = 1, count: Int | None = None, when: Bool = True, *, first: Int = 0, other: float = 0
-    ) -> Value:
+    ) -> Register:
         """A scalar or a vector. Lanes that are left out hold `other`."""
-        b, dtype, count = builder(), self._stored, lanes if count is None else count
-        when, blank = self._guarded(lanes, first, count, when), constant(other, dtype, lanes)
+        b = builder()
+        dtype = self._stored
+        count = lanes if count is None else count
+        when = self._guarded(lanes, first, count, when)
+        blank = constant(other, dtype, lanes)
         if when is not True and not (b.target.has_masks and lanes > 1):
             result = Variable(blank)
             with branch(when):
@@ -83,13 +88,13 @@ class Pointer:
             text = b.call(blank.type, name, ("ptr", self.ref), ("i32", "1"), mask, blank.typed)
         else:
             text = f"load {blank.type}, ptr {self.ref}, align 1"
-        return Value(b.assign(text), dtype, lanes).astype(self.dtype)
+        return Register(b.assign(text), dtype, lanes).astype(self.dtype)
 
-    def splat(self, lanes: int, when: Bool = True) -> Value:
+    def splat(self, lanes: int, when: Bool = True) -> Register:
         """One element in every lane."""
-        return as_value(self.load(when=when), lanes=lanes)
+        return as_register(self.load(when=when), lanes=lanes)
 
-    def store(self, x: Value, count: Int | None = None, when: Bool = True) -> None:
+    def store(self, x: Register, count: Int | None = None, when: Bool = True) -> None:
         if x.dtype != self.dtype:
             raise TypeError(f"cannot store {x.dtype} through a pointer to {self.dtype}")
         b, x, count = builder(), x.astype(self._stored), x.lanes if count is None else count
@@ -111,41 +116,41 @@ class Pointer:
         flags = (("i32", str(flag)) for flag in (0, 4 - level, 1))
         builder().do(builder().call("void", "llvm.prefetch.p0", ("ptr", self.ref), *flags))
 
-    def atomic_load(self) -> Value:
-        return Value(builder().assign(f"load atomic i64, ptr {self.ref} acquire, align 8"))
+    def atomic_load(self) -> Register:
+        return Register(builder().assign(f"load atomic i64, ptr {self.ref} acquire, align 8"))
 
     def atomic_store(self, x: Int) -> None:
-        builder().do(f"store atomic {as_value(x)}, ptr {self.ref} release, align 8")
+        builder().do(f"store atomic {as_register(x)}, ptr {self.ref} release, align 8")
 
-    def atomic_add(self, x: Int) -> Value:
+    def atomic_add(self, x: Int) -> Register:
         """Returns the word as it was."""
-        return Value(builder().assign(f"atomicrmw add ptr {self.ref}, {as_value(x)} acq_rel"))
+        return Register(builder().assign(f"atomicrmw add ptr {self.ref}, {as_register(x)} acq_rel"))
 
 
-def pointer_to(address: Value, dtype: DType) -> Pointer:
+def pointer_to(address: Register, dtype: DType) -> Pointer:
     return Pointer(builder().pure(f"inttoptr {address} to ptr"), dtype)
 
 
-def lanes_below(count: Int, lanes: int) -> Value:
+def lanes_below(count: Int, lanes: int) -> Register:
     """True in the first `count` lanes. A run-time count is small enough for 32 bits."""
-    if isinstance(count, Value):
+    if isinstance(count, Register):
         return constant(range(lanes), INT32) < count.astype(INT32)
     return constant([lane < count for lane in range(lanes)], BOOL)
 
 
-def in_all_lanes(condition: Bool, lanes: int) -> Value:
+def in_all_lanes(condition: Bool, lanes: int) -> Register:
     """Through an integer, a condition becomes a mask in two instructions. Choosing by the scalar would branch."""
     b = builder()
     if not b.target.has_masks:
-        return as_value(as_value(condition, BOOL), lanes=lanes)
-    bits = b.pure(f"sext {as_value(condition, BOOL)} to i{lanes}")
-    return Value(b.pure(f"bitcast i{lanes} {bits} to <{lanes} x i1>"), BOOL, lanes)
+        return as_register(as_register(condition, BOOL), lanes=lanes)
+    bits = b.pure(f"sext {as_register(condition, BOOL)} to i{lanes}")
+    return Register(b.pure(f"bitcast i{lanes} {bits} to <{lanes} x i1>"), BOOL, lanes)
 
 
 def _mask(lanes: int, first: Int, count: Int, when: Bool) -> tuple[str, str] | None:
     """The mask operand of an access, or None if it covers every lane."""
-    mask: Value | None = None if isinstance(count, int) and count >= lanes else lanes_below(count, lanes)
-    if isinstance(first, Value) or first > 0:
+    mask: Register | None = None if isinstance(count, int) and count >= lanes else lanes_below(count, lanes)
+    if isinstance(first, Register) or first > 0:
         mask = ~lanes_below(first, lanes) & (True if mask is None else mask)
     if when is not True:
         mask = in_all_lanes(when, lanes) & (True if mask is None else mask)

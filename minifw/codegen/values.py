@@ -13,11 +13,11 @@ import numpy as np
 from minifw.codegen.builder import builder
 from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
 
-Int: TypeAlias = Union[int, "Value"]
+Int: TypeAlias = Union[int, "Register"]
 Size: TypeAlias = Any
-"""In a run-time argument: an int as a plan is made, and a `Value` as a kernel is written."""
-Bool: TypeAlias = Union[bool, "Value"]
-Number: TypeAlias = Union[float, "Value"]
+"""In a run-time argument: an int as a plan is made, and a `Register` as a kernel is written."""
+Bool: TypeAlias = Union[bool, "Register"]
+Number: TypeAlias = Union[float, "Register"]
 
 
 @cache
@@ -41,17 +41,20 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(bool(number)).lower() if dtype == BOOL else str(int(number))
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[["Value", Number], "Value"]:
+def _operator(name: str, reflected: bool = False) -> Callable[["Register", Number], "Register"]:
     return (lambda a, b: _binary(name, b, a)) if reflected else (lambda a, b: _binary(name, a, b))
 
 
-class Value:
+class Register:
     """An index is `name + shift`. Keeping the constant apart lets it become part of an address."""
 
     __slots__ = ("dtype", "lanes", "name", "shift")
 
     def __init__(self, name: str, dtype: DType = INT64, lanes: int = 1, shift: int = 0) -> None:
-        self.name, self.dtype, self.lanes, self.shift = name, dtype, lanes, shift
+        self.name = name
+        self.dtype = dtype
+        self.lanes = lanes
+        self.shift = shift
 
     @property
     def type(self) -> str:
@@ -71,35 +74,48 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel cannot decide on a run-time value as it is written; use `when` or `where`")
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __add__ = _operator("add")
+    __radd__ = _operator("add", True)
+    __sub__ = _operator("sub")
+    __rsub__ = _operator("sub", True)
+    __mul__ = _operator("mul")
+    __rmul__ = _operator("mul", True)
+    __truediv__ = _operator("div")
+    __rtruediv__ = _operator("div", True)
     __floordiv__, __rfloordiv__ = _operator("udiv"), _operator("udiv", True)  # of indices, which are not negative
-    __mod__, __rmod__ = _operator("urem"), _operator("urem", True)
-    __and__, __rand__ = _operator("and"), _operator("and", True)
-    __or__, __ror__ = _operator("or"), _operator("or", True)
-    __xor__, __lshift__, __rshift__ = _operator("xor"), _operator("shl"), _operator("shr")
-    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __mod__ = _operator("urem")
+    __rmod__ = _operator("urem", True)
+    __and__ = _operator("and")
+    __rand__ = _operator("and", True)
+    __or__ = _operator("or")
+    __ror__ = _operator("or", True)
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("shr")
+    __lt__ = _operator("lt")
+    __le__ = _operator("le")
+    __gt__ = _operator("gt")
+    __ge__ = _operator("ge")
 
-    def __neg__(self) -> "Value":
-        return Value(builder().pure(f"fneg {self}"), self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
+    def __neg__(self) -> "Register":
+        return Register(builder().pure(f"fneg {self}"), self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> "Register":
         return self ^ -1
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> "Register":
         return intrinsic("fabs", self) if self.dtype.kind == "f" else where(self < 0, -self, self)
 
-    def _convert(self, how: str, dtype: DType, lanes: int) -> "Value":
-        return Value(builder().pure(f"{how} {self} to {llvm_type(dtype, lanes)}"), dtype, lanes)
+    def _convert(self, how: str, dtype: DType, lanes: int) -> "Register":
+        return Register(builder().pure(f"{how} {self} to {llvm_type(dtype, lanes)}"), dtype, lanes)
 
-    def view(self, dtype: DType) -> "Value":
+    def view(self, dtype: DType) -> "Register":
         """The same bits as another type."""
         return self._convert("bitcast", dtype, self.lanes * self.dtype.itemsize // dtype.itemsize)
 
-    def astype(self, dtype: DType) -> "Value":
-        old, signed = self.dtype, "s" if self.dtype.kind == "i" else "u"
+    def astype(self, dtype: DType) -> "Register":
+        old = self.dtype
+        signed = "s" if self.dtype.kind == "i" else "u"
         if dtype == old:
             return self
         if FLOAT16 in (old, dtype) and FLOAT32 not in (old, dtype):  # processors convert halves to float32 only
@@ -110,7 +126,7 @@ class Value:
             how = f"{signed}itofp" if old.kind != "f" else "fpext" if dtype.itemsize > old.itemsize else "fptrunc"
         elif old.kind == "f":  # out of range, the result is arbitrary, as in NumPy, but it must be some number
             whole = self._convert("fptosi", INT32 if np.can_cast(dtype, INT32) else INT64, self.lanes)
-            return Value(builder().pure(f"freeze {whole}"), whole.dtype, self.lanes).astype(dtype)
+            return Register(builder().pure(f"freeze {whole}"), whole.dtype, self.lanes).astype(dtype)
         elif old == BOOL or dtype.itemsize > old.itemsize:
             how = "sext" if signed == "s" else "zext"
         else:
@@ -118,63 +134,65 @@ class Value:
         return self._convert(how, dtype, self.lanes)
 
 
-def constant(numbers: Any, dtype: DType, lanes: int = 1) -> Value:
+def constant(numbers: Any, dtype: DType, lanes: int = 1) -> Register:
     """One number in every lane, or a list with a number for each."""
     scalar = llvm_type(dtype)
     if isinstance(numbers, list | range):
-        return Value(f"<{', '.join(f'{scalar} {_literal(n, dtype)}' for n in numbers)}>", dtype, len(numbers))
+        return Register(f"<{', '.join(f'{scalar} {_literal(n, dtype)}' for n in numbers)}>", dtype, len(numbers))
     text = _literal(numbers, dtype)
-    return Value(text if lanes == 1 else f"splat ({scalar} {text})", dtype, lanes)
+    return Register(text if lanes == 1 else f"splat ({scalar} {text})", dtype, lanes)
 
 
-def as_value(x: Number, dtype: DType = INT64, lanes: int = 1) -> Value:
+def as_register(x: Number, dtype: DType = INT64, lanes: int = 1) -> Register:
     """A Python number as a constant of `dtype`, and a scalar repeated in every lane."""
-    if not isinstance(x, Value):
+    if not isinstance(x, Register):
         return constant(x, dtype, lanes)
     if x.lanes == lanes:
         return x
     one = builder().pure(f"insertelement {llvm_type(x.dtype, lanes)} poison, {x}, i32 0")
-    return shuffle([0] * lanes, Value(one, x.dtype, lanes))
+    return shuffle([0] * lanes, Register(one, x.dtype, lanes))
 
 
-def _matched(*operands: Number, lanes: int = 1) -> list[Value]:
-    values = [x for x in operands if isinstance(x, Value)]
+def _matched(*operands: Number, lanes: int = 1) -> list[Register]:
+    values = [x for x in operands if isinstance(x, Register)]
     dtype = values[0].dtype if values else INT64
     if any(x.dtype != dtype for x in values):
         raise TypeError(f"operands of different types: {[x.dtype for x in values]}")
-    return [as_value(x, dtype, max([lanes, *(x.lanes for x in values)])) for x in operands]
+    return [as_register(x, dtype, max([lanes, *(x.lanes for x in values)])) for x in operands]
 
 
 def _fold(name: str, a: Number, b: Number) -> Any:
     """The result of index or flag arithmetic that needs no instruction, or a simpler one. Otherwise None."""
-    if not isinstance(a, Value) and name in ("add", "mul", "and", "or"):
+    if not isinstance(a, Register) and name in ("add", "mul", "and", "or"):
         a, b = b, a
-    if not isinstance(a, Value):
+    if not isinstance(a, Register):
         return None
     if a.dtype == BOOL and isinstance(b, bool) and name in ("and", "or"):
         return a if b == (name == "and") else b
     if a.dtype != INT64 or a.lanes > 1:
         return None
     sign = {"add": 1, "sub": -1}.get(name)
-    if isinstance(b, Value):
+    if isinstance(b, Register):
         if sign and b.lanes == 1 and (a.shift or b.shift):
-            return _binary(name, Value(a.name), Value(b.name)) + (a.shift + sign * b.shift)
+            return _binary(name, Register(a.name), Register(b.name)) + (a.shift + sign * b.shift)
     elif sign:
-        return Value(a.name, shift=a.shift + sign * int(b))
+        return Register(a.name, shift=a.shift + sign * int(b))
     elif (name, b) in (("mul", 1), ("udiv", 1)):
         return a
     elif (name, b) in (("mul", 0), ("urem", 1)):
         return 0
     elif name == "mul" and a.shift:
-        return Value(a.name) * b + a.shift * b
+        return Register(a.name) * b + a.shift * b
     return None
 
 
-def _binary(name: str, left: Number, right: Number) -> Value:
+def _binary(name: str, left: Number, right: Number) -> Register:
     if (folded := _fold(name, left, right)) is not None:
         return folded  # type: ignore[no-any-return]
     a, b = _matched(left, right)
-    real, signed, dtype = a.dtype.kind == "f", a.dtype.kind == "i", a.dtype
+    real = a.dtype.kind == "f"
+    signed = a.dtype.kind == "i"
+    dtype = a.dtype
     if name in ("lt", "le", "gt", "ge", "eq"):
         code = f"fcmp o{name}" if real else f"icmp {'' if name == 'eq' else 's' if signed else 'u'}{name}"
         dtype = BOOL
@@ -182,15 +200,15 @@ def _binary(name: str, left: Number, right: Number) -> Value:
         code = f"f{name}"  # with no flags, so that LLVM rounds it the same way in every loop
     else:
         code = name if name != "shr" else "ashr" if signed else "lshr"
-    return Value(builder().pure(f"{code} {a}, {b.ref}"), dtype, a.lanes)
+    return Register(builder().pure(f"{code} {a}, {b.ref}"), dtype, a.lanes)
 
 
 @overload
-def equal(a: Value, b: Number) -> Value: ...
+def equal(a: Register, b: Number) -> Register: ...
 @overload
 def equal(a: Number, b: Number) -> Bool: ...
 def equal(a: Number, b: Number) -> Bool:
-    return _binary("eq", a, b) if isinstance(a, Value) or isinstance(b, Value) else a == b
+    return _binary("eq", a, b) if isinstance(a, Register) or isinstance(b, Register) else a == b
 
 
 def within(i: Int, size: Int) -> Bool:
@@ -198,18 +216,18 @@ def within(i: Int, size: Int) -> Bool:
     if isinstance(i, int) and isinstance(size, int):
         return 0 <= i < size
     a, b = _matched(i, size)
-    return Value(builder().pure(f"icmp ult {a}, {b.ref}"), BOOL, a.lanes)
+    return Register(builder().pure(f"icmp ult {a}, {b.ref}"), BOOL, a.lanes)
 
 
 @overload
-def where(condition: Value, yes: Number, no: Number) -> Value: ...
+def where(condition: Register, yes: Number, no: Number) -> Register: ...
 @overload
 def where(condition: Bool, yes: Number, no: Number) -> Any: ...
 def where(condition: Bool, yes: Number, no: Number) -> Any:
-    if not isinstance(condition, Value):
+    if not isinstance(condition, Register):
         return yes if condition else no
     a, b = _matched(yes, no, lanes=condition.lanes)
-    return Value(builder().pure(f"select {condition}, {a}, {b}"), a.dtype, a.lanes)
+    return Register(builder().pure(f"select {condition}, {a}, {b}"), a.dtype, a.lanes)
 
 
 def at_least(x: Number, floor: Number) -> Any:
@@ -221,51 +239,54 @@ def at_most(x: Number, ceiling: Number) -> Any:
     return where(x > ceiling, ceiling, x)
 
 
-def intrinsic(name: str, x: Value, *others: Value) -> Value:
+def intrinsic(name: str, x: Register, *others: Register) -> Register:
     b = builder()
     call = b.call(x.type, f"llvm.{name}.{suffix(x.dtype, x.lanes)}", x.typed, *(other.typed for other in others))
-    return Value(b.pure(call), x.dtype, x.lanes)
+    return Register(b.pure(call), x.dtype, x.lanes)
 
 
-def multiply_add(a: Number, b: Number, c: Number) -> Value:
+def multiply_add(a: Number, b: Number, c: Number) -> Register:
     """a * b + c, rounded once where the processor can. Nothing else leaves a product unrounded."""
     x, y, z = _matched(a, b, c)
     return intrinsic("fma", x, y, z) if x.dtype.kind == "f" and builder().target.has_fma else x * y + z
 
 
-def shuffle(lanes: Sequence[int], a: Value, b: Value | None = None) -> Value:
+def shuffle(lanes: Sequence[int], a: Register, b: Register | None = None) -> Register:
     """The given lanes of `a` followed by `b`."""
     if b is None and list(lanes) == list(range(a.lanes)):
         return a
     order = constant(list(lanes), INT32) if any(lanes) else f"<{len(lanes)} x i32> zeroinitializer"
-    return Value(builder().pure(f"shufflevector {a}, {a if b is None else b}, {order}"), a.dtype, len(lanes))
+    return Register(builder().pure(f"shufflevector {a}, {a if b is None else b}, {order}"), a.dtype, len(lanes))
 
 
-def first_lane(x: Value) -> Value:
-    return Value(builder().pure(f"extractelement {x}, i32 0"), x.dtype)
+def first_lane(x: Register) -> Register:
+    return Register(builder().pure(f"extractelement {x}, i32 0"), x.dtype)
 
 
-def permuted(x: Value, lanes: Value) -> Value:
+def permuted(x: Register, lanes: Register) -> Register:
     """`shuffle` by int32 lanes that are known only as it runs. Only for 8 or 16 lanes of 32 bits, on x86."""
-    b, name = builder(), {8: "avx2.permd", 16: "avx512.permvar.si.512"}[x.lanes]
+    b = builder()
+    name = {8: "avx2.permd", 16: "avx512.permvar.si.512"}[x.lanes]
     call = b.call(lanes.type, f"llvm.x86.{name}", x.view(INT32).typed, lanes.typed)
-    return Value(b.pure(call), INT32, x.lanes).view(x.dtype)
+    return Register(b.pure(call), INT32, x.lanes).view(x.dtype)
 
 
-def fold_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+def fold_lanes(combine: Callable[[Register, Register], Register], x: Register) -> Register:
     """Reduce a vector to a scalar, by halves."""
     half = x.lanes // 2
     while half:
-        x, half = combine(x, shuffle([lane ^ half for lane in range(x.lanes)], x)), half // 2
+        x = combine(x, shuffle([lane ^ half for lane in range(x.lanes)], x))
+        half = half // 2
     return first_lane(x)
 
 
-def any_lane(condition: Value) -> Value:
-    b, bits = builder(), f"i{condition.lanes}"
-    return Value(b.pure(f"icmp ne {bits} {b.pure(f'bitcast {condition} to {bits}')}, 0"), BOOL)
+def any_lane(condition: Register) -> Register:
+    b = builder()
+    bits = f"i{condition.lanes}"
+    return Register(b.pure(f"icmp ne {bits} {b.pure(f'bitcast {condition} to {bits}')}, 0"), BOOL)
 
 
-def sums_of_lanes(vectors: Sequence[Value]) -> Value:
+def sums_of_lanes(vectors: Sequence[Register]) -> Register:
     """In each lane, the sum of one vector. Each round halves every partial sum, which lets two vectors share one."""
     lanes = len(vectors)
     while half := len(vectors) // 2:
@@ -276,7 +297,7 @@ def sums_of_lanes(vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
-def transposed(rows: Sequence[Value]) -> list[Value]:
+def transposed(rows: Sequence[Register]) -> list[Register]:
     """The columns of a matrix whose number of rows is a power of two, each vector holding whole columns in turn.
 
     Each round interleaves the rows half the matrix apart, which rotates the bits of an element's position by one.
@@ -288,10 +309,11 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def dot_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
+def dot_bytes(total: Register, unsigned: Register, signed: Register) -> Register:
     """Add to each int32 lane the four products of its bytes. Only for a target that `has_vnni`."""
-    b, uint8 = builder(), np.dtype("u1")
+    b = builder()
+    uint8 = np.dtype("u1")
     operands = total.typed, unsigned.view(uint8).typed, signed.view(uint8).typed
-    return Value(
+    return Register(
         b.pure(b.call(total.type, f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}", *operands)), INT32, total.lanes
     )

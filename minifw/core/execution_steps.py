@@ -83,7 +83,8 @@ class ExecutionStep:
     def SetReportNet(self, report_net: Net, report_interval: int) -> None:
         """Run a net every so many seconds, and at the end."""
         self._nets[report_net.Name()] = report_net
-        self._step.report_net, self._step.report_interval = report_net.Name(), report_interval
+        self._step.report_net = report_net.Name()
+        self._step.report_interval = report_interval
 
 
 def to_execution_step(step_or_nets: Any, default_name: str | None = None) -> ExecutionStep:

@@ -59,7 +59,8 @@ class GradientRegistry:
         else:
             maker = GradientMaker(op, given)
             try:
-                ops, gradients = instantiate(op).gradient(maker), maker.input_gradients
+                ops = instantiate(op).gradient(maker)
+                gradients = maker.input_gradients
             except Refusal as refusal:
                 raise OperatorError.of(op, refusal) from None
         if len(gradients) != len(op.input):
@@ -96,7 +97,8 @@ def _device_at(op: OperatorDef, blob: str) -> caffe2_pb2.DeviceOption | None:
 
 class _Backward:
     def __init__(self, forward: list[OperatorDef], seeds: dict[str, Gradient]) -> None:
-        self.forward, self.seeds = forward, seeds
+        self.forward = forward
+        self.seeds = seeds
         self.ops: list[OperatorDef] = []
         self.shares: dict[str, list[Gradient]] = defaultdict(list)
         """What the readers visited so far contribute to the gradient of each blob's value at this point."""

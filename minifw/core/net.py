@@ -12,7 +12,7 @@ from minifw.core.gradients import GradientRegistry
 from minifw.core.operators import CreateOperator, DeviceOption
 from minifw.core.reference import BlobReference, ScopedName, UniqueNames, blob_name
 from minifw.ops.errors import remember_origin
-from minifw.ops.python_functions import Functions, Lease, lease_of, register, tokens_in
+from minifw.ops.io.python_functions import Functions, Lease, lease_of, register, tokens_in
 from minifw.ops.schema import REGISTRY
 from minifw.proto import caffe2_pb2
 from minifw.proto.arguments import make_argument
@@ -60,11 +60,13 @@ class Net:
 
     def _index(self) -> set[str]:
         """The external inputs and the operators' outputs. It only looks at what was appended since the last call."""
-        ops, inputs = self._net.op, self._net.external_input
+        ops = self._net.op
+        inputs = self._net.external_input
         if len(ops) < self._indexed_ops or len(inputs) < self._indexed_inputs:
             self._forget_index()
         self._defined.update(inputs[self._indexed_inputs :], *(op.output for op in ops[self._indexed_ops :]))
-        self._indexed_ops, self._indexed_inputs = len(ops), len(inputs)
+        self._indexed_ops = len(ops)
+        self._indexed_inputs = len(inputs)
         return self._defined
 
     def Name(self) -> str:
@@ -96,7 +98,8 @@ class Net:
 
     def NextName(self, prefix: str | None = None, output_id: int | None = None) -> str:
         """An unused name, such as "net/Relu_2", or "net/Split:0" with an `output_id`."""
-        suffix, defined = "" if output_id is None else f":{output_id}", self._index()
+        suffix = "" if output_id is None else f":{output_id}"
+        defined = self._index()
 
         def is_taken(name: str) -> bool:
             return (full := ScopedName(name + suffix)) in defined or full in self._handed_out
@@ -131,7 +134,8 @@ class Net:
         self._net.external_output.extend(name for name in dict.fromkeys(names) if name not in present)
         return self._references(names)
 
-    AddExternalInputs, AddExternalOutputs = AddExternalInput, AddExternalOutput
+    AddExternalInputs = AddExternalInput
+    AddExternalOutputs = AddExternalOutput
 
     def AddScopedExternalInputs(self, *inputs: Any) -> Any:
         return self.AddExternalInput(*map(ScopedName, inputs))
@@ -273,7 +277,8 @@ class Net:
                 remember_origin(op)
         if not update_external_list:
             return Net(copy, inplace=True)
-        ops, outputs = list(copy.op), list(copy.external_output)
+        ops = list(copy.op)
+        outputs = list(copy.external_output)
         for field in ("op", "external_input", "external_output"):
             copy.ClearField(field)
         clone = Net(copy, inplace=True)

@@ -78,7 +78,8 @@ class UniqueNames:
     """Numbers the names that are asked for more than once: "a", "a_1", "a_2"."""
 
     def __init__(self, pattern: str = "{name}_{number}", first: int = 1) -> None:
-        self._pattern, self._first = pattern, first
+        self._pattern = pattern
+        self._first = first
         self._next: dict[str, int] = {}
 
     def free(self, name: str, is_taken: Callable[[str], object]) -> str:
@@ -86,7 +87,8 @@ class UniqueNames:
         candidate = name
         while is_taken(candidate):
             number = self._next.get(name, self._first)
-            candidate, self._next[name] = self._pattern.format(name=name, number=number), number + 1
+            candidate = self._pattern.format(name=name, number=number)
+            self._next[name] = number + 1
         return candidate
 
     def claim(self, name: str) -> str:

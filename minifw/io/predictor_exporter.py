@@ -8,7 +8,7 @@ from minifw.core import Net
 from minifw.core.reference import blob_name
 from minifw.core.scope import CurrentDeviceScope
 from minifw.io.mobile_exporter import any_batch, assemble, current_type, fetch_all, make_op
-from minifw.ops.saved_blobs import load_blobs, save_blobs
+from minifw.ops.io.saved_blobs import load_blobs, save_blobs
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef
 from minifw.proto.files import FilePath, FormatError, parse_message
 from minifw.proto.metanet_pb2 import BlobsMap, MetaNetDef, NetsMap

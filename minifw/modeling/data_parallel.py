@@ -13,7 +13,7 @@ from minifw.core import BlobReference, GradientSlice, Net
 from minifw.core.scope import EmptyDeviceScope, EmptyNameScope
 from minifw.modeling.model_helper import ModelHelper
 from minifw.ops.context import Opaque
-from minifw.ops.db_input import DBReader
+from minifw.ops.io.db_input import DBReader
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import DBReaderProto, DeviceOption, OperatorDef
 from minifw.proto.files import FilePath

@@ -10,7 +10,7 @@ from minifw.ops.context import Context
 from minifw.ops.errors import OperatorError
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.types import float_type
+from minifw.ops.shape_rules import float_type
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import Array, TensorType
 
@@ -28,5 +28,5 @@ __all__ = [
     "require",
 ]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -34,7 +34,8 @@ def is_list(value: object) -> bool:
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
     """`value`, from an `Argument`, as the annotated type. `Any` takes it as it is."""
-    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    options = typing.get_args(annotation)
     if annotation is Any:
         return value
     if origin in (types.UnionType, typing.Union):

@@ -11,7 +11,7 @@ from minifw.compiler.trace.primitives.primitive import Recorder
 from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal
-from minifw.tensor_types import FLOAT32, UINT32, Array, ArrayModule, Shape, TensorType
+from minifw.tensor_types import FLOAT32, INT64, UINT32, Array, ArrayModule, Shape, TensorType
 
 
 class Opaque:
@@ -71,3 +71,16 @@ def _scramble(h: Array) -> Array:
     h = (h ^ (h >> 16)) * np.uint32(0x7FEB352D)
     h = (h ^ (h >> 15)) * np.uint32(0x846CA68B)
     return h ^ (h >> 16)
+
+
+def checked_indices(ctx: Context, port: str, indices: Array, size: int, wrap: bool = False) -> Array:
+    """`indices` as int64 in [0, size). With `wrap`, a negative one counts from the end."""
+    least = -size if wrap else 0
+    wide = indices.astype(INT64)
+
+    def explain() -> str:
+        low = int(indices.min())
+        return f"{port} must be from {least} to {size - 1}; got {low if low < least else int(indices.max())}"
+
+    ctx.insist((wide >= least * (indices.dtype.kind == "i")) & (wide < size), explain)
+    return ctx.xp.where(wide < 0, wide + size, wide) if least else wide

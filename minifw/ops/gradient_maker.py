@@ -23,7 +23,8 @@ class GradientMaker:
 
     def __init__(self, definition: OperatorDef, output_gradients: Sequence[Gradient]) -> None:
         self.definition = definition
-        self.inputs, self.outputs = list(definition.input), list(definition.output)
+        self.inputs = list(definition.input)
+        self.outputs = list(definition.output)
         self.output_gradients = list(output_gradients)
         self.input_gradients: list[Gradient] = [None] * len(self.inputs)
 

@@ -97,7 +97,8 @@ class Operator:
             REGISTRY[name] = cls
 
     def __init__(self, definition: OperatorDef) -> None:
-        self.n_inputs, self.n_outputs = len(definition.input), len(definition.output)
+        self.n_inputs = len(definition.input)
+        self.n_outputs = len(definition.output)
         self.input_ports = self.schema.inputs.names(self.n_inputs, "inputs")
         self.output_ports = self.schema.outputs.names(self.n_outputs, "outputs")
         self.schema.check_in_place(definition, self.input_ports, self.output_ports)
@@ -162,7 +163,8 @@ class Schema:
 
     def __init__(self, operator: type[Operator]) -> None:
         self.operator = operator
-        self.inputs, self.outputs = Ports(operator.traits.inputs), Ports(operator.traits.outputs)
+        self.inputs = Ports(operator.traits.inputs)
+        self.outputs = Ports(operator.traits.outputs)
 
     @cached_property
     def arguments(self) -> dict[str, Any]:

@@ -25,7 +25,8 @@ class Definition:
     """Calls `forward` as the schema's traits promise, and holds its results to the shape rule."""
 
     def __init__(self, node: Node) -> None:
-        self.node, traits = node, node.call.op.traits
+        self.node = node
+        traits = node.call.op.traits
         self.types = [y.type for y in node.outputs]
         described = node.call.inputs_in(traits.shape_inputs)
         self.known = [(i, known_elements(x.type)) for i, x in enumerate(node.inputs) if described[i]]

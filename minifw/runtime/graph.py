@@ -10,7 +10,7 @@ from minifw.backends.values import Form, form_of
 from minifw.compiler.trace.hints import Hints
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import Operator, instantiate
-from minifw.ops.types import require_rank
+from minifw.ops.shape_rules import require_rank
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from minifw.proto.devices import device_of
 from minifw.refusals import Refusal, require
@@ -30,7 +30,8 @@ class Call:
     def __init__(self, definition: OperatorDef, default: DeviceOption | None = None, anywhere: bool = False) -> None:
         self.definition = definition
         self.op: Operator = instantiate(definition)
-        self.inputs, self.outputs = list(definition.input), list(definition.output)
+        self.inputs = list(definition.input)
+        self.outputs = list(definition.output)
         tables = compress(self.inputs, self.inputs_in(self.op.traits.tables))
         self.updated_tables = [name for name in tables if name in self.outputs]
         self.engines = [engine.strip() for engine in definition.engine.split(",")]
@@ -152,7 +153,8 @@ def _check_memory(nodes: Sequence[Node], scope: Mapping[str, Tensor]) -> None:
     mains = [(y, node) for node in nodes for y in node.outputs[:1] if y.device == CPU]
     results = {node: y.type.nbytes for y, node in mains if y not in read and scope[y.name] is y}
     if problem := shortage(sum(results.values())):
-        largest, others = max(results, key=results.__getitem__), len(results) - 1
+        largest = max(results, key=results.__getitem__)
+        others = len(results) - 1
         whose = f"with those of {others} more operators, its results" if others else "its results"
         raise largest.error(f"{whose} take {problem}")
 

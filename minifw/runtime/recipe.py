@@ -28,7 +28,8 @@ class Pins:
             )
 
     def note_read(self, name: str, run: int) -> None:
-        previous, self._last_read[name] = self._last_read.get(name), run
+        previous = self._last_read.get(name)
+        self._last_read[name] = run
         if previous == run - 1:
             self.names |= {name}
 
@@ -52,11 +53,14 @@ class Recipe:
     __slots__ = ("_computed", "_given_away", "_remembered", "_serial", "_spent", "pins", "plan", "run")
 
     def __init__(self, plan: SegmentPlan, inputs: Sequence[Value], outputs: Sequence[Value], pins: Pins) -> None:
-        self.plan, self.pins, self.run = plan, pins, pins.runs
+        self.plan = plan
+        self.pins = pins
+        self.run = pins.runs
         self._remembered: list[Value] | dict[Tensor, Value] = list(compress(chain(inputs, outputs), plan.remembers))
         self._computed: dict[Tensor, Value] = {}
         self._given_away: tuple[Tensor, ...] = ()
-        self._spent, self._serial = 0.0, next_serial()
+        self._spent = 0.0
+        self._serial = next_serial()
 
     def known(self) -> Mapping[Tensor, Value]:
         """The values that it has without a replay."""
@@ -69,7 +73,8 @@ class Recipe:
         """Of these blobs, by one replay at most."""
         for name in names:
             self.pins.note_read(name, self.run)
-        tensors, known = [self.plan.last[name] for name in names], self.known()
+        tensors = [self.plan.last[name] for name in names]
+        known = self.known()
         if missing := [y for y in dict.fromkeys(tensors) if y not in known]:
             room = tuning.RECIPE_MEMORY_SHARE * usable_bytes()
             wanted = missing + self._foreseen(missing, known, room)
@@ -81,7 +86,8 @@ class Recipe:
 
     def value_to_give_away(self, name: str) -> Value | None:
         """A large blob in row-major order, which is not kept, or None if it is better to ask for its value."""
-        y, known = self.plan.last[name], self.known()
+        y = self.plan.last[name]
+        known = self.known()
         large = y.device == CPU and y.type.nbytes >= tuning.GIVEN_AWAY_BYTES
         if not large or y in known or y in self._given_away or self._spent >= tuning.REPLAY_PATIENCE:
             return None

@@ -16,7 +16,8 @@ def _ancestry(
     nodes: Sequence[Node], wanted: Iterable[Tensor], known: Container[Tensor]
 ) -> tuple[list[Node], list[Tensor]]:
     """The nodes that lead to the wanted tensors, and the inputs and known tensors that they start from."""
-    needed, found = dict.fromkeys(wanted), []
+    needed = dict.fromkeys(wanted)
+    found = []
     for node in reversed(nodes):
         if results := [y for y in node.outputs if y in needed and y not in known]:
             found.append(node)
@@ -98,7 +99,8 @@ class SegmentPlan(Plan):
     ) -> Replay:
         """A plan chooses its tensors' layouts, so it gets twins of them. The nodes' twins keep the run's choices."""
         twins = {x: replace(x, strides=value.form.strides) for x, value in sources.items()}
-        inputs, twin_nodes = list(twins.values()), []
+        inputs = list(twins.values())
+        twin_nodes = []
         for node in nodes:
             outputs = [replace(y, strides=None, row_major=row_major) for y in node.outputs]
             key = node.key and twins[node.key]

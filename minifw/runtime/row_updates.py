@@ -13,7 +13,8 @@ from minifw.tensor_types import Array
 
 def _put(backend: Backend, table: Value, rows: NewRows) -> None:
     """The one place where a value changes. It becomes another to whatever was derived from it."""
-    table.serial, table.prepared = next_serial(), None
+    table.serial = next_serial()
+    table.prepared = None
     backend.writable(table)[rows.indices] = rows.values
 
 
@@ -65,7 +66,8 @@ class RowUpdate(Interpreted):
         if not isinstance(rows, NewRows):
             return super().value_of(i, rows, inputs)
         position = self.node.call.inputs.index(self.node.call.outputs[i])
-        table, log = inputs[position], self._log
+        table = inputs[position]
+        log = self._log
         if log and self._is_done_with(position) and id(table) in log.free and self.backend.is_unshared(table):
             log.overwrite(self.backend, table, rows)
             return table

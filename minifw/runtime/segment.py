@@ -12,7 +12,7 @@ from minifw.backends.registry import backend_for
 from minifw.backends.values import Value
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY
-from minifw.ops.types import MAX_RANK
+from minifw.ops.shape_rules import MAX_RANK
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.nets import free_blobs
 from minifw.runtime.graph import Call, Node, Tensor, build_graph

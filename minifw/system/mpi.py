@@ -45,7 +45,8 @@ class Job:
         query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
         self.cuda_aware = bool(query and query())
         self._gone = ""
-        self._report, sys.excepthook = sys.excepthook, self._abort
+        self._report = sys.excepthook
+        sys.excepthook = self._abort
         atexit.register(self._leave)
 
     def _abort(self, *exception: Any) -> None:
@@ -64,7 +65,8 @@ class Job:
         """Whether every rank has these lines. A long wait for the others sleeps, where MPI would spin."""
         require(not self._gone, self._gone)
         digest = int.from_bytes(hashlib.blake2b(repr(list(lines)).encode(), digest_size=7).digest())
-        extremes, start = np.array([digest, -digest], np.int64), time.monotonic()
+        extremes = np.array([digest, -digest], np.int64)
+        start = time.monotonic()
         request = self.comm.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX)
         while not request.Test():
             time.sleep(min((time.monotonic() - start) / 100, 0.01))

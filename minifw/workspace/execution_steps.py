@@ -51,7 +51,8 @@ def _in_turn(steps: Iterable[Turns]) -> Turns:
 
 class _Runner:
     def __init__(self, plan: PlanDef, ws: Host) -> None:
-        self.plan, self.ws = plan, ws
+        self.plan = plan
+        self.ws = ws
         self.definitions = {net.name: net for net in plan.network}
         self.created: dict[str, RunningNet] = {}
 

@@ -80,15 +80,18 @@ def explain(ws: Workspace, net: Any, created: bool | None = None) -> Explanation
             running = ws.nets[message.name]
         else:
             running = ws.prepare(message) if created else ws.one_off(message)
-    stages, written = Explanation(), dict[str, Tensor | None]()
+    stages = Explanation()
+    written = dict[str, Tensor | None]()
     for part in running.parts:
         if not isinstance(part, RunningSegment):
             stages.append(describe_effect(part))
             written.update(dict.fromkeys(part.outputs))
             continue
-        segment, inputs = part.segment, []
+        segment = part.segment
+        inputs = []
         for name in segment.inputs:
-            x, described = written.get(name), name in segment.shape_inputs
+            x = written.get(name)
+            described = name in segment.shape_inputs
             if x is None or (described and x.type.value is None):
                 # Only a run tells, so the value from the last run stands in, if there was one.
                 x = blob.tensor(described) if (blob := ws.find(name)) else None

@@ -21,7 +21,8 @@ class Journal:
     __slots__ = ("_created", "_started", "_writes", "draws", "rows", "ws")
 
     def __init__(self, ws: BlobStore) -> None:
-        self.ws, self._started = ws, next_serial()
+        self.ws = ws
+        self._started = next_serial()
         self.rows: RowLog | None = None
         self._created: list[str] = []
         self._writes: list[tuple[Collection[Blob], list[Content], Collection[Content]]] = []  # with before and after

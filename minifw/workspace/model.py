@@ -98,7 +98,8 @@ def _is_placeholder(op: OperatorDef) -> bool:
 def on_device(net: NetDef, option: DeviceOption) -> NetDef:
     """A copy of a net with every operator on one device."""
     net = as_net(net)
-    net.device_option.device_type, net.device_option.device_id = option.device_type, option.device_id
+    net.device_option.device_type = option.device_type
+    net.device_option.device_id = option.device_id
     for op in net.op:
         if op.HasField("device_option"):
             op.device_option.ClearField("device_type")
@@ -129,7 +130,8 @@ class Model:
     ) -> None:
         self.init_label = os.fspath(init_net) if is_path(init_net) else "the init net"
         self.label = os.fspath(predict_net) if is_path(predict_net) else "the predict net"
-        self.init_net, self.predict_net = read_net(init_net, self.init_label), read_net(predict_net, self.label)
+        self.init_net = read_net(init_net, self.init_label)
+        self.predict_net = read_net(predict_net, self.label)
         self.needs = needed_blobs(net := self.predict_net)
         fills = {name: op for op in self.init_net.op for name in op.output}
         self._refuse_mix_ups(fills, is_path(predict_net) and outputs is None)

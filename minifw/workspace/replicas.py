@@ -6,11 +6,11 @@ from copy import copy
 from functools import cache
 from itertools import groupby
 
-from minifw.ops.checkpoints import Save
-from minifw.ops.collectives import Broadcast, Replicated
-from minifw.ops.db_input import DBReader, TensorProtosDBInput
 from minifw.ops.errors import OperatorError, signature
-from minifw.ops.printing import Print
+from minifw.ops.io.checkpoints import Save
+from minifw.ops.io.db_input import DBReader, TensorProtosDBInput
+from minifw.ops.io.printing import Print
+from minifw.ops.train.collectives import Broadcast, Replicated
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import CUDA, DBReaderProto, DeviceOption, OperatorDef
 from minifw.proto.nets import free_blobs
@@ -87,7 +87,8 @@ class Replica:
         self.ranks.agree(f"a new reader {name!r}")
         state = DBReaderProto(source=reader.state.source, db_type=reader.state.db_type)
         if self.ranks.all_same([repr(DBReader(copy(state)).read(1))]) and reader.state.num_shards == 1:
-            state.num_shards, state.shard_id = self.ranks.size, self.ranks.rank
+            state.num_shards = self.ranks.size
+            state.shard_id = self.ranks.rank
             return DBReader(state)
         return reader
 

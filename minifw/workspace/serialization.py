@@ -3,7 +3,7 @@
 from typing import Any
 
 from minifw.core.reference import blob_name
-from minifw.ops.saved_blobs import decode_blob, encode_blob
+from minifw.ops.io.saved_blobs import decode_blob, encode_blob
 from minifw.proto.caffe2_pb2 import BlobProto
 from minifw.proto.files import parse_message
 from minifw.workspace.current import current
@@ -11,7 +11,8 @@ from minifw.workspace.current import current
 
 def SerializeBlob(name: Any) -> bytes:
     """A blob of the current workspace, as a serialized `BlobProto`."""
-    ws, name = current.ws, blob_name(name)
+    ws = current.ws
+    name = blob_name(name)
     if name not in ws.blobs:
         ws.fetch(name)  # raises, with a suggestion
     return next(encode_blob(name, ws.blobs[name].value.data, chunk=-1)).SerializeToString()

@@ -74,7 +74,8 @@ class BlobStore:
             raise RuntimeError(f"blob {name!r} does not exist{suggest(name, self.names())}")
         return blob.fetch()
 
-    feed_blob, fetch_blob = feed, fetch
+    feed_blob = feed
+    fetch_blob = fetch
 
     def has_blob(self, name: Any) -> bool:
         return self.find(blob_name(name)) is not None

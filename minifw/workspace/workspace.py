@@ -8,8 +8,8 @@ from minifw.backends.cpu.memory import release_spares
 from minifw.core.execution_steps import ExecutionStep, Plan
 from minifw.core.net import Net
 from minifw.core.reference import blob_name
-from minifw.ops import python_functions
-from minifw.ops.roles import roles_of
+from minifw.ops.io import python_functions
+from minifw.ops.train.roles import roles_of
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
 from minifw.proto.nets import free_blobs
 from minifw.refusals import suggest
@@ -32,7 +32,8 @@ def as_message(given: Any, kind: type[NetDef] | type[OperatorDef] = NetDef) -> N
 
 def as_net(given: Any) -> NetDef:
     """A private copy of a net, or a net of one operator."""
-    message, net = as_message(given), NetDef()
+    message = as_message(given)
+    net = NetDef()
     if isinstance(message, OperatorDef):
         net.op.append(message)
     else:

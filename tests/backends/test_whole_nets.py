@@ -1,13 +1,13 @@
 """The first seeds of the random nets of every operator. `tests/fuzz_nets.py` runs any others."""
 
-import cupy_stand_in
 import numpy as np
 import pytest
-from whole_nets.checks import Fault, Trial, check
-from whole_nets.intervals import Interval
-from whole_nets.models import KINDS, build, place_of
+from helpers.gpu import cupy_stand_in
+from helpers.whole_nets.checks import Fault, Trial, check
+from helpers.whole_nets.intervals import Interval
+from helpers.whole_nets.models import KINDS, build, place_of
 
-from minifw.backends.cpu import loops
+from minifw.backends.cpu.loops import fused
 from minifw.compiler.passes import pipeline
 from minifw.compiler.trace.symbolic import elementwise
 from minifw.compiler.trace.tracer import Tracer
@@ -62,12 +62,12 @@ def test_large_nets_reach_recomputation(tmp_path, monkeypatch):
 def test_large_nets_reach_sums_that_tasks_share(tmp_path, monkeypatch):
     is_shared = []
 
-    def cut_of_sum(reduction, original=loops._cut_of_sum):
+    def cut_of_sum(reduction, original=fused._cut_of_sum):
         terms, tasks = original(reduction)
         is_shared.append(tasks > 1 and terms < reduction.extent)
         return terms, tasks
 
-    monkeypatch.setattr(loops, "_cut_of_sum", cut_of_sum)
+    monkeypatch.setattr(fused, "_cut_of_sum", cut_of_sum)
     for seed in SEEDS[60::100]:
         steps_of(seed, tmp_path)
     assert any(is_shared)

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 from click.testing import CliRunner
-from launching import mpiexec, needs_mpi
+from helpers.launching import mpiexec, needs_mpi
 
 from minifw import workspace
 from minifw.cli import main

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from extras import needs_graphviz, needs_onnx
+from helpers.extras import needs_graphviz, needs_onnx
 
 from minifw.cli import main
 from minifw.io.mobile_exporter import add_tensor, make_op

@@ -2,7 +2,7 @@ import errno
 import os
 
 import pytest
-from workloads import output_of, python
+from helpers.workloads import output_of, python
 
 from minifw.codegen import disk_cache, target
 

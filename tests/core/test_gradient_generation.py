@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from google.protobuf import text_format
+from helpers.recordings import CASES
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from recordings import CASES
 
 from minifw import core
 from minifw.proto.caffe2_pb2 import CPU, CUDA, NetDef, OperatorDef

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from extras import DB_TYPES
-from recordings import FILES
+from helpers.extras import DB_TYPES
+from helpers.recordings import FILES
 
 from minifw import core, workspace
 from minifw.io import mobile_exporter

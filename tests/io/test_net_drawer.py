@@ -1,7 +1,7 @@
 from xml.etree import ElementTree
 
 import pytest
-from extras import needs_graphviz
+from helpers.extras import needs_graphviz
 
 from minifw import core
 from minifw.io.mobile_exporter import make_op

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import recordings
-from zoo import IMAGE, IMAGE_NAMES, crayon_body, random_init_net
+from helpers import recordings
+from helpers.zoo import IMAGE, IMAGE_NAMES, crayon_body, random_init_net
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnx")

@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 
 import numpy as np
 import pytest
-from export_cases import CASES, NO_EFFECT, TRANSFERS
+from helpers.export_cases import CASES, NO_EFFECT, TRANSFERS
 
 onnxruntime = pytest.importorskip("onnxruntime")
 reference = pytest.importorskip("onnx.reference")

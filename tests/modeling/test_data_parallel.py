@@ -5,11 +5,12 @@ import pickle
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-import rank_scripts
-from launching import mpiexec, needs_mpi
+from helpers import rank_scripts
+from helpers.launching import mpiexec, needs_mpi
 from numpy.testing import assert_allclose, assert_equal
 
 from minifw import brew, data_parallel, optimizer
@@ -158,11 +159,12 @@ def test_one_process_changes_nothing():
 
 
 def test_mpi_is_needed_only_under_a_launcher():
-    script = "import sys; sys.modules['mpi4py'] = None; import rank_scripts; print(rank_scripts.run('Allreduce', [1]))"
+    script = "import sys; sys.modules['mpi4py'] = None; from helpers import rank_scripts"
+    script += "; print(rank_scripts.run('Allreduce', [1]))"
     alone, launched = (
         subprocess.run(
             [sys.executable, "-c", script],
-            cwd=os.path.dirname(__file__),
+            cwd=Path(__file__).parents[1],
             env=os.environ | variables,
             capture_output=True,
             text=True,

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from recordings import WAYS, assert_matches, run
+from helpers.recordings import WAYS, assert_matches, run
 
 from minifw.core import CreateOperator, DataType, GradientRegistry
 from minifw.proto.caffe2_pb2 import NetDef

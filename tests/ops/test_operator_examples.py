@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from operator_examples import EXAMPLES
-from recordings import WAYS, check, check_float16, retyped
+from helpers.operator_examples import EXAMPLES
+from helpers.recordings import WAYS, check, check_float16, retyped
 
 every_example = pytest.mark.parametrize("case", EXAMPLES, ids=lambda case: case.name)
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from operator_examples import EXAMPLES, example, real
-from recordings import WAYS, check, run
+from helpers.operator_examples import EXAMPLES, example, real
+from helpers.recordings import WAYS, check, run
 from test_operator_examples import in_float32
 
 from minifw.core import CreateOperator

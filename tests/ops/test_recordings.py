@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 import pytest
-import recordings
-from recordings import WAYS, assert_matches, check, retyped, run
+from helpers import recordings
+from helpers.recordings import WAYS, assert_matches, check, retyped, run
 
 from minifw import workspace
 from minifw.proto.arguments import argument_value

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from recordings import WAYS, assert_matches, run
+from helpers.recordings import WAYS, assert_matches, run
 
 from minifw.core import CreateOperator
+from minifw.ops.math.unary import Unary
 from minifw.ops.schema import REGISTRY
-from minifw.ops.unary import Unary
 
 nan, inf = np.nan, np.inf
 SPECIAL = np.float32([nan, inf, -inf, 0, -0.0, 1, -1, 0.5, -2.5, 1e4, -1e4, 3e38, -3e38, 1e-38, 88.8, -104, 20])

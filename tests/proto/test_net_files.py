@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from extras import DB_TYPES, needs_lmdb
+from helpers.extras import DB_TYPES, needs_lmdb
 
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 from minifw.proto.databases import read_records, write_records

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from minifw import brew, core, model_helper, optimizer, workspace
-from minifw.ops import indexing
+from minifw import brew, core, model_helper, optimizer, tuning, workspace
 
 
 @pytest.fixture(autouse=True)
 def every_table_is_large(monkeypatch):
-    monkeypatch.setattr(indexing, "SMALL_TABLE", 0)
+    monkeypatch.setattr(tuning, "SMALL_TABLE", 0)
 
 
 LABELS, ROWS = np.int32([0, 1, 2, 0]), np.int32([3, 7, 7, 1])

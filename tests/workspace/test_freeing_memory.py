@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from workloads import ConvNet, Perceptron, close
+from helpers.workloads import ConvNet, Perceptron, close
 
 from minifw import core, tuning, workspace
 from minifw.backends.cpu import memory

@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from recordings import FILES
-from zoo import IMAGE, IMAGE_NAMES, crayon_body, random_init_net
+from helpers.recordings import FILES
+from helpers.zoo import IMAGE, IMAGE_NAMES, crayon_body, random_init_net
 
 from minifw import core
 from minifw.io.mobile_exporter import add_tensor, make_op

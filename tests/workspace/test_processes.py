@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from workloads import output_of, python
+from helpers.workloads import output_of, python
 
 from minifw import core, workspace
 

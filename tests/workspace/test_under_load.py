@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from workloads import (
+from helpers.workloads import (
     ConvNet,
     Perceptron,
     chain,

@@ -6,11 +6,11 @@ from math import gcd, prod
 from operator import attrgetter
 
 from minifw.backends.autotune import Option, fastest
-from minifw.backends.cpu.convolution import options, planar_options
-from minifw.backends.cpu.indexed import AddAt, Take
-from minifw.backends.cpu.lanes import Groups, line_sweeps
-from minifw.backends.cpu.sliding import Join, Sliding
-from minifw.backends.cpu.unfold import Unfold
+from minifw.backends.cpu.conv.algorithms import options, planar_options
+from minifw.backends.cpu.conv.unfold import Unfold
+from minifw.backends.cpu.loops.indexed import AddAt, Take
+from minifw.backends.cpu.sliding.joining import Join, Sliding
+from minifw.backends.cpu.sliding.lines import Groups, line_sweeps
 from minifw.backends.indexing import indexed
 from minifw.backends.interface import Backend
 from minifw.backends.problem import MatrixProblem, Problem
@@ -102,7 +102,8 @@ def _convolution(
 ) -> Symbolic:
     if primitive is convolve_data_gradient:
         _require_few_sweeps(window)
-        read, thinned = a, window
+        read = a
+        thinned = window
     else:
         read, thinned = _without_unread_pixels(a, window)
     problem = Problem.of(primitive, read, b, thinned, groups)

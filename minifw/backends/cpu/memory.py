@@ -39,7 +39,8 @@ class Shelf(deque[Block]):
 
     def __init__(self, nbytes: int, most: int | None = None) -> None:
         super().__init__(maxlen=most)
-        self.nbytes, self.most = nbytes, most or 0
+        self.nbytes = nbytes
+        self.most = most or 0
 
 
 _shelves: dict[int, weakref.ref[Shelf]] = {}
@@ -141,12 +142,16 @@ class Leased(Value):
     __slots__ = ("lease",)
 
     def __init__(self, lease: Lease, form: Form) -> None:
-        self.lease, self.form, self.address = lease, form, lease.block[0]
-        self.serial, self.prepared = next_serial(), None
+        self.lease = lease
+        self.form = form
+        self.address = lease.block[0]
+        self.serial = next_serial()
+        self.prepared = None
 
     def view(self) -> NDArray[Any]:
         """Quicker than `data`, but valid only while the value lives."""
-        kind, strides = self.form.type, self.form.strides
+        kind = self.form.type
+        strides = self.form.strides
         steps = strides and tuple(stride * kind.dtype.itemsize for stride in strides)
         return np.ndarray(kind.shape, kind.dtype, self.lease.block[1], 0, steps)
 

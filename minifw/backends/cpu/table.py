@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from minifw import tuning
-from minifw.backends.cpu.loops import loop_launch
+from minifw.backends.cpu.loops.fused import loop_launch
+from minifw.backends.cpu.loops.transpose import transpose_launch
 from minifw.backends.cpu.memory import LINE, array_at
 from minifw.backends.cpu.threads import get_num_threads
-from minifw.backends.cpu.transpose import transpose_launch
 from minifw.backends.launching import Basics, launches_of
 from minifw.codegen import target
 from minifw.codegen.kernel import ARENA_SLOT, Address, Function, Launch

@@ -21,7 +21,7 @@ from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, as_long_as, cases, loop, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer, pointer_to
-from minifw.codegen.values import Int, Value, as_value, equal, where
+from minifw.codegen.values import Int, Register, as_register, equal, where
 from minifw.system.cores import available_cores
 from minifw.system.locks import planning
 from minifw.tensor_types import INT64
@@ -31,7 +31,15 @@ ROW = 4  # words in a row of the table: function, arguments, first task, end of 
 SCRATCH_SLOT, SCRATCH_STRIDE_SLOT = 0, 1  # in the table of bases
 
 # Words of the shared state. Those that different threads write are two cache lines apart.
-_ACTIVE, _STOP, _YIELD, _THREADS, _LAUNCH, _BASES, _DONE, _COUNTERS, _APART = 0, 1, 2, 3, 16, 17, 32, 48, 16
+_ACTIVE = 0
+_STOP = 1
+_YIELD = 2
+_THREADS = 3
+_LAUNCH = 16
+_BASES = 17
+_DONE = 32
+_COUNTERS = 48
+_APART = 16
 _IDLE_SPINS = 30_000  # about half a millisecond, which bridges the Python between two runs
 _PATIENCE = 4096  # spins after which a waiting thread offers its core to the thread that it may be waiting for
 
@@ -40,15 +48,16 @@ def _run_task(row: Pointer, bases: Pointer, task: Int, thread: Int) -> None:
     b = builder()
     scratch = (bases + SCRATCH_SLOT).load() + (bases + SCRATCH_STRIDE_SLOT).load() * thread
     function, words, own = (pointer_to(address, INT64).ref for address in (row.load(), (row + 1).load(), scratch))
-    b.do(f"call void {function}({as_value(task)}, ptr {words}, ptr {bases.ref}, ptr {own})")
+    b.do(f"call void {function}({as_register(task)}, ptr {words}, ptr {bases.ref}, ptr {own})")
 
 
-def _has_tasks(word: Value) -> Value:
+def _has_tasks(word: Register) -> Register:
     return (word & 0xFFFFFFFF) < (word >> 32)
 
 
 def _take_tasks(state: Pointer, thread: Int) -> None:
-    threads, finished = (state + _THREADS).load(), Variable(0)
+    threads = (state + _THREADS).load()
+    finished = Variable(0)
     for i in loop(threads):
         counter = state + _COUNTERS + where(thread + i < threads, thread + i, thread + i - threads) * _APART
         with as_long_as(lambda: _has_tasks(counter.atomic_load())), when(_has_tasks(word := counter.atomic_add(1))):  # noqa: B023
@@ -71,19 +80,21 @@ def _wait(state: Pointer, spins: Variable) -> None:
 @kernel
 def _run_table(*, table: int, rows: int, bases: int, state: int) -> None:
     """Without a state, the caller runs everything."""
-    shared, base_table = (pointer_to(as_value(address), INT64) for address in (state, bases))
+    shared, base_table = (pointer_to(as_register(address), INT64) for address in (state, bases))
     with when(state > 0):
         (shared + _BASES).atomic_store(bases)
         (shared + _ACTIVE).atomic_store(1)
     for i in loop(rows):
-        row = pointer_to(as_value(address := table + i * (ROW * 8)), INT64)
-        first, end = (row + 2).load(), (row + 3).load()
+        row = pointer_to(as_register(address := table + i * (ROW * 8)), INT64)
+        first = (row + 2).load()
+        end = (row + 3).load()
         for parallel in cases((end - first > 1) & (state > 0)):
             if not parallel:
                 for task in loop(end, first):
                     _run_task(row, base_table, task, 0)
                 continue
-            threads, goal = (shared + _THREADS).load(), (shared + _DONE).atomic_load() + (end - first)
+            threads = (shared + _THREADS).load()
+            goal = (shared + _DONE).atomic_load() + (end - first)
             (shared + _LAUNCH).atomic_store(address)
             for t in loop(threads):
                 start, stop = (first + ((end - first) * k + threads - 1) // threads for k in (t, t + 1))
@@ -99,9 +110,10 @@ def _run_table(*, table: int, rows: int, bases: int, state: int) -> None:
 @kernel
 def _serve(*, state: int, thread: int) -> None:
     """Take tasks until there has been no run for a while."""
-    shared, spins = pointer_to(as_value(state), INT64), Variable(0)
+    shared = pointer_to(as_register(state), INT64)
+    spins = Variable(0)
 
-    def wanted() -> Value:
+    def wanted() -> Register:
         busy = (spins.value < _IDLE_SPINS) | ((shared + _ACTIVE).atomic_load() > 0)
         return busy & equal((shared + _STOP).atomic_load(), 0)
 
@@ -193,7 +205,8 @@ def get_num_threads() -> int:
 
 def _stop_workers() -> None:
     with planning:
-        old, _Current.pool = _Current.pool, None
+        old = _Current.pool
+        _Current.pool = None
         if old:
             old.close()
 

@@ -18,7 +18,7 @@ from minifw.backends.sweeps import Sweep, source_of, sweeps, target_of
 from minifw.codegen.control import Variable, grid, loop, pieces, ravel, unravel, when
 from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Value, as_value, at_least, at_most, constant, multiply_add, within
+from minifw.codegen.values import Int, Register, as_register, at_least, at_most, constant, multiply_add, within
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.rounding import ceil_div
@@ -57,15 +57,16 @@ class _Direct(Kernel):
     def summary(self) -> Summary:
         return Summary(self.algorithm, self.problem.primitive.name, self.problem.work, "channels-last")
 
-    def line(self, sweep: Sweep, start: Pointer, pitch: int, first: Int) -> Callable[[int, int], Value]:
+    def line(self, sweep: Sweep, start: Pointer, pitch: int, first: Int) -> Callable[[int, int], Register]:
         """The input for each (output after `first`, tap) along the last axis. Each is loaded once."""
-        step, span = sweep.steps[-1], sweep.spans[-1]
+        step = sweep.steps[-1]
+        span = sweep.spans[-1]
         origin = first * step.stride - span.pad
 
         @cache
-        def at(k: int) -> Value:
+        def at(k: int) -> Register:
             x = (start + (origin + k) * pitch).load(when=within(origin + k, span.size)).astype(self.dtype)
-            return as_value(at_least(x, 0)) if self.rectify else x
+            return as_register(at_least(x, 0)) if self.rectify else x
 
         return lambda output, tap: at(output * step.stride + tap * step.dilation)
 
@@ -94,10 +95,14 @@ class Direct(_Direct):
 
 @kernel
 def convolve(d: Direct, sweep: Sweep, epilogue: Epilogue, *, x: Pointer, w: Pointer, arrays: Arrays) -> None:
-    (steps, spans, first_tap), (reads, writes), run = sweep, d.problem.sides, _run(sweep)
-    threads, pitch = d.threads(sweep), d.problem.groups * reads
+    steps, spans, first_tap = sweep
+    reads, writes = d.problem.sides
+    run = _run(sweep)
+    threads = d.threads(sweep)
+    pitch = d.problem.groups * reads
     for image, tile, piece, *row, member in thread(threads):
-        channel, first = tile * threads[-1] + member, piece * run
+        channel = tile * threads[-1] + member
+        first = piece * run
         sums = [Variable(constant(0, d.dtype)) for _ in range(run)]
         for taps in grid([step.taps for step in steps[:-1]]):
             pixel, exists = source_of(steps, spans, [image, *row], taps)
@@ -144,9 +149,14 @@ class DirectFilterGradient(_Direct):
 
 @kernel
 def filter_gradient(d: DirectFilterGradient, *, x: Pointer, dy: Pointer, dw: Pointer) -> None:
-    p, sweep, parts, filters = d.problem, d.sweep, d.shape[0], d.shape[-1]
+    p = d.problem
+    sweep = d.sweep
+    parts = d.shape[0]
+    filters = d.shape[-1]
     *outer_taps, width = [step.taps for step in sweep.steps]
-    side, pitch, outputs = _side_by_side(filters), p.groups * p.channels, sweep.outputs[-1]
+    side = _side_by_side(filters)
+    pitch = p.groups * p.channels
+    outputs = sweep.outputs[-1]
     for tile, part, *taps, c, member in thread([filters // side, parts, *outer_taps, p.channels, side]):
         m = tile * side + member
         sums = [Variable(constant(0, d.dtype)) for _ in range(width)]

@@ -37,13 +37,15 @@ class Arena:
     """Memory for the intermediate arrays of a run. Runs take turns, so all plans on a GPU share one."""
 
     def __init__(self, cuda: Any) -> None:
-        self._cuda, self._nbytes = cuda, 0
+        self._cuda = cuda
+        self._nbytes = 0
         self._memory: Any = None
 
     def address(self, nbytes: int) -> int:
         if nbytes > self._nbytes:
             self._memory, self._nbytes = None, 0  # first, so that there is room for the larger one
-            self._memory, self._nbytes = self._cuda.alloc(nbytes), nbytes
+            self._memory = self._cuda.alloc(nbytes)
+            self._nbytes = nbytes
         return int(self._memory.ptr) if nbytes else 0
 
 
@@ -98,9 +100,15 @@ class Placed(Value):
     __slots__ = ("_gpu", "_start", "_verdict", "block", "doubtful")
 
     def __init__(self, gpu: Gpu, block: Any, start: int, form: Form, verdict: Verdict | None, is_state: bool) -> None:
-        self._gpu, self.block, self._start, self.form, self.address = gpu, block, start, form, block.ptr + start
-        self.serial, self.prepared = next_serial(), None
-        self._verdict, self.doubtful = verdict, verdict is not None and not is_state
+        self._gpu = gpu
+        self.block = block
+        self._start = start
+        self.form = form
+        self.address = block.ptr + start
+        self.serial = next_serial()
+        self.prepared = None
+        self._verdict = verdict
+        self.doubtful = verdict is not None and not is_state
 
     def confirm(self) -> None:
         if self._verdict:

@@ -13,7 +13,7 @@ from minifw.codegen.control import Variable, loop, ravel, unravel, when
 from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, Value, as_value, at_least, at_most, constant, equal, where, within
+from minifw.codegen.values import Bool, Int, Register, as_register, at_least, at_most, constant, equal, where, within
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.trace.primitives.window import Axis, Window
@@ -97,7 +97,8 @@ def unfold(g: Gather, epilogue: Epilogue, lanes: int, *, xs: Sequence[Pointer], 
         inside: Bool = True
         for axis, o, t in zip(g.window, outputs, unravel(tap, g.window.kernel), strict=True):
             position = o * axis.stride + t * axis.dilation - axis.pad
-            pixel, inside = pixel * axis.size + position, within(position, axis.size) & inside
+            pixel = pixel * axis.size + position
+            inside = within(position, axis.size) & inside
         x = (xs[0] + pixel * g.channels + group * width + j * lanes).load(lanes, when=inside)
         epilogue.compute_one(arrays, i * lanes, lanes, x.astype(g.dtype))
 
@@ -111,8 +112,9 @@ def gather(g: Gather, epilogue: Epilogue, lanes: int, *, xs: Sequence[Pointer], 
         winner = Variable(constant(-1, INT32, lanes))
         for pixel, tap in _sources(g.window, at, g.backward, image, 0):
             row = ravel([pixel, group, tap], [0, g.groups, g.window.taps]) if g.join == "fold" else pixel
-            x, best = (xs[0] + row * width + j * lanes).load(lanes).astype(g.dtype), total.value
-            number: Value = as_value(tap).astype(INT32)
+            x = (xs[0] + row * width + j * lanes).load(lanes).astype(g.dtype)
+            best = total.value
+            number: Register = as_register(tap).astype(INT32)
             if g.join == "argmax":  # the first NaN, or else the first maximum
                 wins = (x > best) | (isnan(x) & ~isnan(best)) | (winner.value < 0)
                 winner.value = where(wins, number, winner.value)

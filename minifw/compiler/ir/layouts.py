@@ -21,10 +21,12 @@ remembered = lru_cache(maxsize=4096)
 
 @remembered
 def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         if shape[axis] != 1:
-            strides[axis], step = step, step * shape[axis]
+            strides[axis] = step
+            step = step * shape[axis]
     return tuple(strides)
 
 
@@ -68,20 +70,25 @@ def joint(*layouts: Layout) -> Joint:
 @remembered
 def reshaped(dims: Dims, shape: Shape) -> Shape | None:
     """The strides that give a walk a new shape, or None if that takes a copy."""
-    strides, runs, left, stride = [], list(dims), 1, 0
+    strides = []
+    runs = list(dims)
+    left = 1
+    stride = 0
     for extent in reversed(shape):
         if left == 1 and extent > 1:
             left, stride = runs.pop()
         if left % extent:
             return None
         strides.append(stride if extent > 1 else 0)
-        left, stride = left // extent, stride * extent
+        left = left // extent
+        stride = stride * extent
     return tuple(strides[::-1])
 
 
 def order_for_reshape(old: Shape, strides: Shape, new: Shape) -> Order:
     """The order nearest to the present one in which the axes that a reshape merges lie together."""
-    corners, rank = {prod(new[axis:]) for axis in range(len(new))}, memory_order(strides).index
+    corners = {prod(new[axis:]) for axis in range(len(new))}
+    rank = memory_order(strides).index
     groups: list[list[int]] = []
     for axis in range(len(old)):
         if prod(old[axis:]) in corners or not groups:

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from minifw.io.onnx.rules import ConversionError, Symbol
-from minifw.ops.types import MAX_RANK
+from minifw.ops.shape_rules import MAX_RANK
 from minifw.system.capacity import usable_bytes
 
 MAX_GROWTH_BYTES = 1 << 30

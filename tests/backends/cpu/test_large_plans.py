@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from convolution_reference import Convolution, in_order
-from random_nets import RandomNet
+from helpers.convolution_reference import Convolution, in_order
+from helpers.random_nets import RandomNet
 
 from minifw import core, tuning, workspace
 from minifw.backends import autotune
-from minifw.backends.cpu import convolution as algorithms
 from minifw.backends.cpu import threads
+from minifw.backends.cpu.conv import algorithms
 from minifw.backends.problem import Problem
 from minifw.backends.registry import backend_for
 from minifw.codegen import target

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from helpers.random_nets import RandomNet
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_nets import RandomNet
 
 from minifw import core, workspace
 from minifw.backends.cpu import threads

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-import cupy_stand_in
 import numpy as np
 import pytest
-import recordings
+from helpers import recordings
+from helpers.gpu import cupy_stand_in
 
 from minifw import core, workspace
 from minifw.proto.caffe2_pb2 import CPU, CUDA

@@ -1,8 +1,8 @@
 """The stand-in refuses what CuPy refuses, and offers nothing that CuPy lacks."""
 
-import cupy_stand_in as cp
 import numpy as np
 import pytest
+from helpers.gpu import cupy_stand_in as cp
 
 from minifw.backends.cuda.threads import Threads, thread
 from minifw.backends.registry import backend_for

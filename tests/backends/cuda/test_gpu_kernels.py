@@ -3,18 +3,16 @@
 import subprocess
 import sys
 
-import cudnn_stand_in
-import cupy_stand_in
-import gpu_emulator
 import numpy as np
 import pytest
-import recordings
-from convolution_reference import Convolution, in_order
+from helpers import recordings
+from helpers.convolution_reference import Convolution, in_order
+from helpers.gpu import cudnn_stand_in, cupy_stand_in, gpu_emulator
 from hypothesis import Phase, given, settings
-from ops import test_convolution as conv
-from ops import test_pooling_and_columns as pooling
 from ops import test_recordings
-from ops.test_convolution import planar, random
+from ops.nn import test_convolution as conv
+from ops.nn import test_pooling_and_columns as pooling
+from ops.nn.test_convolution import planar, random
 from testing import test_caffe2_own_tests as caffe2
 
 from minifw import core, tuning, workspace
@@ -222,9 +220,10 @@ def test_caffe2_own_tests(prefix, shared, tmp_path):
     """On a real GPU they run as they are, and find it by themselves."""
     [page] = shared.glob(f"seeds/{prefix}_*.txt")
     (tmp_path / "original.py").write_text(caffe2.source(page.read_text(encoding="utf-8")), encoding="utf-8")
-    before = f"import sys; sys.path += {sys.path}; import cupy_stand_in as cp; sys.modules.update(cupy=cp, cudnn=None)"
+    before = f"import sys; sys.path += {sys.path}; from helpers.gpu import cupy_stand_in as cp"
+    before += "; sys.modules.update(cupy=cp, cudnn=None)"
     before += "; import minifw.tuning; minifw.tuning.LARGE_WORK = 0"  # so that all work gets kernels
-    before += "\nimport fallbacks; watching = fallbacks.only_named(); watching.__enter__()"
+    before += "\nfrom helpers import fallbacks; watching = fallbacks.only_named(); watching.__enter__()"
     runner = caffe2.RUNNER.replace("database=None", "database=None, max_examples=3, phases=[Phase.generate]")
     no_more = "import hypothesis; hypothesis.settings = lambda **_: lambda test: test"
     runner = runner.replace("unittest.main(", f"{no_more}\nunittest.main(exit=False, module=")

@@ -3,10 +3,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import cuda_stand_in
-import cupy_stand_in
 import numpy as np
 import pytest
+from helpers.gpu import cuda_stand_in, cupy_stand_in
 
 from minifw import brew, core, model_helper, optimizer, workspace
 from minifw.backends.cuda import cublas

@@ -7,12 +7,10 @@ Nothing is padded: each tap is one strided slice of the input, cut to the window
 from collections.abc import Iterator
 from math import prod
 
+from minifw import tuning
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Index, Window, blocks, overlaps
 from minifw.tensor_types import FLOAT64, INT8, INT32, Array, ArrayModule
-
-MAX_COLUMN_ELEMENTS = 1 << 21
-"""A convolution unfolds this much of its input at a time."""
 
 
 @Primitive
@@ -44,7 +42,7 @@ def _by_group(array: Array, rows: int, taps: int, group: int) -> Array:
 
 def _blocks(batch: int, window: Window, channels: int) -> Iterator[tuple[Index, Window, int]]:
     """`blocks` whose columns fit the limit, each with its number of windows."""
-    for box, part in blocks(batch, window, MAX_COLUMN_ELEMENTS // (window.taps * channels)):
+    for box, part in blocks(batch, window, tuning.DEFINITION_COLUMN_ELEMENTS // (window.taps * channels)):
         yield box, part, prod(cut.stop - cut.start for cut in box)
 
 
@@ -65,7 +63,8 @@ def convolve(xp: ArrayModule, x: Array, w: Array, window: Window, group: int) ->
         return convolve(xp, x.astype(FLOAT64), w.astype(FLOAT64), window, group).astype(INT32)
     x, y = xp.ascontiguousarray(x), xp.zeros((len(x), *window.output_shape, len(w)), x.dtype)
     if group == x.shape[-1] > 1:
-        x, w = _one_per_filter(xp, x, len(w)), _tap_major(xp, w)
+        x = _one_per_filter(xp, x, len(w))
+        w = _tap_major(xp, w)
         for tap, windows, positions in overlaps(window):
             y[windows] += x[positions] * w[tap]
         return y
@@ -79,13 +78,16 @@ def convolve(xp: ArrayModule, x: Array, w: Array, window: Window, group: int) ->
 @Primitive
 def convolve_data_gradient(xp: ArrayModule, dy: Array, w: Array, window: Window, group: int) -> Array:
     """The adjoint of `convolve` in x."""
-    dy, channels = xp.ascontiguousarray(dy), group * w.shape[-1]
+    dy = xp.ascontiguousarray(dy)
+    channels = group * w.shape[-1]
     if group == channels > 1:
-        shares, taps = xp.zeros((len(dy), *window.input_shape, len(w)), dy.dtype), _tap_major(xp, w)
+        shares = xp.zeros((len(dy), *window.input_shape, len(w)), dy.dtype)
+        taps = _tap_major(xp, w)
         for tap, windows, positions in overlaps(window):
             shares[positions] += dy[windows] * taps[tap]
         return shares if len(w) == group else shares.reshape(*shares.shape[:-1], group, len(w) // group).sum(axis=-1)
-    dx, filters = xp.zeros((len(dy), *window.input_shape, channels), dy.dtype), w.reshape(group, len(w) // group, -1)
+    dx = xp.zeros((len(dy), *window.input_shape, channels), dy.dtype)
+    filters = w.reshape(group, len(w) // group, -1)
     for box, part, rows in _blocks(len(dy), window, channels):
         columns = (_by_group(dy[box], rows, 1, group) @ filters).reshape(group, rows, window.taps, -1)
         columns = columns.transpose(1, 2, 0, 3).reshape(-1, *part.output_shape, window.taps, channels)

@@ -17,7 +17,8 @@ def take(xp: ArrayModule, x: Array, indices: Array, axis: int) -> Array:
 @Primitive
 def add_at(xp: ArrayModule, slices: Array, indices: Array, axis: int, size: int) -> Array:
     """The adjoint of `take`: zeros with `size` along the axis, to which each slice is added at its index."""
-    outer, inner = prod(slices.shape[:axis]), prod(slices.shape[axis + 1 :])
+    outer = prod(slices.shape[:axis])
+    inner = prod(slices.shape[axis + 1 :])
     rows = xp.arange(outer).reshape(outer, 1, 1) * size + indices.reshape(1, len(indices), 1)
     total = xp.zeros(outer * size * inner, slices.dtype)
     positions = rows * inner + xp.arange(inner)

@@ -53,8 +53,10 @@ def window_max_gradient(xp: ArrayModule, x: Array, dy: Array, window: Window) ->
     """Each window's gradient goes to its first maximum."""
     partials = _by_axis(xp, x, window, xp.maximum, -inf)
     for dim, axis in enumerate(window, 1):
-        y, x = partials[-dim], partials[-dim - 1]
-        dx, unclaimed = xp.zeros_like(x), xp.ones_like(y, bool)
+        y = partials[-dim]
+        x = partials[-dim - 1]
+        dx = xp.zeros_like(x)
+        unclaimed = xp.ones_like(y, bool)
         for windows, positions in _taps_along(dim, axis):
             first = ((x[positions] == y[windows]) | xp.isnan(x[positions])) & unclaimed[windows]
             dx[positions] += xp.where(first, dy[windows], 0)

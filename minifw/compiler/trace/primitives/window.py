@@ -48,7 +48,8 @@ def axis_overlaps(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
     """Each tap that is ever inside the input, with the windows in which it is and its positions there."""
     for tap in range(axis.taps):
         offset = tap * axis.dilation - axis.pad
-        first, last = max(-(offset // axis.stride), 0), min((axis.size - 1 - offset) // axis.stride, axis.outputs - 1)
+        first = max(-(offset // axis.stride), 0)
+        last = min((axis.size - 1 - offset) // axis.stride, axis.outputs - 1)
         if first <= last:
             positions = slice(first * axis.stride + offset, last * axis.stride + offset + 1, axis.stride)
             yield tap, slice(first, last + 1), positions

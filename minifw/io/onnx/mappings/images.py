@@ -9,8 +9,8 @@ from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.mappings.movement import cut
 from minifw.io.onnx.mappings.windows import Sizes, spelt
 from minifw.io.onnx.rules import Symbol, exports, imports
-from minifw.ops.interpolation import Coordinates, Mode, Rounding
-from minifw.ops.types import resolve_axis
+from minifw.ops.nn.interpolation import Coordinates, Mode, Rounding
+from minifw.ops.shape_rules import resolve_axis
 from minifw.refusals import require
 
 

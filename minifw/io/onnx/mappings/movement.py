@@ -7,7 +7,7 @@ import numpy as np
 
 from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
-from minifw.ops.types import resolve_axis
+from minifw.ops.shape_rules import resolve_axis
 from minifw.refusals import require
 from minifw.tensor_types import INT64, resized
 

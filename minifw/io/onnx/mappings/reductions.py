@@ -8,7 +8,7 @@ import numpy as np
 
 from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
-from minifw.ops.types import resolve_axis
+from minifw.ops.shape_rules import resolve_axis
 from minifw.tensor_types import INT64
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
-from minifw.ops.window_arguments import CAFFE_POOLING, SAME
+from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import INT8
 

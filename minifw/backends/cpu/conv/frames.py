@@ -1,0 +1,94 @@
+"""A direct convolution's windows as the rows of the tile's operand A, read where they lie.
+
+A task copies the pixels under its windows only if they need padding, and then once, not once for each tap.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from minifw.backends.cpu.loops.fused import vectors
+from minifw.backends.sweeps import Span, Steps, lines, target_of
+from minifw.codegen.builder import builder
+from minifw.codegen.control import loop, ravel, unravel
+from minifw.codegen.kernel import kernel
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Bool, Int, Size, as_register, at_least, at_most, constant, where, within
+
+
+class Frame(NamedTuple):
+    """The images as the windows see them: with their padding, or as they are where there is none."""
+
+    steps: Sequence[Steps]
+    spans: Sequence[Span]
+    padded: bool
+
+    @classmethod
+    def of(cls, steps: Sequence[Steps], spans: Sequence[Span]) -> "Frame":
+        covered = cls(steps, spans, True).extents
+        overhangs = any(span.pad > 0 or n - span.pad > span.size for span, n in zip(spans, covered, strict=True))
+        return cls(steps, spans, overhangs and all(step.taps for step in steps))
+
+    @property
+    def extents(self) -> list[Int]:
+        return [
+            (span.outputs - 1) * step.stride + (step.taps - 1) * step.dilation + 1 if self.padded else span.size
+            for step, span in zip(self.steps, self.spans, strict=True)
+        ]
+
+    @property
+    def tap_strides(self) -> list[Int]:
+        return [step.dilation * prod(self.extents[axis + 1 :]) for axis, step in enumerate(self.steps)]
+
+    def corner(self, output: Sequence[Int]) -> Int:
+        """The pixel under the first tap of the window at (image, *axes)."""
+        axes = zip(output[1:], self.steps, self.spans, strict=True)
+        positions = [o * step.stride - (0 if self.padded else span.pad) for o, step, span in axes]
+        return ravel([output[0], *positions], [0, *self.extents])
+
+    def under(self, first: Int, stop: Int) -> tuple[Size, Size]:
+        """The range of pixels that holds a range of windows."""
+        low, high = (self.corner(unravel(n, [0, *(span.outputs for span in self.spans)])) for n in (first, stop - 1))
+        return low, high + sum((s.taps - 1) * n for s, n in zip(self.steps, self.tap_strides, strict=True)) + 1
+
+
+@kernel
+def copy_padded(
+    steps: tuple[Steps, ...],
+    pitch: int,
+    fill: int,
+    *,
+    x: Pointer,
+    to: Pointer,
+    spans: Sequence[Span],
+    rows: Sequence[Int],
+) -> None:
+    """The pixels under a range of windows, with `fill` for the padding."""
+    frame = Frame(steps, spans, True)
+    lanes = builder().target.lanes(x.dtype)
+    last = spans[-1]
+    low, high = frame.under(*rows)
+    for (image, *outer), left, right, origin in lines(frame.extents, low, high):
+        positions = [i - span.pad for i, span in zip(outer, spans, strict=False)]
+        exists: Bool = True
+        for i, span in zip(positions, spans, strict=False):
+            exists = within(i, span.size) & exists
+        start = at_most(at_least(last.pad, left), right)
+        end = where(exists, at_least(at_most(last.pad + last.size, right), start), start)
+        source = x + ravel([image, *positions, -last.pad], [0, *(span.size for span in spans)]) * pitch
+        line = to + (origin - low) * pitch
+        for i, count in vectors(end * pitch, start * pitch, lanes):
+            (line + i).store((source + i).load(lanes, count), count)
+        for a, b in ((left, start), (end, right)):
+            for i, count in vectors(b * pitch, a * pitch, lanes):
+                (line + i).store(constant(fill, x.dtype, lanes), count)
+
+
+def fill_tables(frame: Frame, pitch: int, rows: Sequence[Int], sources: Pointer, targets: Pointer | None) -> None:
+    """For each of a range of windows: its first element, and its row in the result."""
+    low = frame.under(*rows)[0] if frame.padded else 0
+    for line, left, right, origin in lines([span.outputs for span in frame.spans], *rows):
+        for o in loop(right, left):
+            (sources + (origin + o - rows[0])).store(as_register((frame.corner([*line, o]) - low) * pitch))
+            if targets:
+                (targets + (origin + o - rows[0])).store(as_register(target_of(frame.steps, frame.spans, [*line, o])))

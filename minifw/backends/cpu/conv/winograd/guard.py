@@ -1,0 +1,81 @@
+"""The guard of Winograd's method: it marks the tiles that the method would get wrong, and has them summed directly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minifw.backends.cpu.conv.winograd.marking import Weights, area_under, mark_tiles
+from minifw.backends.cpu.conv.winograd.redo import Coarsening, Sources, Spare, redo_tiles
+from minifw.backends.cpu.conv.winograd.tiles import tiling
+from minifw.backends.cpu.conv.winograd.transforms import Grid, Redone, Winograd
+from minifw.backends.cpu.matmul.blocking import Blocking
+from minifw.backends.cpu.matmul.panels import Panels
+from minifw.backends.cpu.tasks import scratch
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Int
+from minifw.tensor_types import BOOL
+
+
+class Rule(NamedTuple):
+    """The half of a guard that its code depends on."""
+
+    f: Winograd
+    limit: float | None
+    """On the ratio of energies in a tile. A gradient has none, and need only be finite."""
+    axes: tuple[Coarsening, ...]
+
+
+class Guarding(NamedTuple):
+    """The run-time half. Of its scratch memory, only the energies and the marks are touched while it does not fire."""
+
+    gains: Pointer
+    w: Pointer
+    weights: Weights
+    energies: Pointer
+    spare: Spare
+    redone: Redone
+
+    def mark(self, rule: Rule, panels: Panels, x: Pointer, over_x: Grid, tiles: Sequence[Int]) -> None:
+        mark_tiles(
+            rule.f,
+            panels.pixel,
+            rule.limit,
+            x=x,
+            gain=self.gains,
+            over_x=over_x,
+            tiles=tiles,
+            energies=self.energies,
+            marks=self.redone.marks,
+        ).call()
+
+    def redo(
+        self, rule: Rule, panels: Panels, x: Pointer, over_x: Grid, tiles: Sequence[Int], column: Int, width: int
+    ) -> None:
+        """So many of the result's columns, which lie in one group."""
+        group = column // panels.columns
+        channels = panels.slab.all_channels
+        w = self.w + group * self.weights.group + column % panels.columns * self.weights.column
+        sources = Sources(x + group * channels, panels.pixel, channels, w, self.weights)
+        launch = redo_tiles(
+            rule.f, rule.axes, width, sources=sources, over_x=over_x, tiles=tiles, spare=self.spare, to=self.redone
+        )
+        launch.call()
+
+
+@dataclass(frozen=True)
+class Guard:
+    rule: Rule
+    weights: Weights = field(compare=False)  # a filter's layout does not make it another kernel
+
+    def guarding(self, plan: Blocking, gains: Pointer, w: Pointer) -> Guarding:
+        f = self.rule.f
+        dtype = plan.dtype
+        width = plan.panels.width
+        chunks = plan.cuts[0]
+        over_x = tiling(f, plan.sweep.steps, plan.sweep.spans)[0]
+        rows = max(area_under(f, over_x, chunks.range(i)).rows for i in range(chunks.parts))
+        energies = scratch(dtype, rows * over_x.width)
+        depth = f.taps**2 * plan.panels.slab.all_channels
+        spare = Spare(scratch(dtype, f.outputs**2 * depth), scratch(dtype, depth * width), scratch(BOOL, depth))
+        redone = Redone(scratch(BOOL, chunks.longest), scratch(dtype, chunks.longest * f.outputs**2 * width))
+        return Guarding(gains, w, self.weights, energies, spare, redone)

@@ -1,0 +1,1 @@
+"""Kernels that go through their arrays once: fused formulas, transposes and indexing."""

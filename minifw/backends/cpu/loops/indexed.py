@@ -1,0 +1,120 @@
+"""Kernels that take slices of an (outer, axis, inner) array at given indices, or add them there."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from minifw.backends.cpu.loops.fused import vectors
+from minifw.backends.cpu.tasks import Cut, task_count
+from minifw.backends.indexing import Sizes
+from minifw.codegen.builder import builder
+from minifw.codegen.control import cases, loop, when
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
+from minifw.codegen.memory import Pointer, lanes_below
+from minifw.codegen.values import Int, Register, at_least, at_most, constant, fold_lanes, permuted, where, within
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.tensor_types import INT32
+
+ROWS = 64  # that share the look at one vector of indices
+
+
+def _ranges(cut: Cut, size: Int) -> Iterator[tuple[Int, Int, Int]]:
+    """This task's rows of the result: for each outer position, a range along the axis."""
+    first, stop = cut.range(task_index())
+    for outer in loop((stop + size - 1) // size, first // size):
+        yield outer, at_least(first - outer * size, 0), at_most(stop - outer * size, size)
+
+
+@kernel
+def _take(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
+    size, count, inner = sizes
+    lanes = builder().target.lanes(x.dtype)
+    for outer, first, stop in _ranges(cut, count):
+        for k in loop(stop, first):
+            source = x + (outer * size + _inside((indices + k).load(), size)) * inner
+            for i, n in vectors(inner, 0, lanes):
+                (to + (outer * count + k) * inner + i).store((source + i).load(lanes, n), n)
+
+
+def _inside(index: Register, size: Int) -> Register:
+    return where((index >= 0) & (index < size), index, 0)
+
+
+@kernel
+def _take_elements(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
+    """Along the last axis. Indices that lie close together, as in padding and resizing, take one load and a shuffle."""
+    size, count, _ = sizes
+    lanes = builder().target.lanes(x.dtype)
+    first, stop = cut.range(task_index())
+    for top in loop(stop, first, ROWS):
+        for k, n in vectors(count, 0, lanes):
+            found = _inside(where(lanes_below(n, lanes), (indices + k).load(lanes, n), (indices + k).load()), size)
+            low = fold_lanes(at_most, found)
+            high = fold_lanes(at_least, found)
+            for near in cases(x.dtype.itemsize == 4 and lanes >= 8 and high - low < lanes):
+                for row in loop(at_most(top + ROWS, stop), top):
+                    source = x + row * size
+                    out = to + row * count + k
+                    if near:
+                        out.store(permuted((source + low).load(lanes, high - low + 1), (found - low).astype(INT32)), n)
+                        continue
+                    for i in loop(n):
+                        (out + i).store((source + _inside((indices + k + i).load(), size)).load())
+
+
+@kernel
+def _add_at(single: bool, *, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
+    """A task owns rows of the result and goes through all the indices, so the order of each sum is fixed."""
+    size = sizes[0]
+    count = sizes[1]
+    inner = 1 if single else sizes[2]
+    lanes = builder().target.lanes(x.dtype)
+    for outer, first, stop in _ranges(cut, size):
+        rows = to + outer * size * inner
+        width = 1 if single else lanes
+        for i, n in vectors(stop * inner, first * inner, lanes):
+            (rows + i).store(constant(0, x.dtype, lanes), n)
+        for k in loop(count):
+            with when(within((index := (indices + k).load()) - first, stop - first)):
+                for i, n in [(0, 1)] if single else vectors(inner, 0, lanes):
+                    at = rows + index * inner + i
+                    at.store(at.load(width, n) + (x + (outer * count + k) * inner + i).load(width, n), n)
+
+
+def _cycles(outer: int, sizes: Sizes) -> float:
+    return outer * sizes.indices * (2 + sizes.inner / 4)
+
+
+@dataclass(frozen=True)
+class Take(Kernel):
+    outer: int
+    sizes: Sizes
+
+    @property
+    def summary(self) -> Summary:
+        return Summary("FUSED", "take", self.outer * self.sizes.indices * self.sizes.inner)
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        x, indices = inputs
+        cycles = _cycles(self.outer, self.sizes)
+        body, rows = (_take_elements, self.outer) if self.sizes.inner == 1 else (_take, self.outer * self.sizes.indices)
+        cut = Cut.into(rows, task_count(cycles, 1))
+        yield body(x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut).over(cut.parts, cycles)
+
+
+@dataclass(frozen=True)
+class AddAt(Kernel):
+    outer: int
+    sizes: Sizes
+
+    @property
+    def summary(self) -> Summary:
+        return Summary("FUSED", "add at indices", self.outer * self.sizes.indices * self.sizes.inner)
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        x, indices = inputs
+        rows = self.outer * self.sizes.axis
+        cycles = _cycles(self.outer, self.sizes) + rows * self.sizes.inner / 8
+        cut = Cut.into(rows, task_count(cycles, 1))
+        launch = _add_at(self.sizes.inner == 1, x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut)
+        yield launch.over(cut.parts, cycles)

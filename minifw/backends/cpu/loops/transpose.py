@@ -1,0 +1,120 @@
+"""The kernel that changes a layout: it copies a strided view in square blocks, each turned in registers."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from minifw.backends.cpu.tasks import Cut, task_count
+from minifw.codegen import target
+from minifw.codegen.builder import builder
+from minifw.codegen.control import cases, loop, unravel
+from minifw.codegen.kernel import Launch, kernel, task_index
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Int, Register, at_most, constant, shuffle, transposed
+from minifw.compiler.ir.walks import Dims
+from minifw.compiler.rounding import ceil_div
+
+
+def transpose_block(source: Pointer, pitch: Int, to: Pointer, to_pitch: Int, rows: Int, columns: Int) -> None:
+    """`to[j, i] = source[i, j]`, for at most a vector's worth of rows and of columns."""
+    lanes = builder().target.lanes(source.dtype)
+    blank = constant(0, source.dtype, lanes)
+    loaded = [
+        blank if (i < rows) is False else (source + i * pitch).load(lanes, columns, i < rows) for i in range(lanes)
+    ]
+    if isinstance(rows, int) and rows <= 4 and to_pitch is rows:  # such as the colours of an image
+        for start in range(0, rows * lanes, lanes):
+            (to + start).store(_interleaved(loaded[:rows], start), columns * rows - start)
+        return
+    for j, column in enumerate(transposed(loaded)):
+        if (j < columns) is not False:
+            (to + j * to_pitch).store(column, rows, j < columns)
+
+
+def _interleaved(rows: Sequence[Register], start: int) -> Register:
+    """One vector of the sequence that takes an element from each row in turn."""
+    result = rows[0]
+    lanes = rows[0].lanes
+    for i, row in enumerate(rows):
+        picks = (divmod(start + lane, len(rows)) for lane in range(lanes))
+        result = shuffle([lanes + j if k == i else lane for lane, (j, k) in enumerate(picks)], result, row)
+    return result
+
+
+class _Side(NamedTuple):
+    """One of the two dimensions that change places, cut into boxes."""
+
+    extent: Int
+    box: Int
+
+    def vectors(self, short: int, box: Int, lanes: int) -> Iterator[tuple[Int, Int]]:
+        """The start of each vector in one box, and how many elements are left from there."""
+        if short:
+            yield 0, short
+        else:
+            for start in loop(at_most((box + 1) * self.box, self.extent), box * self.box, lanes):
+                yield start, self.extent - start
+
+
+class _Walk(NamedTuple):
+    at: Pointer
+    outer: Sequence[Int]
+    pitch: Int
+
+    def start(self, coordinates: Sequence[Int]) -> Pointer:
+        return self.at + sum(i * stride for i, stride in zip(coordinates, self.outer, strict=True))
+
+
+@kernel
+def _transpose(
+    short: tuple[int, int],
+    packed: bool,
+    *,
+    source: _Walk,
+    to: _Walk,
+    sides: Sequence[_Side],
+    counts: Sequence[Int],
+    cut: Cut,
+) -> None:
+    """`short` gives the sides that are below a vector's length, and 0 for others. `packed` rows leave no gaps."""
+    lanes = builder().target.lanes(to.at.dtype)
+    first, stop = cut.range(task_index())
+    to_pitch = short[1] if packed else to.pitch
+    for unit in loop(stop, first):
+        *outer, box_j, box_i = unravel(unit, counts)
+        a = source.start(outer)
+        b = to.start(outer)
+        for i, rows in sides[1].vectors(short[1], box_i, lanes):
+            for j, columns in sides[0].vectors(short[0], box_j, lanes):
+                for whole in cases((bool(short[0]) or columns >= lanes) & (bool(short[1]) or rows >= lanes)):
+                    height, width = (
+                        n or (lanes if whole else at_most(left, lanes))
+                        for n, left in ((short[1], rows), (short[0], columns))
+                    )
+                    transpose_block(
+                        a + i * source.pitch + j, source.pitch, b + j * to_pitch + i, to_pitch, height, width
+                    )
+
+
+def transpose_launch(source: Pointer, dims: Dims, to: Pointer) -> Launch:
+    walk = [(extent, stride, prod(n for n, _ in dims[axis + 1 :])) for axis, (extent, stride) in enumerate(dims)]
+    rows, pitch, _ = walk.pop()
+    lanes = target.current().lanes(source.dtype)
+    columns, _, to_pitch = along = next((dim for dim in walk if dim[1] == 1), (1, 1, 0))
+    outer = [dim for dim in walk if dim is not along]
+    # Long rows of the result are written a few at a time, or they would evict each other from the cache.
+    box = (16, 1024) if rows > 128 else (256, 128)
+    counts = [*(dim[0] for dim in outer), ceil_div(columns, box[0]), ceil_div(rows, box[1])]
+    blocks = prod(counts[:-2]) * ceil_div(columns, lanes) * ceil_div(rows, lanes)
+    cycles = blocks * (20 + 5 * min(columns, rows, lanes))
+    cut = Cut.into(prod(counts), task_count(cycles))
+    launch = _transpose(
+        (columns * (columns < lanes), rows * (rows < lanes)),
+        rows == to_pitch < lanes,
+        source=_Walk(source, [dim[1] for dim in outer], pitch),
+        to=_Walk(to, [dim[2] for dim in outer], to_pitch),
+        sides=(_Side(columns, box[0]), _Side(rows, box[1])),
+        counts=counts,
+        cut=cut,
+    )
+    return launch.over(cut.parts, cycles)

@@ -1,0 +1,109 @@
+"""The layout of kernels whose vector lanes are channels and whose registers are neighbouring pixels of a line."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+from minifw.backends.sweeps import Span, Steps, Sweep, sweeps
+from minifw.codegen import target
+from minifw.codegen.control import loop
+from minifw.codegen.values import Int, Register, shuffle
+from minifw.compiler.rounding import ceil_div
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.tensor_types import DType
+
+MAX_LANES = 64
+MAX_LINE_TAPS = 32
+MAX_LINE_PAD = 64
+MAX_UNROLLED = 3000  # terms in a kernel, beyond which it compiles too slowly
+
+
+class Groups(NamedTuple):
+    """A vector holds whole groups."""
+
+    number: int
+    inputs: int
+    outputs: int
+    lanes: int
+
+    @classmethod
+    def of(cls, number: int, inputs: int, outputs: int, dtype: DType) -> "Groups":
+        lanes = max(target.current().lanes(dtype), 1 << (max(inputs, outputs) - 1).bit_length())
+        return cls(number, inputs, outputs, lanes)
+
+    @property
+    def per_vector(self) -> int:
+        return self.lanes // max(self.inputs, self.outputs)
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.number, self.per_vector)
+
+    def spread(self, x: Register, j: int) -> Register:
+        """In each output's lane, input `j` of its group."""
+        return shuffle([min(lane // self.outputs * self.inputs + j, self.lanes - 1) for lane in range(self.lanes)], x)
+
+
+class Block(NamedTuple):
+    """Neighbouring outputs. Testing for padding as it runs would cost more than the arithmetic, so it is known."""
+
+    pixels: int
+    terms: tuple[tuple[int, int, int], ...]
+    """Each (tap, output, input) that is not padding, from the last tap. Inputs count from the block's first."""
+
+
+class Line(NamedTuple):
+    """A line of outputs as runs of equal blocks: left edge, middle, right edge. Only the `ends` follow its length."""
+
+    blocks: tuple[Block, ...]
+    ends: tuple[Int, ...]
+
+
+@lru_cache(maxsize=256)
+def _line(step: Steps, size: int, outputs: int, pad: int, pixels: int) -> Line:
+    def block(o: int) -> tuple[int, range]:
+        count = min(pixels, outputs - o)
+        left = o * step.stride - pad
+        reach = (count - 1) * step.stride + (step.taps - 1) * step.dilation + 1
+        return count, range(max(-left, 0), min(size - left, reach))
+
+    runs: list[tuple[Block, int]] = []
+    every, edge = range(0, outputs, pixels), MAX_LINE_PAD + 2  # the blocks between the edges are all alike
+    for (count, inside), starts in groupby(sorted({*every[:edge], *every[-edge:]}), block):
+        terms = ((t, i, i * step.stride + t * step.dilation) for t in reversed(range(step.taps)) for i in range(count))
+        found = Block(count, tuple(term for term in terms if term[2] in inside))
+        if runs and runs[-1][0] == found:
+            runs.pop()
+        runs.append((found, max(starts) + count))
+    return Line(tuple(found for found, _ in runs), tuple(end for _, end in runs))
+
+
+def line_of(sweep: Sweep, most: int, inputs: int) -> Line:
+    """In blocks of at most so many pixels, and of fewer where that leaves no short one or keeps the code small."""
+    step = sweep.steps[-1]
+    size, outputs, pad, *_ = sweep.spans[-1]
+    most = min(most, max(MAX_UNROLLED // (4 * step.taps * inputs + 1), 1))
+    blocks = ceil_div(outputs, most)  # in a long line a short one does not matter, and fewer kinds are compiled
+    return _line(step, size, outputs, pad, most if blocks > 4 else ceil_div(outputs, blocks))
+
+
+def blocks(kinds: Sequence[Block], ends: Sequence[Int], step: Steps, span: Span) -> Iterator[tuple[Block, Int, Int]]:
+    """Each block of a line, with its first output and its first input."""
+    for block, start, end in zip(kinds, [0, *ends], ends, strict=False):
+        for o in loop(end, start, block.pixels):
+            yield block, o, o * step.stride - span.pad
+
+
+def _line_pad(sweep: Sweep) -> int:
+    """How far the windows reach past either end of a line."""
+    step = sweep.steps[-1]
+    size, outputs, pad, *_ = sweep.spans[-1]
+    return int(max(pad, (outputs - 1) * step.stride + (step.taps - 1) * step.dilation + 1 - pad - size))
+
+
+def line_sweeps(window: Window, backward: bool) -> tuple[Sweep, ...]:
+    """The last axis's taps are unrolled, so one with very many or much padding is followed by an axis of one pixel."""
+    parts = sweeps(window, backward)
+    long = window and (window[-1].taps > MAX_LINE_TAPS or max(map(_line_pad, parts)) > MAX_LINE_PAD)
+    return tuple(sweeps(Window([*window, Axis(1, 1, 1)]), backward) if long else parts)

@@ -1,0 +1,112 @@
+"""Operators that call a user's Python function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minifw.ops.context import Blobs, Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.io.python_functions import functions_of, lease_of
+from minifw.ops.schema import Operator
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.proto.tensors import dtype_of
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, Array
+
+
+class Tensor:
+    """What the function gets for each blob. `data` is a writable NumPy copy."""
+
+    def __init__(self, name: str, value: Any = None) -> None:
+        self.name = name
+        self.value = value
+        self.dtype: np.dtype[Any] = FLOAT32
+
+    @property
+    def data(self) -> Any:
+        if self.value is None:
+            self.value = np.zeros(0, self.dtype)
+        return self.value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(np.shape(self.data))
+
+    def fetch(self) -> Any:
+        return self.data
+
+    def feed(self, value: Any) -> None:
+        self.value = value if isinstance(value, str | bytes) else np.array(value)
+
+    def reshape(self, shape: Sequence[int]) -> None:
+        """Make room for a result. The elements stay if their number does."""
+        kept = self.value is not None and self.value.size == np.prod(shape)
+        self.value = self.value.reshape(shape) if kept else np.zeros(shape, getattr(self.value, "dtype", self.dtype))
+
+    def init(self, shape: Sequence[int], data_type: int) -> None:
+        self.value = np.zeros(shape, dtype_of(data_type))
+
+
+class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X", any_device="X", effect=True):
+    """Calls the function that was given to `net.Python`, with a list of inputs and a list of outputs to fill."""
+
+    token: str
+    grad_output_indices: tuple[int, ...] = ()
+    grad_input_indices: tuple[int, ...] = ()
+
+    def check(self) -> None:
+        vars(self)["_lease"] = lease_of(self.token)  # as a named attribute it would be freed before the message
+        functions_of(self.token)
+
+    @property
+    def reads_workspace(self) -> bool:
+        return functions_of(self.token).pass_workspace
+
+    def forward(self, ctx: Context, *_: Array) -> list[Array]:
+        assert ctx.blobs is not None
+        names = ctx.definition
+        inputs = {name: Tensor(name, ctx.blobs.fetch(name)) for name in names.input}
+        outputs = [inputs.get(name) or Tensor(name) for name in names.output]
+        workspace = [ctx.blobs] if self.reads_workspace else []
+        self.call([inputs[name] for name in names.input], outputs, *workspace)
+        for y in outputs:
+            if y.value is not None:
+                ctx.blobs.feed(y.name, y.value)
+        on_gpu = ctx.xp is not np
+        return [ctx.xp.asarray(y.value) if on_gpu and isinstance(y.value, np.ndarray) else None for y in outputs]
+
+    def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
+        functions_of(self.token).forward(inputs, outputs, *workspace)
+        for y in outputs:
+            require(workspace or y.value is not None, f"its function did not fill the output {y.name!r}")
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        require(functions_of(self.token).gradient, "it has no gradient; give net.Python a grad_f")
+        dy = map(g.dy, _chosen(self.grad_output_indices, self.n_outputs))
+        dx = map(g.dx, _chosen(self.grad_input_indices, self.n_inputs))
+        return [g.op("PythonGradient", [*g.inputs, *g.outputs, *dy], list(dx))]
+
+
+def _chosen(indices: tuple[int, ...], count: int) -> Sequence[int]:
+    require(all(0 <= i < count for i in indices), f"the gradient indices {indices} must be below {count}")
+    return indices or range(count)
+
+
+class PythonGradient(Python):
+    """Calls the `grad_f` that was given to `net.Python`. Each gradient must have its input's shape."""
+
+    def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
+        if (gradient := functions_of(self.token).gradient) is None:
+            raise Refusal("net.Python was given no grad_f")
+        sources = [inputs[i] for i in self.grad_input_indices or range(len(outputs))]
+        shapes = [x.shape for x in sources]
+        for x, dx in zip(sources, outputs, strict=True):
+            dx.dtype = x.data.dtype if np.asarray(x.data).dtype.kind == "f" else FLOAT32
+        gradient(inputs, outputs, *workspace)
+        for x, shape, dx in zip(sources, shapes, outputs, strict=True):
+            require(dx.value is not None, f"grad_f did not fill the gradient of {x.name!r}")
+            require(dx.shape == shape, f"grad_f gave the shape {dx.shape} for the gradient of {x.name!r}, {shape}")
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        raise Refusal("it has no gradient")

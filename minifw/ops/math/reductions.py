@@ -1,0 +1,279 @@
+"""Sums, means and extremes along axes."""
+
+from math import prod
+from typing import ClassVar
+
+from minifw.ops.context import Context, checked_indices
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.math.moments import sum_over
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_rules import (
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    common_type,
+    require_kind,
+    require_shape,
+    require_single,
+    resolve_axis,
+    same_type,
+)
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import INT32, INT64, Array, ArrayModule, Shape, TensorType
+
+
+def positions(xp: ArrayModule, x: Array, axes: Shape) -> Array:
+    """The number of each element among those that it is reduced with, in a shape that broadcasts against x."""
+    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    return xp.arange(prod(shape), dtype=INT32 if prod(shape) < 2**31 else INT64).reshape(shape)
+
+
+def to_first_equal(xp: ArrayModule, x: Array, y: Array, dy: Array, axes: Shape) -> Array:
+    """dy at the first element along the axes that equals y or is NaN, and 0 elsewhere."""
+    numbers = positions(xp, x, axes)
+    first = xp.where((x == y) | xp.isnan(x), numbers, numbers.size).min(axis=axes, keepdims=True)
+    return xp.where(numbers == first, dy, 0)
+
+
+class _Reduction(Operator):
+    """Subclasses choose the axes, and what is done along them."""
+
+    averages: ClassVar[bool] = False
+
+    def reduced_axes(self, ndim: int) -> Shape:
+        return tuple(range(ndim))
+
+    def reduced_shape(self, x: TensorType | Array, keepdims: bool = False) -> Shape:
+        axes = self.reduced_axes(x.ndim)
+        return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes)
+
+    def result_type(self, x: TensorType) -> TensorType:
+        shape = self.reduced_shape(x, getattr(self, "keepdims", False))
+        return TensorType(shape, common_type(FLOATS if self.is_mean() else NUMBERS, x))
+
+    def count(self, x: TensorType | Array) -> int:
+        return prod(x.shape[axis] for axis in self.reduced_axes(x.ndim))
+
+    def is_mean(self) -> bool:
+        return getattr(self, "average", self.averages)
+
+    def weighed(self, total: Array, x: Array) -> Array:
+        """A sum over x as the result. The mean of nothing is 0."""
+        return total / max(self.count(x), 1) if self.is_mean() else total
+
+    def total(self, ctx: Context, x: Array) -> Array:
+        return self.weighed(sum_over(x, self.reduced_axes(x.ndim)), x).reshape(ctx.outputs[0].shape)
+
+    def spread(self, xp: ArrayModule, dy: Array, x: Array) -> Array:
+        """The gradient of `total`."""
+        return xp.broadcast_to(self.weighed(dy.reshape(self.reduced_shape(x, keepdims=True)), x), x.shape)
+
+    def gradient_type(self, x: TensorType, *results: TensorType) -> TensorType:
+        require_shape("dY", same_type(FLOATS, *results), self.result_type(x).shape)
+        return TensorType(x.shape, common_type(FLOATS, x, *results))
+
+
+class _Total(_Reduction, inputs="X", outputs="Y"):
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [self.result_type(x)]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        return [self.total(ctx, x)]
+
+
+class _OverAxes(_Reduction):
+    axes: tuple[int, ...] = ()
+    keepdims: bool = True
+
+    def reduced_axes(self, ndim: int) -> Shape:
+        return tuple(sorted({resolve_axis(axis, ndim, "axes") for axis in self.axes} or range(ndim)))
+
+
+class ReduceSum(_Total, _OverAxes):
+    """The sum along `axes`, by default all. With `keepdims` they stay, with the size 1."""
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op(f"{g.definition.type}Gradient", [g.dy(), g.x(), g.outputs[0]], [g.dx()])]
+
+
+class ReduceMean(ReduceSum):
+    """The mean along `axes`, as in ReduceSum. The mean of nothing is 0."""
+
+    averages = True
+
+
+class ReduceMax(ReduceSum):
+    """The largest element along `axes`, as in ReduceSum."""
+
+    method: ClassVar[str] = "max"
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        require(
+            self.count(x), f"there is nothing to choose from along the axes {self.reduced_axes(x.ndim)} of {x.shape}"
+        )
+        return super().infer(x)
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        return [getattr(x, self.method)(axis=self.reduced_axes(x.ndim), keepdims=self.keepdims)]
+
+
+class ReduceMin(ReduceMax):
+    """The smallest element along `axes`, as in ReduceSum."""
+
+    method = "min"
+
+
+class ReduceSumGradient(Backward, _OverAxes, inputs="dY X Y", outputs="dX"):
+    """dY, repeated along the reduced axes."""
+
+    def infer(self, dy: TensorType, x: TensorType, y: TensorType) -> list[TensorType]:
+        return [self.gradient_type(x, dy, y)]
+
+    def forward(self, ctx: Context, dy: Array, x: Array, y: Array) -> list[Array]:
+        return [self.spread(ctx.xp, dy, x)]
+
+
+class ReduceMeanGradient(ReduceSumGradient):
+    """dY, shared out equally along the reduced axes."""
+
+    averages = True
+
+
+class ReduceMaxGradient(ReduceSumGradient):
+    """dY goes to the first element that equals Y."""
+
+    def forward(self, ctx: Context, dy: Array, x: Array, y: Array) -> list[Array]:
+        y, dy = (array.reshape(self.reduced_shape(x, keepdims=True)) for array in (y, dy))
+        return [to_first_equal(ctx.xp, x, y, dy, self.reduced_axes(x.ndim)) if x.size else x]
+
+
+class ReduceMinGradient(ReduceMaxGradient):
+    """dY goes to the first element that equals Y."""
+
+
+class AveragedLoss(_Total):
+    """The mean of all elements, or 0 if there are none."""
+
+    averages = True
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op(f"{g.definition.type}Gradient", [g.x(), g.dy()], [g.dx()])]
+
+
+class AveragedLossGradient(Backward, _Reduction, inputs="X dY", outputs="dX"):
+    """dY, shared out equally over the shape of X."""
+
+    averages = True
+
+    def infer(self, x: TensorType, dy: TensorType) -> list[TensorType]:
+        require_single("dY", dy)
+        return [TensorType(x.shape, common_type(FLOATS, x, dy))]
+
+    def forward(self, ctx: Context, x: Array, dy: Array) -> list[Array]:
+        return [self.spread(ctx.xp, dy, x)]
+
+
+class SumElements(AveragedLoss):
+    """The sum of all elements, or with `average` their mean."""
+
+    average: bool = False
+
+
+class SumElementsGradient(AveragedLossGradient):
+    """dY in the shape of X, or with `average` shared out equally over it."""
+
+    average: bool = False
+
+
+class SumSqrElements(_Total):
+    """The sum of the squares of all elements, or with `average` their mean."""
+
+    average: bool = False
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        return [self.total(ctx, x * x)]
+
+
+class _OverEnd(_Reduction):
+    """A reduction of the first or last axes. With `lengths`, each result takes only that many leading elements."""
+
+    num_reduce_dim: int = 1
+    front: ClassVar[bool]
+
+    def reduced_axes(self, ndim: int) -> Shape:
+        count = self.num_reduce_dim
+        require(0 <= count <= ndim, f"num_reduce_dim must be from 0 to {ndim}; got {count}")
+        return tuple(range(count) if self.front else range(ndim - count, ndim))
+
+    def check_lengths(self, x: TensorType, lengths: TensorType | None) -> None:
+        if lengths:
+            require_kind("lengths", lengths, INTEGERS)
+            results = self.result_type(x).size
+            require(lengths.size == results, f"lengths needs an element for each of {results} results; got {lengths}")
+
+    def taken(self, ctx: Context, values: Array, x: Array, lengths: Array) -> Array:
+        """`values` within the lengths and 0 beyond them, weighted so that a mean over all is one over the lengths."""
+        if lengths is None:
+            return values
+        xp = ctx.xp
+        lengths = checked_indices(ctx, "lengths", lengths, self.count(x) + 1).reshape(
+            self.reduced_shape(x, keepdims=True)
+        )
+        if self.averages:
+            values = values * (self.count(x) / lengths.astype(x.dtype))
+        return xp.where(positions(xp, x, self.reduced_axes(x.ndim)) < lengths, values, 0)
+
+
+class _EndTotal(_OverEnd, inputs="X lengths?", outputs="Y"):
+    def infer(self, x: TensorType, lengths: TensorType | None = None) -> list[TensorType]:
+        self.check_lengths(x, lengths)
+        return [self.result_type(x)]
+
+    def forward(self, ctx: Context, x: Array, lengths: Array = None) -> list[Array]:
+        return [self.total(ctx, self.taken(ctx, x, x, lengths))]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op(f"{g.definition.type}Gradient", [g.dy(), *g.inputs], [g.dx()])]
+
+
+class _EndGradient(Backward, _OverEnd, inputs="dY X lengths?", outputs="dX"):
+    def infer(self, dy: TensorType, x: TensorType, lengths: TensorType | None = None) -> list[TensorType]:
+        self.check_lengths(x, lengths)
+        return [self.gradient_type(x, dy)]
+
+    def forward(self, ctx: Context, dy: Array, x: Array, lengths: Array = None) -> list[Array]:
+        return [self.taken(ctx, self.spread(ctx.xp, dy, x), x, lengths)]
+
+
+for _end, _axes in (("Front", "first"), ("Back", "last")):
+    for _kind in ("Sum", "Mean"):
+        _name = f"Reduce{_end}{_kind}"
+        _namespace = {"__module__": __name__, "front": _end == "Front", "averages": _kind == "Mean"}
+        _doc = f"The {_kind.lower()} along the {_axes} `num_reduce_dim` axes, or of the first `lengths` elements there."
+        type(_name, (_EndTotal,), {**_namespace, "__doc__": _doc})
+        type(f"{_name}Gradient", (_EndGradient,), {**_namespace, "__doc__": f"The gradient of {_name}."})
+
+
+class ArgMax(_Reduction, inputs="X", outputs="Y"):
+    """The int64 position of the first largest element along `axis`. A NaN counts as the largest."""
+
+    axis: int = -1
+    keepdims: bool = True
+    method: ClassVar[str] = "argmax"
+
+    def reduced_axes(self, ndim: int) -> Shape:
+        return (resolve_axis(self.axis, ndim),)
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        require(self.count(x), f"there is nothing to choose from along axis {self.axis} of {x.shape}")
+        return [TensorType(self.result_type(x).shape, INT64)]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        return [getattr(x, self.method)(axis=self.axis).reshape(ctx.outputs[0].shape)]
+
+
+class ArgMin(ArgMax):
+    """The int64 position of the first smallest element along `axis`. A NaN counts as the smallest."""
+
+    method = "argmin"

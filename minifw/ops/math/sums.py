@@ -1,0 +1,147 @@
+"""Elementwise combinations of any number of tensors of one shape."""
+
+from collections.abc import Iterable
+from functools import reduce
+from operator import add
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_rules import FLOATS, NUMBERS, require_single, same_type
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, TensorType
+
+
+def scalar(x: Array, like: Array) -> Array:
+    """A tensor of one element, such as a rate or a weight, as a factor for `like`."""
+    return x.reshape(()).astype(like.dtype)
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return reduce(add, terms)
+
+
+class _Combination(Operator, inputs="X+", outputs="Y", in_place="X:Y"):
+    def infer(self, *xs: TensorType) -> list[TensorType]:
+        return [same_type(NUMBERS, *xs)]
+
+
+class Sum(_Combination):
+    """Y = the sum of the inputs."""
+
+    def forward(self, ctx: Context, *xs: Array) -> list[Array]:
+        return [_total(xs)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        g.input_gradients = g.output_gradients * self.n_inputs
+        return []
+
+
+class Mean(_Combination):
+    """Y = the mean of the inputs."""
+
+    def infer(self, *xs: TensorType) -> list[TensorType]:
+        return [same_type(FLOATS, *xs)]
+
+    def forward(self, ctx: Context, *xs: Array) -> list[Array]:
+        return [_total(xs) / len(xs)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("MeanGradient", [g.dy()], [g.dx(i) for i in range(self.n_inputs)])]
+
+
+class MeanGradient(Backward, inputs="dY", outputs="dX+"):
+    """Each dX = dY / the number of outputs."""
+
+    def infer(self, dy: TensorType) -> list[TensorType]:
+        return [same_type(FLOATS, dy)] * self.n_outputs
+
+    def forward(self, ctx: Context, dy: Array) -> list[Array]:
+        return [dy / self.n_outputs] * self.n_outputs
+
+
+class Max(_Combination):
+    """Y = the largest of the inputs, element by element."""
+
+    def forward(self, ctx: Context, *xs: Array) -> list[Array]:
+        return [reduce(ctx.xp.maximum, xs)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        each = range(self.n_inputs)
+        return [g.op(f"{g.definition.type}Gradient", [g.outputs[0], g.dy(), *map(g.x, each)], list(map(g.dx, each)))]
+
+
+class Min(Max):
+    """Y = the smallest of the inputs, element by element."""
+
+    def forward(self, ctx: Context, *xs: Array) -> list[Array]:
+        return [reduce(ctx.xp.minimum, xs)]
+
+
+class MaxGradient(Backward, inputs="Y dY X+", outputs="dX+"):
+    """dY goes to the first X that equals Y."""
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        return [same_type(FLOATS, *inputs)] * (len(inputs) - 2)
+
+    def forward(self, ctx: Context, y: Array, dy: Array, *xs: Array) -> list[Array]:
+        gradients = []
+        for x in xs:
+            chosen = (x == y) | ctx.xp.isnan(x)
+            gradients.append(ctx.xp.where(chosen, dy, 0))
+            dy = ctx.xp.where(chosen, 0, dy)
+        return gradients
+
+
+class MinGradient(MaxGradient):
+    """dY goes to the first X that equals Y."""
+
+
+def weighted_type(*pairs: TensorType) -> TensorType:
+    """The type that the tensors among (tensor, weight) pairs share."""
+    for weight in pairs[1::2]:
+        require_single("a weight", weight)
+    return same_type(FLOATS, *pairs[::2])
+
+
+def weighted_sum(*pairs: Array) -> Array:
+    return _total(x * scalar(weight, x) for x, weight in zip(pairs[::2], pairs[1::2], strict=True))
+
+
+class WeightedSum(Operator, inputs="X+ weight+", outputs="Y", in_place="X:Y"):
+    """Y = the sum of each X times its one-element weight. The weights get gradients only with `grad_on_w`."""
+
+    grad_on_w: bool = False
+
+    def infer(self, *pairs: TensorType) -> list[TensorType]:
+        return [weighted_type(*pairs)]
+
+    def forward(self, ctx: Context, *pairs: Array) -> list[Array]:
+        return [weighted_sum(*pairs)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        each = range(self.n_inputs)
+        inputs = [g.x(i) if i % 2 or self.grad_on_w else g.inputs[i] for i in each]
+        outputs = [*map(g.dx, each[::2]), *map(g.dx, each[1::2] if self.grad_on_w else ())]
+        return [g.op("WeightedSumGradient", [g.dy(), *inputs], outputs)]
+
+
+class WeightedSumGradient(Backward, inputs="dY X+ weight+", outputs="gradient+"):
+    """dX = dY * weight for each X, and then with `grad_on_w`, dweight = sum(dY * X) for each weight."""
+
+    grad_on_w: bool = False
+
+    def check(self) -> None:
+        count = self.n_inputs // 2 * (1 + self.grad_on_w)
+        require(self.n_outputs == count, f"it gives {count} gradients; {self.n_outputs} are named")
+
+    def infer(self, dy: TensorType, *pairs: TensorType) -> list[TensorType]:
+        same_type(FLOATS, dy, weighted_type(*pairs))
+        return [*pairs[::2], *pairs[1::2]]
+
+    def forward(self, ctx: Context, dy: Array, *pairs: Array) -> list[Array]:
+        gradients = [dy * scalar(weight, dy) for weight in pairs[1::2]]
+        if self.grad_on_w:
+            gradients += [(dy * x).sum().reshape(w.shape) for x, w in zip(pairs[::2], pairs[1::2], strict=True)]
+        return gradients

@@ -1,0 +1,152 @@
+"""Functions of one element: what the family shares, and plain mathematics."""
+
+from typing import Any, ClassVar
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_rules import FLOATS, NUMBERS, TRUTHS, same_type
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.tensor_types import Array, ArrayModule, TensorType
+
+
+class Unary(Operator, abstract=True, inputs="X", outputs="Y", in_place="X:Y"):
+    """Y = f(X), element by element.
+
+    The class keyword `reads`, such as "Y dY", registers `<name>Gradient` with those inputs and `df` as its definition.
+    """
+
+    kinds: ClassVar[str] = FLOATS
+    reads: ClassVar[str] = ""
+
+    def __init_subclass__(cls, reads: str = "", **traits: Any) -> None:
+        super().__init_subclass__(**traits)
+        if reads:
+            cls.reads = reads
+            namespace = {"__module__": cls.__module__, "__doc__": cls.df.__doc__}
+            type(f"{cls.__name__}Gradient", (_UnaryGradient, cls), namespace, inputs=reads, outputs="dX")
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        raise NotImplementedError
+
+    def df(self, *xp_and_reads: Any, **_: Any) -> Array:
+        raise NotImplementedError
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        return [same_type(self.kinds, *inputs)]
+
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        return [self.f(ctx.xp, *inputs)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        if not self.reads:
+            return list(super().gradient(g))
+        blobs = {"X": g.x, "Y": lambda: g.outputs[0], "dY": g.dy}
+        return [g.op(f"{g.definition.type}Gradient", [blobs[port]() for port in self.reads.split()], [g.dx()])]
+
+
+class _UnaryGradient(Backward, Unary):
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        return [self.df(ctx.xp, *inputs)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return list(Operator.gradient(self, g))
+
+
+class Abs(Unary, reads="X dY"):
+    """Y = |X|."""
+
+    kinds = NUMBERS
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.abs(x)
+
+    def df(self, xp: ArrayModule, x: Array, dy: Array) -> Array:
+        """dX = dY * sign(X)."""
+        return dy * xp.sign(x)
+
+
+class Sign(Unary):
+    """Y = -1, 0 or 1, by the sign of X."""
+
+    kinds = NUMBERS
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.sign(x)
+
+
+class Negative(Unary):
+    """Y = -X."""
+
+    kinds = NUMBERS
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return -x
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("Negative", [g.dy()], [g.dx()])]
+
+
+class Scale(Unary):
+    """Y = scale * X."""
+
+    scale: float = 1.0
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return x * self.scale
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("Scale", [g.dy()], [g.dx()])]
+
+
+class Exp(Unary):
+    """Y = exp(X)."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.exp(x)
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("Mul", [g.outputs[0], g.dy()], [g.dx()], inherit=False)]
+
+
+class Log(Unary):
+    """Y = the natural logarithm of X."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.log(x)
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("Div", [g.dy(), g.x()], [g.dx()], inherit=False)]
+
+
+class Sqr(Unary):
+    """Y = X * X."""
+
+    kinds = NUMBERS
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return x * x
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        double = g.op("Scale", [g.dy()], [g.dx()], inherit=False, scale=2.0)
+        return [double, g.op("Mul", [g.dx(), g.x()], [g.dx()], inherit=False)]
+
+
+class Sqrt(Unary):
+    """Y = the square root of X."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.sqrt(x)
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        halve = g.op("Scale", [g.dy()], [g.dx()], inherit=False, scale=0.5)
+        return [halve, g.op("Div", [g.dx(), g.outputs[0]], [g.dx()], inherit=False)]
+
+
+class Not(Unary):
+    """Y = not X."""
+
+    kinds = TRUTHS
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return ~x

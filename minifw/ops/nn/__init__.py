@@ -1,0 +1,1 @@
+"""The layers of neural nets, and their losses."""

@@ -1,0 +1,208 @@
+"""Activation functions."""
+
+import math
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.math.series import normal_cdf
+from minifw.ops.math.unary import Unary
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_rules import FLOATS, same_type
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import Array, ArrayModule, TensorType
+
+
+def sigmoid(xp: ArrayModule, x: Array) -> Array:
+    return 1 / (1 + xp.exp(-x))
+
+
+def softplus(xp: ArrayModule, x: Array) -> Array:
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+
+
+class Relu(Unary, reads="Y dY"):
+    """Y = max(X, 0)."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.maximum(x, 0)
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = dY where Y > 0, else 0."""
+        return xp.where(y > 0, dy, 0)
+
+
+class _Leaky(Unary):
+    """An activation that is `alpha` times some function below 0, and whose gradient takes X's sign from Y."""
+
+    alpha: float
+
+    def rising(self, y: Array) -> Array:
+        """Where the slope is 1. That includes 0, unless an alpha of 0 sends every negative X there."""
+        return y >= 0 if self.alpha else y > 0
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        require(self.alpha >= 0, f"it has no gradient with alpha={self.alpha}, because Y does not tell X's sign")
+        return super().gradient(g)
+
+
+class LeakyRelu(_Leaky, reads="Y dY"):
+    """Y = X where X >= 0, else alpha * X."""
+
+    alpha = 0.01
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.where(x >= 0, x, x * self.alpha)
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = dY where Y >= 0, else alpha * dY."""
+        return xp.where(self.rising(y), dy, dy * self.alpha)
+
+
+class Elu(_Leaky, reads="Y dY"):
+    """Y = X where X > 0, else alpha * (exp(X) - 1)."""
+
+    alpha = 1.0
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.where(x > 0, x, self.alpha * xp.expm1(x))
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = dY where Y >= 0, else dY * (Y + alpha)."""
+        return xp.where(self.rising(y), dy, dy * (y + self.alpha))
+
+
+class Selu(Elu, reads="Y dY"):
+    """Y = scale * X where X > 0, else scale * alpha * (exp(X) - 1)."""
+
+    alpha = 1.6732632423543772
+    scale: float = 1.0507009873554805
+
+    def check(self) -> None:
+        require(self.scale > 0, f"scale must be above 0; got {self.scale}")
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return self.scale * super().f(xp, x)
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = scale * dY where Y > 0, else dY * (Y + scale * alpha)."""
+        return dy * xp.where(y > 0, self.scale, y + self.scale * self.alpha)
+
+
+class Sigmoid(Unary, reads="Y dY"):
+    """Y = 1 / (1 + exp(-X))."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return sigmoid(xp, x)
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = dY * Y * (1 - Y)."""
+        return dy * y * (1 - y)
+
+
+class HardSigmoid(Unary, reads="Y dY"):
+    """Y = alpha * X + beta, clipped to [0, 1]."""
+
+    alpha: float = 0.2
+    beta: float = 0.5
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.minimum(xp.maximum(x * self.alpha + self.beta, 0), 1)
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = alpha * dY where 0 < Y < 1, else 0."""
+        return xp.where((y > 0) & (y < 1), dy * self.alpha, 0)
+
+
+class Tanh(Unary, reads="Y dY"):
+    """Y = tanh(X)."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.tanh(x)
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = dY * (1 - Y * Y)."""
+        return dy * (1 - y * y)
+
+
+class Softplus(Unary, reads="Y dY"):
+    """Y = log(1 + exp(X))."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return softplus(xp, x)
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = dY * (1 - exp(-Y))."""
+        return -dy * xp.expm1(-y)
+
+
+class Swish(Unary, reads="X Y dY"):
+    """Y = X * sigmoid(X)."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return x * sigmoid(xp, x)
+
+    def df(self, xp: ArrayModule, x: Array, y: Array, dy: Array) -> Array:
+        """dX = dY * (Y + sigmoid(X) * (1 - Y))."""
+        s = sigmoid(xp, x)
+        return dy * s * (1 + x * (1 - s))  # without Y, which then need not be kept
+
+
+class Gelu(Unary, reads="dY X"):
+    """Y = X * P(X), where P is the standard normal distribution function.
+
+    With `fast_gelu`, P(X) = (1 + tanh(sqrt(2 / pi) * (X + 0.044715 * X^3))) / 2.
+    """
+
+    fast_gelu: bool = False
+
+    def _probability(self, xp: ArrayModule, x: Array) -> Array:
+        return sigmoid(xp, x * (_LINEAR + _CUBIC * x * x)) if self.fast_gelu else normal_cdf(xp, x)
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return x * self._probability(xp, x)
+
+    def df(self, xp: ArrayModule, dy: Array, x: Array) -> Array:
+        """dX = dY * (P(X) + X * P'(X))."""
+        p = self._probability(xp, x)
+        if self.fast_gelu:
+            return dy * (p + x * p * (1 - p) * (_LINEAR + 3 * _CUBIC * x * x))
+        return dy * (p + x * xp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+
+
+# (1 + tanh(u)) / 2 is sigmoid(2 u), and these are the coefficients of 2 u.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+
+
+class _Bounds(Operator):
+    min: float | None = None
+    max: float | None = None
+
+    def check(self) -> None:
+        low = -math.inf if self.min is None else self.min
+        high = math.inf if self.max is None else self.max
+        require(low <= high, f"min must not be above max; got {low} and {high}")
+
+
+class Clip(Unary, _Bounds):
+    """Y = X, limited to the bounds `min` and `max` that are given."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        x = x if self.min is None else xp.maximum(x, self.min)
+        return x if self.max is None else xp.minimum(x, self.max)
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("ClipGradient", [g.outputs[0], g.dy()], [g.dx()])]
+
+
+class ClipGradient(Backward, _Bounds, inputs="Y dY", outputs="dX"):
+    """dX = dY where min < Y < max, else 0."""
+
+    def infer(self, y: TensorType, dy: TensorType) -> list[TensorType]:
+        return [same_type(FLOATS, y, dy)]
+
+    def forward(self, ctx: Context, y: Array, dy: Array) -> list[Array]:
+        rounded = ctx.outputs[0].dtype.type  # a clipped float16 equals the rounded bound, which may lie inside
+        dy = dy if self.min is None else ctx.xp.where(y > float(rounded(self.min)), dy, 0)
+        return [dy if self.max is None else ctx.xp.where(y < float(rounded(self.max)), dy, 0)]

@@ -1,0 +1,183 @@
+"""Padding and resizing images."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from minifw.compiler.trace.primitives.indexing import add_at, take
+from minifw.compiler.trace.primitives.pooling import window_sum, window_sum_gradient
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.nn.channels import Channelwise
+from minifw.ops.nn.window_arguments import WindowOperator
+from minifw.ops.schema import Backward
+from minifw.ops.shape_rules import FLOATS, float_type, require_kind, require_shape
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, INT64, Array, ArrayModule, Shape, TensorType, resized
+
+
+class _Padding(WindowOperator):
+    mode: Literal["constant", "reflect", "edge"] = "constant"
+    value: float = 0.0
+
+    def check(self) -> None:
+        unused = {*self.values("kernel"), *self.values("stride"), *self.values("dilation")}
+        require(unused == {1} and not self.legacy_pad, "it takes no kernel, stride, dilation or legacy_pad")
+
+    def spatial(self, ndim: int) -> slice:
+        return slice(2, ndim) if self.order == "NCHW" else slice(1, ndim - 1)
+
+    def widths(self, ndim: int, sign: int = 1) -> list[tuple[int, int]]:
+        """For each axis, what is added at each end, or with a sign of -1 what is cut off."""
+        pads = [max(sign * pad, 0) for pad in self.per_axis("pad", ndim - 2)]
+        widths = [(0, 0)] * ndim
+        widths[self.spatial(ndim)] = zip(pads[: ndim - 2], pads[ndim - 2 :], strict=True)
+        return widths
+
+    def padded_shape(self, x: TensorType, sign: int) -> Shape:
+        """The shape with the pads applied, or with a sign of -1 undone."""
+        self.split(x)
+        shape = x.shape
+        added = self.widths(x.ndim)
+        removed = self.widths(x.ndim, -1)
+        for axis in range(x.ndim)[self.spatial(x.ndim)]:
+            pads = added[axis]
+            cuts = removed[axis]
+            shape = resized(shape, axis, shape[axis] + sign * (sum(pads) - sum(cuts)))
+            side = (x.shape if sign == 1 else shape)[axis]
+            least = 1 + max(sum(cuts), max(pads) if self.mode == "reflect" else 0)
+            require(side >= least, f"{self.mode} pads {self.values('pad')} need a side of {least} or more; got {side}")
+        return shape
+
+    def cut(self, x: Array, sign: int) -> Array:
+        pairs = zip(self.widths(x.ndim, sign), x.shape, strict=True)
+        return x[tuple(slice(head, size - tail) for (head, tail), size in pairs)]
+
+    def sources(self, xp: ArrayModule, shape: Shape) -> Array:
+        """The number of the pixel that each pixel of a padded image repeats."""
+        spatial = self.spatial(len(shape))
+        pixels = np.arange(math.prod(shape[spatial]), dtype=INT64).reshape(shape[spatial])
+        return xp.asarray(np.pad(pixels, self.widths(len(shape))[spatial], self.mode).ravel())
+
+
+def _as_pixels(x: Array, spatial: slice) -> Array:
+    """With the spatial axes as one."""
+    return x.reshape(*x.shape[: spatial.start], math.prod(x.shape[spatial]), *x.shape[spatial.stop :])
+
+
+class PadImage(_Padding, inputs="X", outputs="Y"):
+    """Pads images, with pads given as in Conv. By `mode` a pad holds `value`, a reflection or the edge's pixel.
+
+    A negative pad crops.
+    """
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [TensorType(self.padded_shape(x, 1), float_type(x))]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        if not x.size:
+            return [ctx.xp.zeros(ctx.outputs[0].shape, x.dtype)]
+        widths = self.widths(x.ndim)
+        spatial = self.spatial(x.ndim)
+        if self.mode == "constant":
+            return [self.cut(ctx.xp.pad(x, widths, constant_values=self.value), -1)]
+        padded = take(ctx.xp, _as_pixels(x, spatial), self.sources(ctx.xp, x.shape), spatial.start)
+        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+        return [self.cut(padded.reshape(shape), -1)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("PadImageGradient", [g.dy()], [g.dx()])]
+
+
+class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
+    """dY without its pads, which are added to the pixels that they repeat."""
+
+    def infer(self, dy: TensorType) -> list[TensorType]:
+        return [TensorType(self.padded_shape(dy, -1), float_type(dy))]
+
+    def forward(self, ctx: Context, dy: Array) -> list[Array]:
+        if not dy.size:
+            return [ctx.xp.zeros(ctx.outputs[0].shape, dy.dtype)]
+        dy = ctx.xp.pad(dy, self.widths(dy.ndim, -1))
+        shape = ctx.outputs[0].shape
+        if self.mode == "constant":
+            return [self.cut(dy, 1)]
+        spatial = self.spatial(dy.ndim)
+        sources = self.sources(ctx.xp, shape)
+        dx = add_at(ctx.xp, _as_pixels(dy, spatial), sources, spatial.start, math.prod(shape[spatial]))
+        return [dx.reshape(shape)]
+
+
+class _Resizing(Channelwise):
+    height_scale: float = 1.0
+    width_scale: float = 1.0
+
+    def factors(self, x: TensorType | Array, scales: Array = None) -> list[float]:
+        """The scale of each of the four axes."""
+        both = (self.height_scale, self.width_scale) if scales is None else np.ravel(scales).tolist()
+        if x.ndim != 4 or len(both) != 2 or not all(0 < scale < 2**24 for scale in both):
+            raise Refusal(f"it needs 4 dimensions and two scales above 0 and below 2^24; got {x.shape} and {both}")
+        return [1, 1, *both] if self.order == "NCHW" else [1, *both, 1]
+
+    def resized_type(self, x: TensorType, scales: TensorType | None) -> TensorType:
+        if scales:
+            require_kind("scales", scales, FLOATS)
+        pairs = zip(x.shape, self.factors(x, scales and scales.elements), strict=True)
+        # Sizes and positions are computed in float32, so that 10 * 0.7 is 7.
+        sizes = (size * int(k) if k == int(k) else math.floor(np.float32(size) * np.float32(k)) for size, k in pairs)
+        return TensorType(tuple(sizes), float_type(x))
+
+    def copies(self, x: Array, factors: list[float]) -> Window | None:
+        """At whole scales, the window of Y that holds the copies of each pixel. Resizing is then its sum's gradient."""
+        if any(k != int(k) for k in factors):
+            return None
+        sides = [(x.shape[axis], int(factors[axis])) for axis in self.spatial_axes(x)]
+        return Window(Axis(size * k, size, k, k) for size, k in sides)
+
+    def sources(self, xp: ArrayModule, size: int, outputs: int, factor: float) -> Array:
+        return xp.minimum((xp.arange(outputs).astype(FLOAT32) / np.float32(factor)).astype(INT64), size - 1)
+
+
+class ResizeNearest(_Resizing, inputs="X scales?", outputs="Y", shape_inputs="scales"):
+    """Y[h, w] = X[h / height_scale, w / width_scale], rounded down. The input `scales` may give the two instead."""
+
+    def infer(self, x: TensorType, scales: TensorType | None = None) -> list[TensorType]:
+        return [self.resized_type(x, scales)]
+
+    def forward(self, ctx: Context, x: Array, scales: Array = None) -> list[Array]:
+        factors = self.factors(x, scales)
+        shape = ctx.outputs[0].shape
+        if not math.prod(shape):
+            return [ctx.xp.zeros(shape, x.dtype)]
+        if window := self.copies(x, factors):
+            axis = 1 if self.order == "NCHW" else -1
+            return [ctx.xp.moveaxis(window_sum_gradient(ctx.xp, ctx.xp.moveaxis(x, axis, -1), window), -1, axis)]
+        for axis in sorted(self.spatial_axes(x), key=factors.__getitem__):  # shrink first
+            x = take(ctx.xp, x, self.sources(ctx.xp, x.shape[axis], shape[axis], factors[axis]), axis)
+        return [x]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("ResizeNearestGradient", [g.dy(), *g.inputs], [g.dx()])]
+
+
+class ResizeNearestGradient(Backward, _Resizing, inputs="dY X scales?", outputs="dX", shape_inputs="scales"):
+    """Each pixel of dX is the sum of dY over that pixel's copies."""
+
+    def infer(self, dy: TensorType, x: TensorType, scales: TensorType | None = None) -> list[TensorType]:
+        require_shape("dY", dy, self.resized_type(x, scales).shape)
+        return [TensorType(x.shape, float_type(x, dy))]
+
+    def forward(self, ctx: Context, dy: Array, x: Array, scales: Array = None) -> list[Array]:
+        xp = ctx.xp
+        factors = self.factors(x, scales)
+        if not dy.size:
+            return [xp.zeros_like(x)]
+        if window := self.copies(x, factors):
+            axis = 1 if self.order == "NCHW" else -1
+            return [xp.moveaxis(window_sum(xp, xp.moveaxis(dy, axis, -1), window), -1, axis)]
+        for axis in sorted(self.spatial_axes(x), key=factors.__getitem__, reverse=True):
+            dy = add_at(xp, dy, self.sources(xp, x.shape[axis], dy.shape[axis], factors[axis]), axis, x.shape[axis])
+        return [dy]

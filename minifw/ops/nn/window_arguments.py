@@ -1,0 +1,169 @@
+"""Caffe2's many ways to spell a window, and the two orders of an image's axes."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from minifw.compiler.trace.hints import Hints
+from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.ops.context import Context
+from minifw.ops.schema import Operator, Order
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import Array, Shape, TensorType
+
+VALID = 1
+SAME = 2
+CAFFE_POOLING = 3
+"""The values of `legacy_pad`."""
+
+MAX_STEP = 1 << 24
+"""The limit on a kernel's side, a stride, a dilation and a pad."""
+
+_SIDES = {"kernel": "hw", "stride": "hw", "dilation": "hw", "adj": "hw", "pad": "tlbr"}
+_DEFAULTS = {"stride": 1, "dilation": 1, "adj": 0, "pad": 0}
+
+Listed = int | tuple[int, ...]
+"""A list argument. A file may hold a single number there, which Caffe2 does not read."""
+
+
+def _spellings(family: str) -> list[str]:
+    return [family, f"{family}s", *(f"{family}_{side}" for side in _SIDES[family])]
+
+
+class WindowOperator(Operator, abstract=True):
+    """An operator that slides a window over images of any rank.
+
+    Kernel, stride, dilation and pad each come as one number (`stride`), as a list (`strides`), or for 2-D images by
+    side (`stride_h` and `stride_w`). `pads` has all the leading pads, then all the trailing ones.
+    """
+
+    order: Order = "NCHW"
+    kernel: int | None = None
+    kernels: Listed = ()
+    kernel_h: int | None = None
+    kernel_w: int | None = None
+    stride: int | None = None
+    strides: Listed = ()
+    stride_h: int | None = None
+    stride_w: int | None = None
+    dilation: int | None = None
+    dilations: Listed = ()
+    dilation_h: int | None = None
+    dilation_w: int | None = None
+    pad: int | None = None
+    pads: Listed = ()
+    pad_t: int | None = None
+    pad_l: int | None = None
+    pad_b: int | None = None
+    pad_r: int | None = None
+    legacy_pad: Literal[0, 1, 2, 3] = 0
+
+    sides_override: ClassVar[bool] = False
+    """Whether `stride_h` counts alone and beats `stride`. Otherwise it counts only with `stride_w`, and last."""
+
+    @classmethod
+    def _resolve(cls, family: str, given: Mapping[str, Any]) -> Listed | None:
+        """What one family of arguments comes to, by Caffe2's order of precedence."""
+        single, listed, *sides = (given.get(name) for name in _spellings(family))
+        value: Listed | None = listed if listed and isinstance(listed, tuple) else single
+        if cls.sides_override and sides.count(None) < len(sides):
+            rest = _DEFAULTS.get(family) if value is None else value
+            others = rest if isinstance(rest, tuple) else [rest] * len(sides)
+            sides = [other if side is None else side for side, other in zip(sides, others, strict=False)]
+            value = None
+        if value is None and None not in sides:
+            return tuple(side or 0 for side in sides)
+        return _DEFAULTS.get(family) if value is None else value
+
+    @classmethod
+    def check_spelling(cls, given: Mapping[str, Any]) -> None:
+        """Refuse, as the operator is built in Python, an argument that would have no effect."""
+        for family, sides in _SIDES.items():
+            _, plural, *by_side = names = _spellings(family)
+            require(not isinstance(given.get(plural), int), f"{plural!r} takes a list; for one number use {family!r}")
+            value = cls._resolve(family, given)
+            each = value if isinstance(value, tuple) else (value,) * len(sides)
+            meant = {family: each[0] if len(set(each)) == 1 else None, plural: value}
+            meant.update(zip(by_side, each, strict=False))
+            for name in [name for name in names if given.get(name, ()) != ()]:
+                if given[name] != meant.get(name) and not (cls.sides_override and name in (family, plural)):
+                    ways = f"{family!r}, or {plural!r}, or all of {', '.join(map(repr, by_side))}"
+                    raise Refusal(f"{name}={given[name]} would be ignored; give {ways}")
+
+    def check(self) -> None:
+        for family in _SIDES:
+            least = 1 if family in ("stride", "dilation") else 0
+            if not all(least <= n <= MAX_STEP for n in self.values(family)):
+                raise Refusal(f"{family} must be from {least} to {MAX_STEP}; got {self._resolve(family, vars(self))}")
+        if self.legacy_pad in (VALID, SAME) and (pads := [name for name in _spellings("pad") if name in vars(self)]):
+            raise Refusal(f"legacy_pad={self.legacy_pad} chooses the padding, so {pads[0]!r} cannot be given")
+        self.check_kernel()
+
+    @property
+    def hints(self) -> Hints:
+        return super().hints._replace(image_layout="channels-first" if self.order == "NCHW" else "channels-last")
+
+    def check_kernel(self) -> None:
+        kernel = self.values("kernel")
+        require(kernel, "it needs 'kernel', or 'kernels', or both of 'kernel_h' and 'kernel_w'")
+        require(min(kernel) > 0, f"kernel must be at least 1; got {kernel}")
+
+    def values(self, family: str) -> Shape:
+        """The numbers in a family of arguments, however many there are."""
+        value = self._resolve(family, vars(self))
+        return () if value is None else value if isinstance(value, tuple) else (value,)
+
+    def per_axis(self, family: str, rank: int) -> Shape:
+        value = self._resolve(family, vars(self))
+        count = rank * len(_SIDES[family]) // 2
+        if not isinstance(value, tuple):
+            return (value or 0,) * count
+        require(len(value) == count, f"{rank}-D images need {count} values of {family}; got {value}")
+        return value
+
+    def axis_arguments(self, rank: int) -> list[tuple[int, ...]]:
+        """For each axis: taps, stride, dilation, leading pad, trailing pad."""
+        pads = self.per_axis("pad", rank)
+        others = (self.per_axis(family, rank) for family in ("kernel", "stride", "dilation"))
+        return list(zip(*others, pads[:rank], pads[rank:], strict=True))
+
+    def window(self, image: Shape) -> Window:
+        """The windows over an image of these spatial sizes."""
+        axes = []
+        for size, (taps, stride, dilation, head, tail) in zip(image, self.axis_arguments(len(image)), strict=True):
+            span = dilation * (taps - 1) + 1
+            if self.legacy_pad == SAME:
+                outputs = -(-size // stride)
+                head = int(((outputs - 1) * stride + span - size) / 2)  # below 0 if the stride far exceeds the span
+            elif self.legacy_pad == CAFFE_POOLING:
+                outputs = -((span - size - 2 * head) // stride) + 1
+                outputs -= head > 0 and (outputs - 1) * stride >= size + head
+            else:
+                outputs = (size + head + tail - span) // stride + 1
+            require(outputs > 0, f"a window of {span} does not fit a side of {size} with pads {head} and {tail}")
+            axes.append(Axis(size, outputs, taps, stride, dilation, head))
+        return Window(axes)
+
+    def split(self, x: TensorType, name: str = "X") -> tuple[int, Shape, int]:
+        """The batch, spatial sizes and channels of images, or the count, kernel and channels of filters."""
+        require(x.ndim >= 3, f"{name} needs at least 3 dimensions, in the order {self.order}; got {x.shape}")
+        sizes, channels = (x.shape[2:], x.shape[1]) if self.order == "NCHW" else (x.shape[1:-1], x.shape[-1])
+        require(min(sizes) > 0, f"{name} has a spatial size of 0: {x.shape} in the order {self.order}")
+        return x.shape[0], sizes, channels
+
+    def join(self, batch: int, sizes: Shape, channels: int) -> Shape:
+        return (batch, channels, *sizes) if self.order == "NCHW" else (batch, *sizes, channels)
+
+    def channels_last(self, ctx: Context, x: Array) -> Array:
+        return ctx.xp.moveaxis(x, 1, -1) if self.order == "NCHW" else x
+
+    def in_order(self, ctx: Context, x: Array) -> Array:
+        """The inverse of `channels_last`."""
+        return ctx.xp.moveaxis(x, -1, 1) if self.order == "NCHW" else x
+
+
+def register_ranks(operator: type[Operator], gradient: type[Operator]) -> None:
+    """Register an operator and its gradient again under the names that Caffe2 gives them for 1, 2 and 3 dimensions."""
+    for rank in (1, 2, 3):
+        for base, suffix in ((operator, ""), (gradient, "Gradient")):
+            namespace = {"__module__": base.__module__, "__doc__": f"Another name for {base.__name__}."}
+            type(f"{operator.__name__}{rank}D{suffix}", (base,), namespace)

@@ -1,0 +1,147 @@
+"""Operators that pass a tensor on: under another name, on another device or in another element type.
+
+Values never change, so a copy is the identity. The traits say on which device each side lies.
+"""
+
+from typing import ClassVar
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker, GradientSlice
+from minifw.ops.schema import Operator
+from minifw.ops.tensor.element_types import named_type
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT16, FLOAT32, STRING, Array, DType, TensorType
+
+
+class _Identity(Operator, inputs="X", outputs="Y", in_place="X:Y", widens=False):
+    def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
+        return [x]
+
+    def forward(self, ctx: Context, x: Array, *_: Array) -> list[Array]:
+        return [x]
+
+
+class Alias(_Identity):
+    """Another name for the value that X has now."""
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        g.input_gradients[0] = g.output_gradients[0]
+        return []
+
+
+class StopGradient(_Identity):
+    """Y = X, and no gradient flows back through it."""
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return []
+
+
+class EnsureDense(Alias):
+    """Y = X, and a sparse gradient of Y becomes a dense one of X."""
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        if isinstance(dy := g.output_gradients[0], GradientSlice):
+            return [g.op("SparseToDense", [*dy, g.inputs[0]], [g.dx()])]
+        return super().gradient(g)
+
+
+class _Transfer(_Identity):
+    def copy_back(self, g: GradientMaker, kind: str, *like: str) -> list[OperatorDef]:
+        """Copy a gradient, or both parts of a sparse one."""
+        if isinstance(dy := g.output_gradients[0], GradientSlice):
+            g.input_gradients[0] = dx = GradientSlice(*(f"{g.inputs[0]}_grad_{part}" for part in dy._fields))
+            return [g.op(kind, [source, *like], [target]) for source, target in zip(dy, dx, strict=True)]
+        return [g.op(kind, [g.dy(), *like], [g.dx()])]
+
+
+class Copy(_Transfer, any_device="X"):
+    """Y = X, on the operator's device."""
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return self.copy_back(g, "CopyOnDeviceLike", g.inputs[0])
+
+
+class CopyFromCPUInput(_Identity, host="X"):
+    """Y = X, from the CPU to the operator's device."""
+
+
+class EnsureCPUOutput(_Identity, any_device="X", host="Y"):
+    """Y = X, on the CPU."""
+
+
+class CopyOnDeviceLike(_Identity, inputs="X like", any_device="X like"):
+    """Y = X, on the operator's device. It is the gradient of Copy, with `like` as what was copied."""
+
+
+class CopyCPUToGPU(_Transfer, host="X", gpu_only=True):
+    """Y = X, from the CPU to the operator's GPU."""
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return self.copy_back(g, "CopyGPUToCPU")
+
+
+class CopyGPUToCPU(_Transfer, host="Y", gpu_only=True):
+    """Y = X, from the operator's GPU to the CPU."""
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return self.copy_back(g, "CopyCPUToGPU")
+
+
+class Cast(Operator, inputs="X", outputs="Y", in_place="X:Y"):
+    """X in the element type `to`, a DataType or its name. Floats round towards zero to become integers.
+
+    The gradient needs X's type as `from_type`.
+    """
+
+    to: int | str = 1
+    from_type: int | str | None = None
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        dtype = named_type("to", self.to)
+        require(x.dtype == dtype or STRING not in (x.dtype, dtype), "it does not convert to or from strings")
+        return [TensorType(x.shape, dtype)]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        return [x.astype(ctx.outputs[0].dtype)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        require(self.from_type is not None, "its gradient needs the argument 'from_type', the type of X")
+        return [g.op("Cast", [g.dy()], [g.dx()], to=self.from_type, from_type=self.to)]
+
+
+class _Precision(_Identity):
+    source: ClassVar[DType]
+    target: ClassVar[DType]
+    inverse: ClassVar[str]
+
+    def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
+        if x.dtype != self.source:
+            raise Refusal(f"X must be {self.source}; got {x}")
+        return [TensorType(x.shape, self.target)]
+
+    def forward(self, ctx: Context, x: Array, *_: Array) -> list[Array]:
+        return [x.astype(self.target)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op(self.inverse, [g.dy()], [g.dx()])]
+
+
+class HalfToFloat(_Precision):
+    """float16 X as float32."""
+
+    source = FLOAT16
+    target = FLOAT32
+    inverse = "FloatToHalf"
+
+
+class FloatToHalf(_Precision):
+    """float32 X as float16. With `clip`, what would overflow becomes the largest float16 of its sign."""
+
+    source = FLOAT32
+    target = FLOAT16
+    inverse = "HalfToFloat"
+    clip: bool = False
+
+    def forward(self, ctx: Context, x: Array, *_: Array) -> list[Array]:
+        return super().forward(ctx, ctx.xp.minimum(ctx.xp.maximum(x, -65504), 65504) if self.clip else x)

@@ -1,0 +1,162 @@
+"""Operators that read or write at positions which come from data."""
+
+from collections.abc import Sequence
+from math import prod
+
+from minifw import tuning
+from minifw.compiler.trace.primitives.indexing import add_at, take
+from minifw.ops.context import Context, NewRows, checked_indices
+from minifw.ops.gradient_maker import GradientMaker, GradientSlice
+from minifw.ops.math.sums import scalar, weighted_sum, weighted_type
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_rules import FLOATS, INTEGERS, NUMBERS, common_type, require_kind, require_shape, resolve_axis
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT32, Array, Shape, TensorType, resized
+
+
+def check_rows(port: str, rows: TensorType, indices: TensorType, table: TensorType, kinds: str = FLOATS) -> None:
+    """The rule for a sparse gradient: a row of the table for each index."""
+    require_kind("indices", indices, INTEGERS)
+    require(table.ndim, "a tensor with no dimensions has no rows to index")
+    require_shape(f"{port}, with a row for each index,", rows, indices.shape + table.shape[1:])
+    common_type(kinds, table, rows)
+
+
+def as_rows(x: Array, indices: Array) -> Array:
+    """An array with a slice for each index, with the axes of the indices as one."""
+    return x.reshape(indices.size, *x.shape[indices.ndim :])
+
+
+class _Gathering(Operator):
+    axis: int = 0
+    match_outer: bool = False
+    wrap_indices: bool = True
+
+    def gathered_shape(self, x: TensorType, indices: TensorType) -> Shape:
+        require_kind("indices", indices, INTEGERS)
+        axis = resolve_axis(self.axis, x.ndim)
+        shared = axis if self.match_outer else 0
+        if indices.shape[:shared] != x.shape[:shared]:
+            raise Refusal(f"with match_outer, indices {indices.shape} must start with {x.shape[:shared]}, as X does")
+        return resized(x.shape, axis, *indices.shape[shared:])
+
+    def table(self, ctx: Context, x: Array, indices: Array) -> tuple[Shape, Array]:
+        """The shape of X as (outer, axis, inner), and a vector of positions along that axis."""
+        axis = self.axis % x.ndim
+        outer = prod(x.shape[:axis])
+        size = x.shape[axis]
+        inner = prod(x.shape[axis + 1 :])
+        rows = checked_indices(ctx, "indices", indices, size, self.wrap_indices)
+        if self.match_outer:
+            rows = ctx.xp.arange(outer)[:, None] * size + rows.reshape(outer, prod(rows.shape[axis:]))
+        return (1, outer * size, inner) if self.match_outer else (outer, size, inner), rows.reshape(rows.size)
+
+
+class Gather(_Gathering, inputs="X indices", outputs="Y", tables="X", widens=False):
+    """The slices of X at `indices` along `axis`. With `match_outer`, each position before `axis` has its own indices.
+
+    Along axis 0 its gradient is sparse, unless `dense_gradient` is set.
+    """
+
+    dense_gradient: bool = False
+
+    def infer(self, x: TensorType, indices: TensorType) -> list[TensorType]:
+        return [TensorType(self.gathered_shape(x, indices), x.dtype)]
+
+    def forward(self, ctx: Context, x: Array, indices: Array) -> list[Array]:
+        if not x.size and not indices.size:
+            return [x.reshape(ctx.outputs[0].shape)]
+        shape, rows = self.table(ctx, x, indices)
+        return [take(ctx.xp, x.reshape(shape), rows, 1).reshape(ctx.outputs[0].shape)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        if self.axis:
+            return [g.op("BatchGatherGradient", [*g.inputs, g.dy()], [g.dx()])]
+        if self.dense_gradient:
+            return [g.op("SparseToDense", [g.inputs[1], g.dy(), g.inputs[0]], [g.dx()])]
+        g.input_gradients[0] = GradientSlice(g.inputs[1], g.dy())
+        return []
+
+
+class BatchGather(Gather):
+    """Gather along axis 1."""
+
+    axis = 1
+
+
+class BatchGatherGradient(Backward, _Gathering, inputs="X indices dY", outputs="dX"):
+    """Zeros like X, with each slice of dY added where Gather took it from."""
+
+    axis = 1
+
+    def infer(self, x: TensorType, indices: TensorType, dy: TensorType) -> list[TensorType]:
+        require_shape("dY", dy, self.gathered_shape(x, indices))
+        return [TensorType(x.shape, common_type(FLOATS, x, dy))]
+
+    def forward(self, ctx: Context, x: Array, indices: Array, dy: Array) -> list[Array]:
+        if not x.size and not indices.size:
+            return [x]
+        shape, rows = self.table(ctx, x, indices)
+        return [add_at(ctx.xp, dy.reshape(resized(shape, 1, len(rows))), rows, 1, shape[1]).reshape(x.shape)]
+
+
+class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
+    """Zeros, with each row of `values` added at its index. There are as many rows as `like` has, or `output_first_dim`,
+    or else as the largest index needs."""
+
+    output_first_dim: int = 0
+
+    def check(self) -> None:
+        require(self.output_first_dim >= 0, f"output_first_dim must not be negative; got {self.output_first_dim}")
+        if self.n_inputs == 2 and not self.output_first_dim:
+            self.specialise(shape_inputs="indices")
+
+    def infer(self, indices: TensorType, values: TensorType, like: TensorType | None = None) -> list[TensorType]:
+        require_kind("indices", indices, INTEGERS)
+        if like:
+            require(like.ndim, "like needs at least one dimension")
+            first = like.shape[0]
+            require(
+                self.output_first_dim in (0, first), f"output_first_dim={self.output_first_dim}, but like is {like}"
+            )
+        else:
+            first = self.output_first_dim or max((-1, *indices.elements)) + 1
+        dense = TensorType((first, *values.shape[indices.ndim :]), values.dtype)
+        check_rows("values", values, indices, dense, NUMBERS)
+        return [dense]
+
+    def forward(self, ctx: Context, indices: Array, values: Array, *like: Array) -> list[Array]:
+        size = ctx.outputs[0].shape[0]
+        indices = ctx.xp.asarray(indices)
+        rows = checked_indices(ctx, "indices", indices.reshape(indices.size), size, wrap=True)
+        return [add_at(ctx.xp, as_rows(values, indices), rows, 0, size)]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("Gather", [g.dy(), g.inputs[0]], [g.dx(1)], inherit=False)]
+
+
+class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outputs="Y", in_place="X0=Y", tables="X0"):
+    """Scales the rows of X0 that `indices` names by weight0, once each, and adds each X times its weight to them."""
+
+    def infer(self, x0: TensorType, w0: TensorType, indices: TensorType, *pairs: TensorType) -> list[TensorType]:
+        check_rows("each X", weighted_type(*pairs), indices, x0)
+        return [weighted_type(x0, w0)]
+
+    def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
+        return bool(inputs[0].size > tuning.SMALL_TABLE + 2 * inputs[3].size)
+
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        xp = ctx.xp
+        x0, w0, indices, *pairs = inputs
+        slots = checked_indices(ctx, "indices", indices.reshape(indices.size), len(x0), wrap=True)
+
+        def updated(old: Array, slots: Array) -> Array:
+            added = add_at(xp, as_rows(weighted_sum(*pairs), indices), slots, 0, len(old))
+            return old.astype(added.dtype) * scalar(w0, added) + added
+
+        if self.updates_rows(inputs):
+            rows, slots = xp.unique(slots, return_inverse=True)
+            return [NewRows(rows, updated(x0[rows], slots))]
+        named = add_at(xp, xp.full(len(slots), 1, FLOAT32), slots, 0, len(x0)) > 0
+        return [xp.where(named.reshape(len(x0), *[1] * (x0.ndim - 1)), updated(x0, slots), x0)]

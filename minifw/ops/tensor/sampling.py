@@ -1,0 +1,197 @@
+"""Operators that draw random numbers. They repeat from the device option's `random_seed`."""
+
+import math
+
+import numpy as np
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.math.series import sine
+from minifw.ops.schema import Backward, Operator
+from minifw.ops.shape_rules import (
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    TRUTHS,
+    require_kind,
+    require_shape,
+    require_single,
+    same_type,
+)
+from minifw.ops.tensor.element_types import named_type
+from minifw.ops.tensor.fills import Fill
+from minifw.proto.caffe2_pb2 import OperatorDef, TensorProto
+from minifw.refusals import require
+from minifw.tensor_types import BOOL, INT32, INT64, Array, DType, Shape, TensorType
+
+UINT64 = np.dtype("u8")
+
+
+def _normal(ctx: Context, shape: Shape) -> Array:
+    """Box and Muller's transform. Half a turn gives the sine its whole distribution."""
+    radius = ctx.xp.sqrt(-2 * ctx.xp.log(1 - ctx.uniform(shape)))
+    return radius * sine((ctx.uniform(shape, draw=1) - 0.5) * math.pi)
+
+
+class _FloatFill(Fill, random=True):
+    dtype: int = TensorProto.FLOAT
+
+    def element_type(self) -> DType:
+        dtype = named_type("dtype", self.dtype)
+        require(dtype.kind == "f", f"dtype must be a floating-point type; got {dtype}")
+        return dtype
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        return [TensorType(self.filled_shape(*inputs or [None]), self.element_type())]
+
+
+class GaussianFill(_FloatFill):
+    """Normal numbers with `mean` and `std`. The shape is as in ConstantFill."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+    def check(self) -> None:
+        super().check()
+        require(self.std >= 0, f"std must not be negative; got {self.std}")
+
+    def forward(self, ctx: Context, *like: Array) -> list[Array]:
+        return [_normal(ctx, ctx.outputs[0].shape) * self.std + self.mean]
+
+
+def _fan(shape: Shape, axis: int) -> int:
+    """The number of weights for each position along `axis`."""
+    require(len(shape) > axis, f"it needs at least {axis + 1} dimension(s); got the shape {shape}")
+    return max(math.prod(shape[:axis] + shape[axis + 1 :]), 1)
+
+
+class XavierFill(_FloatFill):
+    """Uniform numbers within sqrt(3 / fan_in) of 0, with fan_in = size / shape[0]. The shape is as in ConstantFill."""
+
+    def infer(self, *like: TensorType) -> list[TensorType]:
+        [y] = super().infer(*like)
+        _fan(y.shape, 0)
+        return [y]
+
+    def forward(self, ctx: Context, *like: Array) -> list[Array]:
+        shape = ctx.outputs[0].shape
+        return [(2 * ctx.uniform(shape) - 1) * math.sqrt(3 / _fan(shape, 0))]
+
+
+class MSRAFill(_FloatFill):
+    """Normal numbers with variance 2 / fan_out, with fan_out = size / shape[1]. The shape is as in ConstantFill."""
+
+    def infer(self, *like: TensorType) -> list[TensorType]:
+        [y] = super().infer(*like)
+        _fan(y.shape, 1)
+        return [y]
+
+    def forward(self, ctx: Context, *like: Array) -> list[Array]:
+        shape = ctx.outputs[0].shape
+        return [_normal(ctx, shape) * math.sqrt(2 / _fan(shape, 1))]
+
+
+class _Uniform(Fill, inputs="like? min? max?", shape_inputs="min max", random=True):
+    def check(self) -> None:
+        super().check()
+        require(self.n_inputs != 2, "it takes both of the inputs min and max, or neither")
+        require(
+            self.n_inputs < 3 or not vars(self).keys() & {"min", "max"}, "give the bounds once, not as arguments too"
+        )
+
+    def bounded_shape(self, inputs: tuple[TensorType, ...], kinds: str, low: float, high: float) -> Shape:
+        """Bounds from inputs may cross, which leaves no rows to fill."""
+        shape = self.filled_shape(*inputs[:1] or [None])
+        for port, bound in zip(("min", "max"), inputs[1:], strict=False):
+            require_single(port, bound, kinds)
+        if inputs[1:]:
+            low, high = (bound.elements[0] for bound in inputs[1:])
+            if shape and low > high:
+                return (0, *shape[1:])
+        limit = 2**31 if kinds == INTEGERS else math.inf
+        require(-limit - 1 < low <= high < limit, f"min and max must be in order and in range; got {low} and {high}")
+        return shape
+
+
+class UniformFill(_Uniform, _FloatFill):
+    """Uniform numbers from `min` to `max`, which are arguments or inputs. The shape is as in ConstantFill."""
+
+    min: float = 0.0
+    max: float = 1.0
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        return [TensorType(self.bounded_shape(inputs, NUMBERS, self.min, self.max), self.element_type())]
+
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        low, high = [bound.item() for bound in inputs[1:]] or (self.min, self.max)
+        return [ctx.uniform(ctx.outputs[0].shape) * (high - low) + low]
+
+
+class UniformIntFill(_Uniform):
+    """Uniform int32 from `min` to `max`, both included, with bounds and shape as in UniformFill."""
+
+    min: int = 0
+    max: int = 1
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        return [TensorType(self.bounded_shape(inputs, INTEGERS, self.min, self.max), INT32)]
+
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        low, high = [bound.item() for bound in inputs[1:]] or (self.min, self.max)
+        count = np.uint64(max(high - low + 1, 0))
+        # The whole part of `count` times a 64-bit fraction. With 32 bits, wide ranges would be visibly uneven.
+        upper, lower = (ctx.random_bits(ctx.outputs[0].shape, draw).astype(UINT64) * count for draw in (0, 1))
+        return [((upper + (lower >> 32)) >> 32).astype(INT64) + (low if count else 0)]
+
+
+class _Dropping(Operator):
+    ratio: float = 0.5
+
+    def check(self) -> None:
+        require(0 <= self.ratio < 1, f"ratio must be at least 0 and below 1; got {self.ratio}")
+
+    def masked(self, x: Array, mask: Array) -> Array:
+        return x * (mask.astype(x.dtype) * (1 / (1 - self.ratio)))
+
+
+class Dropout(_Dropping, inputs="X", outputs="Y mask?", in_place="X:Y", random=True):
+    """Zeroes each element with probability `ratio`, and divides the others by 1 - ratio. With `is_test`, Y = X."""
+
+    is_test: bool
+
+    def check(self) -> None:
+        super().check()
+        if self.is_test:
+            self.specialise(random=False)
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [same_type(FLOATS, x), TensorType(x.shape, BOOL)]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        if self.is_test:
+            return [x, *(ctx.xp.full(x.shape, True, BOOL) for _ in ctx.outputs[1:])]
+        mask = ctx.uniform(x.shape) >= self.ratio
+        return [self.masked(x, mask), mask]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        require(self.is_test or self.n_outputs == 2, "its gradient needs the mask; name a second output")
+        return [g.op("DropoutGrad", [g.dy(), *([] if self.is_test else g.outputs[1:])], [g.dx()])]
+
+
+class DropoutGrad(Backward, _Dropping, inputs="dY mask?", outputs="dX"):
+    """dX = dY * mask / (1 - ratio). With `is_test`, dX = dY."""
+
+    is_test: bool = False
+
+    def check(self) -> None:
+        super().check()
+        require(self.is_test or self.n_inputs == 2, "it needs the mask, unless is_test is set")
+
+    def infer(self, dy: TensorType, mask: TensorType | None = None) -> list[TensorType]:
+        if mask and not self.is_test:
+            require_kind("mask", mask, TRUTHS)
+            require_shape("mask", mask, dy.shape)
+        return [same_type(FLOATS, dy)]
+
+    def forward(self, ctx: Context, dy: Array, mask: Array = None) -> list[Array]:
+        return [dy if self.is_test else self.masked(dy, mask)]

@@ -1,0 +1,145 @@
+"""Joining tensors along an axis, and taking them apart."""
+
+from itertools import accumulate, pairwise
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.schema import Backward, Operator, Order
+from minifw.ops.shape_rules import ANYTHING, FLOATS, common_type, integers_in, require_shape, resolve_axis, same_type
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import INT32, INT64, Array, Shape, TensorType, along, resized
+
+
+class _Joint(Operator, widens=False):
+    axis: int | None = None
+    order: Order = "NCHW"
+    add_axis: bool = False
+
+    def joint_axis(self, ndim: int) -> int:
+        """The axis of the whole along which its parts lie."""
+        return resolve_axis(self.order.index("C") if self.axis is None else self.axis, ndim)
+
+
+class Concat(_Joint, inputs="X+", outputs="Y split_info", constant_outputs="split_info", host="split_info"):
+    """Joins the inputs along `axis`, by default the channels of `order`, or with `add_axis` along a new axis there.
+
+    `split_info` holds each input's size along that axis, as int32 if that holds them and otherwise as int64.
+    """
+
+    def infer(self, *xs: TensorType) -> list[TensorType]:
+        axis = self.joint_axis(xs[0].ndim + self.add_axis)
+        if self.add_axis:
+            shape = same_type(ANYTHING, *xs).shape
+            shapes = [(*shape[:axis], 1, *shape[axis:])] * len(xs)
+        else:
+            shapes = [x.shape for x in xs]
+        for shape in shapes:
+            if len(shape) != len(shapes[0]) or resized(shape, axis) != resized(shapes[0], axis):
+                raise Refusal(f"the inputs may differ only along axis {axis}; got {shapes[0]} and {shape}")
+        sizes = tuple(shape[axis] for shape in shapes)
+        whole = TensorType(resized(shapes[0], axis, sum(sizes)), common_type(ANYTHING, *xs))
+        return [whole, TensorType((len(xs),), INT32 if max(sizes) < 2**31 else INT64, sizes)]
+
+    def forward(self, ctx: Context, *xs: Array) -> list[Array]:
+        join = ctx.xp.stack if self.add_axis else ctx.xp.concatenate
+        return [join(xs, axis=self.joint_axis(ctx.outputs[0].ndim))]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("Split", [g.dy(), g.outputs[1]], [g.dx(i) for i in range(self.n_inputs)])]
+
+
+class Split(_Joint, inputs="X split?", outputs="Y+", shape_inputs="split"):
+    """The inverse of Concat. The parts have the sizes in `split`, an argument or an input, or else equal sizes."""
+
+    split: tuple[int, ...] = ()
+
+    def check(self) -> None:
+        require(not self.split or self.n_inputs == 1, "give split as an argument or as an input, not both")
+
+    def infer(self, x: TensorType, split: TensorType | None = None) -> list[TensorType]:
+        axis = self.joint_axis(x.ndim)
+        count = self.n_outputs
+        sizes = integers_in("split", split) if split else self.split or (x.shape[axis] // count,) * count
+        if len(sizes) != count or sum(sizes) != x.shape[axis] or min(sizes) < 0:
+            parts = f"parts of the sizes {sizes}" if split or self.split else "equal parts"
+            raise Refusal(f"cannot split axis {axis} of {x.shape} into {count} {parts}")
+        require(not self.add_axis or set(sizes) == {1}, f"with add_axis each part has the size 1; got {sizes}")
+        return [TensorType(resized(x.shape, axis, *([] if self.add_axis else [size])), x.dtype) for size in sizes]
+
+    def forward(self, ctx: Context, x: Array, *split: Array) -> list[Array]:
+        axis = self.joint_axis(x.ndim)
+        edges = accumulate((1 if self.add_axis else y.shape[axis] for y in ctx.outputs), initial=0)
+        return [
+            x[along(axis, slice(*ends))].reshape(y.shape) for ends, y in zip(pairwise(edges), ctx.outputs, strict=True)
+        ]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        parts = []
+        zeros = []
+        for i, (y, dy) in enumerate(zip(g.outputs, g.output_gradients, strict=True)):
+            parts.append(g.dy(i) if dy else f"_{y}_zeros")
+            if not dy:
+                zeros.append(g.op("ConstantFill", [y], parts[-1:], inherit=False, value=0.0))
+        return [*zeros, g.op("Concat", parts, [g.dx(), f"_{g.dx()}_dims"])]
+
+
+class _Slicing(Operator):
+    starts: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
+
+    def check(self) -> None:
+        require(
+            self.n_inputs - self.schema.inputs.fewest != 1, "it takes both of the inputs starts and ends, or neither"
+        )
+
+    def ranges(self, shape: Shape, *given: Shape) -> list[tuple[int, int]]:
+        """The start and end along each axis."""
+        starts, ends = given or (self.starts, self.ends)
+        if not len(starts) == len(ends) <= len(shape):
+            raise Refusal(f"starts {starts} and ends {ends} need the same length, at most that of the shape {shape}")
+        ranges = [(0, size) for size in shape]
+        for axis, (size, *positions) in enumerate(zip(shape, starts, ends, strict=False)):
+            start, end = (min(p, size) if p >= 0 else size + 1 + p for p in positions)
+            require(not size or 0 <= start <= end, f"starts {starts} and ends {ends} are out of order for {shape}")
+            ranges[axis] = (start, end) if size else (0, 0)
+        cuts = sum(end - start != size for (start, end), size in zip(ranges, shape, strict=True))
+        require(cuts <= 1, f"it cuts one axis only, but starts {starts} and ends {ends} cut {cuts} of {shape}")
+        return ranges
+
+    def sliced_shape(self, x: TensorType, *bounds: TensorType) -> Shape:
+        given = map(integers_in, ("starts", "ends"), bounds)
+        return tuple(end - start for start, end in self.ranges(x.shape, *given))
+
+    def array_ranges(self, x: Array, *bounds: Array) -> list[tuple[int, int]]:
+        return self.ranges(x.shape, *(bound.ravel().tolist() for bound in bounds))
+
+
+class Slice(_Slicing, inputs="X starts? ends?", outputs="Y", shape_inputs="starts ends", tables="X", widens=False):
+    """X from `starts` up to `ends`, which are arguments or inputs, and may cut only one axis.
+
+    A negative position counts from one past the end, so an end of -1 keeps the last element.
+    """
+
+    def infer(self, x: TensorType, *bounds: TensorType) -> list[TensorType]:
+        return [TensorType(self.sliced_shape(x, *bounds), x.dtype)]
+
+    def forward(self, ctx: Context, x: Array, *bounds: Array) -> list[Array]:
+        return [x[(*(slice(*ends) for ends in self.array_ranges(x, *bounds)), ...)]]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("SliceGradient", [*g.inputs, g.dy()], [g.dx()])]
+
+
+class SliceGradient(Backward, _Slicing, inputs="X starts? ends? dY", outputs="dX", shape_inputs="starts ends"):
+    """Zeros like X, with dY where Slice took Y from."""
+
+    def infer(self, x: TensorType, *rest: TensorType) -> list[TensorType]:
+        require_shape("dY", rest[-1], self.sliced_shape(x, *rest[:-1]))
+        return [TensorType(x.shape, common_type(FLOATS, x, rest[-1]))]
+
+    def forward(self, ctx: Context, x: Array, *rest: Array) -> list[Array]:
+        pads = [
+            (start, size - end) for (start, end), size in zip(self.array_ranges(x, *rest[:-1]), x.shape, strict=True)
+        ]
+        return [ctx.xp.pad(rest[-1], pads) if pads else rest[-1]]

@@ -1,0 +1,1 @@
+"""What training adds to a net: updates, schedules, counters and exchanges between ranks."""

@@ -1,0 +1,167 @@
+"""Operators that exchange tensors between the ranks of an MPI job. In one process they change nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minifw import tuning
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.schema import Operator
+from minifw.ops.shape_rules import FLOATS, INTEGERS, NUMBERS, require_kind
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.system.mpi import Job, job
+from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, DType, TensorType
+
+
+def _buckets(xs: Sequence[Array]) -> Iterator[list[int]]:
+    """Positions in `xs`, in runs of one element type."""
+    for dtype in dict.fromkeys(x.dtype for x in xs):
+        bucket = list[int]()
+        filled = 0
+        for i in (i for i, x in enumerate(xs) if x.dtype == dtype):
+            if bucket and filled + xs[i].nbytes > tuning.BUCKET_BYTES:
+                yield bucket
+                bucket = []
+                filled = 0
+            bucket.append(i)
+            filled += xs[i].nbytes
+        yield bucket
+
+
+def _memory_order(x: Array) -> list[int]:
+    """The axes from the outermost in memory. Packing in this order transposes nothing."""
+    axes = list(range(x.ndim))
+    return axes if x.flags.c_contiguous else sorted(axes, key=lambda axis: -x.strides[axis])
+
+
+def _for_mpi(ctx: Context, ranks: Job, x: Array) -> Array:
+    """`x` where MPI can read it, and complete."""
+    if isinstance(x, np.ndarray):
+        return x
+    if not ranks.cuda_aware:
+        return x.get()
+    ctx.xp.cuda.get_current_stream().synchronize()
+    return x
+
+
+class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
+    def check(self) -> None:
+        require(self.n_outputs == self.n_inputs, f"it has {self.n_inputs} inputs, so it needs as many outputs")
+
+    def sent_type(self, dtype: DType) -> DType:
+        return dtype
+
+    def exchange(self, ranks: Job, bucket: Array) -> None:
+        """Replace the elements by the result."""
+        raise NotImplementedError
+
+    def forward(self, ctx: Context, *xs: Array) -> list[Array]:
+        types = self.infer(*(TensorType(x.shape, x.dtype) for x in xs))
+        if not (ranks := job()):
+            return list(xs)
+        settings = ", ".join(f"{name}={getattr(self, name):d}" for name in self.schema.arguments)
+        blobs = (f"{name!r} as {kind}" for name, kind in zip(self.definition.input, types, strict=True))
+        ranks.agree(f"{self.definition.type}({settings})", *blobs)
+        orders = list(map(_memory_order, xs))
+        if not ranks.all_same([str(orders)]):  # their processors or batch sizes led to different kernels
+            orders = [sorted(order) for order in orders]
+        ys = [x.transpose(order) for x, order in zip(xs, orders, strict=True)]
+        for members in _buckets(xs):
+            dtype = xs[members[0]].dtype
+            start = 0
+            packed = ctx.xp.concatenate([ys[i].ravel() for i in members], dtype=self.sent_type(dtype))
+            self.exchange(ranks, bucket := _for_mpi(ctx, ranks, packed))
+            bucket = ctx.xp.asarray(bucket).astype(dtype, copy=False)
+            for i in members:
+                part = bucket[start : (start := start + xs[i].size)]
+                ys[i] = part.reshape(ys[i].shape).transpose(np.argsort(orders[i]).tolist())
+        return ys
+
+
+class Allreduce(_Packed):
+    """Each Y = the sum of its X over the ranks, or with `average` the mean. The tensors travel packed in buckets."""
+
+    average: bool = False
+
+    def infer(self, *xs: TensorType) -> list[TensorType]:
+        for name, x in zip(self.definition.input, xs, strict=True):
+            require_kind(repr(name), x, FLOATS if self.average else NUMBERS)
+        return list(xs)
+
+    def sent_type(self, dtype: DType) -> DType:
+        return FLOAT32 if dtype == FLOAT16 else dtype
+
+    def exchange(self, ranks: Job, bucket: Array) -> None:
+        ranks.comm.Allreduce(ranks.mpi.IN_PLACE, bucket)
+        if self.average:
+            bucket /= ranks.size
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        used = [i for i, dy in enumerate(g.output_gradients) if dy]
+        return [g.op("Allreduce", list(map(g.dy, used)), list(map(g.dx, used)))]
+
+
+class Broadcast(_Packed):
+    """Each Y = its X on the rank `root`. Every rank gives an X of the same shape and type."""
+
+    root: int = 0
+
+    def infer(self, *xs: TensorType) -> list[TensorType]:
+        size = ranks.size if (ranks := job()) else 1
+        require(0 <= self.root < size, f"root must be a rank from 0 to {size - 1}; got {self.root}")
+        for name, x in zip(self.definition.input, xs, strict=True):
+            require(x.dtype.kind in "fiub", f"{name!r} must have numeric or boolean elements; got {x}")
+        return list(xs)
+
+    def exchange(self, ranks: Job, bucket: Array) -> None:
+        ranks.comm.Bcast([bucket, ranks.mpi.BYTE], self.root)
+
+
+def _gathered(ctx: Context, ranks: Job, x: Array, rows: list[int]) -> Array:
+    """Every rank's rows, in the order of the ranks."""
+    sent = _for_mpi(ctx, ranks, ctx.xp.ascontiguousarray(x))
+    whole = (np if isinstance(sent, np.ndarray) else ctx.xp).empty((sum(rows), *x.shape[1:]), x.dtype)
+    row_bytes = whole.nbytes // max(len(whole), 1)
+    ranks.comm.Allgatherv([sent, ranks.mpi.BYTE], [whole, [n * row_bytes for n in rows], ranks.mpi.BYTE])
+    return whole
+
+
+class SparseAllreduce(Operator, inputs="indices values", outputs="all_indices all_values", effect=True):
+    """The sum of a sparse gradient over the ranks, or with `average` the mean: their indices as one vector, in the
+    order of the ranks, and a row of values for each. The ranks may have different numbers of indices."""
+
+    average: bool = False
+
+    def forward(self, ctx: Context, indices: Array, values: Array) -> list[Array]:
+        require_kind("indices", TensorType(indices.shape, indices.dtype), INTEGERS)
+        require_kind("values", TensorType(values.shape, values.dtype), FLOATS)
+        require(
+            values.shape[: indices.ndim] == indices.shape, f"values needs a row for each of {indices.shape} indices"
+        )
+        row = TensorType(values.shape[indices.ndim :], values.dtype)
+        parts: list[Any] = [indices.ravel().astype(INT64), values.reshape(indices.size, *row.shape)]
+        if not (ranks := job()):
+            return parts
+        ranks.agree(f"SparseAllreduce(average={self.average:d})", f"{self.definition.input[1]!r} with rows of {row}")
+        rows = ranks.comm.allgather(indices.size)
+        indices, values = (_gathered(ctx, ranks, part, rows) for part in parts)
+        return [indices, values / ranks.size if self.average else values]
+
+
+class Replicated(Operator, effect=True):
+    """Marks a net that every rank runs. Before its first run, ranks that differ in their operators or in the shapes
+    of their floating-point inputs are refused, and the blobs named in `shared` take rank 0's values.
+
+    Only rank 0 runs the net's Print, Save and Checkpoint, and each rank reads a shard of a database that they share.
+    With `own_random`, each rank draws numbers of its own.
+    """
+
+    shared: tuple[str, ...] = ()
+    own_random: bool = False
+
+    def forward(self, ctx: Context) -> list[Array]:
+        """The workspace acts on the mark, because that takes the whole net."""
+        return []

@@ -1,0 +1,1 @@
+"""What the tests share: references, generators of cases, and stand-ins. No test is collected from here."""
