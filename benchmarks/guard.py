@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 from skimage import color, data, transform
 from timing import race
 
-from minifw.backends.cpu.conv import algorithms
-from minifw.backends.cpu.conv.winograd import guard, marking
+from minifw.backends.cpu.conv.winograd import convolution, guard, marking
 from minifw.codegen.control import loop
 from minifw.codegen.kernel import _write, kernel
 from minifw.codegen.memory import pointer_to
@@ -49,7 +48,7 @@ def marking_by(replacement):
 @contextmanager
 def unguarded():
     """Plans made here neither measure the pixels nor read the filter for the guard."""
-    with marking_by(_mark_nothing), mock.patch.object(algorithms, "gains", lambda p, w: marking.as_it_lies(w)):
+    with marking_by(_mark_nothing), mock.patch.object(convolution, "gains", lambda p, w: marking.as_it_lies(w)):
         yield
 
 

@@ -64,8 +64,168 @@ GPU_MAX_PENDING = (
     4  # runs by which the host may be ahead. Each keeps the values that it replaced, in case it is refused
 )
 
-# The CPU
+# The CPU from here on. The numbers were fitted on Zen 3 and Zen 5 cores, and cycles are those of one core. Estimates of
+# cycles choose among algorithms and cut sums into tasks, so all of them are (order).
 
-SHARED_COPY_BYTES = 1 << 19  # from which a feed or a fetch is worth waking the other threads for
+# Caches. Round figures, so that results do not depend on the processor's model
+
+AVX512_CACHE_BYTES = 1 << 20  # that a core with AVX-512 has to itself (order)
+CACHE_BYTES = 1 << 19  # and any other core (order)
+
+# Threads and tasks
+
+MIN_TASK_CYCLES = 4000  # a hand-over between cores takes several hundred (order)
+MAX_TASK_CYCLES = 4_000_000  # about a millisecond, which bounds the wait for a thread that started late (order)
+NOMINAL_THREADS = 8  # for which a sum is cut on every machine, so that results ignore the real number (order)
+TASKS_PER_THREAD = 4  # so that a thread that falls behind can be helped
+FEW_TASKS_PER_THREAD = 2  # where each task streams all of a filter, or reads the lines that its neighbours read
 MAX_CALL_CYCLES = 5e8  # in one native call, after which Python gets a turn, to notice Ctrl-C
+IDLE_SPINS = 30_000  # of a worker before it sleeps: about half a millisecond, which bridges the Python between two runs
+YIELD_SPINS = 4096  # after which a waiting thread offers its core to the thread that it may be waiting for
+
+# Memory
+
+LEASED_BYTES = 1 << 16  # from which a user's array is in reused memory. Below it, malloc has no fresh pages to touch
+SHARED_COPY_BYTES = 1 << 19  # from which a feed or a fetch is worth waking the other threads for
+RECENT_BYTES = 64 << 20  # of spare blocks that outlive their plans, for work that frees all that it allocates
+RECENT_SIZES = 32  # of such blocks, which keeps the search through them short
+KNOWN_SIZES = 4096  # of blocks, after which the table of shelves starts again, so that it cannot grow without end
+LEAST_ARENA_BYTES = 1 << 22  # so that all small plans share one arena, which stays in the cache
+EXACT_BYTES = 1 << 30  # from which sizes are not rounded to a power of two, because address space may be limited
 SCRATCH_GAP_BYTES = 3 * 64  # between a task's scratch arrays, for the same reason as ARENA_GAP_BYTES
+
+# The register tile
+
+# The most rows for each number of vectors, by the number of registers, from the best width on. The sums, one row of B
+# and one element of A must fit. Eight sums keep two multiply-add units with a latency of four busy, and more save loads
+TILE_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {2: 6, 3: 4, 1: 12}}
+TILE_WINDOWS = 8  # rows that start where a table says. Each takes an address register
+TILE_VECTORS = 5  # across a tile at most
+WINOGRAD_TILE_VECTORS = 4  # in Winograd's products, whose many planes of sums must stay in the cache
+LATE_TILE_VECTORS = 2  # there, if the task also transforms the panel
+TILE_LOOP_SLOTS = 0.7  # multiply-adds that the loop's own instructions displace, for each k
+TILE_LOAD_SLOTS = 0.5  # and loads
+TILE_LATENCY_SLOTS = 9  # multiply-adds that fit in the time that one takes, so a smaller tile is no quicker
+UNROLLED_DEPTH = 12  # of a run of memory, up to which the loop over it would cost more than its code
+UNROLLED_COPIES = 8  # vectors, or taps, that a copy takes without a loop
+
+# Products by panels
+
+PANEL_DEPTH = 1024  # of a packed panel. With a tile's width it fits a quarter of the cache (order)
+GATHERED_PANEL_DEPTH = 256  # of one that its own task gathers, which should be used from the first-level cache (order)
+FEW_ROWS = 128  # that one or two tasks take, so that they may as well gather the panels themselves (order)
+MULTIPLY_ADD_CYCLES = 0.5  # for a vector, with two units
+LOAD_CYCLES = 0.5  # likewise
+PRODUCT_START_ROWS = 2  # that the first pass over B costs beyond its arithmetic
+PRODUCT_FINISH_TERMS = 8  # that starting and storing a sum costs
+SUM_THREADS = 2  # that the blocking of a product assumes if its epilogue reduces, whatever the real number is (order)
+PRODUCT_CACHE_SHARE = 0.3  # for a task's rows of A and their sums. The panels and the results pass through the rest
+ROW_TABLE_ELEMENTS = 16  # that a row takes besides, in tables and partly used cache lines
+LEAST_WINDOWS = 64  # in a task, even if they overflow that share, because neighbouring windows share their pixels
+A_CYCLES = 0.125  # for a task to read an element of A from the shared cache
+PACKED_B_CYCLES = 0.03  # and of a packed panel, which is prefetched
+GATHERED_B_CYCLES = 0.4  # and of a panel that it gathers or transforms
+PACK_CYCLES = 0.25  # to copy an element into a panel, or into Im2Col's columns
+
+# Products with a transposed A, such as filter gradients
+
+SUM_RUN = 128  # pixels or tiles in one product, whose B then stays in the first-level cache (order)
+TRANSFORMED_SUM_RUN = 32  # if the task transforms them too, and so holds all their planes (order)
+SLAB_COLUMNS = 256  # of B that are packed together, which is about what that cache holds of a run
+MANY_SUM_ROWS = 256  # of the result, from which a slab has half as many, so that its sums stay in the cache
+LEAST_TASK_ROWS = 96  # of the result, in a task. Each task packs B again, which so many rows repay
+SUMS_CACHE_SHARE = 1 / 4  # for the sums of a task
+LONG_SUM = 8  # times the result's rows for each task, from which tasks divide only the sum, and so share no input
+
+# Choosing a convolution's algorithm
+
+WEIGHT_BYTES_PER_CYCLE = 6  # at which a core streams weights that are in no cache of its own
+UNHIDDEN_SHARE = 0.3  # of the shorter of arithmetic and streaming, which does not overlap the longer
+BROADCAST_CYCLES = 0.08  # for an element of A, beyond its multiply-adds
+WINDOW_CYCLES = 4  # for a window's entry in the table, and its epilogue
+FILTER_GRADIENT_CYCLES = 0.55  # for a multiply-add there, with the sums' trips to the cache
+WINDOW_PACK_CYCLES = 2  # to pack a vector of a window for it
+NARROW_CHANNELS = 4  # in a group, up to which a depthwise kernel's shuffles stay within a quarter of a vector
+NARROW_CYCLES = 0.6  # for a multiply-add with such a shuffle
+SHUFFLED_CYCLES = 0.8  # and with a wider one
+BLOCK_CYCLES = 20  # for each output, to rearrange the pixels of a strided convolution into blocks
+LAYOUT_CYCLES = 16  # to transpose a vector, with its trip through the shared cache
+LEAST_TURNED_CHANNELS = 4  # that a transpose costs, however few there are
+PADDED_COPY_RATIO = 16  # times the images, that a copy with its padding may take
+PADDED_COPY_ELEMENTS = 1 << 22  # and so many more, which are quickly written
+
+# Winograd's method
+
+WINOGRAD_CHANNELS = 64  # in a panel, so that all its planes fit the cache beside the tiles (order)
+LATE_WINOGRAD_CHANNELS = 32  # if its own task transforms it (order)
+FEW_TILES = 64  # up to which a filter is transformed in the task, because the transformed one is larger to stream
+FEW_BLOCKS = 4  # of columns, beyond which tasks take a few each, and would all transform the same tiles
+FEW_GRADIENT_BLOCKS = 2  # likewise for the other operand of a filter gradient
+WINOGRAD_CACHE_SHARE = 0.8  # for a task's tiles and sums. Larger chunks stream the filter less often
+GRADIENT_CACHE_SHARE = 0.6  # for the sums of all filters, in a filter gradient
+GRADIENT_BLOCK_VECTORS = 2  # of filters in a task, where they do not all fit
+TILE_RUN = 32  # tiles whose pixels stay in the cache from one block of channels to the next
+TILE_A_CYCLES = 0.375  # for a task to get an element of A by transforming it
+TRANSFORMED_B_CYCLES = 0.125  # and to read one of a transformed panel, which is used too briefly to hide its prefetch
+PLANE_MULTIPLY_ADD_CYCLES = 0.53  # for a vector, in such short products
+LEAST_PLANE_DEPTH = 4  # that a product costs, however few the channels
+TRANSFORM_CYCLES = 5  # for a vector of a plane, in or out
+GROUPED_TRANSFORM_CYCLES = 7  # with groups, whose pixels are read a piece at a time
+RAGGED_TRANSFORM_CYCLES = 12  # with groups that do not fill their vectors
+SHARED_TRANSFORM_CYCLES = 4  # as a launch of its own
+FILTER_TRANSFORM_CYCLES = 2.5  # for a vector of a plane of the filter
+GUARDED_FILTER = 1 << 16  # weights that stay in a cache, so that the guard can read them in every run of a training
+GUARDED_PIXELS = 1 << 14  # beside whose products one more pass over any filter is under 1%
+WHOLE_SEARCH_CYCLES = 100  # for the guard to find a fraction in one column, which is a cache miss
+
+# Convolution from NCHW to NCHW
+
+PLANAR_STRIDE = 4  # along a line, up to which wide loads and a shuffle beat the changes of layout
+PLANAR_TAPS = 32  # vertical ones, which are unrolled
+PLANAR_COPY_CACHES = 8  # that the copies under one line of outputs may fill
+PLANAR_STREAMS = 32  # planes that the processor follows at once. More are copied
+PLANAR_CACHE_SHARE = 1 / 4  # for a task's copies
+PLANAR_LOOKUP_CYCLES = 1.5  # to find a row of B in the table
+PLANAR_LOAD_CYCLES = 1.5  # for a vector of it, which straddles cache lines
+PLANAR_LATENCY_CYCLES = 4  # of a multiply-add, which no smaller tile beats
+PLANAR_EDGE_SHARE = 0.15  # of a tile's width that each range of lines wastes at its end
+PLANAR_STORE_CYCLES = 3  # for a vector of one filter's outputs
+PLANAR_COPY_CYCLES = 2  # for a vector of a copy, and as many again for each unit of stride
+PLANAR_LINE_VECTORS = 0.5  # that starting a line of a copy costs
+
+# Sliding windows
+
+GROUP_LANES = 64  # channels in a group at most. Wider shuffles would take more registers than there are
+LINE_TAPS = 32  # along the last axis, which are unrolled. More get a loop (order)
+LINE_PAD = 64  # pixels there, for which the edges have code of their own. More get a loop (order)
+LINE_TERMS = 750  # multiply-adds in one block of a line, beyond which its four kinds compile too slowly
+LINE_PIXELS = 8  # outputs in a block, which hide the latency of a multiply-add (order)
+LEAST_LINE_PIXELS = 3  # in a filter gradient, even if its sums then leave no registers for them
+REGISTERS_PER_PIXEL = 3  # its sum, an input, and its share of the weights (order)
+SPARE_REGISTERS = 2  # that a filter gradient leaves for the loaded input and a mask
+SHORT_LINE_BLOCKS = 4  # up to which a line's blocks are made equal. In a longer line a short last one does not matter
+TAP_LINES = 8  # of a filter gradient that are summed together at most, so that they share the loads of dy
+SLIDING_TERM_CYCLES = 0.7  # for a vector under one tap, with its load
+SLIDING_STORE_CYCLES = 3  # for a vector of outputs
+PREFETCHED_CACHES = 2  # that the input fills, from which the next line is prefetched
+PREFETCHED_STRIDE = 2  # lines, and pixels for each output, that are prefetched at most
+
+# Loops, transposes and indexing
+
+REDUCED_ROWS = 4  # summed in registers between two updates of the partial results (order)
+LEAST_PART_ROWS = 16  # of a partial result, so that those are few beside the terms (order)
+LOOP_COLUMNS = 64  # a task takes a multiple of so many, so that no two write one cache line (order)
+REDUCED_TERM_CYCLES = 0.5  # for each term of a typical reduction, with the loads and arithmetic that give it
+ARRAY_CYCLES = 1 / 8  # for a loop to read or write an element
+INSTRUCTION_CYCLES = 1 / 32  # and for an operation on it
+ROW_CYCLES = 4  # to start a row
+LONG_ROWS = 128  # of a transpose's result, beyond which so many at once would evict each other from the cache
+LONG_ROW_BOX = (16, 1024)  # rows and columns of the result that are then written together
+SHORT_ROW_BOX = (256, 128)  # and otherwise
+TURN_CYCLES = 20  # for a square block of a transpose
+TURNED_VECTOR_CYCLES = 5  # and for each of its vectors
+INDEX_CYCLES = 2  # to read and check an index
+TAKEN_ELEMENT_CYCLES = 1 / 4  # to move an element of its slice
+CLEARED_ELEMENT_CYCLES = 1 / 8  # to write a zero
+INDEXED_ROWS = 64  # that share the look at one vector of indices
+UNFOLDED_WINDOW_CYCLES = 8  # to start one of Im2Col's windows

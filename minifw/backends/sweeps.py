@@ -15,7 +15,7 @@ from minifw.codegen.values import Bool, Int, Size, at_most, within
 from minifw.compiler.trace.primitives.window import Axis, Window
 
 
-class Steps(NamedTuple):
+class Stencil(NamedTuple):
     """What a model fixes about one axis. Tap `t` is `tap_step * t` after the sweep's first tap in the kernel."""
 
     taps: int
@@ -36,13 +36,13 @@ class Span(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    steps: tuple[Steps, ...]
+    stencils: tuple[Stencil, ...]
     spans: tuple[Span, ...]
     first_tap: int
 
     @property
     def taps(self) -> int:
-        return prod(step.taps for step in self.steps)
+        return prod(stencil.taps for stencil in self.stencils)
 
     @property
     def outputs(self) -> list[int]:
@@ -51,57 +51,54 @@ class Sweep(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Each output reads the input at its own position."""
-        pairs = zip(self.steps, self.spans, strict=True)
+        pairs = zip(self.stencils, self.spans, strict=True)
         return all((s.taps, s.stride, span.pad, span.size) == (1, 1, 0, span.outputs) for s, span in pairs)
 
 
-def _forward(axis: Axis, tap_step: int) -> Iterator[tuple[Steps, Span, int]]:
-    steps = Steps(axis.taps, axis.stride, axis.dilation, tap_step, 1)
-    yield steps, Span(axis.size, axis.outputs, axis.pad, 0, axis.outputs), 0
+def _forward(axis: Axis, tap_step: int) -> Iterator[tuple[Stencil, Span, int]]:
+    stencil = Stencil(axis.taps, axis.stride, axis.dilation, tap_step, 1)
+    yield stencil, Span(axis.size, axis.outputs, axis.pad, 0, axis.outputs), 0
 
 
-def _backward(axis: Axis, tap_step: int) -> Iterator[tuple[Steps, Span, int]]:
+def _backward(axis: Axis, tap_step: int) -> Iterator[tuple[Stencil, Span, int]]:
     """dx[i] takes dy[(i + pad - t * dilation) / stride] for each tap t at which that is a whole number."""
     common = gcd(axis.stride, axis.dilation)
     for phase in range(min(axis.stride, axis.size)):
         taps = [t for t in range(axis.taps) if (phase + axis.pad - t * axis.dilation) % axis.stride == 0]
         last = taps[-1] if taps else 0
         pad = (last * axis.dilation - phase - axis.pad) // axis.stride
-        steps = Steps(len(taps), 1, axis.dilation // common, -axis.stride // common * tap_step, axis.stride)
-        yield (
-            steps,
-            Span(axis.outputs, len(range(phase, axis.size, axis.stride)), pad, phase, axis.size),
-            last * tap_step,
-        )
+        stencil = Stencil(len(taps), 1, axis.dilation // common, -axis.stride // common * tap_step, axis.stride)
+        outputs = len(range(phase, axis.size, axis.stride))
+        yield stencil, Span(axis.outputs, outputs, pad, phase, axis.size), last * tap_step
 
 
 @lru_cache(maxsize=1024)
 def sweeps(window: Window, backward: bool) -> list[Sweep]:
-    """There is at least one axis, so that the last can be the one that kernels run along."""
-    window = window or Window([Axis(1, 1, 1)])
-    axes = [(_backward if backward else _forward)(axis, prod(window.kernel[i + 1 :])) for i, axis in enumerate(window)]
-    return [
-        Sweep(tuple(part[0] for part in parts), tuple(part[1] for part in parts), sum(part[2] for part in parts))
-        for parts in product(*axes)
-    ]
+    along = _backward if backward else _forward
+    axes = [along(axis, prod(window.kernel[i + 1 :])) for i, axis in enumerate(window)]
+    found = []
+    for parts in product(*axes):
+        stencils, spans, first_taps = zip(*parts, strict=True)
+        found.append(Sweep(stencils, spans, sum(first_taps)))
+    return found
 
 
 def source_of(
-    steps: Sequence[Steps], spans: Sequence[Span], output: Sequence[Int], tap: Sequence[Int]
+    stencils: Sequence[Stencil], spans: Sequence[Span], output: Sequence[Int], tap: Sequence[Int]
 ) -> tuple[Int, Bool]:
     """For (image, *outer axes) of an output and an outer tap: the first pixel of the input line, and if it exists."""
     line: Int = output[0]
     exists: Bool = True
-    for step, span, o, t in zip(steps, spans, output[1:], tap, strict=False):
-        position = o * step.stride - span.pad + t * step.dilation
+    for stencil, span, o, t in zip(stencils, spans, output[1:], tap, strict=False):
+        position = o * stencil.stride - span.pad + t * stencil.dilation
         line = line * span.size + position
         exists = within(position, span.size) & exists
     return line * spans[-1].size, exists
 
 
-def target_of(steps: Sequence[Steps], spans: Sequence[Span], output: Sequence[Int]) -> Int:
+def target_of(stencils: Sequence[Stencil], spans: Sequence[Span], output: Sequence[Int]) -> Int:
     """The result's row for the coordinates (image, *axes) of an output."""
-    positions = [span.phase + o * step.spacing for step, span, o in zip(steps, spans, output[1:], strict=True)]
+    positions = [span.phase + o * stencil.spacing for stencil, span, o in zip(stencils, spans, output[1:], strict=True)]
     return ravel([output[0], *positions], [0, *(span.extent for span in spans)])
 
 

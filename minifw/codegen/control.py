@@ -107,3 +107,12 @@ def grid(extents: Sequence[Int]) -> Iterator[tuple[Int, ...]]:
     for i in loop(extents[0]):
         for rest in grid(extents[1:]):
             yield (i, *rest)
+
+
+def vectors(stop: Int, start: Int, lanes: int) -> Iterator[tuple[Int, Int]]:
+    """The position and the number of lanes of each vector, in a range that is known only as the kernel runs."""
+    whole = stop - (stop - start) % lanes
+    for column in loop(whole, start, lanes):
+        yield column, lanes
+    with when(whole < stop):
+        yield whole, stop - whole

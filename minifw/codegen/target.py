@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from minifw import tuning
 from minifw.system.locks import compiling
 from minifw.tensor_types import DType
 
@@ -54,8 +55,8 @@ class Target:
 
     @property
     def cache_bytes(self) -> int:
-        """The cache that a core has to itself. It is a round figure, so that results do not depend on the model."""
-        return 1 << 20 if self.has_masks else 1 << 19
+        """The cache that a core has to itself."""
+        return tuning.AVX512_CACHE_BYTES if self.has_masks else tuning.CACHE_BYTES
 
     def lanes(self, dtype: DType) -> int:
         """Narrow types are widened to 32 bits for arithmetic, so they have as many lanes as those."""

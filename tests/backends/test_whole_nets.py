@@ -62,9 +62,9 @@ def test_large_nets_reach_recomputation(tmp_path, monkeypatch):
 def test_large_nets_reach_sums_that_tasks_share(tmp_path, monkeypatch):
     is_shared = []
 
-    def cut_of_sum(reduction, original=fused._cut_of_sum):
-        terms, tasks = original(reduction)
-        is_shared.append(tasks > 1 and terms < reduction.extent)
+    def cut_of_sum(axes, original=fused._cut_of_sum):
+        terms, tasks = original(axes)
+        is_shared.append(tasks > 1 and terms < axes.extent)
         return terms, tasks
 
     monkeypatch.setattr(fused, "_cut_of_sum", cut_of_sum)

@@ -18,7 +18,7 @@ WIDE = (512, 1024, 256)  # 3 MB of weights
 @pytest.fixture
 def held(monkeypatch):
     """A function that gives the bytes in arrays made during the test."""
-    monkeypatch.setattr(memory, "RECENT_BYTES", 0)
+    monkeypatch.setattr(tuning, "RECENT_BYTES", 0)
     gc.collect()
     memory.release_spares()
     gc.disable()

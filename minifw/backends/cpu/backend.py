@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minifw import tuning
-from minifw.backends.cpu.memory import LARGE_BYTES, Leased, copied
+from minifw.backends.cpu.memory import Leased, copied
 from minifw.backends.interface import Executable, Trace
 from minifw.backends.values import Value, form_of
 from minifw.tensor_types import Array, ArrayModule
@@ -43,7 +43,7 @@ class CpuBackend:
     def download(self, value: Value) -> NDArray[np.generic]:
         if not isinstance(value, Leased):
             return np.array(value.data, order="C")
-        if len(value.lease.block[1]) < LARGE_BYTES:
+        if len(value.lease.block[1]) < tuning.LEASED_BYTES:
             return value.view().copy()
         return self._copy(value).lease.array(form_of(value.form.type.shape, value.form.type.dtype), writable=True)
 

@@ -9,6 +9,8 @@ from minifw.backends.autotune import Option, fastest
 from minifw.backends.cpu.conv.algorithms import options, planar_options
 from minifw.backends.cpu.conv.unfold import Unfold
 from minifw.backends.cpu.loops.indexed import AddAt, Take
+from minifw.backends.cpu.matmul.product import multiply_rows
+from minifw.backends.cpu.matmul.transposed import multiply_transposed
 from minifw.backends.cpu.sliding.joining import Join, Sliding
 from minifw.backends.cpu.sliding.lines import Groups, line_sweeps
 from minifw.backends.indexing import indexed
@@ -134,18 +136,18 @@ def _fastest(backend: Backend, problem: Problem, processor: Target) -> int:
     return fastest(backend, problem, _options(problem, processor))
 
 
-def _matmul(backend: Backend, a: Symbolic, b: Symbolic) -> Symbolic:
+def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:
+    if a.dtype == FLOAT16:
+        raise Untraceable("sums in float16")
     p = MatrixProblem.of(a, b)
     if p.a_transposed:
-        return _convolution(backend, convolve_filter_gradient, b, a.T, Window(), 1)
-    if p.b_transposed:
-        return _convolution(backend, convolve, a, b.T, Window(), 1)
-    return _convolution(backend, convolve_data_gradient, a, b, Window(), 1)
+        return multiply_transposed(a.T, b)
+    return multiply_rows(p, a, b.T if p.b_transposed else b)
 
 
 def lowering(backend: Backend) -> Lowering:
     rules: dict[Primitive[...], Callable[..., Symbolic]] = {
-        matmul: partial(_matmul, backend),
+        matmul: _matmul,
         convolve: partial(_convolution, backend, convolve),
         convolve_data_gradient: partial(_convolution, backend, convolve_data_gradient),
         convolve_filter_gradient: partial(_convolution, backend, convolve_filter_gradient),

@@ -14,15 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minifw import tuning
 from minifw.backends.values import Form, Value, form_of, next_serial
 from minifw.system.locks import planning
 from minifw.tensor_types import DType, Shape
 
 LINE = 64
-LARGE_BYTES = 1 << 16
-RECENT_BYTES = 64 << 20
-HUGE_BYTES = 1 << 30
-LEAST_ARENA_BYTES = 1 << 22
 
 Block = tuple[int, NDArray[np.uint8]]
 """An address, and the bytes there."""
@@ -30,7 +27,8 @@ Block = tuple[int, NDArray[np.uint8]]
 
 def allocate(nbytes: int) -> Block:
     raw = np.empty(nbytes + LINE, np.uint8)
-    skip = -(address := raw.ctypes.data) % LINE
+    address = raw.ctypes.data
+    skip = -address % LINE
     return address + skip, raw[skip : skip + nbytes]
 
 
@@ -52,23 +50,24 @@ def shelf_for(nbytes: int, most: int = 2) -> Shelf:
     """The shelf for work that takes so many blocks at a time. Threads that race here only reuse less."""
     if (known := _shelves.get(nbytes)) and (shelf := known()) is not None and shelf.most >= most:
         return shelf
-    if len(_shelves) > 4096:
+    if len(_shelves) > tuning.KNOWN_SIZES:
         _shelves.clear()
-    _shelves[nbytes] = weakref.ref(shelf := Shelf(nbytes, max(most, 2)))
-    if nbytes * shelf.most <= RECENT_BYTES:
-        newest = [shelf, *_recent[:31]]
-        _recent[:] = newest[: bisect([*accumulate(each.nbytes * each.most for each in newest)], RECENT_BYTES)]
+    shelf = Shelf(nbytes, max(most, 2))
+    _shelves[nbytes] = weakref.ref(shelf)
+    if nbytes * shelf.most <= tuning.RECENT_BYTES:
+        newest = [shelf, *_recent][: tuning.RECENT_SIZES]
+        _recent[:] = newest[: bisect([*accumulate(each.nbytes * each.most for each in newest)], tuning.RECENT_BYTES)]
     return shelf
 
 
 def _size_class(nbytes: int) -> int:
     """A power of two, so that similar plans share. Pages that are never touched cost nothing."""
-    return 1 << (nbytes - 1).bit_length() if nbytes < HUGE_BYTES else nbytes
+    return 1 << (nbytes - 1).bit_length() if nbytes < tuning.EXACT_BYTES else nbytes
 
 
 def arenas_for(nbytes: int) -> Shelf:
     """Memory for the intermediate arrays of a run: one block for each run under way."""
-    size = _size_class(max(nbytes, LEAST_ARENA_BYTES))
+    size = _size_class(max(nbytes, tuning.LEAST_ARENA_BYTES))
     with planning:
         return _arenas.setdefault(size, Shelf(size))
 
@@ -78,7 +77,7 @@ def another_arena(empty: Shelf) -> tuple[Shelf, Block]:
 
     So a replay needs no memory beside its run's, and yet no small plan keeps a large one's memory alive.
     """
-    for known in _arenas.valuerefs() if empty.nbytes > LEAST_ARENA_BYTES else ():
+    for known in _arenas.valuerefs() if empty.nbytes > tuning.LEAST_ARENA_BYTES else ():
         if (shelf := known()) and shelf.nbytes > empty.nbytes:
             with suppress(IndexError):
                 return shelf, shelf.pop()
@@ -170,7 +169,7 @@ class Leased(Value):
 
 def array_maker(form: Form, most: int) -> Callable[[], NDArray[Any]]:
     """Makes row-major arrays for a user, who takes so many at a time."""
-    if (nbytes := form.type.size * form.type.dtype.itemsize) < LARGE_BYTES:
+    if (nbytes := form.type.size * form.type.dtype.itemsize) < tuning.LEASED_BYTES:
         return partial(np.empty, form.type.shape, form.type.dtype)
     shelf = shelf_for(_size_class(nbytes), most)
     return lambda: Lease(shelf).array(form, writable=True)

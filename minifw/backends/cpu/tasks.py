@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from minifw import tuning
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen.kernel import Buffer
 from minifw.codegen.memory import Pointer
@@ -9,17 +10,14 @@ from minifw.codegen.values import Int, where
 from minifw.compiler.rounding import ceil_div
 from minifw.tensor_types import DType
 
-MIN_TASK_CYCLES = 4000  # a hand-over between cores takes several hundred
-MAX_TASK_CYCLES = 4_000_000
-NOMINAL_THREADS = 8
 
-
-def task_count(cycles: float, per_thread: int = 4, fixed: bool = False) -> int:
+def task_count(cycles: float, per_thread: int = tuning.TASKS_PER_THREAD, fixed: bool = False) -> int:
     """How many tasks to cut some work into. A cut that orders a sum is `fixed`, whatever the number of threads."""
-    wanted = NOMINAL_THREADS if fixed else get_num_threads() * per_thread
-    while cycles > wanted * MAX_TASK_CYCLES:
+    wanted = tuning.NOMINAL_THREADS if fixed else get_num_threads() * per_thread
+    while cycles > wanted * tuning.MAX_TASK_CYCLES:
         wanted *= 2
-    return min(wanted, 1 << max(int(cycles // MIN_TASK_CYCLES).bit_length() - 1, 0))
+    worthwhile = max(int(cycles // tuning.MIN_TASK_CYCLES), 1)
+    return min(wanted, 1 << (worthwhile.bit_length() - 1))
 
 
 def scratch(dtype: DType, size: int) -> Pointer:
@@ -38,7 +36,8 @@ class Cut(NamedTuple):
     def into(cls, total: int, parts: int, unit: int = 1, most: int | None = None) -> "Cut":
         """About so many ranges, of whole units but for the last, and none shorter than a unit."""
         units = ceil_div(total, unit)
-        size = ceil_div(units, max(parts, ceil_div(units, max(most // unit, 1)) if most else 1)) * unit
+        least_parts = ceil_div(units, max(most // unit, 1)) if most else 1
+        size = ceil_div(units, max(parts, least_parts)) * unit
         return cls(total, size, max((total - unit) // size + 1, 1))
 
     @property

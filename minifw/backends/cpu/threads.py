@@ -15,6 +15,7 @@ from functools import cache
 from numbers import Integral
 from typing import Any
 
+from minifw import tuning
 from minifw.backends.cpu.memory import allocate
 from minifw.codegen import target
 from minifw.codegen.builder import builder
@@ -28,20 +29,17 @@ from minifw.tensor_types import INT64
 
 MAX_THREADS = 1024
 ROW = 4  # words in a row of the table: function, arguments, first task, end of the tasks
-SCRATCH_SLOT, SCRATCH_STRIDE_SLOT = 0, 1  # in the table of bases
+
+# In the table of bases.
+SCRATCH_SLOT = 0
+SCRATCH_STRIDE_SLOT = 1
 
 # Words of the shared state. Those that different threads write are two cache lines apart.
-_ACTIVE = 0
-_STOP = 1
-_YIELD = 2
-_THREADS = 3
-_LAUNCH = 16
-_BASES = 17
-_DONE = 32
-_COUNTERS = 48
 _APART = 16
-_IDLE_SPINS = 30_000  # about half a millisecond, which bridges the Python between two runs
-_PATIENCE = 4096  # spins after which a waiting thread offers its core to the thread that it may be waiting for
+_ACTIVE, _STOP, _YIELD, _THREADS = range(4)
+_LAUNCH, _BASES = range(_APART, _APART + 2)
+_DONE = 2 * _APART
+_COUNTERS = 3 * _APART
 
 
 def _run_task(row: Pointer, bases: Pointer, task: Int, thread: Int) -> None:
@@ -73,7 +71,7 @@ def _wait(state: Pointer, spins: Variable) -> None:
         b.call("void", "llvm.x86.sse2.pause") if b.target.is_x86 else b.call("void", "llvm.aarch64.hint", ("i32", "1"))
     )
     spins.value += 1
-    with when(equal(spins.value % _PATIENCE, 0)):
+    with when(equal(spins.value % tuning.YIELD_SPINS, 0)):
         b.do(f"call void {pointer_to((state + _YIELD).load(), INT64).ref}()")
 
 
@@ -114,7 +112,7 @@ def _serve(*, state: int, thread: int) -> None:
     spins = Variable(0)
 
     def wanted() -> Register:
-        busy = (spins.value < _IDLE_SPINS) | ((shared + _ACTIVE).atomic_load() > 0)
+        busy = (spins.value < tuning.IDLE_SPINS) | ((shared + _ACTIVE).atomic_load() > 0)
         return busy & equal((shared + _STOP).atomic_load(), 0)
 
     with as_long_as(wanted):

@@ -35,7 +35,7 @@ def _sweeps(p: Problem) -> list[Sweep]:
 def _run(sweep: Sweep) -> int:
     """The outputs that a thread takes: a row in equal pieces, which are longer where there are more taps to share."""
     outputs = sweep.outputs[-1]
-    most = tuning.GPU_MAX_RUN if sweep.steps[-1].taps > tuning.GPU_FEW_TAPS else tuning.GPU_MAX_RUN // 2
+    most = tuning.GPU_MAX_RUN if sweep.stencils[-1].taps > tuning.GPU_FEW_TAPS else tuning.GPU_MAX_RUN // 2
     return ceil_div(outputs, ceil_div(outputs, most))
 
 
@@ -59,16 +59,16 @@ class _Direct(Kernel):
 
     def line(self, sweep: Sweep, start: Pointer, pitch: int, first: Int) -> Callable[[int, int], Register]:
         """The input for each (output after `first`, tap) along the last axis. Each is loaded once."""
-        step = sweep.steps[-1]
+        stencil = sweep.stencils[-1]
         span = sweep.spans[-1]
-        origin = first * step.stride - span.pad
+        origin = first * stencil.stride - span.pad
 
         @cache
         def at(k: int) -> Register:
             x = (start + (origin + k) * pitch).load(when=within(origin + k, span.size)).astype(self.dtype)
             return as_register(at_least(x, 0)) if self.rectify else x
 
-        return lambda output, tap: at(output * step.stride + tap * step.dilation)
+        return lambda output, tap: at(output * stencil.stride + tap * stencil.dilation)
 
 
 class Direct(_Direct):
@@ -95,7 +95,7 @@ class Direct(_Direct):
 
 @kernel
 def convolve(d: Direct, sweep: Sweep, epilogue: Epilogue, *, x: Pointer, w: Pointer, arrays: Arrays) -> None:
-    steps, spans, first_tap = sweep
+    stencils, spans, first_tap = sweep
     reads, writes = d.problem.sides
     run = _run(sweep)
     threads = d.threads(sweep)
@@ -104,19 +104,19 @@ def convolve(d: Direct, sweep: Sweep, epilogue: Epilogue, *, x: Pointer, w: Poin
         channel = tile * threads[-1] + member
         first = piece * run
         sums = [Variable(constant(0, d.dtype)) for _ in range(run)]
-        for taps in grid([step.taps for step in steps[:-1]]):
-            pixel, exists = source_of(steps, spans, [image, *row], taps)
-            tap = first_tap + sum(t * step.tap_step for t, step in zip(taps, steps, strict=False))
+        for taps in grid([stencil.taps for stencil in stencils[:-1]]):
+            pixel, exists = source_of(stencils, spans, [image, *row], taps)
+            tap = first_tap + sum(t * stencil.tap_step for t, stencil in zip(taps, stencils, strict=False))
             with when(exists):
                 for c in loop(reads):
                     inputs = d.line(sweep, x + pixel * pitch + channel // writes * reads + c, pitch, first)
-                    for t in range(steps[-1].taps):
-                        weight = (w + ((tap + t * steps[-1].tap_step) * reads + c) * d.columns + channel).load()
+                    for t in range(stencils[-1].taps):
+                        weight = (w + ((tap + t * stencils[-1].tap_step) * reads + c) * d.columns + channel).load()
                         for o, total in enumerate(sums):
                             total.value = multiply_add(inputs(o, t), weight.astype(d.dtype), total.value)
         for o, total in enumerate(sums):
             with when(o < sweep.outputs[-1] - (threads[2] - 1) * run or first + o < sweep.outputs[-1]):
-                position = target_of(steps, spans, [image, *row, first + o]) * d.columns + channel
+                position = target_of(stencils, spans, [image, *row, first + o]) * d.columns + channel
                 epilogue.compute_one(arrays, position, result=total.value)
 
 
@@ -134,7 +134,7 @@ class DirectFilterGradient(_Direct):
     @property
     def lines_per_part(self) -> int:
         p = self.problem
-        threads = prod(p.shapes[2]) // self.sweep.steps[-1].taps
+        threads = prod(p.shapes[2]) // self.sweep.stencils[-1].taps
         return ceil_div(prod(self.lines), ceil_div(tuning.GPU_ENOUGH_THREADS, threads))
 
     @property
@@ -144,7 +144,7 @@ class DirectFilterGradient(_Direct):
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         launch = filter_gradient(self, x=inputs[0], dy=inputs[1], dw=sink.target)
-        yield launch.over(prod(self.shape) // self.sweep.steps[-1].taps)
+        yield launch.over(prod(self.shape) // self.sweep.stencils[-1].taps)
 
 
 @kernel
@@ -153,7 +153,7 @@ def filter_gradient(d: DirectFilterGradient, *, x: Pointer, dy: Pointer, dw: Poi
     sweep = d.sweep
     parts = d.shape[0]
     filters = d.shape[-1]
-    *outer_taps, width = [step.taps for step in sweep.steps]
+    *outer_taps, width = [stencil.taps for stencil in sweep.stencils]
     side = _side_by_side(filters)
     pitch = p.groups * p.channels
     outputs = sweep.outputs[-1]
@@ -161,7 +161,7 @@ def filter_gradient(d: DirectFilterGradient, *, x: Pointer, dy: Pointer, dw: Poi
         m = tile * side + member
         sums = [Variable(constant(0, d.dtype)) for _ in range(width)]
         for row in loop(at_most((part + 1) * d.lines_per_part, prod(d.lines)), part * d.lines_per_part):
-            pixel, exists = source_of(sweep.steps, sweep.spans, unravel(row, d.lines), taps)
+            pixel, exists = source_of(sweep.stencils, sweep.spans, unravel(row, d.lines), taps)
             with when(exists):
                 for first, run in pieces(outputs, _run(sweep)):
                     inputs = d.line(sweep, x + pixel * pitch + m // p.filters * p.channels + c, pitch, first)

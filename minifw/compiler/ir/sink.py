@@ -57,6 +57,10 @@ class Sink:
         return cls(formula, size, [in_order(size)], stores=[to])
 
     @property
+    def reduces(self) -> bool:
+        return self.reduced is not None
+
+    @property
     def target(self) -> Address:
         """The one store of a kernel that takes no epilogue."""
         [target] = self.stores

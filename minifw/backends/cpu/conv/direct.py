@@ -1,286 +1,198 @@
-"""Dense and grouped convolution and its data gradient, directly or by Winograd's method.
-
-Both are products of rows (windows, or transformed tiles) by filter panels. A task takes a chunk of the rows
-and a range of the columns, and goes through the summed axis slab by slab, so that all it touches stays in its
-core's cache. Winograd's method makes that product once for each plane.
-"""
+"""Dense and grouped convolution and both its gradients, as products of windows and filters."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
+from minifw import tuning
 from minifw.backends.cpu.conv.frames import Frame, copy_padded, fill_tables
-from minifw.backends.cpu.conv.winograd.guard import Guard, Guarding, Rule
-from minifw.backends.cpu.conv.winograd.tiles import Transform, tiling
-from minifw.backends.cpu.conv.winograd.transforms import Outputs, Planes, finish_tiles
-from minifw.backends.cpu.matmul.blocking import Blocking, Memory, Scheme
-from minifw.backends.cpu.matmul.panels import PackedFilter, Panels
-from minifw.backends.cpu.matmul.register_tile import Ahead, Finish, Matrices, Sums, Tile, Windows, multiply
-from minifw.backends.cpu.tasks import Cut, scratch
+from minifw.backends.cpu.conv.slabs import FilterPanels, Slab, WindowSlabs
+from minifw.backends.cpu.matmul.blocking import Blocking, Traffic, b_cycles
+from minifw.backends.cpu.matmul.panels import Pack, panel_depth
+from minifw.backends.cpu.matmul.product import multiply_rows
+from minifw.backends.cpu.matmul.register_tile import Windows, tile_height, tile_width
+from minifw.backends.cpu.matmul.task import Design, Operands, Task
+from minifw.backends.cpu.matmul.transposed import TransposedProduct, multiply_transposed, slab_columns
+from minifw.backends.cpu.tasks import scratch
 from minifw.backends.epilogue import Epilogue
-from minifw.backends.sweeps import Span, Sweep
-from minifw.codegen.control import loop, piece_length, ravel, unravel, when
-from minifw.codegen.kernel import Address, Launch, kernel, task_index
+from minifw.backends.problem import MatrixProblem, Problem
+from minifw.backends.sweeps import Span, Sweep, sweeps
+from minifw.codegen import target
+from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, at_most, equal, where
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
-from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.compiler.rounding import ceil_div, round_up
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.rounding import ceil_div
+from minifw.compiler.trace.joining import pad
+from minifw.compiler.trace.symbolic import Symbolic, call_kernel
+from minifw.tensor_types import INT32, INT64, UINT8, DType
 
-UNSIGNED_ZEROS = -0x7F7F7F80  # four int8 zeros after the shift by 128
-
-
-class _Design(NamedTuple):
-    panels: Panels
-    scheme: Scheme
-    height: int
-    ragged: bool
-    epilogue: Epilogue
+_UNSIGNED_ZEROS = -0x7F7F7F80  # four int8 zeros after the shift by 128
+_BYTES_PER_LANE = 4
 
 
-class _Operands(NamedTuple):
-    x: Pointer
-    w: Pointer
-    arrays: Arrays
+class _Tables(NamedTuple):
+    """A sweep's spans, with the scratch memory in which a task finds its windows."""
+
     spans: Sequence[Span]
-    cuts: Sequence[Cut]
-    memory: Memory
-
-
-class _Product(NamedTuple):
-    """One panel, ready for the tile."""
-
-    tile: Tile
-    b: Pointer
-    following: Pointer
-    """Where the next panel comes from."""
-    sums: Planes | None
-    column: Int
-
-
-class _Task:
-    def __init__(self, design: _Design, operands: _Operands) -> None:
-        self.design = design
-        self.panels = design.panels
-        self.scheme = design.scheme
-        self.epilogue = design.epilogue
-        self.x, self.w, arrays, self.spans, cuts, self.memory = operands
-        task = unravel(task_index(), [cut.parts for cut in cuts])
-        self.chunk, self.groups, self.blocks = (cut.range(i) for cut, i in zip(cuts, task, strict=True))
-        self.rows = self.chunk[1] - self.chunk[0]
-        self.arrays = arrays.at_part(task[0], self.epilogue.columns)
-        g0, g1 = self.groups
-        b0, b1 = self.blocks
-        column = self.panels.column
-        self.epilogue.clear(self.arrays, column(g0, b0), at_most(column(g1 - 1, b1), column(g1, 0)))
-
-    def slabs(self) -> Iterator[tuple[Int, Int]]:
-        for group in loop(self.groups[1], self.groups[0]):
-            for s in loop(self.panels.counts[1]):
-                yield group, s
-
-    def products(self, group: Int, s: Int, a_row: int) -> Iterator[_Product]:
-        panels = self.panels
-        memory = self.memory
-        b0, b1 = self.blocks
-        slabs = self.panels.counts[1]
-        size = panels.size(self.scheme.transformed)
-        count, stride = (1, 0) if self.scheme.gathered else panels.source_rows
-        for block in loop(b1, b0):
-            b = self.w + ravel((group, s, block), panels.counts) * size
-            turn = block + 1 >= b1
-            following = b + where(turn & (s + 1 < slabs), panels.blocks - (b1 - b0) + 1, 1) * size
-            if not self.scheme.gathered:
-                following = panels.source(self.w, group, where(turn, s + 1, s), where(turn, b0, block + 1))
-            if (sums := memory.sums) and slabs > 1:
-                sums = Planes(sums.at + (block - b0) * panels.planes * sums.stride, sums.stride)
-            for width in piece_length(block * panels.width, panels.columns, panels.width):
-                if memory.gathered:
-                    panels.gather(self.w, b := memory.gathered, group, s, block, width)
-                if memory.transformed:
-                    panels.transform(b, memory.transformed, width)
-                tile = Tile(self.design.height, width, a_row, 1, round_up(width, panels.lanes), self.design.ragged)
-                tile = tile._replace(
-                    bytewise=self.scheme.bytewise, scattered=(max(count, 1), stride * b.dtype.itemsize)
-                )
-                yield _Product(tile, memory.transformed or b, following, sums, panels.column(group, block))
+    padded: Pointer | None
+    sources: Pointer
+    targets: Pointer | None
+    """Only where the outputs of the sweep lie apart."""
 
 
 @kernel
-def _direct(design: _Design, *, operands: _Operands) -> None:
-    task = _Task(design, operands)
-    panels = design.panels
-    slab = design.panels.slab
-    memory = operands.memory
-    x = memory.padded or task.x
-    frame = Frame(slab.steps, task.spans, memory.padded is not None)
-    box = list(slab.box)
-    strides = [n * panels.pixel for n in frame.tap_strides]
-    depth = slab.channels
-    windows = None
-    if memory.padded:
-        fill = UNSIGNED_ZEROS if design.scheme.bytewise else 0
-        copy_padded(slab.steps, panels.pixel, fill, x=task.x, to=x, spans=task.spans, rows=task.chunk).call()
-    if memory.sources:
-        fill_tables(frame, panels.pixel, task.chunk, memory.sources, memory.targets)
-        if strides[-1] == depth:  # the taps of a line are one run of memory
-            depth *= box.pop()
-        windows = Windows(memory.sources, strides[: len(box)])
-    else:
-        x += task.chunk[0] * panels.pixel
-    for group, s in task.slabs():
-        tap, channel = slab.corner(s)
+def _convolve(design: Design, slab: Slab, *, x: Pointer, operands: Operands, tables: _Tables) -> None:
+    task = Task(design, operands)
+    pixel = design.panels.groups * slab.all_channels
+    frame = Frame(slab.stencils, tables.spans, tables.padded is not None)
+    strides = [n * pixel for n in frame.tap_strides]
+    if tables.padded:
+        fill = _UNSIGNED_ZEROS if design.bytewise else 0
+        copy_padded(slab.stencils, pixel, fill, x=x, to=tables.padded, spans=tables.spans, rows=task.chunk).call()
+        x = tables.padded
+    fill_tables(frame, pixel, task.chunk, tables.sources, tables.targets)
+    is_line_one_run = strides[-1] == slab.channels
+    box = (*slab.box[:-1], slab.box[-1] * slab.channels) if is_line_one_run else (*slab.box, slab.channels)
+    windows = Windows(tables.sources, strides[: len(box) - 1])
+    for group, number in task.slabs():
+        tap, channel = slab.corner(number)
         a = x + (group * slab.all_channels + channel + sum(t * n for t, n in zip(tap, strides, strict=True)))
-        for tile, b, following, sums, column in task.products(group, s, panels.pixel):
-            tile = tile._replace(box=(*box, depth)) if windows else tile
-            end = Finish(task.arrays, where(s + 1 < panels.counts[1], 0, 1), task.chunk[0], column, memory.targets)
-            # A single row only streams its weights, which the processor does best alone.
-            fetch = [Ahead.over(following, panels.size(False), tile.steps(task.rows, slab.depth))] * (tile.height > 1)
-            matrices = Matrices(a, b, task.rows, depth, sums and Sums(sums.at, s), windows)
-            multiply(tile, design.epilogue, m=matrices, finish=end, prefetch=fetch).call()
+        for panel in task.panels_of(group, number, pixel):
+            task.multiply(panel._replace(tile=panel.tile._replace(box=box)), number, a, windows, tables.targets)
 
 
 @kernel
-def _winograd(design: _Design, rule: Rule, *, operands: _Operands, guarding: Guarding) -> None:
-    task = _Task(design, operands)
-    panels = design.panels
-    tiles = operands.memory.tiles
-    f = rule.f
-    assert tiles
-    depth = panels.depth
-    rows = task.rows
-    over_x, over_y = tiling(f, panels.slab.steps, task.spans)
-    transform = Transform(f.input_matrix, f.outputs, panels.pixel, depth, panels.lanes)
-    guarding.mark(rule, panels, task.x, over_x, task.chunk)
-    for group, s in task.slabs():
-        a = tiles
-        number = group * panels.counts[1] + s
-        if design.scheme.rows_ready:
-            a = transform.find(tiles, number, task.chunk[0], depth)
-        else:
-            transform.write(task.x + number * depth, over_x, task.chunk, depth, tiles)
-        for tile, b, following, sums, column in task.products(group, s, round_up(depth, panels.lanes)):
-            assert sums
-            for e in loop(f.planes):
-                left = a.at + e * a.stride
-                right = b + e * panels.plane
-                kept = Sums(sums.at + e * sums.stride, s)
-                if design.scheme.transformed:
-                    fetch = Ahead.over(right + panels.plane, panels.plane, tile.steps(rows, depth))
-                else:
-                    fetch = Ahead.over(following, ceil_div(panels.size(False), f.planes), tile.steps(rows, depth), e)
-                multiply(tile, None, m=Matrices(left, right, rows, depth, kept), prefetch=[fetch]).call()
-            with when(equal(s, panels.counts[1] - 1)):
-                guarding.redo(rule, panels, task.x, over_x, task.chunk, column, tile.width)
-                outputs = Outputs(task.arrays, task.chunk, column)
-                redone = guarding.redone
-                finish_tiles(f, design.epilogue, tile.width, sums=sums, redone=redone, grid=over_y, to=outputs).call()
+def _finish_alone(design: Design, slab: Slab, *, operands: Operands, tables: _Tables) -> None:
+    task = Task(design, operands)
+    if tables.targets:
+        fill_tables(Frame(slab.stencils, tables.spans, False), 0, task.chunk, tables.sources, tables.targets)
+    task.finish_alone(tables.targets)
 
 
-@kernel
-def _epilogue_alone(design: _Design, *, operands: _Operands) -> None:
-    """The rows in the order in which the product would finish them. Nothing reads the product, so it has no terms."""
-    task = _Task(design, operands)
-    panels = design.panels
-    memory = operands.memory
-    if memory.sources and memory.targets:
-        fill_tables(Frame(panels.slab.steps, task.spans, False), 0, task.chunk, memory.sources, memory.targets)
-    for group in loop(task.groups[1], task.groups[0]):
-        for block in loop(task.blocks[1], task.blocks[0]):
-            for width in piece_length(block * panels.width, panels.columns, panels.width):
-                column = panels.column(group, block)
-                if (f := panels.winograd) and memory.sums:
-                    grid = tiling(f, panels.slab.steps, task.spans)[1]
-                    outputs = Outputs(task.arrays, task.chunk, column)
-                    finish_tiles(f, design.epilogue, width, sums=memory.sums, redone=None, grid=grid, to=outputs).call()
-                else:
-                    tile = Tile(design.height, width, 0, 0, 0, design.ragged)
-                    no_terms = Matrices(task.x, task.w, task.rows, 0, None)
-                    end = Finish(task.arrays, 1, task.chunk[0], column, memory.targets)
-                    multiply(tile, design.epilogue, m=no_terms, finish=end).call()
+def _tables(sweep: Sweep, pixel: int, blocking: Blocking) -> _Tables:
+    chunks = blocking.chunks
+    frame = Frame.of(sweep.stencils, sweep.spans)
+    padded = None
+    if frame.padded:
+        ranges = (frame.under(*chunks.range(i)) for i in range(chunks.parts))
+        padded = scratch(blocking.dtype, max(high - low for low, high in ranges) * pixel)
+    is_spaced = any(stencil.spacing > 1 for stencil in sweep.stencils)
+    targets = scratch(INT64, chunks.longest) if is_spaced else None
+    return _Tables(sweep.spans, padded, scratch(INT64, chunks.longest), targets)
 
 
 @dataclass(frozen=True)
-class Dense(Kernel):
-    """Its inputs are the images, and the filter or its `PackedFilter`.
-
-    Winograd's method also takes the channels' gains, the filter as it lies, and maybe the transformed tiles.
-    """
+class Direct(Kernel):
+    """The forward pass or the data gradient. Its inputs are the images, and the filter or its `pack`."""
 
     batch: int
     sweeps: tuple[Sweep, ...]
-    filter: PackedFilter
-    scheme: Scheme
-    guard: Guard | None = None
+    panels: tuple[FilterPanels, ...]
+    """For each sweep."""
+    is_packed: bool
+    dtype: DType
+    bytewise: bool
 
     @property
-    def _panels(self) -> Panels:
-        return self.filter.sweeps[0][0]
+    def pack(self) -> Pack:
+        pairs = zip(self.panels, self.sweeps, strict=True)
+        return Pack(tuple((panels, sweep.first_tap * panels.tap_stride) for panels, sweep in pairs), self.dtype)
 
     @property
     def summary(self) -> Summary:
-        f = self._panels.winograd
-        terms = sum(prod(sweep.outputs) * sweep.taps for sweep in self.sweeps) * self._panels.slab.all_channels
-        return Summary(
-            "WINOGRAD" if f else "DIRECT", str(f or ""), 2 * self.batch * terms * self.columns, "channels-last"
-        )
+        terms = sum(prod(sweep.outputs) * sweep.taps for sweep in self.sweeps) * self.panels[0].slab.all_channels
+        return Summary("DIRECT", "", 2 * self.batch * terms * self.rows.columns, "channels-last")
 
     @property
     def rows(self) -> Rows:
-        return Rows(self.columns, reduces=True)
+        return Rows(self.panels[0].groups * self.panels[0].columns, reduces=True)
 
     @property
     def images(self) -> int:
-        reads_tiles = self.scheme.rows_ready and self._panels.winograd is not None
-        return 0 if reads_tiles else self.batch
+        return self.batch
 
     def on_images(self, count: int) -> Kernel:
         return replace(self, batch=count)
 
-    @property
-    def columns(self) -> int:
-        return self._panels.groups * self._panels.columns
+    def _blocking(self, sweep: Sweep, panels: FilterPanels, reduces: bool) -> Blocking:
+        rows = self.batch * prod(sweep.outputs)
+        height = tile_height(rows, min(panels.width, panels.columns), self.dtype, windows=True)
+        new_pixels = prod(min(stencil.stride, stencil.taps) for stencil in sweep.stencils)  # under each window
+        traffic = Traffic(
+            tuning.A_CYCLES / max(sweep.taps, 1),
+            b_cycles(self.is_packed),
+            new_pixels * panels.pixel + tuning.ROW_TABLE_ELEMENTS,
+            least_rows=tuning.LEAST_WINDOWS,
+        )
+        return Blocking(rows, height, panels, self.dtype, traffic, reduces)
+
+    def _launches(self, body: Callable[..., Launch], w: Pointer, sink: Sink) -> Iterator[Launch]:
+        """One for each sweep."""
+        columns = self.rows.columns
+        epilogue = Epilogue.by_rows(sink, columns)
+        blockings = [self._blocking(*pair, sink.reduces) for pair in zip(self.sweeps, self.panels, strict=True)]
+        arrays = sink.with_partials(sum(blocking.chunks.parts for blocking in blockings) * columns)
+        pack = self.pack
+        starts = pack.starts if self.is_packed else [first for _, first in pack.products]
+        for sweep, panels, blocking, start in zip(self.sweeps, self.panels, blockings, starts, strict=False):
+            operands = blocking.operands(w + start, self.is_packed, arrays)
+            tables = _tables(sweep, panels.pixel, blocking)
+            yield blocking.cut(
+                body(blocking.design(epilogue, self.bytewise), panels.slab, operands=operands, tables=tables)
+            )
+            arrays = arrays.at_part(blocking.chunks.parts, columns)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        x, w, *others = (pointer.view(self.filter.dtype) for pointer in inputs)
-        if (guard := self.guard) is None:
-            return self._launches(sink, x, w, (), lambda _, design, operands: _direct(design, operands=operands))
-        gains, raw_filter, *tiles = others
-
-        def launch(plan: Blocking, design: _Design, operands: _Operands) -> Launch:
-            return _winograd(design, guard.rule, operands=operands, guarding=guard.guarding(plan, gains, raw_filter))
-
-        return self._launches(sink, x, w, tiles, launch)
+        x, w = (pointer.view(self.dtype) for pointer in inputs)
+        return self._launches(partial(_convolve, x=x), w, sink)
 
     def epilogue_launches(self, sink: Sink) -> Iterator[Launch]:
-        unread = scratch(self.filter.dtype, 0)
-        return self._launches(
-            sink, unread, unread, (), lambda _, design, operands: _epilogue_alone(design, operands=operands)
-        )
+        return self._launches(_finish_alone, scratch(self.dtype, 0), sink)
 
-    def _launches(
-        self,
-        sink: Sink,
-        x: Pointer,
-        w: Pointer,
-        tiles: Sequence[Pointer],
-        launch: Callable[[Blocking, _Design, _Operands], Launch],
-    ) -> Iterator[Launch]:
-        """One for each sweep."""
-        dtype = self.filter.dtype
-        scheme = self.scheme
-        epilogue = Epilogue.by_rows(sink, self.columns)
-        pairs = zip(self.sweeps, self.filter.sweeps, strict=True)
-        plans = [
-            Blocking(self.batch, sweep, panels, scheme, dtype, sink.reduced is not None) for sweep, (panels, _) in pairs
-        ]
-        arrays = sink.with_partials(sum(plan.cuts[0].parts for plan in plans) * self.columns)
-        for plan, start in zip(plans, self.filter.starts, strict=False):
-            panels = plan.panels
-            f = plan.panels.winograd
-            design = _Design(panels, scheme, plan.height, plan.rows % plan.height > 0 or f is not None, epilogue)
-            weights = w + (start if scheme.gathered else plan.sweep.first_tap * panels.strides.tap)
-            operands = _Operands(x, weights, arrays, plan.sweep.spans, plan.cuts, plan.memory(tiles))
-            yield launch(plan, design, operands).over(prod(cut.parts for cut in plan.cuts), plan.cycles)
-            arrays = arrays.at_part(plan.cuts[0].parts, self.columns)
+
+def _panels(p: Problem, sweep: Sweep, is_packed: bool) -> FilterPanels:
+    reads, writes = p.sides
+    if sweep.taps:
+        slab = Slab.within(panel_depth(is_packed), sweep.stencils, reads, target.current().lanes(p.dtype))
+    else:
+        slab = Slab.of_all_taps(sweep.stencils, reads, reads)
+    return FilterPanels.of(p, slab, slab.depth, tile_width(writes, p.dtype))
+
+
+def convolve_directly(p: Problem, x: Symbolic, w: Symbolic, bytewise: bool = False) -> Symbolic:
+    """The forward pass or the data gradient. Where each window is one pixel, that is a product of matrices."""
+    parts = sweeps(p.window, p.backward)
+    rows = p.batch * prod(parts[0].outputs)
+    if len(parts) == 1 and parts[0].is_pointwise:
+        matrices = MatrixProblem(rows, *p.sides, p.dtype, a_transposed=False, b_transposed=p.forward, steady=p.steady)
+        return multiply_rows(matrices, x, w, p.groups, p.batch, bytewise).reshape(p.shapes[2])
+    is_packed = p.steady or rows > tuning.FEW_ROWS
+    panels = tuple(_panels(p, sweep, is_packed) for sweep in parts)
+    kernel = Direct(p.batch, tuple(parts), panels, is_packed, p.dtype, bytewise)
+    return call_kernel(kernel, [x, kernel.pack.of(w) if is_packed else w], p.shapes[2], p.dtype)
+
+
+def convolve_bytes(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:
+    """VNNI multiplies four unsigned by four signed bytes. So x is shifted by 128, and 128 * sum(w) is taken off."""
+    wide = p._replace(dtype=INT32)
+    if not target.current().has_vnni:
+        return convolve_directly(wide, x.astype(INT32), w.astype(INT32))
+    to_whole_lanes = ((0, 0), (0, -p.channels % _BYTES_PER_LANE))
+    x4, w4 = (pad(a.dense().reshape(-1, p.channels), to_whole_lanes) for a in (x, w))
+    in_lanes = wide._replace(channels=ceil_div(p.channels, _BYTES_PER_LANE))
+    y = convolve_directly(in_lanes, x4.astype(UINT8) ^ 128, w4, bytewise=True)
+    return y - w.dense().reshape(len(w), -1).sum(1, INT32) * 128
+
+
+def direct_filter_gradient(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
+    """dy.T @ windows."""
+    [sweep] = sweeps(p.window, backward=False)
+    if sweep.is_pointwise:
+        return multiply_transposed(dy, x, p.groups).reshape(p.shapes[2])
+    slab = Slab.within(slab_columns(p.filters), sweep.stencils, p.channels, target.current().lanes(p.dtype))
+    slabs = WindowSlabs(p.groups, p.channels, prod(slab.counts), slab.depth, slab)
+    kernel = TransposedProduct.of("filter gradient", p.pixels, p.filters, slabs, p.dtype, sweep.spans)
+    return kernel.total(dy, x).reshape(p.shapes[2])

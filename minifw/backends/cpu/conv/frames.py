@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from minifw.backends.cpu.loops.fused import vectors
-from minifw.backends.sweeps import Span, Steps, lines, target_of
+from minifw.backends.sweeps import Span, Stencil, lines, target_of
 from minifw.codegen.builder import builder
-from minifw.codegen.control import loop, ravel, unravel
+from minifw.codegen.control import loop, ravel, unravel, vectors
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, Size, as_register, at_least, at_most, constant, where, within
@@ -19,42 +18,44 @@ from minifw.codegen.values import Bool, Int, Size, as_register, at_least, at_mos
 class Frame(NamedTuple):
     """The images as the windows see them: with their padding, or as they are where there is none."""
 
-    steps: Sequence[Steps]
+    stencils: Sequence[Stencil]
     spans: Sequence[Span]
     padded: bool
 
     @classmethod
-    def of(cls, steps: Sequence[Steps], spans: Sequence[Span]) -> "Frame":
-        covered = cls(steps, spans, True).extents
+    def of(cls, stencils: Sequence[Stencil], spans: Sequence[Span]) -> "Frame":
+        covered = cls(stencils, spans, True).extents
         overhangs = any(span.pad > 0 or n - span.pad > span.size for span, n in zip(spans, covered, strict=True))
-        return cls(steps, spans, overhangs and all(step.taps for step in steps))
+        return cls(stencils, spans, overhangs and all(stencil.taps for stencil in stencils))
 
     @property
     def extents(self) -> list[Int]:
         return [
-            (span.outputs - 1) * step.stride + (step.taps - 1) * step.dilation + 1 if self.padded else span.size
-            for step, span in zip(self.steps, self.spans, strict=True)
+            (span.outputs - 1) * stencil.stride + (stencil.taps - 1) * stencil.dilation + 1
+            if self.padded
+            else span.size
+            for stencil, span in zip(self.stencils, self.spans, strict=True)
         ]
 
     @property
     def tap_strides(self) -> list[Int]:
-        return [step.dilation * prod(self.extents[axis + 1 :]) for axis, step in enumerate(self.steps)]
+        return [stencil.dilation * prod(self.extents[axis + 1 :]) for axis, stencil in enumerate(self.stencils)]
 
     def corner(self, output: Sequence[Int]) -> Int:
         """The pixel under the first tap of the window at (image, *axes)."""
-        axes = zip(output[1:], self.steps, self.spans, strict=True)
-        positions = [o * step.stride - (0 if self.padded else span.pad) for o, step, span in axes]
+        axes = zip(output[1:], self.stencils, self.spans, strict=True)
+        positions = [o * stencil.stride - (0 if self.padded else span.pad) for o, stencil, span in axes]
         return ravel([output[0], *positions], [0, *self.extents])
 
     def under(self, first: Int, stop: Int) -> tuple[Size, Size]:
         """The range of pixels that holds a range of windows."""
         low, high = (self.corner(unravel(n, [0, *(span.outputs for span in self.spans)])) for n in (first, stop - 1))
-        return low, high + sum((s.taps - 1) * n for s, n in zip(self.steps, self.tap_strides, strict=True)) + 1
+        return low, high + sum((s.taps - 1) * n for s, n in zip(self.stencils, self.tap_strides, strict=True)) + 1
 
 
 @kernel
 def copy_padded(
-    steps: tuple[Steps, ...],
+    stencils: tuple[Stencil, ...],
     pitch: int,
     fill: int,
     *,
@@ -64,7 +65,7 @@ def copy_padded(
     rows: Sequence[Int],
 ) -> None:
     """The pixels under a range of windows, with `fill` for the padding."""
-    frame = Frame(steps, spans, True)
+    frame = Frame(stencils, spans, True)
     lanes = builder().target.lanes(x.dtype)
     last = spans[-1]
     low, high = frame.under(*rows)
@@ -91,4 +92,6 @@ def fill_tables(frame: Frame, pitch: int, rows: Sequence[Int], sources: Pointer,
         for o in loop(right, left):
             (sources + (origin + o - rows[0])).store(as_register((frame.corner([*line, o]) - low) * pitch))
             if targets:
-                (targets + (origin + o - rows[0])).store(as_register(target_of(frame.steps, frame.spans, [*line, o])))
+                (targets + (origin + o - rows[0])).store(
+                    as_register(target_of(frame.stencils, frame.spans, [*line, o]))
+                )

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from minifw.backends.cpu.conv.packing import Slab, pack_windows
+from minifw import tuning
+from minifw.backends.cpu.conv.slabs import Slab, pack_windows
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.sweeps import Span, Sweep
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
@@ -31,9 +32,8 @@ class Unfold(Kernel):
         return Summary("WINDOW", "unfold")
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        steps = self.sweep.steps
         rows = self.batch * prod(self.sweep.outputs)
-        slab = Slab(steps, self.channels, tuple(step.taps for step in steps), self.channels)
-        cycles = rows * (slab.depth / 4 + 8)
+        slab = Slab.of_all_taps(self.sweep.stencils, self.channels, self.channels)
+        cycles = rows * (slab.depth * tuning.PACK_CYCLES + tuning.UNFOLDED_WINDOW_CYCLES)
         cut = Cut.into(rows, task_count(cycles))
         yield _unfold(slab, x=inputs[0], to=sink.target, spans=self.sweep.spans, cut=cut).over(cut.parts, cycles)

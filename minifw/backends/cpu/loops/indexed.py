@@ -3,19 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from minifw.backends.cpu.loops.fused import vectors
+from minifw import tuning
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.indexing import Sizes
 from minifw.codegen.builder import builder
-from minifw.codegen.control import cases, loop, when
+from minifw.codegen.control import cases, loop, vectors, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer, lanes_below
 from minifw.codegen.values import Int, Register, at_least, at_most, constant, fold_lanes, permuted, where, within
 from minifw.compiler.ir.kernel import Kernel, Summary
 from minifw.compiler.ir.sink import Sink
 from minifw.tensor_types import INT32
-
-ROWS = 64  # that share the look at one vector of indices
 
 
 def _ranges(cut: Cut, size: Int) -> Iterator[tuple[Int, Int, Int]]:
@@ -46,13 +44,14 @@ def _take_elements(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence
     size, count, _ = sizes
     lanes = builder().target.lanes(x.dtype)
     first, stop = cut.range(task_index())
-    for top in loop(stop, first, ROWS):
+    can_permute = x.dtype.itemsize == 4 and lanes >= 8  # as `permuted` needs
+    for top in loop(stop, first, tuning.INDEXED_ROWS):
         for k, n in vectors(count, 0, lanes):
             found = _inside(where(lanes_below(n, lanes), (indices + k).load(lanes, n), (indices + k).load()), size)
             low = fold_lanes(at_most, found)
             high = fold_lanes(at_least, found)
-            for near in cases(x.dtype.itemsize == 4 and lanes >= 8 and high - low < lanes):
-                for row in loop(at_most(top + ROWS, stop), top):
+            for near in cases(can_permute and high - low < lanes):
+                for row in loop(at_most(top + tuning.INDEXED_ROWS, stop), top):
                     source = x + row * size
                     out = to + row * count + k
                     if near:
@@ -75,14 +74,15 @@ def _add_at(single: bool, *, x: Pointer, indices: Pointer, to: Pointer, sizes: S
         for i, n in vectors(stop * inner, first * inner, lanes):
             (rows + i).store(constant(0, x.dtype, lanes), n)
         for k in loop(count):
-            with when(within((index := (indices + k).load()) - first, stop - first)):
+            index = (indices + k).load()
+            with when(within(index - first, stop - first)):
                 for i, n in [(0, 1)] if single else vectors(inner, 0, lanes):
                     at = rows + index * inner + i
                     at.store(at.load(width, n) + (x + (outer * count + k) * inner + i).load(width, n), n)
 
 
 def _cycles(outer: int, sizes: Sizes) -> float:
-    return outer * sizes.indices * (2 + sizes.inner / 4)
+    return outer * sizes.indices * (tuning.INDEX_CYCLES + sizes.inner * tuning.TAKEN_ELEMENT_CYCLES)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Take(Kernel):
         x, indices = inputs
         cycles = _cycles(self.outer, self.sizes)
         body, rows = (_take_elements, self.outer) if self.sizes.inner == 1 else (_take, self.outer * self.sizes.indices)
-        cut = Cut.into(rows, task_count(cycles, 1))
+        cut = Cut.into(rows, task_count(cycles, per_thread=1))
         yield body(x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut).over(cut.parts, cycles)
 
 
@@ -114,7 +114,7 @@ class AddAt(Kernel):
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         x, indices = inputs
         rows = self.outer * self.sizes.axis
-        cycles = _cycles(self.outer, self.sizes) + rows * self.sizes.inner / 8
-        cut = Cut.into(rows, task_count(cycles, 1))
+        cycles = _cycles(self.outer, self.sizes) + rows * self.sizes.inner * tuning.CLEARED_ELEMENT_CYCLES
+        cut = Cut.into(rows, task_count(cycles, per_thread=1))
         launch = _add_at(self.sizes.inner == 1, x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut)
         yield launch.over(cut.parts, cycles)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
+from minifw import tuning
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.codegen import target
 from minifw.codegen.builder import builder
@@ -87,32 +88,34 @@ def _transpose(
         for i, rows in sides[1].vectors(short[1], box_i, lanes):
             for j, columns in sides[0].vectors(short[0], box_j, lanes):
                 for whole in cases((bool(short[0]) or columns >= lanes) & (bool(short[1]) or rows >= lanes)):
-                    height, width = (
-                        n or (lanes if whole else at_most(left, lanes))
-                        for n, left in ((short[1], rows), (short[0], columns))
-                    )
-                    transpose_block(
-                        a + i * source.pitch + j, source.pitch, b + j * to_pitch + i, to_pitch, height, width
-                    )
+                    height = short[1] or (lanes if whole else at_most(rows, lanes))
+                    width = short[0] or (lanes if whole else at_most(columns, lanes))
+                    block = a + i * source.pitch + j
+                    transpose_block(block, source.pitch, b + j * to_pitch + i, to_pitch, height, width)
+
+
+class _Dim(NamedTuple):
+    extent: int
+    source_stride: int
+    to_stride: int
 
 
 def transpose_launch(source: Pointer, dims: Dims, to: Pointer) -> Launch:
-    walk = [(extent, stride, prod(n for n, _ in dims[axis + 1 :])) for axis, (extent, stride) in enumerate(dims)]
-    rows, pitch, _ = walk.pop()
     lanes = target.current().lanes(source.dtype)
-    columns, _, to_pitch = along = next((dim for dim in walk if dim[1] == 1), (1, 1, 0))
-    outer = [dim for dim in walk if dim is not along]
-    # Long rows of the result are written a few at a time, or they would evict each other from the cache.
-    box = (16, 1024) if rows > 128 else (256, 128)
-    counts = [*(dim[0] for dim in outer), ceil_div(columns, box[0]), ceil_div(rows, box[1])]
+    *others, down = (_Dim(n, stride, prod(n for n, _ in dims[axis + 1 :])) for axis, (n, stride) in enumerate(dims))
+    across = next((dim for dim in others if dim.source_stride == 1), _Dim(1, 1, 0))
+    outer = [dim for dim in others if dim is not across]
+    rows, columns = down.extent, across.extent  # of the source
+    box = tuning.LONG_ROW_BOX if rows > tuning.LONG_ROWS else tuning.SHORT_ROW_BOX
+    counts = [*(dim.extent for dim in outer), ceil_div(columns, box[0]), ceil_div(rows, box[1])]
     blocks = prod(counts[:-2]) * ceil_div(columns, lanes) * ceil_div(rows, lanes)
-    cycles = blocks * (20 + 5 * min(columns, rows, lanes))
+    cycles = blocks * (tuning.TURN_CYCLES + tuning.TURNED_VECTOR_CYCLES * min(columns, rows, lanes))
     cut = Cut.into(prod(counts), task_count(cycles))
     launch = _transpose(
-        (columns * (columns < lanes), rows * (rows < lanes)),
-        rows == to_pitch < lanes,
-        source=_Walk(source, [dim[1] for dim in outer], pitch),
-        to=_Walk(to, [dim[2] for dim in outer], to_pitch),
+        (columns if columns < lanes else 0, rows if rows < lanes else 0),
+        rows == across.to_stride < lanes,
+        source=_Walk(source, [dim.source_stride for dim in outer], down.source_stride),
+        to=_Walk(to, [dim.to_stride for dim in outer], across.to_stride),
         sides=(_Side(columns, box[0]), _Side(rows, box[1])),
         counts=counts,
         cut=cut,

@@ -4,78 +4,99 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
+from typing import NamedTuple
 
-from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of
+from minifw import tuning
+from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of, prefetch_next_line
 from minifw.backends.cpu.tasks import Cut, task_count
-from minifw.backends.sweeps import Span, Steps, Sweep, source_of
+from minifw.backends.sweeps import Span, Stencil, Sweep, source_of
 from minifw.codegen import target
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, constant, multiply_add
+from minifw.codegen.values import Bool, Int, constant, multiply_add
 from minifw.compiler.ir.kernel import Kernel, Summary
 from minifw.compiler.ir.sink import Sink
 
 
+class _Design(NamedTuple):
+    """The lanes are x's channels, so `groups` takes dy as its inputs."""
+
+    stencils: tuple[Stencil, ...]
+    groups: Groups
+    blocks: tuple[Block, ...]
+    together: int
+    """The lines of taps that are summed in one pass over a line of dy."""
+
+    @property
+    def x_pitch(self) -> int:
+        return self.groups.number * self.groups.outputs
+
+    @property
+    def dy_pitch(self) -> int:
+        return self.groups.number * self.groups.inputs
+
+
+class _Line(NamedTuple):
+    """One line of dy with the lines of x under it, for one vector of groups."""
+
+    x: Pointer
+    sources: Sequence[tuple[Int, Bool]]
+    """The first pixel of each line of x, and whether it exists."""
+    dy: Pointer
+    groups: int
+
+
+def _sum_line(design: _Design, spans: Sequence[Span], ends: Sequence[Int], line: _Line, j: int) -> list[Variable]:
+    """For filter `j` of each group, the sum along the line for each of the taps."""
+    stencils, groups, _, together = design
+    taps = stencils[-1].taps
+    totals = [Variable(constant(0, line.x.dtype, groups.lanes)) for _ in range(together * taps)]
+    for block, o, left in blocks(design.blocks, ends, stencils[-1], spans[-1]):
+        slopes = [
+            groups.spread((line.dy + (o + i) * design.dy_pitch).load(groups.lanes, line.groups * groups.inputs), j)
+            for i in range(block.pixels)
+        ]
+        if j == 0 and len(stencils) > 1:
+            for i in range(block.pixels):
+                (line.dy + (spans[-1].outputs + o + i) * design.dy_pitch).prefetch()
+            lowest = line.x + (line.sources[-1][0] + left) * design.x_pitch
+            prefetch_next_line(stencils, block, lowest, spans[-1].size, design.x_pitch)
+        for n, (pixel, exists) in enumerate(line.sources):
+            with when(exists):
+                load = cache(lambda at: at.load(groups.lanes, line.groups * groups.outputs))
+                for t, i, k in sorted(block.terms, key=lambda term: term[2]):
+                    total = totals[n * taps + t]
+                    seen = load(line.x + (pixel + left + k) * design.x_pitch)
+                    total.value = multiply_add(seen, slopes[i], total.value)
+    return totals
+
+
 @kernel
 def _filter_gradient(
-    steps: tuple[Steps, ...],
-    groups: Groups,
-    kinds: tuple[Block, ...],
-    together: int,
-    *,
-    x: Pointer,
-    dy: Pointer,
-    to: Pointer,
-    spans: Sequence[Span],
-    ends: Sequence[Int],
-    cut: Cut,
+    design: _Design, *, x: Pointer, dy: Pointer, to: Pointer, spans: Sequence[Span], ends: Sequence[Int], cut: Cut
 ) -> None:
-    """The lanes are x's channels, so `groups` takes dy as its inputs. So many lines of taps are summed `together`."""
-    lanes = groups.lanes
-    taps = steps[-1].taps
-    kernel_lines = [step.taps for step in steps[:-1]]
-    pitch = groups.number * groups.outputs
-    dy_pitch = groups.number * groups.inputs
-    zero = constant(0, x.dtype, lanes)
-    size = prod(kernel_lines) * taps * groups.inputs * pitch
+    """Each task sums a range of dy's lines into a part of its own."""
+    stencils, groups, _, together = design
+    *outer_taps, taps = (stencil.taps for stencil in stencils)
+    size = prod(outer_taps) * taps * groups.inputs * design.x_pitch
     first, stop = cut.range(task_index())
     to += task_index() * size
-    for start, count in pieces(size, lanes):
-        (to + start).store(zero, count)
+    for start, count in pieces(size, groups.lanes):
+        (to + start).store(constant(0, x.dtype, groups.lanes), count)
     for number in loop(stop, first):
-        line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
+        output = unravel(number, [0, *(span.outputs for span in spans[:-1])])
         for g, count in pieces(groups.number, groups.per_vector):
             images = x + g * groups.outputs
-            gradients = dy + g * groups.inputs + number * spans[-1].outputs * dy_pitch
-            for top in loop(prod(kernel_lines), step=together):
-                sources = [source_of(steps, spans, line, unravel(top + k, kernel_lines)) for k in range(together)]
+            slopes = dy + g * groups.inputs + number * spans[-1].outputs * design.dy_pitch
+            used = count * groups.outputs
+            for top in loop(prod(outer_taps), step=together):
+                sources = [source_of(stencils, spans, output, unravel(top + k, outer_taps)) for k in range(together)]
                 for j in range(groups.inputs):
-                    places = [
-                        to + g * groups.outputs + ((top * taps + n) * groups.inputs + j) * pitch
-                        for n in range(together * taps)
-                    ]
-                    totals = [Variable(zero) for _ in places]
-                    for block, o, left in blocks(kinds, ends, steps[-1], spans[-1]):
-                        d = [
-                            groups.spread((gradients + (o + i) * dy_pitch).load(lanes, count * groups.inputs), j)
-                            for i in range(block.pixels)
-                        ]
-                        if j == 0 and len(steps) > 1:  # the next line's memory
-                            for i in range(block.pixels):
-                                (gradients + (spans[-1].outputs + o + i) * dy_pitch).prefetch()
-                            for down in range(1, min(steps[-2].stride, 2) + 1):
-                                for k in range(block.pixels * min(steps[-1].stride, 2)):
-                                    (images + (sources[-1][0] + left + down * spans[-1].size + k) * pitch).prefetch()
-                        for n, (pixel, exists) in enumerate(sources):
-                            with when(exists):
-                                load = cache(lambda at, count=count: at.load(lanes, count * groups.outputs))
-                                for t, i, k in sorted(block.terms, key=lambda term: term[2]):
-                                    total = totals[n * taps + t]
-                                    seen = load(images + (pixel + left + k) * pitch)
-                                    total.value = multiply_add(seen, d[i], total.value)
-                    for place, total in zip(places, totals, strict=True):
-                        place.store(place.load(lanes, count * groups.outputs) + total.value, count * groups.outputs)
+                    totals = _sum_line(design, spans, ends, _Line(images, sources, slopes, count), j)
+                    for n, total in enumerate(totals):
+                        at = to + g * groups.outputs + ((top * taps + n) * groups.inputs + j) * design.x_pitch
+                        at.store(at.load(groups.lanes, used) + total.value, used)
 
 
 @dataclass(frozen=True)
@@ -87,13 +108,17 @@ class SlidingFilterGradient(Kernel):
     groups: Groups
 
     @property
+    def _terms(self) -> int:
+        """For each channel."""
+        return self.batch * prod(self.sweep.outputs) * self.sweep.taps * self.groups.inputs
+
+    @property
     def summary(self) -> Summary:
-        work = 2 * self.batch * prod(self.sweep.outputs) * self.sweep.taps * prod(self.groups[:3])
-        return Summary("DEPTHWISE", "filter gradient", work)
+        return Summary("DEPTHWISE", "filter gradient", 2 * self._terms * self.groups.number * self.groups.outputs)
 
     @property
     def cycles(self) -> float:
-        return self.batch * prod(self.sweep.outputs) * self.groups.vectors * self.sweep.taps * self.groups.inputs
+        return self._terms * self.groups.vectors
 
     @property
     def cut(self) -> Cut:
@@ -102,25 +127,13 @@ class SlidingFilterGradient(Kernel):
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         x, dy = inputs
         sweep = self.sweep
-        cut = self.cut
-        taps = self.sweep.steps[-1].taps
-        registers = target.current().registers - 2
-        lines = sweep.taps // taps
-        together = max(
-            n for n in range(1, min(lines, 8) + 1) if n == 1 or (lines % n == 0 and n * taps + 3 <= registers)
-        )
-        line = line_of(sweep, min(max(registers - together * taps, 3), 8), self.groups.inputs * together)
-        to = sink.target
-        launch = _filter_gradient(
-            sweep.steps,
-            self.groups,
-            line.blocks,
-            together,
-            x=x,
-            dy=dy,
-            to=to,
-            spans=sweep.spans,
-            ends=line.ends,
-            cut=cut,
-        )
-        yield launch.over(cut.parts, self.cycles)
+        taps = sweep.stencils[-1].taps
+        tap_lines = sweep.taps // taps
+        registers = target.current().registers - tuning.SPARE_REGISTERS
+        most = min((registers - tuning.LEAST_LINE_PIXELS) // taps, tuning.TAP_LINES)
+        together = max((n for n in range(1, most + 1) if tap_lines % n == 0), default=1)
+        pixels = min(max(registers - together * taps, tuning.LEAST_LINE_PIXELS), tuning.LINE_PIXELS)
+        line = line_of(sweep, pixels, self.groups.inputs * together)
+        design = _Design(sweep.stencils, self.groups, line.blocks, together)
+        launch = _filter_gradient(design, x=x, dy=dy, to=sink.target, spans=sweep.spans, ends=line.ends, cut=self.cut)
+        yield launch.over(self.cut.parts, self.cycles)

@@ -10,10 +10,11 @@ from itertools import repeat
 from math import inf, prod
 from typing import Literal, NamedTuple
 
-from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of
+from minifw import tuning
+from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of, prefetch_next_line
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.epilogue import Epilogue
-from minifw.backends.sweeps import Span, Steps, Sweep, source_of, target_of
+from minifw.backends.sweeps import Span, Stencil, Sweep, source_of, target_of
 from minifw.codegen import target
 from minifw.codegen.control import Variable, grid, loop, pieces, unravel, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
@@ -22,14 +23,14 @@ from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Register, as_register, constant, equal, multiply_add, where
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.tensor_types import INT32
+from minifw.tensor_types import FLOAT32, INT32
 
 Join = Literal["convolve", "sum", "fold", "max", "argmax", "route"]
 
 
-class _Shape(NamedTuple):
+class _Design(NamedTuple):
     join: Join
-    steps: tuple[Steps, ...]
+    stencils: tuple[Stencil, ...]
     groups: Groups
     taps: int
     blocks: tuple[Block, ...]
@@ -52,7 +53,7 @@ class _Place(NamedTuple):
 
 
 def _join_line(
-    shape: _Shape,
+    design: _Design,
     block: Block,
     count: int,
     x: Pointer,
@@ -62,19 +63,19 @@ def _join_line(
     winners: Sequence[Variable],
 ) -> None:
     """Join one line of taps, for `count` groups, to each output's total."""
-    join = shape.join
-    groups = shape.groups
+    join = design.join
+    groups = design.groups
     load: Callable[[Pointer, int], Register] = cache(lambda at, channels: at.load(groups.lanes, count * channels))
     for j in range(groups.inputs):
         for t, i, k in block.terms:
-            tap = first_tap + t * shape.steps[-1].tap_step
+            tap = first_tap + t * design.stencils[-1].tap_step
             total = totals[i].value
-            value = load(x + (tap * shape.columns if join == "fold" else 0) + k * shape.pitch, groups.inputs)
+            value = load(x + (tap * design.columns if join == "fold" else 0) + k * design.pitch, groups.inputs)
             if join == "convolve":
-                weight = load(other + (tap * groups.inputs + j) * shape.columns, groups.outputs)
+                weight = load(other + (tap * groups.inputs + j) * design.columns, groups.outputs)
                 total = multiply_add(groups.spread(value, j), weight, total)
             elif join == "route":
-                chosen = equal(load(other + k * shape.pitch, 1).astype(INT32), as_register(tap).astype(INT32))
+                chosen = equal(load(other + k * design.pitch, 1).astype(INT32), as_register(tap).astype(INT32))
                 total = where(chosen, total + value, total)
             elif join == "argmax":  # taps come last first, so the first of equal maxima wins
                 wins = (value >= total) | isnan(value)
@@ -85,59 +86,56 @@ def _join_line(
             totals[i].value = total
 
 
-def _prefetch(shape: _Shape, spans: Sequence[Span], block: Block, x: Pointer, line: Sequence[Int], left: Int) -> None:
-    """The inputs of the block below, a whole line ahead."""
-    steps = shape.steps
-    below = x + (source_of(steps, spans, line, [step.taps - 1 for step in steps])[0] + left) * shape.pitch
-    for down in range(1, min(steps[-2].stride, 2) + 1):
-        for k in range(block.pixels * min(steps[-1].stride, 2)):
-            (below + down * spans[-1].size * shape.pitch + k * shape.pitch).prefetch()
-
-
 def _join_windows(
-    shape: _Shape, place: _Place, block: Block, inputs: Sequence[Pointer], at: tuple[list[Int], Int, Int], count: int
+    design: _Design, place: _Place, block: Block, inputs: Sequence[Pointer], at: tuple[list[Int], Int, Int], count: int
 ) -> list[Register]:
     """The results of a block of outputs. `at` is its line, its first input there, and the first of `count` groups."""
     line, left, g = at
     x = inputs[0]
     other = inputs[-1]
-    join = shape.join
-    steps = shape.steps
-    groups = shape.groups
+    join = design.join
+    stencils = design.stencils
+    groups = design.groups
     blank = constant(-inf if join in ("max", "argmax") else 0, x.dtype, groups.lanes)
     totals = [Variable(blank) for _ in range(block.pixels)]
     winners = [Variable(constant(0, INT32, groups.lanes)) for _ in totals if join == "argmax"]
-    if shape.prefetch:
-        _prefetch(shape, place.spans, block, x + g * groups.inputs, line, left)
-    for backwards in grid([step.taps for step in steps[:-1]]):
-        tap = [step.taps - 1 - t for step, t in zip(steps, backwards, strict=False)]
-        pixel, exists = source_of(steps, place.spans, line, tap)
+    if design.prefetch:
+        channels = x + g * groups.inputs
+        lowest, _ = source_of(stencils, place.spans, line, [stencil.taps - 1 for stencil in stencils])
+        prefetch_next_line(
+            stencils, block, channels + (lowest + left) * design.pitch, place.spans[-1].size, design.pitch
+        )
+    for backwards in grid([stencil.taps for stencil in stencils[:-1]]):
+        tap = [stencil.taps - 1 - t for stencil, t in zip(stencils, backwards, strict=False)]
+        pixel, exists = source_of(stencils, place.spans, line, tap)
         with when(exists):
-            start = g * groups.inputs + (pixel + left) * shape.pitch
+            start = g * groups.inputs + (pixel + left) * design.pitch
             beside = other + (g * groups.outputs if join == "convolve" else start)
-            tap_number = place.first_tap + sum(t * step.tap_step for t, step in zip(tap, steps, strict=False))
-            _join_line(shape, block, count, x + start, beside, tap_number, totals, winners)
+            tap_number = place.first_tap + sum(t * stencil.tap_step for t, stencil in zip(tap, stencils, strict=False))
+            _join_line(design, block, count, x + start, beside, tap_number, totals, winners)
     return [result.value for result in winners or totals]
 
 
 @kernel
-def _slide(shape: _Shape, epilogue: Epilogue, *, inputs: Sequence[Pointer], arrays: Arrays, place: _Place) -> None:
+def _slide(design: _Design, epilogue: Epilogue, *, inputs: Sequence[Pointer], arrays: Arrays, place: _Place) -> None:
     """A second input is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
     spans = place.spans
-    steps = shape.steps
-    groups = shape.groups
-    arrays = arrays.at_part(task_index(), shape.columns)
+    stencils = design.stencils
+    groups = design.groups
+    arrays = arrays.at_part(task_index(), design.columns)
     first, stop = place.cut.range(task_index())
-    epilogue.clear(arrays, 0, shape.columns)
+    epilogue.clear(arrays, 0, design.columns)
     for number in loop(stop, first):
         line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
-        for block, o, left in blocks(shape.blocks, place.ends, steps[-1], spans[-1]):
-            rows = [target_of(steps, spans, [*line, o]) + i * steps[-1].spacing for i in range(block.pixels)]
+        for block, o, left in blocks(design.blocks, place.ends, stencils[-1], spans[-1]):
+            rows = [target_of(stencils, spans, [*line, o]) + i * stencils[-1].spacing for i in range(block.pixels)]
             for g, count in pieces(groups.number, groups.per_vector):
-                if shape.prefetch:
-                    below = [row + steps[-2].spacing * spans[-1].extent for row in rows]
+                if design.prefetch:
+                    below = [row + stencils[-2].spacing * spans[-1].extent for row in rows]
                     epilogue.prefetch(arrays, below, g * groups.outputs)
-                results = _join_windows(shape, place, block, inputs, (line, left, g), count) if inputs else repeat(None)
+                results = (
+                    _join_windows(design, place, block, inputs, (line, left, g), count) if inputs else repeat(None)
+                )
                 outputs = [(row, result, True) for row, result in zip(rows, results, strict=False)]
                 epilogue.apply(arrays, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
 
@@ -175,24 +173,30 @@ class Sliding(Kernel):
     def epilogue_launches(self, sink: Sink) -> Iterator[Launch]:
         return self.launches((), sink)
 
+    def _cycles(self, sweep: Sweep) -> float:
+        per_vector = sweep.taps * self.groups.inputs * tuning.SLIDING_TERM_CYCLES + tuning.SLIDING_STORE_CYCLES
+        return self.batch * prod(sweep.outputs) * self.groups.vectors * per_vector
+
+    def _cut(self, sweep: Sweep, reduces: bool) -> Cut:
+        """Of the lines."""
+        tasks = task_count(self._cycles(sweep), tuning.FEW_TASKS_PER_THREAD, fixed=reduces)
+        return Cut.into(self.batch * prod(sweep.outputs[:-1]), tasks)
+
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        groups = self.groups
+        """One for each sweep. Without inputs, they run the epilogue alone."""
+        processor = target.current()
         epilogue = Epilogue.by_rows(sink, self.columns)
-        costs = [
-            self.batch * prod(s.outputs) * groups.vectors * (s.taps * groups.inputs * 0.7 + 3) for s in self.sweeps
-        ]
-        cuts = [
-            Cut.into(self.batch * prod(sweep.outputs[:-1]), task_count(cycles, 2, fixed=sink.reduced is not None))
-            for sweep, cycles in zip(self.sweeps, costs, strict=True)
-        ]
-        large = (
-            self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * 4
-            > 2 * target.current().cache_bytes
-        )
+        cuts = [self._cut(sweep, sink.reduces) for sweep in self.sweeps]
+        input_bytes = self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * FLOAT32.itemsize
+        is_large = input_bytes > tuning.PREFETCHED_CACHES * processor.cache_bytes
+        pixels = min(processor.registers // tuning.REGISTERS_PER_PIXEL, tuning.LINE_PIXELS)
         arrays = sink.with_partials(sum(cut.parts for cut in cuts) * self.columns)
-        for sweep, cut, cycles in zip(self.sweeps, cuts, costs, strict=True):
-            line = line_of(sweep, min(target.current().registers // 3, 8), groups.inputs)
-            shape = _Shape(self.join, sweep.steps, groups, self.taps, line.blocks, len(sweep.steps) > 1 and large)
+        for sweep, cut in zip(self.sweeps, cuts, strict=True):
+            line = line_of(sweep, pixels, self.groups.inputs)
+            prefetch = is_large and len(sweep.stencils) > 1
+            design = _Design(self.join, sweep.stencils, self.groups, self.taps, line.blocks, prefetch)
             place = _Place(sweep.spans, line.ends, sweep.first_tap, cut)
-            yield _slide(shape, epilogue, inputs=inputs, arrays=arrays, place=place).over(cut.parts, cycles)
+            yield _slide(design, epilogue, inputs=inputs, arrays=arrays, place=place).over(
+                cut.parts, self._cycles(sweep)
+            )
             arrays = arrays.at_part(cut.parts, self.columns)

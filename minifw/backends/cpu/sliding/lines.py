@@ -5,18 +5,15 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from minifw.backends.sweeps import Span, Steps, Sweep, sweeps
+from minifw import tuning
+from minifw.backends.sweeps import Span, Stencil, Sweep, sweeps
 from minifw.codegen import target
 from minifw.codegen.control import loop
+from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Register, shuffle
 from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.tensor_types import DType
-
-MAX_LANES = 64
-MAX_LINE_TAPS = 32
-MAX_LINE_PAD = 64
-MAX_UNROLLED = 3000  # terms in a kernel, beyond which it compiles too slowly
 
 
 class Groups(NamedTuple):
@@ -61,17 +58,22 @@ class Line(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _line(step: Steps, size: int, outputs: int, pad: int, pixels: int) -> Line:
+def _line(stencil: Stencil, size: int, outputs: int, pad: int, pixels: int) -> Line:
     def block(o: int) -> tuple[int, range]:
         count = min(pixels, outputs - o)
-        left = o * step.stride - pad
-        reach = (count - 1) * step.stride + (step.taps - 1) * step.dilation + 1
+        left = o * stencil.stride - pad
+        reach = (count - 1) * stencil.stride + (stencil.taps - 1) * stencil.dilation + 1
         return count, range(max(-left, 0), min(size - left, reach))
 
     runs: list[tuple[Block, int]] = []
-    every, edge = range(0, outputs, pixels), MAX_LINE_PAD + 2  # the blocks between the edges are all alike
+    every = range(0, outputs, pixels)
+    edge = tuning.LINE_PAD + 2  # blocks, beyond which from either end all are alike
     for (count, inside), starts in groupby(sorted({*every[:edge], *every[-edge:]}), block):
-        terms = ((t, i, i * step.stride + t * step.dilation) for t in reversed(range(step.taps)) for i in range(count))
+        terms = (
+            (t, i, i * stencil.stride + t * stencil.dilation)
+            for t in reversed(range(stencil.taps))
+            for i in range(count)
+        )
         found = Block(count, tuple(term for term in terms if term[2] in inside))
         if runs and runs[-1][0] == found:
             runs.pop()
@@ -81,29 +83,38 @@ def _line(step: Steps, size: int, outputs: int, pad: int, pixels: int) -> Line:
 
 def line_of(sweep: Sweep, most: int, inputs: int) -> Line:
     """In blocks of at most so many pixels, and of fewer where that leaves no short one or keeps the code small."""
-    step = sweep.steps[-1]
+    stencil = sweep.stencils[-1]
     size, outputs, pad, *_ = sweep.spans[-1]
-    most = min(most, max(MAX_UNROLLED // (4 * step.taps * inputs + 1), 1))
-    blocks = ceil_div(outputs, most)  # in a long line a short one does not matter, and fewer kinds are compiled
-    return _line(step, size, outputs, pad, most if blocks > 4 else ceil_div(outputs, blocks))
+    most = min(most, max((tuning.LINE_TERMS - 1) // max(stencil.taps * inputs, 1), 1))
+    blocks = ceil_div(outputs, most)
+    return _line(stencil, size, outputs, pad, most if blocks > tuning.SHORT_LINE_BLOCKS else ceil_div(outputs, blocks))
 
 
-def blocks(kinds: Sequence[Block], ends: Sequence[Int], step: Steps, span: Span) -> Iterator[tuple[Block, Int, Int]]:
+def blocks(
+    kinds: Sequence[Block], ends: Sequence[Int], stencil: Stencil, span: Span
+) -> Iterator[tuple[Block, Int, Int]]:
     """Each block of a line, with its first output and its first input."""
     for block, start, end in zip(kinds, [0, *ends], ends, strict=False):
         for o in loop(end, start, block.pixels):
-            yield block, o, o * step.stride - span.pad
+            yield block, o, o * stencil.stride - span.pad
 
 
 def _line_pad(sweep: Sweep) -> int:
     """How far the windows reach past either end of a line."""
-    step = sweep.steps[-1]
+    stencil = sweep.stencils[-1]
     size, outputs, pad, *_ = sweep.spans[-1]
-    return int(max(pad, (outputs - 1) * step.stride + (step.taps - 1) * step.dilation + 1 - pad - size))
+    return int(max(pad, (outputs - 1) * stencil.stride + (stencil.taps - 1) * stencil.dilation + 1 - pad - size))
 
 
 def line_sweeps(window: Window, backward: bool) -> tuple[Sweep, ...]:
     """The last axis's taps are unrolled, so one with very many or much padding is followed by an axis of one pixel."""
     parts = sweeps(window, backward)
-    long = window and (window[-1].taps > MAX_LINE_TAPS or max(map(_line_pad, parts)) > MAX_LINE_PAD)
+    long = window[-1].taps > tuning.LINE_TAPS or max(map(_line_pad, parts)) > tuning.LINE_PAD
     return tuple(sweeps(Window([*window, Axis(1, 1, 1)]), backward) if long else parts)
+
+
+def prefetch_next_line(stencils: Sequence[Stencil], block: Block, lowest: Pointer, line: Int, pitch: int) -> None:
+    """The new inputs of the block below. `lowest` is this block's first on its last line, of `line` pixels."""
+    for down in range(1, min(stencils[-2].stride, tuning.PREFETCHED_STRIDE) + 1):
+        for k in range(block.pixels * min(stencils[-1].stride, tuning.PREFETCHED_STRIDE)):
+            (lowest + down * line * pitch + k * pitch).prefetch()

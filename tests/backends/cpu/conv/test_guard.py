@@ -7,7 +7,7 @@ import pytest
 from helpers.convolution_reference import Convolution
 
 from minifw import core, workspace
-from minifw.backends.cpu.conv import algorithms
+from minifw.backends.cpu.conv.winograd import convolution
 from minifw.codegen import target
 from minifw.compiler.trace.tracer import Tracer
 
@@ -220,11 +220,11 @@ def test_the_guard_leaves_ordinary_data_to_winograd(layer, monkeypatch):
     x, w = np.maximum(x, 0), with_holes(w)
     w[1] = 0
     [guarded] = layer.run("Conv", [x, w])
-    monkeypatch.setattr(algorithms, "widest_range", lambda *_: 1e-9)
+    monkeypatch.setattr(convolution, "widest_range", lambda *_: 1e-9)
     [direct] = layer.run("Conv", [x, w])
-    monkeypatch.setattr(algorithms, "widest_range", lambda *_: None)
+    monkeypatch.setattr(convolution, "widest_range", lambda *_: None)
     monkeypatch.setattr(
-        algorithms, "gains", lambda p, w: Tracer(w.tape).zeros(layer.channels * layer.stride**2, w.dtype)
+        convolution, "gains", lambda p, w: Tracer(w.tape).zeros(layer.channels * layer.stride**2, w.dtype)
     )
     np.testing.assert_array_equal(guarded, *layer.run("Conv", [x, w]))
     assert (guarded != direct).mean() > 0.5

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minifw.backends.cpu.conv.slabs import FilterPanels
 from minifw.backends.cpu.conv.winograd.marking import Weights, area_under, mark_tiles
 from minifw.backends.cpu.conv.winograd.redo import Coarsening, Sources, Spare, redo_tiles
 from minifw.backends.cpu.conv.winograd.tiles import tiling
 from minifw.backends.cpu.conv.winograd.transforms import Grid, Redone, Winograd
-from minifw.backends.cpu.matmul.blocking import Blocking
-from minifw.backends.cpu.matmul.panels import Panels
-from minifw.backends.cpu.tasks import scratch
+from minifw.backends.cpu.tasks import Cut, scratch
+from minifw.backends.sweeps import Sweep
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int
 from minifw.tensor_types import BOOL
@@ -35,7 +35,7 @@ class Guarding(NamedTuple):
     spare: Spare
     redone: Redone
 
-    def mark(self, rule: Rule, panels: Panels, x: Pointer, over_x: Grid, tiles: Sequence[Int]) -> None:
+    def mark(self, rule: Rule, panels: FilterPanels, x: Pointer, over_x: Grid, tiles: Sequence[Int]) -> None:
         mark_tiles(
             rule.f,
             panels.pixel,
@@ -49,7 +49,7 @@ class Guarding(NamedTuple):
         ).call()
 
     def redo(
-        self, rule: Rule, panels: Panels, x: Pointer, over_x: Grid, tiles: Sequence[Int], column: Int, width: int
+        self, rule: Rule, panels: FilterPanels, x: Pointer, over_x: Grid, tiles: Sequence[Int], column: Int, width: int
     ) -> None:
         """So many of the result's columns, which lie in one group."""
         group = column // panels.columns
@@ -67,15 +67,14 @@ class Guard:
     rule: Rule
     weights: Weights = field(compare=False)  # a filter's layout does not make it another kernel
 
-    def guarding(self, plan: Blocking, gains: Pointer, w: Pointer) -> Guarding:
+    def guarding(self, sweep: Sweep, panels: FilterPanels, chunks: Cut, gains: Pointer, w: Pointer) -> Guarding:
+        """For tasks that each take one of the `chunks` of tiles."""
         f = self.rule.f
-        dtype = plan.dtype
-        width = plan.panels.width
-        chunks = plan.cuts[0]
-        over_x = tiling(f, plan.sweep.steps, plan.sweep.spans)[0]
+        dtype = w.dtype
+        over_x, _ = tiling(f, sweep.stencils, sweep.spans)
         rows = max(area_under(f, over_x, chunks.range(i)).rows for i in range(chunks.parts))
         energies = scratch(dtype, rows * over_x.width)
-        depth = f.taps**2 * plan.panels.slab.all_channels
-        spare = Spare(scratch(dtype, f.outputs**2 * depth), scratch(dtype, depth * width), scratch(BOOL, depth))
-        redone = Redone(scratch(BOOL, chunks.longest), scratch(dtype, chunks.longest * f.outputs**2 * width))
+        depth = f.taps**2 * panels.slab.all_channels
+        spare = Spare(scratch(dtype, f.outputs**2 * depth), scratch(dtype, depth * panels.width), scratch(BOOL, depth))
+        redone = Redone(scratch(BOOL, chunks.longest), scratch(dtype, chunks.longest * f.outputs**2 * panels.width))
         return Guarding(gains, w, self.weights, energies, spare, redone)

@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minifw import tuning
 from minifw.backends.cpu.conv.winograd.transforms import Grid, Winograd
-from minifw.backends.cpu.loops.fused import vectors
 from minifw.backends.problem import Problem
 from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, as_long_as, grid, loop, pieces, unravel
+from minifw.codegen.control import Variable, as_long_as, grid, loop, pieces, unravel, vectors
 from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import (
@@ -48,8 +48,6 @@ TRANSFORM_ROUNDINGS = 8  # the worst error of a product's factors, in units of f
 SUM_ROUNDINGS = 3  # and of its running sum, for the square root of each term
 HEADROOM = 2.0**40  # by which the transforms and the weights may enlarge a gradient before it overflows
 LEAST_GAIN = 2.0**-100  # with which a pixel that would overflow the transform still overflows its energy
-SMALL_FILTER = 1 << 16  # weights that stay in a cache
-MANY_PIXELS = 1 << 14  # beside whose products one more pass over the filter is under 1%
 
 
 @cache
@@ -121,7 +119,7 @@ class WholeFilters(Kernel):
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         launch = _find_whole(w=inputs[0], weights=self.weights, shape=self.shape, to=sink.target, size=sink.size)
-        yield launch.over(1, 100 * prod(self.shape[:2]))
+        yield launch.over(1, tuning.WHOLE_SEARCH_CYCLES * prod(self.shape[:2]))
 
 
 def gains(p: Problem, w: Symbolic) -> Symbolic:
@@ -133,7 +131,7 @@ def gains(p: Problem, w: Symbolic) -> Symbolic:
     reads, writes = p.sides
     search = WholeFilters(Weights.of(p, w), (p.groups, writes, *p.window.kernel, reads))
     equal_gains = call_kernel(search, [as_it_lies(w)], (p.groups * reads,), w.dtype)
-    if not (p.steady or w.size <= SMALL_FILTER or p.pixels >= MANY_PIXELS):
+    if not (p.steady or w.size <= tuning.GUARDED_FILTER or p.pixels >= tuning.GUARDED_PIXELS):
         return equal_gains
     w = w.dense().reshape(p.groups, p.filters, p.window.taps, p.channels)
     squares = w * w

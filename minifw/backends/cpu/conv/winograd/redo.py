@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minifw.backends.cpu.conv.winograd.marking import Weights
-from minifw.backends.cpu.conv.winograd.transforms import Grid, Planes, Redone, Winograd
-from minifw.backends.cpu.loops.fused import vectors
-from minifw.backends.cpu.matmul.register_tile import Matrices, Sums, Tile, product, tile_height
+from minifw.backends.cpu.conv.winograd.transforms import Grid, Redone, Winograd
+from minifw.backends.cpu.matmul.register_tile import Matrices, RegisterTile, Sums, product, tile_height
+from minifw.backends.cpu.matmul.task import Planes
 from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, grid, loop, ravel, when
+from minifw.codegen.control import Variable, grid, loop, ravel, vectors, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, as_register, constant, multiply_add, where, within
@@ -109,7 +109,7 @@ def redo_tiles(
                 gathered.value = True
             _unfold(f, sources, over_x, number, spare)
             sums = Sums(to.outputs + (number - first) * (rows * pitch), 0)
-            tile = Tile(height, width, depth, 1, pitch, rows % height > 0)
+            tile = RegisterTile(height, width, depth, 1, pitch, rows % height > 0)
             product(tile, None, m=Matrices(spare.windows, spare.panel, rows, depth, sums))
 
 

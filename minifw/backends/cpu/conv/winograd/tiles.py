@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minifw.backends.cpu.conv.winograd.transforms import Grid, Matrix, Planes, Winograd, transform_tiles
+from minifw import tuning
+from minifw.backends.cpu.conv.winograd.transforms import Grid, Matrix, Winograd, transform_tiles
+from minifw.backends.cpu.matmul.task import Planes
 from minifw.backends.cpu.tasks import Cut, task_count
-from minifw.backends.sweeps import Span, Steps, Sweep
+from minifw.backends.sweeps import Span, Stencil, Sweep
 from minifw.codegen.control import loop, pieces
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
@@ -16,13 +18,11 @@ from minifw.compiler.ir.sink import Sink
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 
-RUN = 32  # tiles whose pixels stay in the cache from one block of channels to the next
 
-
-def tiling(f: Winograd, steps: Sequence[Steps], spans: Sequence[Span]) -> tuple[Grid, Grid]:
+def tiling(f: Winograd, stencils: Sequence[Stencil], spans: Sequence[Span]) -> tuple[Grid, Grid]:
     """The tiles over a sweep's input, and over its output."""
     y, x = spans
-    dilations = tuple(step.dilation for step in steps)
+    dilations = tuple(stencil.dilation for stencil in stencils)
     rows, columns = (
         (s.outputs + f.outputs * d - 1) // (f.outputs * d) * d for s, d in zip(spans, dilations, strict=True)
     )
@@ -31,7 +31,7 @@ def tiling(f: Winograd, steps: Sequence[Steps], spans: Sequence[Span]) -> tuple[
 
 
 def tile_count(batch: int, sweep: Sweep, f: Winograd) -> int:
-    grid = tiling(f, sweep.steps, sweep.spans)[1]
+    grid = tiling(f, sweep.stencils, sweep.spans)[1]
     return int(batch * grid.rows * grid.columns)
 
 
@@ -65,10 +65,10 @@ class Transform(NamedTuple):
 @kernel
 def _transform(transform: Transform, *, x: Pointer, grid: Grid, cut: Cut, to: Planes) -> None:
     first, stop = cut.range(task_index())
-    for start in loop(stop, first, RUN):
+    for start in loop(stop, first, tuning.TILE_RUN):
         for c, width in pieces(transform.channels, transform.width):
             place = transform.find(to, c // transform.width, start, width)
-            transform.write(x + c, grid, (start, at_most(start + RUN, stop)), width, place)
+            transform.write(x + c, grid, (start, at_most(start + tuning.TILE_RUN, stop)), width, place)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Tiles(Kernel):
         return Summary("WINOGRAD", "transform")
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        cycles = self.size / self.transform.lanes * 4
+        cycles = self.size / self.transform.lanes * tuning.SHARED_TRANSFORM_CYCLES
         to = Planes(sink.target, self.transform.plane(self.count))
         cut = Cut.into(self.count, task_count(cycles))
         yield _transform(self.transform, x=inputs[0], grid=self.grid, cut=cut, to=to).over(cut.parts, cycles)

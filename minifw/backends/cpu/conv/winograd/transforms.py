@@ -2,15 +2,17 @@
 
 Y = At [(G g Gt) * (Bt d B)] A. The rows of A and G evaluate a polynomial at n points, and Bt interpolates.
 The same trilinear form gives the filter's gradient: dg = Gt [(A dY At) * (Bt d B)] G.
+
+There is a plane for each pair of points, with the horizontal point as the major index.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import numpy as np
 
+from minifw.backends.cpu.matmul.task import Planes
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
@@ -103,17 +105,6 @@ def _from_points(matrix: Matrix, xs: Sequence[Register]) -> list[Register]:
         _sum([(matrix[0][k], xs[0]), (matrix[-1][k], xs[-1]), *((row[k], both[k % 2]) for row, both in pairs)])
         for k in range(len(matrix[0]))
     ]
-
-
-class Planes(NamedTuple):
-    """An array for each pair of points, with the horizontal point as the major index."""
-
-    at: Pointer
-    stride: Int
-
-    def walk(self, offset: Int) -> Iterator[Pointer]:
-        """One element of each. Stepping takes one register where 36 addresses would not fit."""
-        return accumulate(repeat(self.stride), Pointer.__add__, initial=self.at + offset)
 
 
 def _to_planes(matrix: Matrix, square: Iterable[Sequence[Register]], to: Iterator[Pointer]) -> None:

@@ -1,0 +1,141 @@
+"""One task of a product of rows by panels, whatever the rows are: a matrix's, windows, or Winograd's tiles.
+
+It takes a chunk of the rows and a range of the columns, and goes through the summed axis slab by slab, so that all it
+touches stays in its core's cache.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, repeat
+from typing import NamedTuple
+
+from minifw.backends.cpu.matmul.panels import Panels
+from minifw.backends.cpu.matmul.register_tile import Ahead, Finish, Matrices, RegisterTile, Sums, Windows, multiply
+from minifw.backends.cpu.tasks import Cut
+from minifw.backends.epilogue import Epilogue
+from minifw.codegen.control import loop, ravel, unravel
+from minifw.codegen.kernel import task_index
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Int, at_most, where
+from minifw.compiler.ir.sink import Arrays
+from minifw.compiler.rounding import round_up
+
+
+class Planes(NamedTuple):
+    """Arrays of one shape that lie evenly spaced, for products that are made side by side."""
+
+    at: Pointer
+    stride: Int
+
+    def walk(self, offset: Int) -> Iterator[Pointer]:
+        """One element of each. Stepping takes one register where 36 addresses would not fit."""
+        return accumulate(repeat(self.stride), Pointer.__add__, initial=self.at + offset)
+
+
+class Design(NamedTuple):
+    """What a task's code depends on."""
+
+    panels: Panels
+    height: int
+    ragged: bool
+    bytewise: bool
+    epilogue: Epilogue
+
+
+class Operands(NamedTuple):
+    """What it is given as it runs, other than the rows."""
+
+    b: Pointer
+    """The packed panels, or if there is scratch memory to gather one in, where they come from."""
+    arrays: Arrays
+    cuts: Sequence[Cut]
+    """Of the rows, the groups and the blocks of columns."""
+    gathered: Pointer | None
+    sums: Planes | None
+
+
+class Panel(NamedTuple):
+    """One panel, ready for the register tile."""
+
+    tile: RegisterTile
+    b: Pointer
+    following: Pointer
+    """Where the next panel comes from."""
+    sums: Planes | None
+    column: Int
+
+
+class Task:
+    def __init__(self, design: Design, operands: Operands) -> None:
+        self.design = design
+        self.panels = panels = design.panels
+        self.operands = operands
+        numbers = unravel(task_index(), [cut.parts for cut in operands.cuts])
+        self.chunk, self.groups, self.blocks = (cut.range(i) for cut, i in zip(operands.cuts, numbers, strict=True))
+        self.rows = self.chunk[1] - self.chunk[0]
+        self.arrays = operands.arrays.at_part(numbers[0], design.epilogue.columns)
+        first = panels.column(self.groups[0], self.blocks[0])
+        stop = at_most(panels.column(self.groups[1] - 1, self.blocks[1]), panels.column(self.groups[1], 0))
+        design.epilogue.clear(self.arrays, first, stop)
+
+    def slabs(self) -> Iterator[tuple[Int, Int]]:
+        """Each of its groups, with the number of each slab."""
+        for group in loop(self.groups[1], self.groups[0]):
+            for slab in loop(self.panels.slabs):
+                yield group, slab
+
+    def columns(self) -> Iterator[tuple[Int, int]]:
+        """The first column and the width of each of its blocks, in all its groups."""
+        for group in loop(self.groups[1], self.groups[0]):
+            for block in loop(self.blocks[1], self.blocks[0]):
+                for width in self.panels.widths(block):
+                    yield self.panels.column(group, block), width
+
+    def panels_of(self, group: Int, slab: Int, a_row: int) -> Iterator[Panel]:
+        """Its panels of one slab, for rows of A that are `a_row` apart."""
+        panels = self.panels
+        source, _, _, gathered, all_sums = self.operands
+        first, stop = self.blocks
+        source_rows, stride = panels.source_rows if gathered else (1, 0)
+        scattered = max(source_rows, 1), stride * source.dtype.itemsize
+        for block in loop(stop, first):
+            is_last = block + 1 >= stop
+            if gathered:
+                b = gathered
+                following = panels.source(
+                    source, group, where(is_last, slab + 1, slab), where(is_last, first, block + 1)
+                )
+            else:
+                b = source + ravel((group, slab, block), panels.counts) * panels.packed_size
+                skips = is_last & (slab + 1 < panels.slabs)  # the blocks of other tasks
+                following = b + where(skips, panels.blocks - (stop - first) + 1, 1) * panels.packed_size
+            sums = all_sums
+            if sums and panels.slabs > 1:
+                sums = Planes(sums.at + (block - first) * panels.planes * sums.stride, sums.stride)
+            for width in panels.widths(block):
+                if gathered:
+                    panels.gather(source, gathered, group, slab, block, width)
+                tile = self.tile(width)._replace(a_row=a_row, a_step=1, b_step=round_up(width, panels.lanes))
+                yield Panel(tile._replace(scattered=scattered), b, following, sums, panels.column(group, block))
+
+    def tile(self, width: int) -> RegisterTile:
+        return RegisterTile(self.design.height, width, 0, 0, 0, self.design.ragged, self.design.bytewise)
+
+    def multiply(
+        self, panel: Panel, slab: Int, a: Pointer, windows: Windows | None = None, targets: Pointer | None = None
+    ) -> None:
+        """Add one panel's product to the sums, and after the last slab apply the epilogue."""
+        panels = self.panels
+        finish = Finish(self.arrays, where(slab + 1 < panels.slabs, 0, 1), self.chunk[0], panel.column, targets)
+        ahead = Ahead.over(panel.following, panels.gathered_size, panel.tile.turns(self.rows, panels.depth))
+        prefetch = (
+            [ahead] if panel.tile.height > 1 else []
+        )  # one row only streams B, which the processor does best alone
+        m = Matrices(a, panel.b, self.rows, panels.depth, panel.sums and Sums(panel.sums.at, slab), windows)
+        multiply(panel.tile, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
+
+    def finish_alone(self, targets: Pointer | None = None) -> None:
+        """The epilogue, on the rows in the order in which `multiply` would finish them."""
+        for column, width in self.columns():
+            no_terms = Matrices(self.operands.b, self.operands.b, self.rows, 0, None)
+            finish = Finish(self.arrays, 1, self.chunk[0], column, targets)
+            multiply(self.tile(width), self.design.epilogue, m=no_terms, finish=finish).call()
