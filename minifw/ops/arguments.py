@@ -75,6 +75,7 @@ def refuse_misspelt(given: Collection[str], known: Mapping[str, Any]) -> None:
     """Refuse an unknown argument that looks like a known one. Any other is a hint for someone else."""
     for name in given:
         if name not in known:
-            near = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)
-            if (meant := _SYNONYMS.get(name)) in known or near:
-                raise Refusal(f"there is no argument {name!r}; did you mean {meant if meant in known else near[0]!r}?")
+            synonym = _SYNONYMS.get(name)
+            meant = [synonym] if synonym in known else difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)
+            if meant:
+                raise Refusal(f"there is no argument {name!r}; did you mean {meant[0]!r}?")

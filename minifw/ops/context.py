@@ -82,5 +82,6 @@ def checked_indices(ctx: Context, port: str, indices: Array, size: int, wrap: bo
         low = int(indices.min())
         return f"{port} must be from {least} to {size - 1}; got {low if low < least else int(indices.max())}"
 
-    ctx.insist((wide >= least * (indices.dtype.kind == "i")) & (wide < size), explain)
+    floor = least if indices.dtype.kind == "i" else 0  # a huge uint64 is negative as int64, and must not wrap
+    ctx.insist((wide >= floor) & (wide < size), explain)
     return ctx.xp.where(wide < 0, wide + size, wide) if least else wide

@@ -85,7 +85,8 @@ class RandomStreams(dict[str, int]):
         """Restore the streams whose nets are resumed by loading `loaded` from files that hold `stored`."""
         for stream, (key, stated) in saved.items():
             progress = _Progress(key, self.get(stream), loaded)
-            if (earlier := self._progress.pop(stream, None)) and earlier[:2] == progress[:2]:
+            earlier = self._progress.pop(stream, None)
+            if earlier and earlier.saved_key == key and earlier.current_key == progress.current_key:
                 progress = progress._replace(loaded=earlier.loaded | loaded)
             if stated:
                 resumes = stated <= progress.loaded

@@ -37,7 +37,8 @@ class Ports:
     def names(self, count: int, kind: str = "ports") -> list[str]:
         """The port that each of `count` blobs is connected to."""
         extra = max(count - len(self.single), 0)
-        if count < self.fewest or (extra % len(self.repeated) if self.repeated else extra):
+        unconnected = extra % len(self.repeated) if self.repeated else extra
+        if count < self.fewest or unconnected:
             raise Refusal(f"takes the {kind} ({', '.join(self.text.split())}); got {count}")
         absent = self.optional[count - self.fewest :]
         return [port for port in self.single if port not in absent] + list(islice(cycle(self.repeated), extra))
@@ -90,7 +91,8 @@ class Operator:
     def __init_subclass__(cls, abstract: bool = False, name: str = "", **traits: Any) -> None:
         cls.traits = Traits(**vars(cls.traits) | traits)
         cls.schema = Schema(cls)
-        if not abstract and not (name := name or cls.__name__).startswith("_"):
+        name = name or cls.__name__
+        if not abstract and not name.startswith("_"):
             taken = REGISTRY.get(name, cls)
             if taken.__module__ != cls.__module__:
                 raise ValueError(f"operator {name!r} is already registered by {taken.__module__}")
@@ -178,8 +180,9 @@ class Schema:
         for argument in definition.arg:
             if (name := argument.name) in self.arguments:
                 value = convert(name, argument_value(argument), self.arguments[name])
-                if values.setdefault(name, value) is not value and values[name] != value:
-                    raise Refusal(f"argument {name!r} is given twice: {values[name]!r:.80} and {value!r:.80}")
+                first = values.setdefault(name, value)
+                if first is not value and first != value:
+                    raise Refusal(f"argument {name!r} is given twice: {first!r:.80} and {value!r:.80}")
         return values
 
     def check_in_place(self, definition: OperatorDef, inputs: list[str], outputs: list[str]) -> None:

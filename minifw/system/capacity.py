@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_SMALL_REQUEST_BYTES = 64 << 20
 
 
 def usable_bytes() -> int:
@@ -22,6 +23,9 @@ def usable_bytes() -> int:
 
 def shortage(nbytes: int) -> str:
     """Why so many bytes cannot be had, or nothing if they may be. Small requests are not worth the system calls."""
-    if nbytes < 1 << 26 or nbytes <= (usable := usable_bytes()):
+    if nbytes < _SMALL_REQUEST_BYTES:
+        return ""
+    usable = usable_bytes()
+    if nbytes <= usable:
         return ""
     return f"{nbytes / 2**30:.1f} GiB, but this process can have only {usable / 2**30:.1f} GiB of memory"

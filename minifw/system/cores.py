@@ -17,9 +17,12 @@ def quotas(root: Path = Path("/")) -> Iterator[float]:
         controllers, _, name = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
-        mount, files = ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else ("", ["cpu.max"])
+        is_version_1 = bool(controllers)
+        mount = "cpu" if is_version_1 else ""
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_version_1 else ["cpu.max"]
+        own = PurePosixPath(name.lstrip("/"))
         # A container may see its own group as the root, under the name that the host knows it by.
-        for group in (own := PurePosixPath(name.lstrip("/")), *own.parents):
+        for group in (own, *own.parents):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 text = " ".join((root / "sys/fs/cgroup" / mount / group / file).read_text() for file in files)
                 quota, period = map(int, text.split())

@@ -69,7 +69,8 @@ class Job:
         start = time.monotonic()
         request = self.comm.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX)
         while not request.Test():
-            time.sleep(min((time.monotonic() - start) / 100, 0.01))
+            waited = time.monotonic() - start
+            time.sleep(min(waited / 100, 0.01))
         return bool(extremes[0] == -extremes[1])
 
     def _difference(self, facts: list[Fact]) -> str:
@@ -85,7 +86,8 @@ class Job:
 
     def agree(self, *facts: str | Fact) -> None:
         """Refuse on every rank, naming the first difference, unless all state the same."""
-        if difference := self._difference([(fact, fact) if isinstance(fact, str) else fact for fact in facts]):
+        worded = [(fact, fact) if isinstance(fact, str) else fact for fact in facts]
+        if difference := self._difference(worded):
             raise Refusal(difference)
 
 

@@ -98,8 +98,10 @@ class Checkpoint(Save, inputs="iter X*", any_device="iter X"):
 
     def forward(self, ctx: Context, *inputs: Any) -> list[Array]:
         require(inputs[0].size == 1 and inputs[0].dtype.kind in "iu", "its first input must be one integer")
-        if (iteration := inputs[0].item()) % self.every == 0:
-            self.save(ctx, re.sub(r"%\d?\d?l*d", lambda spec: spec[0].replace("l", "") % iteration, self.db), inputs)
+        iteration = inputs[0].item()
+        if iteration % self.every == 0:
+            path = re.sub(r"%\d?\d?l*d", lambda spec: spec[0].replace("l", "") % iteration, self.db)
+            self.save(ctx, path, inputs)
         return []
 
 
@@ -129,7 +131,8 @@ class Load(_Stored, inputs="reader*", outputs="Y*", opaque_inputs="reader"):
 
     def _read(self, path: str, db_type: str, names: Collection[str], seen: list[str]) -> dict[str, Saved]:
         def wanted(stored: str) -> bool:
-            seen.append(name := self.add_prefix + self.stripped(stored))
+            name = self.add_prefix + self.stripped(stored)
+            seen.append(name)
             return self.load_all or name in names or stored == RANDOM_STREAMS
 
         return load_blobs(path, db_type, wanted)
@@ -150,7 +153,8 @@ class Load(_Stored, inputs="reader*", outputs="Y*", opaque_inputs="reader"):
                     require(found.setdefault(name, saved) is saved, f"more than one stored blob would be {name!r}")
         where = ", ".join(path for path, _ in sources)
         require(seen, f"{where} is empty")
-        if (missing := [name for name in names if name not in found]) and not self.allow_incomplete:
+        missing = [name for name in names if name not in found]
+        if missing and not self.allow_incomplete:
             raise Refusal(f"{where} has no {', '.join(map(repr, missing))}{suggest(missing[0], seen)}")
         if not self.load_all:
             found = {y: found[name] for y, name in zip(ctx.definition.output, names, strict=True) if name in found}

@@ -40,7 +40,8 @@ class DBReader(Opaque):
             while True:
                 with closing(read_records(state.source, state.db_type, start)) as records:
                     record = None
-                    for record in islice(records, 0 if start else state.shard_id, None, state.num_shards):
+                    skipped = 0 if start else state.shard_id
+                    for record in islice(records, skipped, None, state.num_shards):
                         if len(values) == count:
                             state.position = record.position
                             state.ClearField("key")
@@ -66,9 +67,8 @@ class CreateDB(Operator, outputs="reader", effect=True, files=True):
 
     def forward(self, ctx: Context) -> list[DBReader]:
         require(os.path.exists(self.db), f"the database {self.db!r} does not exist")
-        state = DBReaderProto(
-            source=require_utf8("the database's path", os.path.abspath(self.db)), db_type=self.db_type
-        )
+        source = require_utf8("the database's path", os.path.abspath(self.db))
+        state = DBReaderProto(source=source, db_type=self.db_type)
         state.num_shards = self.num_shards
         state.shard_id = self.shard_id
         reader = DBReader(state)

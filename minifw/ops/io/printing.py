@@ -11,6 +11,8 @@ from minifw.ops.schema import Operator
 from minifw.refusals import printable, require
 from minifw.tensor_types import Array, TensorType
 
+_DEFAULT_LIMIT = 1000
+
 
 class Print(Operator, inputs="X", opaque_inputs="X", any_device="X", effect=True):
     """Writes X's name, type and first `limit` elements to standard error, on every `every_n`-th run.
@@ -47,6 +49,7 @@ class Print(Operator, inputs="X", opaque_inputs="X", any_device="X", effect=True
     def _describe(self, x: Any) -> str:
         if not hasattr(x, "shape"):
             return repr(x) if isinstance(x, bytes) else type(x).__name__
-        shown = x.reshape(x.size)[: self.limit or 1000].tolist()
+        shown = x.reshape(x.size)[: self.limit or _DEFAULT_LIMIT].tolist()
         elements = ", ".join(f"{item:g}" if isinstance(item, float) else repr(item) for item in shown)
-        return f"{TensorType(x.shape, x.dtype)}: {elements}{', ...' * (len(shown) < x.size)}"
+        more = ", ..." if len(shown) < x.size else ""
+        return f"{TensorType(x.shape, x.dtype)}: {elements}{more}"

@@ -65,11 +65,11 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
 
     def forward(self, ctx: Context, *_: Array) -> list[Array]:
         assert ctx.blobs is not None
-        names = ctx.definition
-        inputs = {name: Tensor(name, ctx.blobs.fetch(name)) for name in names.input}
-        outputs = [inputs.get(name) or Tensor(name) for name in names.output]
+        op = ctx.definition
+        inputs = {name: Tensor(name, ctx.blobs.fetch(name)) for name in op.input}
+        outputs = [inputs.get(name) or Tensor(name) for name in op.output]
         workspace = [ctx.blobs] if self.reads_workspace else []
-        self.call([inputs[name] for name in names.input], outputs, *workspace)
+        self.call([inputs[name] for name in op.input], outputs, *workspace)
         for y in outputs:
             if y.value is not None:
                 ctx.blobs.feed(y.name, y.value)

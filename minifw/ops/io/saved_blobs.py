@@ -51,10 +51,12 @@ def encode_blob(name: str, x: Any, chunk: int = CHUNK_ELEMENTS) -> Iterator[Blob
         except ValueError as problem:
             raise Refusal(f"blob {name!r} cannot be saved: {problem}") from None
         flat = (x if isinstance(x, np.ndarray) else x.get()).reshape(-1)
-        step = chunk if chunk > 0 else flat.size or 1
-        for begin in range(0, flat.size or 1, step):
+        end = flat.size or 1  # an empty tensor still takes one message
+        step = chunk if chunk > 0 else end
+        for begin in range(0, end, step):
+            part = flat[begin : begin + step]
             message = BlobProto(name=name, type=_TENSOR)
-            fill_tensor(message.tensor, x.shape, part := flat[begin : begin + step])
+            fill_tensor(message.tensor, x.shape, part)
             message.tensor.segment.begin = begin
             message.tensor.segment.end = begin + part.size
             message.tensor.device_detail.CopyFrom(device_holding(x))
@@ -69,7 +71,8 @@ def _join(chunks: Sequence[BlobProto]) -> Array:
     for tensor in tensors:
         if (tensor.dims, tensor.data_type) != (tensors[0].dims, tensors[0].data_type):
             raise ValueError("its chunks differ in shape or type")
-        parts.append(part := tensor_elements(tensor))
+        part = tensor_elements(tensor)
+        parts.append(part)
         span = (tensor.segment.begin, tensor.segment.end) if tensor.HasField("segment") else (0, part.size)
         if span != (filled, filled + part.size):
             raise ValueError(f"after {filled} elements comes a chunk of {part.size} that claims the range {span}")
@@ -108,7 +111,9 @@ def load_blobs(path: FilePath, db_type: str, wanted: Callable[[str], bool] = lam
     """The blobs of a database, by their stored names."""
     chunks: dict[str, list[BlobProto]] = {}
     for key, value, _ in read_records(path, db_type):
-        stem, mark, number = (text := key.decode(errors="replace")).rpartition(_CHUNK_MARK)
-        if wanted(name := stem if mark and number.isdigit() else text):
+        text = key.decode(errors="replace")
+        stem, mark, number = text.rpartition(_CHUNK_MARK)
+        name = stem if mark and number.isdigit() else text
+        if wanted(name):
             chunks.setdefault(name, []).append(parse_message(BlobProto, value, f"blob {name!r} of {path}"))
     return {name: decode_blob(chunks.pop(name), f"blob {name!r} of {path}") for name in list(chunks)}

@@ -60,7 +60,9 @@ class _Broadcast(Operator):
 
     def result_shape(self, a: Shape, b: Shape) -> Shape:
         shapes = a, self.aligned(a, b)
-        pairs = list(zip(*((1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes), strict=True))
+        ndim = max(map(len, shapes))
+        padded = [(1,) * (ndim - len(shape)) + shape for shape in shapes]
+        pairs = list(zip(*padded, strict=True))
         require(all(m == n or 1 in (m, n) for m, n in pairs), f"the shapes {a} and {b} do not broadcast")
         return tuple(n if m == 1 else m for m, n in pairs)
 
@@ -201,7 +203,9 @@ class PowGradient(_BinaryGradient, inputs="dY A B Y"):
     """dA = dY * B * A^(B - 1) and dB = dY * Y * log(A), summed as in AddGradient."""
 
     def df(self, xp: ArrayModule, dy: Array, a: Array, b: Array, *y: Array) -> tuple[Array, Array]:
-        return xp.where(b == 0, 0, dy * b * xp.power(a, b - 1)), xp.where(a == 0, 0, dy * y[0] * xp.log(a))
+        da = xp.where(b == 0, 0, dy * b * xp.power(a, b - 1))
+        db = xp.where(a == 0, 0, dy * y[0] * xp.log(a))
+        return da, db
 
 
 class _Comparison(_Binary, in_place=""):

@@ -49,7 +49,8 @@ class _Dense(Operator, weights="W b"):
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         x, w, _ = inputs
-        return 2 * prod(x.shape[: self.axis]) * w.size * (2 if self.n_outputs == 3 else 1)
+        products = 2 if self.n_outputs == 3 else 1
+        return 2 * prod(x.shape[: self.axis]) * w.size * products
 
 
 class FC(_Dense, inputs="X W b", outputs="Y"):
@@ -78,7 +79,8 @@ class FCGradient(_Dense, inputs="X W dY", outputs="dW db dX?", weights="W"):
     def forward(self, ctx: Context, x: Array, w: Array, dy: Array) -> list[Array]:
         rows = _matrix(x, self.axis)
         dy = _matrix(dy, -1)
-        outputs = [(dy.T @ rows if self.outputs_first else rows.T @ dy).reshape(w.shape), sum_over(dy, (0,))]
+        dw = dy.T @ rows if self.outputs_first else rows.T @ dy
+        outputs = [dw.reshape(w.shape), sum_over(dy, (0,))]
         if self.n_outputs == 3:
             outputs.append((dy @ _matrix(w, self.axis_w, not self.outputs_first)).reshape(x.shape))
         return outputs
@@ -106,12 +108,10 @@ class _Product(Operator, inputs="A B", outputs="Y"):
 
     def gradient_factors(self) -> list[tuple[Factor, Factor]]:
         """dA and dB as products. For a transposed input, the product is transposed: (P Q).T = Q.T P.T."""
-        a = self.trans_a
-        b = self.trans_b
-        return [
-            ((1, b), (None, True)) if a else ((None, False), (1, not b)),
-            ((None, True), (0, a)) if b else ((0, not a), (None, False)),
-        ]
+        a, b, dy = 0, 1, None
+        da = ((b, self.trans_b), (dy, True)) if self.trans_a else ((dy, False), (b, not self.trans_b))
+        db = ((dy, True), (a, self.trans_a)) if self.trans_b else ((a, not self.trans_a), (dy, False))
+        return [da, db]
 
     def gradient_op(self, g: GradientMaker, index: int, extra: Sequence[str] = (), **arguments: int) -> OperatorDef:
         factors = self.gradient_factors()[index]
@@ -140,9 +140,10 @@ class MatMul(_Product, inputs="A B like?"):
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         require(self.n_inputs == 2, "with a third input it has no gradient; use Reshape")
         ops = []
-        for i, (left, _) in enumerate(self.gradient_factors()):
-            other_axis = {"axis_b" if left[0] is None else "axis_a": (self.axis_b, self.axis_a)[i]}
-            ops.append(self.gradient_op(g, i, [g.inputs[i]], **other_axis))
+        for i, ((left, _), _) in enumerate(self.gradient_factors()):
+            other_axis = self.axis_b if i == 0 else self.axis_a
+            argument = "axis_b" if left is None else "axis_a"  # the other input is on whichever side dY is not
+            ops.append(self.gradient_op(g, i, [g.inputs[i]], **{argument: other_axis}))
         return ops
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
@@ -153,14 +154,18 @@ def _swapped(x: Array) -> Array:
     return x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
+def _last_sides(shape: Shape, transposed: bool) -> Shape:
+    return (shape[-1], shape[-2]) if transposed else shape[-2:]
+
+
 class _Batched(_Product):
     broadcast: bool = False
 
     def layout(self, a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
         """The batch axes, and the sizes of an (m, k) by (k, n) product."""
         require(a and b, f"A and B need at least 1 dimension; got {a} and {b}")
-        m, k = (1, *a) if len(a) == 1 else a[:-3:-1] if self.trans_a else a[-2:]
-        inner, n = (*b, 1) if len(b) == 1 else b[:-3:-1] if self.trans_b else b[-2:]
+        m, k = (1, *a) if len(a) == 1 else _last_sides(a, self.trans_a)
+        inner, n = (*b, 1) if len(b) == 1 else _last_sides(b, self.trans_b)
         require(k == inner, f"A {a} and B {b} hold matrices of {(m, k)} and {(inner, n)}, whose inner sizes differ")
         same = a[:-2] == b[:-2] or 1 in (len(a), len(b))
         require(same or self.broadcast, f"the batch axes of A {a} and B {b} differ, which needs broadcast=1")
@@ -170,13 +175,20 @@ class _Batched(_Product):
 
     def output_shape(self, a: Shape, b: Shape) -> Shape:
         batch, m, _, n = self.layout(a, b)
-        return (*batch, *[m][: len(a) - 1], *[n][: len(b) - 1]) or (1,)
+        rows = [m] if len(a) > 1 else []
+        columns = [n] if len(b) > 1 else []
+        return (*batch, *rows, *columns) or (1,)
 
     def matrices(self, a: Array, b: Array) -> tuple[Array, Array]:
-        return (
-            a.reshape(1, a.shape[0]) if a.ndim == 1 else _swapped(a) if self.trans_a else a,
-            b.reshape(b.shape[0], 1) if b.ndim == 1 else _swapped(b) if self.trans_b else b,
-        )
+        if a.ndim == 1:
+            a = a.reshape(1, a.shape[0])
+        elif self.trans_a:
+            a = _swapped(a)
+        if b.ndim == 1:
+            b = b.reshape(b.shape[0], 1)
+        elif self.trans_b:
+            b = _swapped(b)
+        return a, b
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         batch, *sizes = self.layout(inputs[0].shape, inputs[1].shape)
@@ -217,10 +229,13 @@ class BatchMatMulGradient(_Batched, inputs="A B dY", outputs="dA dB"):
         batch, m, _, n = self.layout(a.shape, b.shape)
         left, right = self.matrices(a, b)
         dy = dy.reshape(*batch, m, n)
+        da = dy @ _swapped(right)
+        db = _swapped(left) @ dy
         gradients = []
-        for x, dx, transposed in ((a, dy @ _swapped(right), self.trans_a), (b, _swapped(left) @ dy, self.trans_b)):
-            own = (1,) * len(batch) + x.shape[:-2]
-            spread = tuple(i for i, size in enumerate(own[len(own) - len(batch) :]) if size != batch[i])
+        for x, dx, transposed in ((a, da, self.trans_a), (b, db, self.trans_b)):
+            own_batch = x.shape[:-2]
+            padded = (1,) * (len(batch) - len(own_batch)) + own_batch
+            spread = tuple(i for i, size in enumerate(padded) if size != batch[i])
             dx = dx.sum(axis=spread, keepdims=True) if spread else dx
             gradients.append((_swapped(dx) if transposed else dx).reshape(x.shape))
         return gradients

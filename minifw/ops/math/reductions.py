@@ -109,9 +109,8 @@ class ReduceMax(ReduceSum):
     method: ClassVar[str] = "max"
 
     def infer(self, x: TensorType) -> list[TensorType]:
-        require(
-            self.count(x), f"there is nothing to choose from along the axes {self.reduced_axes(x.ndim)} of {x.shape}"
-        )
+        axes = self.reduced_axes(x.ndim)
+        require(self.count(x), f"there is nothing to choose from along the axes {axes} of {x.shape}")
         return super().infer(x)
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
@@ -217,9 +216,8 @@ class _OverEnd(_Reduction):
         if lengths is None:
             return values
         xp = ctx.xp
-        lengths = checked_indices(ctx, "lengths", lengths, self.count(x) + 1).reshape(
-            self.reduced_shape(x, keepdims=True)
-        )
+        lengths = checked_indices(ctx, "lengths", lengths, self.count(x) + 1)
+        lengths = lengths.reshape(self.reduced_shape(x, keepdims=True))
         if self.averages:
             values = values * (self.count(x) / lengths.astype(x.dtype))
         return xp.where(positions(xp, x, self.reduced_axes(x.ndim)) < lengths, values, 0)

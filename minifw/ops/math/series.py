@@ -36,5 +36,6 @@ def _tail_coefficients(degree: int) -> list[float]:
 def normal_cdf(xp: ArrayModule, x: Array) -> Array:
     """The probability that a standard normal variable is below x. It keeps its relative precision far below 0."""
     t = 3 / (3 + xp.abs(x) * math.sqrt(0.5))
-    tail = t * xp.exp(-0.5 * x * x) * _horner(_tail_coefficients(18 if x.dtype == FLOAT64 else 8), t - 0.5)
+    degree = 18 if x.dtype == FLOAT64 else 8
+    tail = t * xp.exp(-0.5 * x * x) * _horner(_tail_coefficients(degree), t - 0.5)
     return xp.where(x < 0, tail, 1 - tail)

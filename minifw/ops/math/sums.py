@@ -123,7 +123,9 @@ class WeightedSum(Operator, inputs="X+ weight+", outputs="Y", in_place="X:Y"):
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         each = range(self.n_inputs)
         inputs = [g.x(i) if i % 2 or self.grad_on_w else g.inputs[i] for i in each]
-        outputs = [*map(g.dx, each[::2]), *map(g.dx, each[1::2] if self.grad_on_w else ())]
+        outputs = [g.dx(i) for i in each[::2]]
+        if self.grad_on_w:
+            outputs += [g.dx(i) for i in each[1::2]]
         return [g.op("WeightedSumGradient", [g.dy(), *inputs], outputs)]
 
 
@@ -133,7 +135,8 @@ class WeightedSumGradient(Backward, inputs="dY X+ weight+", outputs="gradient+")
     grad_on_w: bool = False
 
     def check(self) -> None:
-        count = self.n_inputs // 2 * (1 + self.grad_on_w)
+        pairs = self.n_inputs // 2
+        count = 2 * pairs if self.grad_on_w else pairs
         require(self.n_outputs == count, f"it gives {count} gradients; {self.n_outputs} are named")
 
     def infer(self, dy: TensorType, *pairs: TensorType) -> list[TensorType]:

@@ -81,7 +81,8 @@ class SpatialBN(
         if self.is_test:
             k = scale * self.inverse_std(ctx.xp, var)
             return [x * self.spread(k, x) + self.spread(bias - mean * k, x)]
-        if not (n := self.count(x) * self.num_batches):
+        n = self.count(x) * self.num_batches
+        if not n:
             return [x, mean, var, ctx.xp.zeros_like(mean), ctx.xp.zeros_like(mean)]
         if sums:
             batch_mean = sums[0] / n

@@ -69,11 +69,13 @@ class AffineChannelGradient(Backward, Channelwise, inputs="dY X? scale", outputs
     is_learnable: bool = False
 
     def check(self) -> None:
-        require(self.n_inputs == 2 + self.is_learnable, "it takes X exactly when is_learnable is set")
+        wanted = 3 if self.is_learnable else 2
+        require(self.n_inputs == wanted, "it takes X exactly when is_learnable is set")
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
         dx = same_type(FLOATS, *inputs[:-1])
-        return [dx, *[self.per_channel(dx, scale=inputs[-1])] * 2 * self.is_learnable]
+        vector = self.per_channel(dx, scale=inputs[-1])
+        return [dx, vector, vector] if self.is_learnable else [dx]
 
     def forward(self, ctx: Context, dy: Array, *rest: Array) -> list[Array]:
         dx = dy * self.spread(rest[-1], dy)
@@ -142,7 +144,8 @@ class _Shuffle(Grouped, widens=False):
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         axis = self.channel_axis(x)
-        grid = self.groups(x)[:: -1 if self.inverse else 1]
+        groups, width = self.groups(x)
+        grid = (width, groups) if self.inverse else (groups, width)
         return [ctx.xp.moveaxis(x.reshape(resized(x.shape, axis, *grid)), axis, axis + 1).reshape(x.shape)]
 
 

@@ -103,9 +103,12 @@ class Conv(Convolution, inputs="X W b?", outputs="Y", weights="W b"):
         return [self.in_order(ctx, y if b is None else y + b)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        outputs = [g.dx(i) for i in range(1, self.n_inputs)] + ([] if self.no_gradient_to_input else [g.dx(0)])
-        stated = self.n_inputs == 2 or any(argument.name == "no_bias" for argument in g.definition.arg)
-        arguments = {"no_bias": self.n_inputs == 2} if stated else {}
+        outputs = [g.dx(i) for i in range(1, self.n_inputs)]
+        if not self.no_gradient_to_input:
+            outputs.append(g.dx(0))
+        no_bias = self.n_inputs == 2
+        inherited = any(argument.name == "no_bias" for argument in g.definition.arg)
+        arguments = {"no_bias": no_bias} if no_bias or inherited else {}
         return [g.op(f"{g.definition.type}Gradient", [*g.inputs[:2], g.dy()], outputs, **arguments)]
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
@@ -118,7 +121,8 @@ class _Backward(Convolution, inputs="X W dY", weights="W"):
         require_shape("dY", dy, self.output_shape(x, w))
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        return 2 * self.multiply_adds(*inputs[:2]) * sum(y.ndim > 1 for y in outputs)
+        convolutions = sum(y.ndim > 1 for y in outputs)  # dW and dX, but not db
+        return 2 * self.multiply_adds(*inputs[:2]) * convolutions
 
 
 class ConvGradient(_Backward, outputs="dW db? dX?"):
@@ -148,14 +152,17 @@ class ConvBackwardData(_Backward, outputs="dX"):
         return [x]
 
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
-        return [self.in_order(ctx, self.data_gradient(ctx, *(self.channels_last(ctx, array) for array in inputs)))]
+        x, w, dy = (self.channels_last(ctx, array) for array in inputs)
+        return [self.in_order(ctx, self.data_gradient(ctx, x, w, dy))]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         x, w, dy = g.inputs
         given = g.dy()
         ops = []
         if self.fuse_relu_before_depthwise_conv:
-            ops.append(g.op("ReluGradient", [x, given], [given := f"{given}_where_positive"], inherit=False))
+            masked = f"{given}_where_positive"
+            ops.append(g.op("ReluGradient", [x, given], [masked], inherit=False))
+            given = masked
         return [
             *ops,
             g.op("ConvBackwardFilter", [given, w, dy], [g.dx(1)], fuse_relu_before_depthwise_conv=False),

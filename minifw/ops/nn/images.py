@@ -47,8 +47,10 @@ class _Padding(WindowOperator):
             pads = added[axis]
             cuts = removed[axis]
             shape = resized(shape, axis, shape[axis] + sign * (sum(pads) - sum(cuts)))
-            side = (x.shape if sign == 1 else shape)[axis]
-            least = 1 + max(sum(cuts), max(pads) if self.mode == "reflect" else 0)
+            unpadded = x.shape if sign == 1 else shape
+            side = unpadded[axis]
+            reflected = max(pads) if self.mode == "reflect" else 0
+            least = 1 + max(sum(cuts), reflected)
             require(side >= least, f"{self.mode} pads {self.values('pad')} need a side of {least} or more; got {side}")
         return shape
 

@@ -52,7 +52,8 @@ class _Interpolation(Operator):
         """Along one axis, Y is the sum of X[indices] * weights over these pairs."""
         size = x.shape[axis]
         outputs = self.new_shape(x.shape)[axis]
-        p = self.positions(size, outputs, self.scales[axis - x.ndim] if self.scales else outputs / size)
+        scale = self.scales[axis - x.ndim] if self.scales else outputs / size
+        p = self.positions(size, outputs, scale)
         halves = (2 * p).round() / 2
         p = np.clip(np.where(p.round(6) == halves, halves, p), 0, size - 1)  # an exact half or whole is seen as one
         if self.mode == "nearest":

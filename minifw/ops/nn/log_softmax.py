@@ -20,7 +20,8 @@ class LogSoftmax(Softmax):
         shifted = x - x.max(axis=axes, keepdims=True)
         # Each largest element adds exactly 1 to the sum, and log1p takes one of those apart from the small terms.
         ties = (shifted == 0).astype(x.dtype).sum(axis=axes, keepdims=True) - 1
-        return [shifted - xp.log1p(xp.where(shifted == 0, 0, xp.exp(shifted)).sum(axis=axes, keepdims=True) + ties)]
+        smaller = xp.where(shifted == 0, 0, xp.exp(shifted)).sum(axis=axes, keepdims=True)
+        return [shifted - xp.log1p(smaller + ties)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("LogSoftmaxGradient", [g.outputs[0], g.dy()], [g.dx()])]

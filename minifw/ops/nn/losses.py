@@ -19,9 +19,8 @@ def check_labels(label: TensorType, rows: Shape) -> None:
     """The rule for one label per row, as a vector, a column or in the rows' own shape."""
     require_kind("label", label, INTEGERS)
     n = prod(rows)
-    require(
-        label.shape in (rows, (*rows, 1), (n,), (n, 1)), f"label needs an element for each of {n} rows; got {label}"
-    )
+    shapes = rows, (*rows, 1), (n,), (n, 1)
+    require(label.shape in shapes, f"label needs an element for each of {n} rows; got {label}")
 
 
 def labelled(ctx: Context, label: Array, classes: int) -> Array:
@@ -42,7 +41,8 @@ def _matrix_shape(x: TensorType | Array) -> Shape:
 
 
 def _row_losses(x: TensorType, label: TensorType) -> TensorType:
-    check_labels(label, rows := _matrix_shape(x)[:1])
+    rows = _matrix_shape(x)[:1]
+    check_labels(label, rows)
     return TensorType(rows, float_type(x))
 
 
@@ -70,7 +70,10 @@ class Accuracy(Operator, inputs="X label", outputs="accuracy"):
     def forward(self, ctx: Context, x: Array, label: Array) -> list[Array]:
         xp = ctx.xp
         score = chosen(ctx.xp, x, labelled(ctx, label, x.shape[1]))
-        ahead = (x > score) | ((x == score) & (xp.arange(x.shape[1]) < label.reshape(len(x), 1).astype(INT64)))
+        higher = x > score
+        tied = x == score
+        earlier = xp.arange(x.shape[1]) < label.reshape(len(x), 1).astype(INT64)
+        ahead = higher | (tied & earlier)
         rank = xp.where(xp.isnan(x), xp.inf, ahead.astype(FLOAT32)).sum(axis=1)
         return [(rank < self.top_k).astype(FLOAT32).sum() / len(x)]
 

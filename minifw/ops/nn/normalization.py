@@ -49,15 +49,15 @@ class _ByGroups(Normalizer, Channelwise):
         return mean, self.inverse_std(xp, self.group_mean(variances + offsets * offsets, x))
 
     def gradients(self, xp: ArrayModule, dy: Array, x: Array, scale: Array, *saved: Array) -> list[Array]:
-        mean, inv_std = (self.by_channel(xp, s, x) for s in (saved if saved[1:] else self.statistics(xp, x)))
+        statistics = saved if len(saved) == 2 else self.statistics(xp, x)
+        mean, inv_std = (self.by_channel(xp, statistic, x) for statistic in statistics)
         axes = self.spatial_axes(x)
         centred = x - self.spread(mean, x)
         dbias = sum_over(dy, axes)
         dscale = sum_over(dy * centred, axes) * inv_std
-        shift, stretch = (
-            self.by_channel(xp, self.group_mean(sums * scale, x), x) * inv_std / prod(x.shape[axis] for axis in axes)
-            for sums in (dbias, dscale)
-        )
+        pixels = prod(x.shape[axis] for axis in axes)
+        shift = self.by_channel(xp, self.group_mean(dbias * scale, x), x) * inv_std / pixels
+        stretch = self.by_channel(xp, self.group_mean(dscale * scale, x), x) * inv_std / pixels
         dx = dy * self.spread(scale * inv_std, x) - centred * self.spread(stretch * inv_std, x) - self.spread(shift, x)
         return [dx, sum_over(dscale, (0,)), sum_over(dbias, (0,))]
 
@@ -118,7 +118,8 @@ class _LayerNorm(Normalizer, Rowwise):
 
     def statistics_type(self, x: TensorType, *affine: TensorType) -> TensorType:
         axis = self.row_axes(x)[0]
-        require(width := prod(x.shape[axis:]), f"there is nothing to normalise from axis {axis} of {x.shape} on")
+        width = prod(x.shape[axis:])
+        require(width, f"there is nothing to normalise from axis {axis} of {x.shape} on")
         for port, given in zip(("gamma", "beta"), affine, strict=False):
             require(given.size == width, f"{port} needs the {width} elements of a row of {x.shape}; got {given.shape}")
         return TensorType((*x.shape[:axis], 1), float_type(x, *affine))
@@ -159,7 +160,8 @@ class LayerNormGradient(Backward, _LayerNorm, inputs="dY Y mean std X gamma?", o
 
     def check(self) -> None:
         super().check()
-        require(self.n_inputs == 5 + self.elementwise_affine, "it takes gamma exactly when elementwise_affine is set")
+        wanted = 6 if self.elementwise_affine else 5
+        require(self.n_inputs == wanted, "it takes gamma exactly when elementwise_affine is set")
 
     def infer(
         self, dy: TensorType, y: TensorType, mean: TensorType, std: TensorType, x: TensorType, *gamma: TensorType

@@ -51,7 +51,8 @@ class _Pooling(WindowOperator):
         return self.join(batch, self.window(sizes).output_shape, channels)
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        return prod(self.output_shape(inputs[0])) * self.window(self.split(inputs[0])[1]).taps
+        _, sizes, _ = self.split(inputs[0])
+        return prod(self.output_shape(inputs[0])) * self.window(sizes).taps
 
 
 class _Pool(_Pooling, inputs="X", outputs="Y"):
@@ -80,8 +81,10 @@ class MaxPool(_Pool):
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         x = self.channels_last(ctx, x)
-        axes = _whole_axes(window := self.window(x.shape[1:-1]))
-        return [self.in_order(ctx, x.max(axis=axes, keepdims=True) if axes else window_max(ctx.xp, x, window))]
+        window = self.window(x.shape[1:-1])
+        axes = _whole_axes(window)
+        y = x.max(axis=axes, keepdims=True) if axes else window_max(ctx.xp, x, window)
+        return [self.in_order(ctx, y)]
 
 
 class MaxPoolGradient(_PoolGradient):
@@ -90,7 +93,8 @@ class MaxPoolGradient(_PoolGradient):
     def forward(self, ctx: Context, x: Array, y: Array, dy: Array) -> list[Array]:
         x = self.channels_last(ctx, x)
         dy = self.channels_last(ctx, dy)
-        if axes := _whole_axes(window := self.window(x.shape[1:-1])):
+        window = self.window(x.shape[1:-1])
+        if axes := _whole_axes(window):
             return [self.in_order(ctx, to_first_equal(ctx.xp, x, x.max(axis=axes, keepdims=True), dy, axes))]
         return [self.in_order(ctx, window_max_gradient(ctx.xp, x, dy, window))]
 

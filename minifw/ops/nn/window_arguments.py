@@ -78,14 +78,16 @@ class WindowOperator(Operator, abstract=True):
     def check_spelling(cls, given: Mapping[str, Any]) -> None:
         """Refuse, as the operator is built in Python, an argument that would have no effect."""
         for family, sides in _SIDES.items():
-            _, plural, *by_side = names = _spellings(family)
+            names = _spellings(family)
+            _, plural, *by_side = names
             require(not isinstance(given.get(plural), int), f"{plural!r} takes a list; for one number use {family!r}")
             value = cls._resolve(family, given)
             each = value if isinstance(value, tuple) else (value,) * len(sides)
             meant = {family: each[0] if len(set(each)) == 1 else None, plural: value}
             meant.update(zip(by_side, each, strict=False))
             for name in [name for name in names if given.get(name, ()) != ()]:
-                if given[name] != meant.get(name) and not (cls.sides_override and name in (family, plural)):
+                is_fallback = cls.sides_override and name in (family, plural)
+                if given[name] != meant.get(name) and not is_fallback:
                     ways = f"{family!r}, or {plural!r}, or all of {', '.join(map(repr, by_side))}"
                     raise Refusal(f"{name}={given[name]} would be ignored; give {ways}")
 
@@ -94,7 +96,8 @@ class WindowOperator(Operator, abstract=True):
             least = 1 if family in ("stride", "dilation") else 0
             if not all(least <= n <= MAX_STEP for n in self.values(family)):
                 raise Refusal(f"{family} must be from {least} to {MAX_STEP}; got {self._resolve(family, vars(self))}")
-        if self.legacy_pad in (VALID, SAME) and (pads := [name for name in _spellings("pad") if name in vars(self)]):
+        pads = [name for name in _spellings("pad") if name in vars(self)]
+        if pads and self.legacy_pad in (VALID, SAME):
             raise Refusal(f"legacy_pad={self.legacy_pad} chooses the padding, so {pads[0]!r} cannot be given")
         self.check_kernel()
 
@@ -110,7 +113,9 @@ class WindowOperator(Operator, abstract=True):
     def values(self, family: str) -> Shape:
         """The numbers in a family of arguments, however many there are."""
         value = self._resolve(family, vars(self))
-        return () if value is None else value if isinstance(value, tuple) else (value,)
+        if value is None:
+            return ()
+        return value if isinstance(value, tuple) else (value,)
 
     def per_axis(self, family: str, rank: int) -> Shape:
         value = self._resolve(family, vars(self))
@@ -136,7 +141,9 @@ class WindowOperator(Operator, abstract=True):
                 head = int(((outputs - 1) * stride + span - size) / 2)  # below 0 if the stride far exceeds the span
             elif self.legacy_pad == CAFFE_POOLING:
                 outputs = -((span - size - 2 * head) // stride) + 1
-                outputs -= head > 0 and (outputs - 1) * stride >= size + head
+                last_start = (outputs - 1) * stride - head
+                if head > 0 and last_start >= size:
+                    outputs -= 1
             else:
                 outputs = (size + head + tail - span) // stride + 1
             require(outputs > 0, f"a window of {span} does not fit a side of {size} with pads {head} and {tail}")
@@ -146,7 +153,8 @@ class WindowOperator(Operator, abstract=True):
     def split(self, x: TensorType, name: str = "X") -> tuple[int, Shape, int]:
         """The batch, spatial sizes and channels of images, or the count, kernel and channels of filters."""
         require(x.ndim >= 3, f"{name} needs at least 3 dimensions, in the order {self.order}; got {x.shape}")
-        sizes, channels = (x.shape[2:], x.shape[1]) if self.order == "NCHW" else (x.shape[1:-1], x.shape[-1])
+        sizes = x.shape[2:] if self.order == "NCHW" else x.shape[1:-1]
+        channels = x.shape[1] if self.order == "NCHW" else x.shape[-1]
         require(min(sizes) > 0, f"{name} has a spatial size of 0: {x.shape} in the order {self.order}")
         return x.shape[0], sizes, channels
 

@@ -13,6 +13,8 @@ from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT16, FLOAT32, STRING, Array, DType, TensorType
 
+_LARGEST_HALF = 65504
+
 
 class _Identity(Operator, inputs="X", outputs="Y", in_place="X:Y", widens=False):
     def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
@@ -144,4 +146,6 @@ class FloatToHalf(_Precision):
     clip: bool = False
 
     def forward(self, ctx: Context, x: Array, *_: Array) -> list[Array]:
-        return super().forward(ctx, ctx.xp.minimum(ctx.xp.maximum(x, -65504), 65504) if self.clip else x)
+        if self.clip:
+            x = ctx.xp.minimum(ctx.xp.maximum(x, -_LARGEST_HALF), _LARGEST_HALF)
+        return super().forward(ctx, x)

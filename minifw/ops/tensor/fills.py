@@ -42,7 +42,8 @@ class Fill(Operator, abstract=True, inputs="like?", outputs="Y", in_place="like:
         if like is None:
             shape = self.shape
         else:
-            shape = (integers_in("the input", like) if self.input_as_shape else like.shape) + self.extra_shape
+            leading = integers_in("the input", like) if self.input_as_shape else like.shape
+            shape = leading + self.extra_shape
         require_rank("the output", shape)
         require(min(shape, default=0) >= 0, f"a size must not be negative; got {shape}")
         return shape
@@ -61,8 +62,10 @@ def _converted(name: str, values: Any, dtype: DType) -> Array:
     require(given.dtype.kind in "biuf", f"{name} must hold numbers")
     with np.errstate(all="ignore"):
         array = given.astype(dtype, copy=False)
-    if dtype.kind in "iu" and (changed := given[array != given]).size:
-        raise Refusal(f"{name} holds {changed[0]}, which does not fit {dtype}")
+    if dtype.kind in "iu":
+        changed = given[array != given]
+        if changed.size:
+            raise Refusal(f"{name} holds {changed[0]}, which does not fit {dtype}")
     return array
 
 

@@ -48,9 +48,10 @@ class _Gathering(Operator):
         size = x.shape[axis]
         inner = prod(x.shape[axis + 1 :])
         rows = checked_indices(ctx, "indices", indices, size, self.wrap_indices)
-        if self.match_outer:
-            rows = ctx.xp.arange(outer)[:, None] * size + rows.reshape(outer, prod(rows.shape[axis:]))
-        return (1, outer * size, inner) if self.match_outer else (outer, size, inner), rows.reshape(rows.size)
+        if not self.match_outer:
+            return (outer, size, inner), rows.reshape(rows.size)
+        rows = ctx.xp.arange(outer)[:, None] * size + rows.reshape(outer, prod(rows.shape[axis:]))
+        return (1, outer * size, inner), rows.reshape(rows.size)
 
 
 class Gather(_Gathering, inputs="X indices", outputs="Y", tables="X", widens=False):
@@ -117,9 +118,8 @@ class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
         if like:
             require(like.ndim, "like needs at least one dimension")
             first = like.shape[0]
-            require(
-                self.output_first_dim in (0, first), f"output_first_dim={self.output_first_dim}, but like is {like}"
-            )
+            stated = self.output_first_dim
+            require(stated in (0, first), f"output_first_dim={stated}, but like is {like}")
         else:
             first = self.output_first_dim or max((-1, *indices.elements)) + 1
         dense = TensorType((first, *values.shape[indices.ndim :]), values.dtype)
@@ -144,7 +144,8 @@ class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outpu
         return [weighted_type(x0, w0)]
 
     def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
-        return bool(inputs[0].size > tuning.SMALL_TABLE + 2 * inputs[3].size)
+        x0, _, _, x, *_ = inputs
+        return bool(x0.size > tuning.SMALL_TABLE + 2 * x.size)
 
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
         xp = ctx.xp

@@ -46,9 +46,8 @@ class Reshape(_View, inputs="X shape?", outputs="Y old_shape", shape_inputs="sha
         asked = integers_in("shape", inputs[1]) if self.shape is None else self.shape
         require_rank("the output", asked)
         shape = tuple(x.shape[i] if size == 0 and x.size and i < x.ndim else size for i, size in enumerate(asked))
-        require(
-            shape.count(-1) <= 1 and min(shape, default=0) >= -1, f"only one size may be -1, and none less: {asked}"
-        )
+        require(min(shape, default=0) >= -1, f"only one size may be -1, and none less: {asked}")
+        require(shape.count(-1) <= 1, f"only one size may be -1, and none less: {asked}")
         known = -prod(shape)
         return tuple(size if size >= 0 else x.size // max(known, 1) for size in shape)
 
@@ -187,7 +186,8 @@ class _Tiling(Operator):
 
     def settings(self, ndim: int, *given: int) -> tuple[int, int]:
         """`tiles` and `axis`, from the inputs where there are any."""
-        tiles, axis = (*given, *(self.tiles, self.axis)[len(given) :])
+        tiles = given[0] if given else self.tiles
+        axis = given[1] if len(given) > 1 else self.axis
         require(tiles >= 1, f"tiles must be at least 1; got {tiles}")
         return tiles, resolve_axis(axis, ndim)
 
@@ -206,7 +206,8 @@ class Tile(_Tiling, inputs="X tiles? axis?", outputs="Y", shape_inputs="tiles ax
 
     def forward(self, ctx: Context, x: Array, *given: Array) -> list[Array]:
         tiles, axis = self.settings(x.ndim, *(setting.item() for setting in given))
-        one, copies = (resized(x.shape, axis, count, x.shape[axis]) for count in (1, tiles if x.size else 1))
+        one = resized(x.shape, axis, 1, x.shape[axis])
+        copies = resized(x.shape, axis, tiles if x.size else 1, x.shape[axis])
         return [ctx.xp.broadcast_to(x.reshape(one), copies).reshape(ctx.outputs[0].shape)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:

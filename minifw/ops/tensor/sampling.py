@@ -42,7 +42,8 @@ class _FloatFill(Fill, random=True):
         return dtype
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
-        return [TensorType(self.filled_shape(*inputs or [None]), self.element_type())]
+        like = inputs[0] if inputs else None
+        return [TensorType(self.filled_shape(like), self.element_type())]
 
 
 class GaussianFill(_FloatFill):
@@ -95,13 +96,12 @@ class _Uniform(Fill, inputs="like? min? max?", shape_inputs="min max", random=Tr
     def check(self) -> None:
         super().check()
         require(self.n_inputs != 2, "it takes both of the inputs min and max, or neither")
-        require(
-            self.n_inputs < 3 or not vars(self).keys() & {"min", "max"}, "give the bounds once, not as arguments too"
-        )
+        as_arguments = vars(self).keys() & {"min", "max"}
+        require(self.n_inputs < 3 or not as_arguments, "give the bounds once, not as arguments too")
 
     def bounded_shape(self, inputs: tuple[TensorType, ...], kinds: str, low: float, high: float) -> Shape:
         """Bounds from inputs may cross, which leaves no rows to fill."""
-        shape = self.filled_shape(*inputs[:1] or [None])
+        shape = self.filled_shape(inputs[0] if inputs else None)
         for port, bound in zip(("min", "max"), inputs[1:], strict=False):
             require_single(port, bound, kinds)
         if inputs[1:]:

@@ -28,7 +28,8 @@ class Concat(_Joint, inputs="X+", outputs="Y split_info", constant_outputs="spli
     """
 
     def infer(self, *xs: TensorType) -> list[TensorType]:
-        axis = self.joint_axis(xs[0].ndim + self.add_axis)
+        ndim = xs[0].ndim + 1 if self.add_axis else xs[0].ndim
+        axis = self.joint_axis(ndim)
         if self.add_axis:
             shape = same_type(ANYTHING, *xs).shape
             shapes = [(*shape[:axis], 1, *shape[axis:])] * len(xs)
@@ -60,19 +61,21 @@ class Split(_Joint, inputs="X split?", outputs="Y+", shape_inputs="split"):
     def infer(self, x: TensorType, split: TensorType | None = None) -> list[TensorType]:
         axis = self.joint_axis(x.ndim)
         count = self.n_outputs
-        sizes = integers_in("split", split) if split else self.split or (x.shape[axis] // count,) * count
+        equal_sizes = (x.shape[axis] // count,) * count
+        sizes = integers_in("split", split) if split else (self.split or equal_sizes)
         if len(sizes) != count or sum(sizes) != x.shape[axis] or min(sizes) < 0:
             parts = f"parts of the sizes {sizes}" if split or self.split else "equal parts"
             raise Refusal(f"cannot split axis {axis} of {x.shape} into {count} {parts}")
-        require(not self.add_axis or set(sizes) == {1}, f"with add_axis each part has the size 1; got {sizes}")
-        return [TensorType(resized(x.shape, axis, *([] if self.add_axis else [size])), x.dtype) for size in sizes]
+        if self.add_axis:
+            require(set(sizes) == {1}, f"with add_axis each part has the size 1; got {sizes}")
+            return [TensorType(resized(x.shape, axis), x.dtype)] * count
+        return [TensorType(resized(x.shape, axis, size), x.dtype) for size in sizes]
 
     def forward(self, ctx: Context, x: Array, *split: Array) -> list[Array]:
         axis = self.joint_axis(x.ndim)
-        edges = accumulate((1 if self.add_axis else y.shape[axis] for y in ctx.outputs), initial=0)
-        return [
-            x[along(axis, slice(*ends))].reshape(y.shape) for ends, y in zip(pairwise(edges), ctx.outputs, strict=True)
-        ]
+        sizes = [1 if self.add_axis else y.shape[axis] for y in ctx.outputs]
+        cuts = [slice(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
+        return [x[along(axis, cut)].reshape(y.shape) for cut, y in zip(cuts, ctx.outputs, strict=True)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         parts = []
@@ -89,9 +92,8 @@ class _Slicing(Operator):
     ends: tuple[int, ...] = ()
 
     def check(self) -> None:
-        require(
-            self.n_inputs - self.schema.inputs.fewest != 1, "it takes both of the inputs starts and ends, or neither"
-        )
+        bounds = self.n_inputs - self.schema.inputs.fewest
+        require(bounds != 1, "it takes both of the inputs starts and ends, or neither")
 
     def ranges(self, shape: Shape, *given: Shape) -> list[tuple[int, int]]:
         """The start and end along each axis."""
@@ -125,7 +127,8 @@ class Slice(_Slicing, inputs="X starts? ends?", outputs="Y", shape_inputs="start
         return [TensorType(self.sliced_shape(x, *bounds), x.dtype)]
 
     def forward(self, ctx: Context, x: Array, *bounds: Array) -> list[Array]:
-        return [x[(*(slice(*ends) for ends in self.array_ranges(x, *bounds)), ...)]]
+        cuts = [slice(start, end) for start, end in self.array_ranges(x, *bounds)]
+        return [x[(*cuts, ...)]]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("SliceGradient", [*g.inputs, g.dy()], [g.dx()])]
@@ -135,11 +138,12 @@ class SliceGradient(Backward, _Slicing, inputs="X starts? ends? dY", outputs="dX
     """Zeros like X, with dY where Slice took Y from."""
 
     def infer(self, x: TensorType, *rest: TensorType) -> list[TensorType]:
-        require_shape("dY", rest[-1], self.sliced_shape(x, *rest[:-1]))
-        return [TensorType(x.shape, common_type(FLOATS, x, rest[-1]))]
+        *bounds, dy = rest
+        require_shape("dY", dy, self.sliced_shape(x, *bounds))
+        return [TensorType(x.shape, common_type(FLOATS, x, dy))]
 
     def forward(self, ctx: Context, x: Array, *rest: Array) -> list[Array]:
-        pads = [
-            (start, size - end) for (start, end), size in zip(self.array_ranges(x, *rest[:-1]), x.shape, strict=True)
-        ]
-        return [ctx.xp.pad(rest[-1], pads) if pads else rest[-1]]
+        *bounds, dy = rest
+        ranges = self.array_ranges(x, *bounds)
+        pads = [(start, size - end) for (start, end), size in zip(ranges, x.shape, strict=True)]
+        return [ctx.xp.pad(dy, pads) if pads else dy]

@@ -71,12 +71,14 @@ class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
         ys = [x.transpose(order) for x, order in zip(xs, orders, strict=True)]
         for members in _buckets(xs):
             dtype = xs[members[0]].dtype
-            start = 0
             packed = ctx.xp.concatenate([ys[i].ravel() for i in members], dtype=self.sent_type(dtype))
-            self.exchange(ranks, bucket := _for_mpi(ctx, ranks, packed))
+            bucket = _for_mpi(ctx, ranks, packed)
+            self.exchange(ranks, bucket)
             bucket = ctx.xp.asarray(bucket).astype(dtype, copy=False)
+            start = 0
             for i in members:
-                part = bucket[start : (start := start + xs[i].size)]
+                part = bucket[start : start + xs[i].size]
+                start += xs[i].size
                 ys[i] = part.reshape(ys[i].shape).transpose(np.argsort(orders[i]).tolist())
         return ys
 
@@ -110,7 +112,8 @@ class Broadcast(_Packed):
     root: int = 0
 
     def infer(self, *xs: TensorType) -> list[TensorType]:
-        size = ranks.size if (ranks := job()) else 1
+        ranks = job()
+        size = ranks.size if ranks else 1
         require(0 <= self.root < size, f"root must be a rank from 0 to {size - 1}; got {self.root}")
         for name, x in zip(self.definition.input, xs, strict=True):
             require(x.dtype.kind in "fiub", f"{name!r} must have numeric or boolean elements; got {x}")
@@ -123,7 +126,8 @@ class Broadcast(_Packed):
 def _gathered(ctx: Context, ranks: Job, x: Array, rows: list[int]) -> Array:
     """Every rank's rows, in the order of the ranks."""
     sent = _for_mpi(ctx, ranks, ctx.xp.ascontiguousarray(x))
-    whole = (np if isinstance(sent, np.ndarray) else ctx.xp).empty((sum(rows), *x.shape[1:]), x.dtype)
+    xp = np if isinstance(sent, np.ndarray) else ctx.xp
+    whole = xp.empty((sum(rows), *x.shape[1:]), x.dtype)
     row_bytes = whole.nbytes // max(len(whole), 1)
     ranks.comm.Allgatherv([sent, ranks.mpi.BYTE], [whole, [n * row_bytes for n in rows], ranks.mpi.BYTE])
     return whole

@@ -18,6 +18,8 @@ from minifw.tensor_types import FLOAT32, Array, TensorType
 
 Schedule = Callable[[int], float]
 
+_DEFAULT_WARMUP_ITERS = 10_000_000
+
 
 def _step(i: int, stepsize: int, gamma: float) -> float:
     return math.pow(gamma, i // stepsize)
@@ -44,7 +46,9 @@ def _constant_warmup(i: int, multiplier: float = 0.5, num_iter: int = 0) -> floa
 
 
 def _piece_warmup(i: int, m1: float = 0.5, n1: int = 0, m2: float = 0.5, n2: int = 0, m3: float = 0.5) -> float:
-    return m1 if i < n1 else m2 if i < n2 else m3
+    if i < n1:
+        return m1
+    return m2 if i < n2 else m3
 
 
 def _gate(i: int, multiplier_1: float = 1, multiplier_2: float = 1, num_iter: int = 0) -> float:
@@ -52,8 +56,8 @@ def _gate(i: int, multiplier_1: float = 1, multiplier_2: float = 1, num_iter: in
 
 
 def _alter(i: int, active_period: int, inactive_period: int, active_first: bool = True) -> float:
-    first = active_period if active_first else inactive_period
-    return (i % (active_period + inactive_period) < first) == active_first
+    phase = i % (active_period + inactive_period)
+    return phase < active_period if active_first else phase >= inactive_period
 
 
 def _hill(
@@ -91,8 +95,8 @@ def _cosine(
 def _two_warmups(
     i: int,
     start_warmup_multiplier: float = 0.1,
-    constant_warmup_num_iter: int = 10_000_000,
-    linear_warmup_num_iter: int = 10_000_000,
+    constant_warmup_num_iter: int = _DEFAULT_WARMUP_ITERS,
+    linear_warmup_num_iter: int = _DEFAULT_WARMUP_ITERS,
 ) -> float:
     return _linear_warmup(max(i - constant_warmup_num_iter, 0), start_warmup_multiplier, linear_warmup_num_iter)
 
@@ -126,9 +130,9 @@ def _parameters(policy: str) -> list[inspect.Parameter]:
 
 
 def _argument(prefix: str, name: str) -> str:
-    return (
-        "cyclical_step_size" if prefix + name == "cyclical_stepsize" else name if name == "base_lr" else prefix + name
-    )
+    if name == "base_lr":
+        return name
+    return "cyclical_step_size" if prefix + name == "cyclical_stepsize" else prefix + name
 
 
 def _bind(policy: str, given: dict[str, Any], prefix: str = "") -> Schedule:
@@ -146,9 +150,10 @@ class _PolicyArguments(Operator):
     """Declares every policy's parameters as optional arguments."""
 
 
+_prefixed = [(name, "") for name in POLICIES] + [(name, f"{name}_") for name in AFTER_WARMUPS.values()]
 _declared = {
     _argument(prefix, parameter.name): parameter.annotation | None
-    for policy, prefix in [*((name, "") for name in POLICIES), *((name, f"{name}_") for name in AFTER_WARMUPS.values())]
+    for policy, prefix in _prefixed
     for parameter in _parameters(policy)
     if parameter.name != "base_lr"
 }
@@ -177,7 +182,7 @@ class LearningRate(
         if later := AFTER_WARMUPS.get(self.policy):
             warmups = _bind("constantThenLinearWarmup", given)
             rest = _bind(later, _DEFAULTS | given, f"{later}_")
-            start = sum(given.get(f"{kind}_warmup_num_iter", 10_000_000) for kind in ("constant", "linear"))
+            start = sum(given.get(f"{kind}_warmup_num_iter", _DEFAULT_WARMUP_ITERS) for kind in ("constant", "linear"))
             return lambda i: warmups(i) if i < start else rest(i - start)
         known = [*POLICIES, *AFTER_WARMUPS, "composite"]
         require(self.policy in POLICIES, f"there is no policy {self.policy!r}{suggest(self.policy, known)}")

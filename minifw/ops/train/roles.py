@@ -8,7 +8,11 @@ from minifw.ops.train.counters import AtomicIter, Iter
 
 
 def roles_of(ops: Sequence[Operator]) -> Roles:
-    inputs, outputs, weights, counters, unread = (set[str]() for _ in range(5))
+    inputs = set[str]()
+    outputs = set[str]()
+    weights = set[str]()
+    counters = set[str]()
+    unread = set[str]()
     for op in filter(lambda op: op.n_outputs, ops):
         reads = op.definition.input
         writes = op.definition.output
@@ -24,7 +28,8 @@ def roles_of(ops: Sequence[Operator]) -> Roles:
             unread.update(writes)
     weights &= inputs
     updated = inputs & unread  # a batch that is changed in place is read again, and an optimizer's result is not
-    parameters = weights & outputs or updated or weights
-    state = parameters | updated | counters & inputs
+    trained = weights & outputs
+    parameters = trained or updated or weights
+    state = parameters | updated | (counters & inputs)
     streams = {op.definition.output[0] for op in ops if op.draws}
     return Roles(*map(frozenset, (inputs, outputs, parameters, state, streams)))

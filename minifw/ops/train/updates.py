@@ -75,7 +75,8 @@ class _Sparse(_Update, tables="param moment m1 m2"):
         state = {port: table[rows].astype(grad.dtype, copy=False) for port, table in tables.items()}
         grad = grad.reshape(indices.size, *tables["param"].shape[1:])
         outputs = [state[port] if port in state else xp.zeros_like(grad) for port in self.output_ports]
-        for positions in _rounds(xp, slots) if len(rows) < len(slots) else [slice(None)]:
+        has_repeats = len(rows) < len(slots)
+        for positions in _rounds(xp, slots) if has_repeats else [slice(None)]:
             turn = slots[positions]
             results = self.rule(xp, grad=grad[positions], **{port: x[turn] for port, x in state.items()}, **arrays)
             for port, output, result in zip(self.output_ports, outputs, results, strict=False):

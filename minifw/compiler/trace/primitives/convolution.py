@@ -61,12 +61,13 @@ def convolve(xp: ArrayModule, x: Array, w: Array, window: Window, group: int) ->
     """The grouped cross-correlation of x with w. int8 operands give int32."""
     if x.dtype == INT8:  # float64 holds these sums exactly, and has fast matrix products on every device
         return convolve(xp, x.astype(FLOAT64), w.astype(FLOAT64), window, group).astype(INT32)
-    x, y = xp.ascontiguousarray(x), xp.zeros((len(x), *window.output_shape, len(w)), x.dtype)
+    x = xp.ascontiguousarray(x)
+    y = xp.zeros((len(x), *window.output_shape, len(w)), x.dtype)
     if group == x.shape[-1] > 1:
         x = _one_per_filter(xp, x, len(w))
-        w = _tap_major(xp, w)
+        taps = _tap_major(xp, w)
         for tap, windows, positions in overlaps(window):
-            y[windows] += x[positions] * w[tap]
+            y[windows] += x[positions] * taps[tap]
         return y
     filters = w.reshape(group, len(w) // group, -1).transpose(0, 2, 1)
     for box, part, rows in _blocks(len(x), window, x.shape[-1]):
@@ -98,7 +99,10 @@ def convolve_data_gradient(xp: ArrayModule, dy: Array, w: Array, window: Window,
 @Primitive
 def convolve_filter_gradient(xp: ArrayModule, x: Array, dy: Array, window: Window, group: int) -> Array:
     """The adjoint of `convolve` in w."""
-    x, dy, channels, filters = xp.ascontiguousarray(x), xp.ascontiguousarray(dy), x.shape[-1], dy.shape[-1]
+    x = xp.ascontiguousarray(x)
+    dy = xp.ascontiguousarray(dy)
+    channels = x.shape[-1]
+    filters = dy.shape[-1]
     dw = xp.zeros((group, filters // group, window.taps * channels // group), x.dtype)
     if group == channels > 1:
         x = _one_per_filter(xp, x, filters)

@@ -23,7 +23,8 @@ def _by_axis(xp: ArrayModule, x: Array, window: Window, combine: Callable[..., A
         y = xp.full_like(x, start, shape=resized(x.shape, dim, axis.outputs))
         for windows, positions in _taps_along(dim, axis):
             combine(y[windows], x[positions], out=y[windows])
-        partials.append(x := y)
+        partials.append(y)
+        x = y
     return partials
 
 
