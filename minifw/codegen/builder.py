@@ -28,8 +28,9 @@ class Builder:
 
     def assign(self, instruction: str) -> str:
         """Emit an instruction that has a result, and return the result's name."""
-        self.lines.append(f"%{(name := self.fresh())} = {instruction}")
-        return "%" + name
+        name = "%" + self.fresh()
+        self.lines.append(f"{name} = {instruction}")
+        return name
 
     def pure(self, instruction: str) -> str:
         """Like `assign`, but an equal instruction that has already run is reused."""

@@ -22,6 +22,7 @@ fault = ctypes.c_int64()
 """Set by checked code."""
 
 _addresses: dict[str, int] = {}
+_ELF_SYMBOL_TABLE = 2
 
 
 @contextmanager
@@ -80,8 +81,9 @@ def _undefined_symbols(code: bytes) -> set[str]:
     (table,) = struct.unpack_from("<Q", code, 0x28)
     (count,) = struct.unpack_from("<H", code, 0x3C)
     sections = list(struct.iter_unpack("<4xI16xQQI20x", code[table : table + 64 * count]))
-    _, start, size, link = next(section for section in sections if section[0] == 2)
-    names = code[sections[link][1] :]
+    start, size, link = next(fields for kind, *fields in sections if kind == _ELF_SYMBOL_TABLE)
+    _, names_start, _, _ = sections[link]
+    names = code[names_start:]
     symbols = struct.iter_unpack("<I2xH16x", code[start : start + size])
     return {names[name : names.index(0, name)].decode() for name, section in symbols if name and not section}
 
@@ -114,7 +116,8 @@ def address_of(function: Function) -> int:
             if function.symbol not in _addresses:
                 key = f"{function.symbol}-{llvmlite.__version__}"
                 if (code := disk_cache.read(key)) is None:
-                    disk_cache.write(key, code := object_code(function))
+                    code = object_code(function)
+                    disk_cache.write(key, code)
                 _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
                 _engine().finalize_object()
                 _addresses[function.symbol] = _engine().get_function_address(function.symbol)

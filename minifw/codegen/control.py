@@ -48,7 +48,8 @@ def cases(condition: Bool) -> Iterator[bool]:
 @contextmanager
 def as_long_as(condition: Callable[[], Register]) -> Iterator[None]:
     b = builder()
-    b.do(f"br label %{(top := b.fresh())}")
+    top = b.fresh()
+    b.do(f"br label %{top}")
     b.enter(top)
     with b.branch(condition().ref, then=top):
         yield
@@ -61,20 +62,25 @@ def loop(stop: Int, start: Int = 0, step: int = 1) -> Iterator[Int]:
     b = builder()
     counter = Variable(start)
     with when(start < stop):  # testing at the bottom leaves one branch in the loop
-        b.do(f"br label %{(top := b.fresh())}")
+        top = b.fresh()
+        b.do(f"br label %{top}")
         b.enter(top)
-        yield (i := counter.value)
+        i = counter.value
+        yield i
         counter.value = i + step
-        b.do(f"br {i + step < stop}, label %{top}, label %{(after := b.fresh())}")
+        again = i + step < stop
+        after = b.fresh()
+        b.do(f"br {again}, label %{top}, label %{after}")
         b.enter(after)
 
 
 def pieces(total: int, size: int) -> Iterator[tuple[Int, int]]:
     """The start and length of each piece of `size`. A shorter last piece gets a body of its own."""
-    for start in loop(total - total % size, step=size):
+    rest = total % size
+    for start in loop(total - rest, step=size):
         yield start, size
-    if total % size:
-        yield total - total % size, total % size
+    if rest:
+        yield total - rest, rest
 
 
 def piece_length(start: Int, total: int, size: int) -> Iterator[int]:

@@ -48,12 +48,14 @@ def _room(folder: Path) -> list[int]:
     That is an eighth of the other half, because other processes may be writing too.
     """
     files = []
-    kept = 0
     for path in folder.glob("*" + _SUFFIX):
         with suppress(OSError):  # another process may have just renamed or deleted it
-            files.append(((status := path.stat()).st_mtime, status.st_size, path))
+            status = path.stat()
+            files.append((status.st_mtime, status.st_size, path))
+    total = 0
     for _, size, path in sorted(files, reverse=True):
-        if (kept := kept + size) > MAX_BYTES // 2:
+        total += size
+        if total > MAX_BYTES // 2:
             with suppress(OSError):
                 path.unlink()
     return [MAX_BYTES // 16]
@@ -61,7 +63,8 @@ def _room(folder: Path) -> list[int]:
 
 def write(key: str, code: bytes) -> None:
     with suppress(OSError):
-        room = _room(folder := _folder())
+        folder = _folder()
+        room = _room(folder)
         content = _checksum(key, code) + code
         room[0] -= len(content)
         if room[0] < 0:

@@ -9,8 +9,10 @@ from math import factorial, inf, nan
 from minifw.codegen.values import Register, as_register, at_least, at_most, equal, multiply_add, where
 from minifw.tensor_types import FLOAT32, INT32
 
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
+_LN2_HIGH = 0.693359375  # it has few bits, so its multiples are exact
+_LN2_LOW = -2.1219444005469057e-4  # the rest of ln(2)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER_BITS = 0x4B400000
 _EXP_SERIES = [1 / factorial(k) for k in range(8)]  # for |r| <= ln(2) / 2, where the first omitted term is 5e-9
 
 
@@ -30,7 +32,7 @@ def exp(x: Register) -> Register:
     x = as_register(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes)
     shifted = multiply_add(x, 1 / (_LN2_HIGH + _LN2_LOW), _ROUNDER)
     whole = shifted - _ROUNDER
-    n = shifted.view(INT32) - 0x4B400000
+    n = shifted.view(INT32) - _ROUNDER_BITS
     first, second = (((part + 127) << 23).view(FLOAT32) for part in (n >> 1, n - (n >> 1)))
     r = multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x))
     return _polynomial(r, _EXP_SERIES) * first * second
@@ -56,7 +58,10 @@ def log(x: Register) -> Register:
     s = (m - 1.0) / (m + 1.0)
     series = _polynomial(s * s, [2 / k for k in range(1, 10, 2)])
     y = multiply_add(whole, _LN2_HIGH, multiply_add(s, series, whole * _LN2_LOW))
-    return where(x > 0.0, where(x < inf, y, x), where(equal(x, 0.0), y * 0.0 - inf, y + nan))
+    positive = x > 0.0
+    if_positive = where(x < inf, y, x)
+    otherwise = where(equal(x, 0.0), y * 0.0 - inf, y + nan)
+    return where(positive, if_positive, otherwise)
 
 
 def log1p(x: Register) -> Register:

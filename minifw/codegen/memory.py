@@ -97,7 +97,9 @@ class Pointer:
     def store(self, x: Register, count: Int | None = None, when: Bool = True) -> None:
         if x.dtype != self.dtype:
             raise TypeError(f"cannot store {x.dtype} through a pointer to {self.dtype}")
-        b, x, count = builder(), x.astype(self._stored), x.lanes if count is None else count
+        b = builder()
+        x = x.astype(self._stored)
+        count = x.lanes if count is None else count
         if isinstance(count, int) and count == 1 < x.lanes:
             # For a mask of one lane and integers that were just narrowed, LLVM's AVX-512 code stores the wide integer.
             x = first_lane(x)
@@ -113,7 +115,8 @@ class Pointer:
 
     def prefetch(self, level: int = 2) -> None:
         """Start to bring the line into that cache. Any address is allowed."""
-        flags = (("i32", str(flag)) for flag in (0, 4 - level, 1))
+        locality = 4 - level
+        flags = (("i32", str(flag)) for flag in (0, locality, 1))  # a read, of data
         builder().do(builder().call("void", "llvm.prefetch.p0", ("ptr", self.ref), *flags))
 
     def atomic_load(self) -> Register:
@@ -149,7 +152,8 @@ def in_all_lanes(condition: Bool, lanes: int) -> Register:
 
 def _mask(lanes: int, first: Int, count: Int, when: Bool) -> tuple[str, str] | None:
     """The mask operand of an access, or None if it covers every lane."""
-    mask: Register | None = None if isinstance(count, int) and count >= lanes else lanes_below(count, lanes)
+    reaches_end = isinstance(count, int) and count >= lanes
+    mask: Register | None = None if reaches_end else lanes_below(count, lanes)
     if isinstance(first, Register) or first > 0:
         mask = ~lanes_below(first, lanes) & (True if mask is None else mask)
     if when is not True:

@@ -35,11 +35,16 @@ define ptx_kernel void @{symbol}({parameters}) "nvvm.maxntid"="{block}" "nvvm.mi
 }}"""
 
 
+def _parameter_type(leaf: object) -> str:
+    if isinstance(leaf, Pointer):
+        return "ptr"
+    return "double" if isinstance(leaf, float) else "i64"
+
+
 def entry(launch: Launch) -> Function:
     """The GPU's entry point. It takes an address, a float64 or an int64 for each of the launch's leaves."""
     body = launch.function(GPU)
-    kinds = ("ptr" if isinstance(x, Pointer) else "double" if isinstance(x, float) else "i64" for x in launch.leaves)
-    parameters = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(kinds))
+    parameters = ", ".join(f"{_parameter_type(leaf)} %p{i}" for i, leaf in enumerate(launch.leaves))
     # A GPU would make an unaligned access byte by byte, so its kernels must align each to its whole size.
     text = body.text.replace(f"void @{body.symbol}", "internal void @body").replace(", align 1\n", "\n")
     text += _ENTRY.format(symbol=body.symbol, parameters=parameters, block=BLOCK)
@@ -49,5 +54,6 @@ def entry(launch: Launch) -> Function:
 def compiled(function: Function) -> bytes:
     key = f"{hashlib.sha256(function.text.encode()).hexdigest()}-{GPU.cpu}-{llvmlite.__version__}"
     if (code := disk_cache.read(key)) is None:
-        disk_cache.write(key, code := compiler.assembly(function).encode())
+        code = compiler.assembly(function).encode()
+        disk_cache.write(key, code)
     return code

@@ -31,7 +31,9 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 
 def suffix(dtype: DType, lanes: int) -> str:
     """How the name of an intrinsic spells a type."""
-    return f"v{lanes}" * (lanes > 1) + f"{'f' if dtype.kind == 'f' else 'i'}{dtype.itemsize * 8}"
+    vector = f"v{lanes}" if lanes > 1 else ""
+    kind = "f" if dtype.kind == "f" else "i"
+    return f"{vector}{kind}{dtype.itemsize * 8}"
 
 
 def _literal(number: Any, dtype: DType) -> str:
@@ -82,7 +84,8 @@ class Register:
     __rmul__ = _operator("mul", True)
     __truediv__ = _operator("div")
     __rtruediv__ = _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("udiv"), _operator("udiv", True)  # of indices, which are not negative
+    __floordiv__ = _operator("udiv")  # of indices, which are not negative
+    __rfloordiv__ = _operator("udiv", True)
     __mod__ = _operator("urem")
     __rmod__ = _operator("urem", True)
     __and__ = _operator("and")
@@ -115,20 +118,22 @@ class Register:
 
     def astype(self, dtype: DType) -> "Register":
         old = self.dtype
-        signed = "s" if self.dtype.kind == "i" else "u"
+        signed = old.kind == "i"
         if dtype == old:
             return self
         if FLOAT16 in (old, dtype) and FLOAT32 not in (old, dtype):  # processors convert halves to float32 only
             return self.astype(FLOAT32).astype(dtype)
         if dtype == BOOL:
             return ~equal(self, 0)
-        if dtype.kind == "f":
-            how = f"{signed}itofp" if old.kind != "f" else "fpext" if dtype.itemsize > old.itemsize else "fptrunc"
+        if dtype.kind == old.kind == "f":
+            how = "fpext" if dtype.itemsize > old.itemsize else "fptrunc"
+        elif dtype.kind == "f":
+            how = "sitofp" if signed else "uitofp"
         elif old.kind == "f":  # out of range, the result is arbitrary, as in NumPy, but it must be some number
             whole = self._convert("fptosi", INT32 if np.can_cast(dtype, INT32) else INT64, self.lanes)
             return Register(builder().pure(f"freeze {whole}"), whole.dtype, self.lanes).astype(dtype)
         elif old == BOOL or dtype.itemsize > old.itemsize:
-            how = "sext" if signed == "s" else "zext"
+            how = "sext" if signed else "zext"
         else:
             how = "trunc" if dtype.itemsize < old.itemsize else "bitcast"
         return self._convert(how, dtype, self.lanes)
@@ -158,7 +163,8 @@ def _matched(*operands: Number, lanes: int = 1) -> list[Register]:
     dtype = values[0].dtype if values else INT64
     if any(x.dtype != dtype for x in values):
         raise TypeError(f"operands of different types: {[x.dtype for x in values]}")
-    return [as_register(x, dtype, max([lanes, *(x.lanes for x in values)])) for x in operands]
+    widest = max([lanes, *(x.lanes for x in values)])
+    return [as_register(x, dtype, widest) for x in operands]
 
 
 def _fold(name: str, a: Number, b: Number) -> Any:
@@ -168,7 +174,8 @@ def _fold(name: str, a: Number, b: Number) -> Any:
     if not isinstance(a, Register):
         return None
     if a.dtype == BOOL and isinstance(b, bool) and name in ("and", "or"):
-        return a if b == (name == "and") else b
+        neutral = name == "and"
+        return a if b == neutral else b
     if a.dtype != INT64 or a.lanes > 1:
         return None
     sign = {"add": 1, "sub": -1}.get(name)
@@ -194,12 +201,16 @@ def _binary(name: str, left: Number, right: Number) -> Register:
     signed = a.dtype.kind == "i"
     dtype = a.dtype
     if name in ("lt", "le", "gt", "ge", "eq"):
-        code = f"fcmp o{name}" if real else f"icmp {'' if name == 'eq' else 's' if signed else 'u'}{name}"
+        sign = "s" if signed else "u"
+        predicate = name if name == "eq" else sign + name
+        code = f"fcmp o{name}" if real else f"icmp {predicate}"
         dtype = BOOL
     elif real:
         code = f"f{name}"  # with no flags, so that LLVM rounds it the same way in every loop
+    elif name == "shr":
+        code = "ashr" if signed else "lshr"
     else:
-        code = name if name != "shr" else "ashr" if signed else "lshr"
+        code = name
     return Register(builder().pure(f"{code} {a}, {b.ref}"), dtype, a.lanes)
 
 
@@ -282,8 +293,9 @@ def fold_lanes(combine: Callable[[Register, Register], Register], x: Register) -
 
 def any_lane(condition: Register) -> Register:
     b = builder()
-    bits = f"i{condition.lanes}"
-    return Register(b.pure(f"icmp ne {bits} {b.pure(f'bitcast {condition} to {bits}')}, 0"), BOOL)
+    integer = f"i{condition.lanes}"
+    bits = b.pure(f"bitcast {condition} to {integer}")
+    return Register(b.pure(f"icmp ne {integer} {bits}, 0"), BOOL)
 
 
 def sums_of_lanes(vectors: Sequence[Register]) -> Register:
@@ -302,7 +314,9 @@ def transposed(rows: Sequence[Register]) -> list[Register]:
 
     Each round interleaves the rows half the matrix apart, which rotates the bits of an element's position by one.
     """
-    rows, lanes, half = list(rows), rows[0].lanes, len(rows) // 2
+    rows = list(rows)
+    lanes = rows[0].lanes
+    half = len(rows) // 2
     halves = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, lanes // 2)]
     for _ in range(half.bit_length()):
         rows = [shuffle(order, rows[i], rows[i + half]) for i in range(half) for order in halves]
@@ -314,6 +328,5 @@ def dot_bytes(total: Register, unsigned: Register, signed: Register) -> Register
     b = builder()
     uint8 = np.dtype("u1")
     operands = total.typed, unsigned.view(uint8).typed, signed.view(uint8).typed
-    return Register(
-        b.pure(b.call(total.type, f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}", *operands)), INT32, total.lanes
-    )
+    call = b.call(total.type, f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}", *operands)
+    return Register(b.pure(call), INT32, total.lanes)
