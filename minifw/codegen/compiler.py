@@ -19,7 +19,7 @@ from minifw.codegen.target import Target, named
 from minifw.system.locks import compiling
 
 fault = ctypes.c_int64()
-"""Set by checked code."""
+"""Set to 1 by a kernel in checked mode that tries to reach outside a buffer."""
 
 _addresses: dict[str, int] = {}
 _ELF_SYMBOL_TABLE = 2
@@ -75,7 +75,10 @@ def optimised(function: Function) -> Any:
 
 
 def _undefined_symbols(code: bytes) -> set[str]:
-    """Of an ELF object. Other formats come from the same instructions, which the tests check as ELF."""
+    """The symbols that an ELF object uses but does not define.
+
+    Other formats are not read. They come from the same instructions, which the tests check as ELF.
+    """
     if not code.startswith(b"\x7fELF"):
         return set()
     (table,) = struct.unpack_from("<Q", code, 0x28)

@@ -14,7 +14,7 @@ BLOCK = 256
 """The threads in a block."""
 
 GPU = Target("nvptx64-nvidia-cuda", "sm_75", frozenset({"ptx70"}))
-"""The oldest that CUDA 13 runs on. The driver translates its PTX for any later GPU."""
+"""The oldest GPU that CUDA 13 runs on. The driver translates its PTX for any later one."""
 
 _MAX_PARAMETERS = 512
 _NEWER = replace(GPU, features=frozenset({"ptx81"}))

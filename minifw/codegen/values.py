@@ -1,6 +1,6 @@
 """Scalars and vectors of the kernel language. Python's operators on them emit instructions.
 
-Python numbers mix in freely, so whatever is known as a kernel is written costs nothing as it runs.
+Python numbers mix in freely, so whatever is already known when a kernel is written costs nothing when it runs.
 """
 
 import struct
@@ -15,7 +15,7 @@ from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
 
 Int: TypeAlias = Union[int, "Register"]
 Size: TypeAlias = Any
-"""In a run-time argument: an int as a plan is made, and a `Register` as a kernel is written."""
+"""A size in a kernel's run-time arguments: an int while a plan is made, and a `Register` while code is written."""
 Bool: TypeAlias = Union[bool, "Register"]
 Number: TypeAlias = Union[float, "Register"]
 
@@ -74,7 +74,7 @@ class Register:
         return f"{self.type} {self.ref}"
 
     def __bool__(self) -> bool:
-        raise TypeError("a kernel cannot decide on a run-time value as it is written; use `when` or `where`")
+        raise TypeError("Python cannot branch on a value that only the running kernel knows; use `when` or `where`")
 
     __add__ = _operator("add")
     __radd__ = _operator("add", True)

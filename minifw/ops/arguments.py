@@ -65,14 +65,14 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
 
 
 def require_utf8(name: str, text: str) -> str:
-    """The rule for a string that goes into a message. `convert` keeps other bytes as surrogates, which paths allow."""
+    """A protobuf string must be UTF-8. `convert` lets other bytes through as surrogates, since a path may hold them."""
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise Refusal(f"{name} must be UTF-8; got {text!r:.200}")
     return text
 
 
 def refuse_misspelt(given: Collection[str], known: Mapping[str, Any]) -> None:
-    """Refuse an unknown argument that looks like a known one. Any other is a hint for someone else."""
+    """Refuse an unknown argument that looks like a known one. Others are ignored, as hints for another runtime."""
     for name in given:
         if name not in known:
             synonym = _SYNONYMS.get(name)

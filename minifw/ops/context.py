@@ -55,7 +55,7 @@ class Context:
         return _scramble(_scramble(position + self.key[:1]) ^ salted).reshape(shape)
 
     def insist(self, ok: Array, explain: Callable[[], str]) -> None:
-        """Refuse data unless all of `ok` is true. Compiled code goes on regardless, and is refused at its end."""
+        """Refuse data unless all of `ok` is true. Compiled code does not stop here: its run is refused once it ends."""
         if isinstance(self.xp, Recorder):
             self.xp.record_check(ok)
         elif not bool(ok.all()):

@@ -12,12 +12,12 @@ from minifw.refusals import printable
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_ORIGINS = 200_000
 
-# Source lines stay out of the messages, so that a saved model does not reveal its author's paths.
+# Source lines are not kept in the `OperatorDef`, so that a saved model does not reveal its author's paths.
 _origins: OrderedDict[int, tuple[str, int]] = OrderedDict()
 
 
 def _origin_keys(op: OperatorDef) -> tuple[int, int]:
-    """The first key tells twins apart; the second still matches after the operator was edited."""
+    """The first key tells apart operators on the same blobs; the second still matches after arguments are edited."""
     return hash(op.SerializePartialToString()), hash((op.type, *op.input, "", *op.output))
 
 

@@ -14,7 +14,7 @@ class Roles(NamedTuple):
     state: frozenset[str]
     """The parameters, and all else that one run hands to the next."""
     streams: frozenset[str]
-    """Those that it draws from."""
+    """The random streams that the net draws from."""
 
 
 class SavedStream(NamedTuple):

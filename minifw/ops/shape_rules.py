@@ -47,7 +47,7 @@ def require_single(port: str, x: TensorType, kinds: str = FLOATS) -> None:
 
 
 def require_rank(name: str, shape: Shape) -> Shape:
-    """It comes before any arithmetic on a shape from a file, whose product could have millions of digits."""
+    """Call this before any arithmetic on a shape from a file, whose product could have millions of digits."""
     require(len(shape) <= MAX_RANK, f"{name} would have {len(shape)} dimensions; the limit is {MAX_RANK}")
     return shape
 

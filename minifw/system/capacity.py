@@ -22,7 +22,7 @@ def usable_bytes() -> int:
 
 
 def shortage(nbytes: int) -> str:
-    """Why so many bytes cannot be had, or nothing if they may be. Small requests are not worth the system calls."""
+    """The end of an error message if `nbytes` is too much, or else "". Small sizes are not worth the system calls."""
     if nbytes < _SMALL_REQUEST_BYTES:
         return ""
     usable = usable_bytes()

@@ -5,7 +5,7 @@ import threading
 
 
 def fork_safe_lock() -> threading.RLock:
-    """For the life of the process. A fork takes these in reverse order of their making, and so must any thread."""
+    """A lock that lasts as long as the process. A fork takes the newest of these first, and so must any thread."""
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -16,4 +16,4 @@ compiling = fork_safe_lock()
 """Held while LLVM is in use. It is the innermost lock, because a GPU compiles a kernel while it holds its own."""
 
 planning = fork_safe_lock()
-"""Held while plans and worker threads are made, which covers the imports that they put off."""
+"""Held while plans and worker threads are made, so that a fork cannot interrupt their lazy imports either."""

@@ -56,7 +56,8 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
     grad_input_indices: tuple[int, ...] = ()
 
     def check(self) -> None:
-        vars(self)["_lease"] = lease_of(self.token)  # as a named attribute it would be freed before the message
+        # As a named attribute, the lease would be freed before `definition`, whose token would then keep the functions.
+        vars(self)["_lease"] = lease_of(self.token)
         functions_of(self.token)
 
     @property
@@ -89,7 +90,7 @@ class Python(Operator, inputs="X*", outputs="Y*", in_place="*", opaque_inputs="X
 
 
 def _chosen(indices: tuple[int, ...], count: int) -> Sequence[int]:
-    require(all(0 <= i < count for i in indices), f"the gradient indices {indices} must be below {count}")
+    require(all(0 <= i < count for i in indices), f"the gradient indices {indices} must be from 0 to {count - 1}")
     return indices or range(count)
 
 
@@ -106,7 +107,7 @@ class PythonGradient(Python):
         gradient(inputs, outputs, *workspace)
         for x, shape, dx in zip(sources, shapes, outputs, strict=True):
             require(dx.value is not None, f"grad_f did not fill the gradient of {x.name!r}")
-            require(dx.shape == shape, f"grad_f gave the shape {dx.shape} for the gradient of {x.name!r}, {shape}")
+            require(dx.shape == shape, f"the gradient of {x.name!r} needs the shape {shape}; grad_f gave {dx.shape}")
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         raise Refusal("it has no gradient")

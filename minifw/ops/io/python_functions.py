@@ -37,7 +37,7 @@ class Functions(NamedTuple):
 
 
 class Lease:
-    """It keeps the functions behind a token."""
+    """While it lives, the functions behind its token stay available."""
 
     def __init__(self, token: str, functions: Functions) -> None:
         self.token = token
@@ -97,7 +97,7 @@ def functions_of(token: str) -> Functions:
 
 
 def lease_of(token: str) -> Lease | None:
-    """Nothing if the functions are gone, or the token is borrowed."""
+    """The lease on a token's functions, or None if they are gone or the token is borrowed."""
     functions = _find(token)
     return (_leases.get(token) or Lease(token, functions)) if functions else None
 

@@ -64,7 +64,7 @@ def encode_blob(name: str, x: Any, chunk: int = CHUNK_ELEMENTS) -> Iterator[Blob
 
 
 def _join(chunks: Sequence[BlobProto]) -> Array:
-    """Memory is taken only for elements that are there, whatever shape the messages claim."""
+    """The tensor in the chunks. Memory is taken only for elements that are there, whatever shape the messages claim."""
     tensors = sorted((chunk.tensor for chunk in chunks), key=lambda tensor: tensor.segment.begin)
     parts = []
     filled = 0

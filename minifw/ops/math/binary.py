@@ -175,7 +175,8 @@ class Pow(_Binary, inputs="A B?"):
 
     def check(self) -> None:
         super().check()
-        require((self.exponent is None) == (self.n_inputs == 2), "it needs either the argument 'exponent' or input B")
+        has_b = self.n_inputs == 2
+        require((self.exponent is None) == has_b, "it needs either the argument 'exponent' or input B, but not both")
 
     def f(self, xp: ArrayModule, a: Array, b: Array) -> Array:
         return xp.power(a, b)

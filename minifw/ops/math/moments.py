@@ -9,14 +9,14 @@ from minifw.tensor_types import FLOAT32, FLOAT64, Array, Shape
 
 
 def sum_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
-    """Kernels and CuPy cut a sum into blocks, and need no wider type."""
+    """On NumPy, float32 is added up in float64. Kernels and CuPy cut a sum into blocks, and need no wider type."""
     if isinstance(x, np.ndarray) and x.dtype == FLOAT32:
         return x.sum(axis=axes, dtype=FLOAT64, keepdims=keepdims).astype(FLOAT32)
     return x.sum(axis=axes, keepdims=keepdims)
 
 
 def mean_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
-    """The mean of equal float32 is that number, so that it normalises to 0."""
+    """Added up in float64, so that the mean of equal float32 numbers is exactly that number, and they centre to 0."""
     return x.mean(axis=axes, dtype=FLOAT64, keepdims=keepdims).astype(x.dtype)
 
 

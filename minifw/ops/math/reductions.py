@@ -59,7 +59,7 @@ class _Reduction(Operator):
         return getattr(self, "average", self.averages)
 
     def weighed(self, total: Array, x: Array) -> Array:
-        """A sum over x as the result. The mean of nothing is 0."""
+        """`total`, a sum over x, divided by its number of terms if this is a mean. The mean of nothing is 0."""
         return total / max(self.count(x), 1) if self.is_mean() else total
 
     def total(self, ctx: Context, x: Array) -> Array:

@@ -137,7 +137,7 @@ class WeightedSumGradient(Backward, inputs="dY X+ weight+", outputs="gradient+")
     def check(self) -> None:
         pairs = self.n_inputs // 2
         count = 2 * pairs if self.grad_on_w else pairs
-        require(self.n_outputs == count, f"it gives {count} gradients; {self.n_outputs} are named")
+        require(self.n_outputs == count, f"it needs an output for each of {count} gradients; got {self.n_outputs}")
 
     def infer(self, dy: TensorType, *pairs: TensorType) -> list[TensorType]:
         same_type(FLOATS, dy, weighted_type(*pairs))

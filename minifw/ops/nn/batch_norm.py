@@ -9,7 +9,7 @@ from minifw.ops.nn.channels import Channelwise
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_rules import FLOATS, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.refusals import require
+from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT16, FLOAT32, Array, ArrayModule, TensorType
 
 
@@ -35,7 +35,8 @@ class _BatchNorm(Normalizer, Channelwise):
 
     def check_sums(self, is_test: bool) -> None:
         wanted = 7 if self.num_batches > 1 and not is_test else 5
-        require(self.n_inputs == wanted, f"with num_batches={self.num_batches} it takes {wanted} inputs here")
+        settings = f"num_batches={self.num_batches} and is_test={is_test:d}"
+        require(self.n_inputs == wanted, f"with {settings} it takes {wanted} inputs; got {self.n_inputs}")
 
     def vector_type(self, x: TensorType, *vectors: TensorType) -> TensorType:
         """The type of the per-channel inputs. Statistics of float16 images may be kept in float32."""
@@ -69,7 +70,8 @@ class SpatialBN(
         super().check()
         self.check_sums(self.is_test)
         wanted = 1 if self.is_test else 5
-        require(self.n_outputs == wanted, f"with is_test={self.is_test:d} it has {wanted} output(s)")
+        if self.n_outputs != wanted:
+            raise Refusal(f"with is_test={self.is_test:d} it has {wanted} output(s); got {self.n_outputs}")
         require(0 <= self.momentum <= 1, f"momentum must be from 0 to 1; got {self.momentum}")
 
     def infer(self, x: TensorType, *vectors: TensorType) -> list[TensorType]:
@@ -102,7 +104,8 @@ class SpatialBN(
         ]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        require(self.n_inputs == 5, "with num_batches above 1 its gradient needs sums that only the caller can make")
+        advice = "add a SpatialBNGradient yourself, with the inputs dscale_sum and dbias_sum"
+        require(self.n_inputs == 5, f"with num_batches above 1 its gradient needs sums over the batches; {advice}")
         statistics = g.inputs[3:5] if self.is_test else g.outputs[3:5]
         return [g.op("SpatialBNGradient", [g.x(), g.inputs[1], g.sole_dy(), *statistics], [g.dx(0), g.dx(1), g.dx(2)])]
 

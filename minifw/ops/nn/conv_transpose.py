@@ -1,4 +1,4 @@
-"""Transposed convolution: a convolution with the parts of its output and its data gradient exchanged."""
+"""Transposed convolution. Its output is a convolution's data gradient, and its data gradient is a convolution."""
 
 from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
 from minifw.compiler.trace.primitives.window import Axis, Window
@@ -18,7 +18,7 @@ class _Transposed(Convolution):
 
     def check(self) -> None:
         super().check()
-        require(self.legacy_pad != CAFFE_POOLING, f"legacy_pad={CAFFE_POOLING} is for pooling")
+        require(self.legacy_pad != CAFFE_POOLING, f"legacy_pad must be 0, 1 or 2; {CAFFE_POOLING} is for pooling")
         require(not self.fuse_relu_before_depthwise_conv, "fuse_relu_before_depthwise_conv is for Conv")
 
     def window(self, image: Shape) -> Window:

@@ -121,7 +121,7 @@ class _Resizing(Channelwise):
         """The scale of each of the four axes."""
         both = (self.height_scale, self.width_scale) if scales is None else np.ravel(scales).tolist()
         if x.ndim != 4 or len(both) != 2 or not all(0 < scale < 2**24 for scale in both):
-            raise Refusal(f"it needs 4 dimensions and two scales above 0 and below 2^24; got {x.shape} and {both}")
+            raise Refusal(f"it needs a 4-D X, and two scales above 0 and below 2^24; got {x.shape} and {both}")
         return [1, 1, *both] if self.order == "NCHW" else [1, *both, 1]
 
     def resized_type(self, x: TensorType, scales: TensorType | None) -> TensorType:
@@ -133,7 +133,10 @@ class _Resizing(Channelwise):
         return TensorType(tuple(sizes), float_type(x))
 
     def copies(self, x: Array, factors: list[float]) -> Window | None:
-        """At whole scales, the window of Y that holds the copies of each pixel. Resizing is then its sum's gradient."""
+        """The windows of Y that each hold the copies of one pixel, or None unless the scales are whole numbers.
+
+        Resizing is then the gradient of a sum over those windows.
+        """
         if any(k != int(k) for k in factors):
             return None
         sides = [(x.shape[axis], int(factors[axis])) for axis in self.spatial_axes(x)]

@@ -27,13 +27,14 @@ class _Interpolation(Operator):
     rounding: Rounding = "round_prefer_floor"
 
     def check(self) -> None:
-        require(bool(self.scales) != bool(self.sizes), "it needs either 'scales' or 'sizes'")
+        require(bool(self.scales) != bool(self.sizes), "it needs either 'scales' or 'sizes', but not both")
         given = self.scales or self.sizes
         require(all(0 < k < 2**24 for k in given), f"scales and sizes must be above 0 and below 2^24; got {given}")
 
     def new_shape(self, shape: Shape) -> Shape:
         count = len(self.scales or self.sizes)
-        require(count <= len(shape) and all(shape[-count:]), f"X {shape} needs {count} last axes that are not empty")
+        fits = count <= len(shape) and all(shape[-count:])
+        require(fits, f"it resizes the {count} last axes of X, which must exist and not be empty; got {shape}")
         pairs = zip(shape[-count:], self.scales, strict=False)
         scaled = (math.floor(np.float32(size) * np.float32(k)) for size, k in pairs)
         return (*shape[:-count], *(self.sizes or scaled))
@@ -55,7 +56,8 @@ class _Interpolation(Operator):
         scale = self.scales[axis - x.ndim] if self.scales else outputs / size
         p = self.positions(size, outputs, scale)
         halves = (2 * p).round() / 2
-        p = np.clip(np.where(p.round(6) == halves, halves, p), 0, size - 1)  # an exact half or whole is seen as one
+        p = np.where(p.round(6) == halves, halves, p)  # rounding errors must not move a position off a half or a whole
+        p = np.clip(p, 0, size - 1)
         if self.mode == "nearest":
             nudge = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.rounding, 0)
             rounded = np.ceil(p + nudge) if self.rounding in ("ceil", "round_prefer_floor") else np.floor(p + nudge)
@@ -68,7 +70,7 @@ class _Interpolation(Operator):
         return [(xp.asarray(i), xp.asarray(w.astype(x.dtype).reshape(spread))) for i, w in self.taps(x, axis)]
 
     def changed_axes(self, x: Array) -> list[int]:
-        """Those that shrink most come first, so that no step is larger than both X and Y."""
+        """Those that shrink most come first, so that no intermediate result is larger than both X and Y."""
         ratios = dict(enumerate(self.scales, x.ndim - len(self.scales)))
         ratios |= {axis: size / x.shape[axis] for axis, size in enumerate(self.sizes, x.ndim - len(self.sizes))}
         return sorted((axis for axis, ratio in ratios.items() if ratio != 1), key=ratios.__getitem__)

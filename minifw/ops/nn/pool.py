@@ -43,7 +43,8 @@ class _Pooling(WindowOperator):
             start = (axis.outputs - 1) * axis.stride - axis.pad
             require(start < axis.size, f"the last window would be empty: it starts at {start} in a side of {axis.size}")
         if window.taps > prod(image):
-            require(window.taps <= MAX_OVERSIZED_TAPS, f"the kernel {window.kernel} is far larger than {image}")
+            rule = f"a kernel with more elements than the image may have at most {MAX_OVERSIZED_TAPS}"
+            require(window.taps <= MAX_OVERSIZED_TAPS, f"the kernel {window.kernel} is far larger than {image}; {rule}")
         return window
 
     def output_shape(self, x: TensorType) -> Shape:

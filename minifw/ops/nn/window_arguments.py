@@ -58,7 +58,7 @@ class WindowOperator(Operator, abstract=True):
     legacy_pad: Literal[0, 1, 2, 3] = 0
 
     sides_override: ClassVar[bool] = False
-    """Whether `stride_h` counts alone and beats `stride`. Otherwise it counts only with `stride_w`, and last."""
+    """Whether `stride_h` alone overrides `stride`. If not, it needs `stride_w`, and `stride` or `strides` wins."""
 
     @classmethod
     def _resolve(cls, family: str, given: Mapping[str, Any]) -> Listed | None:

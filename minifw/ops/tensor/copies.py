@@ -101,7 +101,8 @@ class Cast(Operator, inputs="X", outputs="Y", in_place="X:Y"):
 
     def infer(self, x: TensorType) -> list[TensorType]:
         dtype = named_type("to", self.to)
-        require(x.dtype == dtype or STRING not in (x.dtype, dtype), "it does not convert to or from strings")
+        if x.dtype != dtype and STRING in (x.dtype, dtype):
+            raise Refusal(f"it does not convert to or from strings; got {x} and to={self.to!r}")
         return [TensorType(x.shape, dtype)]
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:

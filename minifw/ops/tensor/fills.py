@@ -137,7 +137,7 @@ class _GivenFill(Fill):
         return [tensor if self.traits.host else ctx.xp.asarray(tensor)]
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        """None: the values are handed over as they are."""
+        """No work: the values are handed over as they are."""
         return 0
 
 

@@ -119,7 +119,7 @@ class SparseToDense(Operator, inputs="indices values like?", outputs="Y"):
             require(like.ndim, "like needs at least one dimension")
             first = like.shape[0]
             stated = self.output_first_dim
-            require(stated in (0, first), f"output_first_dim={stated}, but like is {like}")
+            require(stated in (0, first), f"output_first_dim={stated} must equal the first size of like; got {like}")
         else:
             first = self.output_first_dim or max((-1, *indices.elements)) + 1
         dense = TensorType((first, *values.shape[indices.ndim :]), values.dtype)

@@ -39,15 +39,16 @@ class Reshape(_View, inputs="X shape?", outputs="Y old_shape", shape_inputs="sha
     shape: tuple[int, ...] | None = None
 
     def check(self) -> None:
-        require((self.shape is None) == (self.n_inputs == 2), "it needs either the argument 'shape' or a second input")
+        as_input = self.n_inputs == 2
+        require((self.shape is None) == as_input, "it needs either the argument 'shape' or a second input, not both")
 
     def new_shape(self, *inputs: TensorType) -> Shape:
         x = inputs[0]
         asked = integers_in("shape", inputs[1]) if self.shape is None else self.shape
         require_rank("the output", asked)
         shape = tuple(x.shape[i] if size == 0 and x.size and i < x.ndim else size for i, size in enumerate(asked))
-        require(min(shape, default=0) >= -1, f"only one size may be -1, and none less: {asked}")
-        require(shape.count(-1) <= 1, f"only one size may be -1, and none less: {asked}")
+        require(min(shape, default=0) >= -1, f"a size must not be below -1; got {asked}")
+        require(shape.count(-1) <= 1, f"only one size may be -1; got {asked}")
         known = -prod(shape)
         return tuple(size if size >= 0 else x.size // max(known, 1) for size in shape)
 

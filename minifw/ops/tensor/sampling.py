@@ -97,7 +97,7 @@ class _Uniform(Fill, inputs="like? min? max?", shape_inputs="min max", random=Tr
         super().check()
         require(self.n_inputs != 2, "it takes both of the inputs min and max, or neither")
         as_arguments = vars(self).keys() & {"min", "max"}
-        require(self.n_inputs < 3 or not as_arguments, "give the bounds once, not as arguments too")
+        require(self.n_inputs < 3 or not as_arguments, "give min and max as arguments or as inputs, not both")
 
     def bounded_shape(self, inputs: tuple[TensorType, ...], kinds: str, low: float, high: float) -> Shape:
         """Bounds from inputs may cross, which leaves no rows to fill."""
@@ -109,7 +109,9 @@ class _Uniform(Fill, inputs="like? min? max?", shape_inputs="min max", random=Tr
             if shape and low > high:
                 return (0, *shape[1:])
         limit = 2**31 if kinds == INTEGERS else math.inf
-        require(-limit - 1 < low <= high < limit, f"min and max must be in order and in range; got {low} and {high}")
+        in_range = "fit int32" if kinds == INTEGERS else "be finite"
+        rule = f"min must not be above max, and both must {in_range}"
+        require(-limit - 1 < low <= high < limit, f"{rule}; got {low} and {high}")
         return shape
 
 

@@ -11,7 +11,7 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import FLOATS, INTEGERS, NUMBERS, require_kind
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.refusals import require
+from minifw.refusals import Refusal, require
 from minifw.system.mpi import Job, job
 from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, DType, TensorType
 
@@ -38,7 +38,7 @@ def _memory_order(x: Array) -> list[int]:
 
 
 def _for_mpi(ctx: Context, ranks: Job, x: Array) -> Array:
-    """`x` where MPI can read it, and complete."""
+    """`x` in memory that MPI can read, once the GPU has finished writing it."""
     if isinstance(x, np.ndarray):
         return x
     if not ranks.cuda_aware:
@@ -49,7 +49,8 @@ def _for_mpi(ctx: Context, ranks: Job, x: Array) -> Array:
 
 class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
     def check(self) -> None:
-        require(self.n_outputs == self.n_inputs, f"it has {self.n_inputs} inputs, so it needs as many outputs")
+        if self.n_outputs != self.n_inputs:
+            raise Refusal(f"it has {self.n_inputs} inputs, so it needs as many outputs; got {self.n_outputs}")
 
     def sent_type(self, dtype: DType) -> DType:
         return dtype
@@ -142,9 +143,8 @@ class SparseAllreduce(Operator, inputs="indices values", outputs="all_indices al
     def forward(self, ctx: Context, indices: Array, values: Array) -> list[Array]:
         require_kind("indices", TensorType(indices.shape, indices.dtype), INTEGERS)
         require_kind("values", TensorType(values.shape, values.dtype), FLOATS)
-        require(
-            values.shape[: indices.ndim] == indices.shape, f"values needs a row for each of {indices.shape} indices"
-        )
+        if values.shape[: indices.ndim] != indices.shape:
+            raise Refusal(f"values needs a row for each of {indices.shape} indices; got the shape {values.shape}")
         row = TensorType(values.shape[indices.ndim :], values.dtype)
         parts: list[Any] = [indices.ravel().astype(INT64), values.reshape(indices.size, *row.shape)]
         if not (ranks := job()):
@@ -167,5 +167,5 @@ class Replicated(Operator, effect=True):
     own_random: bool = False
 
     def forward(self, ctx: Context) -> list[Array]:
-        """The workspace acts on the mark, because that takes the whole net."""
+        """Nothing happens here. The workspace acts on the mark, because only it sees the whole net."""
         return []

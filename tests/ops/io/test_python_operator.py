@@ -33,7 +33,7 @@ def test_the_gradient_gets_inputs_outputs_and_output_gradients():
     [
         (None, "give net.Python a grad_f"),
         (lambda _, outputs: None, "did not fill the gradient of 'x'"),
-        (lambda _, outputs: outputs[0].feed([1.0]), r"shape \(1,\) for the gradient of 'x', \(2,\)"),
+        (lambda _, outputs: outputs[0].feed([1.0]), r"'x' needs the shape \(2,\); grad_f gave \(1,\)"),
         (lambda _, outputs: 1 / 0, "PythonGradient.*ZeroDivisionError"),
     ],
 )
