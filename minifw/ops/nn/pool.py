@@ -43,7 +43,8 @@ class _Pooling(WindowOperator):
             start = (axis.outputs - 1) * axis.stride - axis.pad
             require(start < axis.size, f"the last window would be empty: it starts at {start} in a side of {axis.size}")
         if window.taps > prod(image):
-            require(window.taps <= MAX_OVERSIZED_TAPS, f"the kernel {window.kernel} is far larger than {image}")
+            rule = f"a kernel with more elements than the image may have at most {MAX_OVERSIZED_TAPS}"
+            require(window.taps <= MAX_OVERSIZED_TAPS, f"the kernel {window.kernel} is far larger than {image}; {rule}")
         return window
 
     def output_shape(self, x: TensorType) -> Shape:
@@ -51,7 +52,8 @@ class _Pooling(WindowOperator):
         return self.join(batch, self.window(sizes).output_shape, channels)
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        return prod(self.output_shape(inputs[0])) * self.window(self.split(inputs[0])[1]).taps
+        _, sizes, _ = self.split(inputs[0])
+        return prod(self.output_shape(inputs[0])) * self.window(sizes).taps
 
 
 class _Pool(_Pooling, inputs="X", outputs="Y"):
@@ -80,8 +82,10 @@ class MaxPool(_Pool):
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         x = self.channels_last(ctx, x)
-        axes = _whole_axes(window := self.window(x.shape[1:-1]))
-        return [self.in_order(ctx, x.max(axis=axes, keepdims=True) if axes else window_max(ctx.xp, x, window))]
+        window = self.window(x.shape[1:-1])
+        axes = _whole_axes(window)
+        y = x.max(axis=axes, keepdims=True) if axes else window_max(ctx.xp, x, window)
+        return [self.in_order(ctx, y)]
 
 
 class MaxPoolGradient(_PoolGradient):
@@ -90,7 +94,8 @@ class MaxPoolGradient(_PoolGradient):
     def forward(self, ctx: Context, x: Array, y: Array, dy: Array) -> list[Array]:
         x = self.channels_last(ctx, x)
         dy = self.channels_last(ctx, dy)
-        if axes := _whole_axes(window := self.window(x.shape[1:-1])):
+        window = self.window(x.shape[1:-1])
+        if axes := _whole_axes(window):
             return [self.in_order(ctx, to_first_equal(ctx.xp, x, x.max(axis=axes, keepdims=True), dy, axes))]
         return [self.in_order(ctx, window_max_gradient(ctx.xp, x, dy, window))]
 

@@ -39,16 +39,16 @@ class Reshape(_View, inputs="X shape?", outputs="Y old_shape", shape_inputs="sha
     shape: tuple[int, ...] | None = None
 
     def check(self) -> None:
-        require((self.shape is None) == (self.n_inputs == 2), "it needs either the argument 'shape' or a second input")
+        as_input = self.n_inputs == 2
+        require((self.shape is None) == as_input, "it needs either the argument 'shape' or a second input, not both")
 
     def new_shape(self, *inputs: TensorType) -> Shape:
         x = inputs[0]
         asked = integers_in("shape", inputs[1]) if self.shape is None else self.shape
         require_rank("the output", asked)
         shape = tuple(x.shape[i] if size == 0 and x.size and i < x.ndim else size for i, size in enumerate(asked))
-        require(
-            shape.count(-1) <= 1 and min(shape, default=0) >= -1, f"only one size may be -1, and none less: {asked}"
-        )
+        require(min(shape, default=0) >= -1, f"a size must not be below -1; got {asked}")
+        require(shape.count(-1) <= 1, f"only one size may be -1; got {asked}")
         known = -prod(shape)
         return tuple(size if size >= 0 else x.size // max(known, 1) for size in shape)
 
@@ -187,7 +187,8 @@ class _Tiling(Operator):
 
     def settings(self, ndim: int, *given: int) -> tuple[int, int]:
         """`tiles` and `axis`, from the inputs where there are any."""
-        tiles, axis = (*given, *(self.tiles, self.axis)[len(given) :])
+        tiles = given[0] if given else self.tiles
+        axis = given[1] if len(given) > 1 else self.axis
         require(tiles >= 1, f"tiles must be at least 1; got {tiles}")
         return tiles, resolve_axis(axis, ndim)
 
@@ -206,7 +207,8 @@ class Tile(_Tiling, inputs="X tiles? axis?", outputs="Y", shape_inputs="tiles ax
 
     def forward(self, ctx: Context, x: Array, *given: Array) -> list[Array]:
         tiles, axis = self.settings(x.ndim, *(setting.item() for setting in given))
-        one, copies = (resized(x.shape, axis, count, x.shape[axis]) for count in (1, tiles if x.size else 1))
+        one = resized(x.shape, axis, 1, x.shape[axis])
+        copies = resized(x.shape, axis, tiles if x.size else 1, x.shape[axis])
         return [ctx.xp.broadcast_to(x.reshape(one), copies).reshape(ctx.outputs[0].shape)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:

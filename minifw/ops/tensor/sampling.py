@@ -42,7 +42,8 @@ class _FloatFill(Fill, random=True):
         return dtype
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
-        return [TensorType(self.filled_shape(*inputs or [None]), self.element_type())]
+        like = inputs[0] if inputs else None
+        return [TensorType(self.filled_shape(like), self.element_type())]
 
 
 class GaussianFill(_FloatFill):
@@ -95,13 +96,12 @@ class _Uniform(Fill, inputs="like? min? max?", shape_inputs="min max", random=Tr
     def check(self) -> None:
         super().check()
         require(self.n_inputs != 2, "it takes both of the inputs min and max, or neither")
-        require(
-            self.n_inputs < 3 or not vars(self).keys() & {"min", "max"}, "give the bounds once, not as arguments too"
-        )
+        as_arguments = vars(self).keys() & {"min", "max"}
+        require(self.n_inputs < 3 or not as_arguments, "give min and max as arguments or as inputs, not both")
 
     def bounded_shape(self, inputs: tuple[TensorType, ...], kinds: str, low: float, high: float) -> Shape:
         """Bounds from inputs may cross, which leaves no rows to fill."""
-        shape = self.filled_shape(*inputs[:1] or [None])
+        shape = self.filled_shape(inputs[0] if inputs else None)
         for port, bound in zip(("min", "max"), inputs[1:], strict=False):
             require_single(port, bound, kinds)
         if inputs[1:]:
@@ -109,7 +109,9 @@ class _Uniform(Fill, inputs="like? min? max?", shape_inputs="min max", random=Tr
             if shape and low > high:
                 return (0, *shape[1:])
         limit = 2**31 if kinds == INTEGERS else math.inf
-        require(-limit - 1 < low <= high < limit, f"min and max must be in order and in range; got {low} and {high}")
+        in_range = "fit int32" if kinds == INTEGERS else "be finite"
+        rule = f"min must not be above max, and both must {in_range}"
+        require(-limit - 1 < low <= high < limit, f"{rule}; got {low} and {high}")
         return shape
 
 

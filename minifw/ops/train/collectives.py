@@ -11,7 +11,7 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import FLOATS, INTEGERS, NUMBERS, require_kind
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.refusals import require
+from minifw.refusals import Refusal, require
 from minifw.system.mpi import Job, job
 from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, DType, TensorType
 
@@ -38,7 +38,7 @@ def _memory_order(x: Array) -> list[int]:
 
 
 def _for_mpi(ctx: Context, ranks: Job, x: Array) -> Array:
-    """`x` where MPI can read it, and complete."""
+    """`x` in memory that MPI can read, once the GPU has finished writing it."""
     if isinstance(x, np.ndarray):
         return x
     if not ranks.cuda_aware:
@@ -49,7 +49,8 @@ def _for_mpi(ctx: Context, ranks: Job, x: Array) -> Array:
 
 class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
     def check(self) -> None:
-        require(self.n_outputs == self.n_inputs, f"it has {self.n_inputs} inputs, so it needs as many outputs")
+        if self.n_outputs != self.n_inputs:
+            raise Refusal(f"it has {self.n_inputs} inputs, so it needs as many outputs; got {self.n_outputs}")
 
     def sent_type(self, dtype: DType) -> DType:
         return dtype
@@ -71,12 +72,14 @@ class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
         ys = [x.transpose(order) for x, order in zip(xs, orders, strict=True)]
         for members in _buckets(xs):
             dtype = xs[members[0]].dtype
-            start = 0
             packed = ctx.xp.concatenate([ys[i].ravel() for i in members], dtype=self.sent_type(dtype))
-            self.exchange(ranks, bucket := _for_mpi(ctx, ranks, packed))
+            bucket = _for_mpi(ctx, ranks, packed)
+            self.exchange(ranks, bucket)
             bucket = ctx.xp.asarray(bucket).astype(dtype, copy=False)
+            start = 0
             for i in members:
-                part = bucket[start : (start := start + xs[i].size)]
+                part = bucket[start : start + xs[i].size]
+                start += xs[i].size
                 ys[i] = part.reshape(ys[i].shape).transpose(np.argsort(orders[i]).tolist())
         return ys
 
@@ -110,7 +113,8 @@ class Broadcast(_Packed):
     root: int = 0
 
     def infer(self, *xs: TensorType) -> list[TensorType]:
-        size = ranks.size if (ranks := job()) else 1
+        ranks = job()
+        size = ranks.size if ranks else 1
         require(0 <= self.root < size, f"root must be a rank from 0 to {size - 1}; got {self.root}")
         for name, x in zip(self.definition.input, xs, strict=True):
             require(x.dtype.kind in "fiub", f"{name!r} must have numeric or boolean elements; got {x}")
@@ -123,7 +127,8 @@ class Broadcast(_Packed):
 def _gathered(ctx: Context, ranks: Job, x: Array, rows: list[int]) -> Array:
     """Every rank's rows, in the order of the ranks."""
     sent = _for_mpi(ctx, ranks, ctx.xp.ascontiguousarray(x))
-    whole = (np if isinstance(sent, np.ndarray) else ctx.xp).empty((sum(rows), *x.shape[1:]), x.dtype)
+    xp = np if isinstance(sent, np.ndarray) else ctx.xp
+    whole = xp.empty((sum(rows), *x.shape[1:]), x.dtype)
     row_bytes = whole.nbytes // max(len(whole), 1)
     ranks.comm.Allgatherv([sent, ranks.mpi.BYTE], [whole, [n * row_bytes for n in rows], ranks.mpi.BYTE])
     return whole
@@ -138,9 +143,8 @@ class SparseAllreduce(Operator, inputs="indices values", outputs="all_indices al
     def forward(self, ctx: Context, indices: Array, values: Array) -> list[Array]:
         require_kind("indices", TensorType(indices.shape, indices.dtype), INTEGERS)
         require_kind("values", TensorType(values.shape, values.dtype), FLOATS)
-        require(
-            values.shape[: indices.ndim] == indices.shape, f"values needs a row for each of {indices.shape} indices"
-        )
+        if values.shape[: indices.ndim] != indices.shape:
+            raise Refusal(f"values needs a row for each of {indices.shape} indices; got the shape {values.shape}")
         row = TensorType(values.shape[indices.ndim :], values.dtype)
         parts: list[Any] = [indices.ravel().astype(INT64), values.reshape(indices.size, *row.shape)]
         if not (ranks := job()):
@@ -163,5 +167,5 @@ class Replicated(Operator, effect=True):
     own_random: bool = False
 
     def forward(self, ctx: Context) -> list[Array]:
-        """The workspace acts on the mark, because that takes the whole net."""
+        """Nothing happens here. The workspace acts on the mark, because only it sees the whole net."""
         return []
