@@ -36,6 +36,13 @@ GIVEN_AWAY_BYTES = 8 << 20  # from which a replayed blob is not kept beside the 
 
 DEFINITION_COLUMN_ELEMENTS = 1 << 21  # that a convolution on NumPy unfolds at a time, to stay in a cache (order)
 SMALL_TABLE = 1 << 17  # elements that a kernel rewrites in the time that NumPy takes to change a few rows
+ROW_UPDATE_COST = 2  # elements that such a kernel rewrites in the time that NumPy takes for each further one
+
+# The system
+
+UNCHECKED_BYTES = 1 << 26  # below which a request is not worth the system calls that find the limit on memory
+MPI_SLEEP_SHARE = 0.01  # of its wait so far, that a rank sleeps between two looks. So it is at most that much late
+MPI_SLEEP_SECONDS = 0.01  # at most, at which the looks already cost nothing
 BUCKET_BYTES = 32 << 20  # of tensors in one MPI message. Beside so many, a network's latency does not count
 
 # The autotuner
@@ -45,6 +52,8 @@ SEARCHED_CUDNN_PLANS = 8  # each takes a while to build, and cuDNN lists the lik
 
 # The GPU. These follow from NVIDIA's documents, and have not been measured on one
 
+GPU_BLOCK = 256  # threads in a block: eight warps, so that neighbouring rows share the first-level cache
+GPU_LEAST_BLOCKS = 2  # that must fit a multiprocessor together, which leaves a thread 128 registers
 GPU_ENOUGH_THREADS = 1 << 17  # about half of what a large GPU holds at once. Long sums are cut into so many (order)
 GPU_VECTOR = 4  # elements that a thread loads at once, which is 16 bytes of float32
 GPU_SECTOR = 8  # the float32 that a GPU reads from memory at once

@@ -5,13 +5,11 @@ from dataclasses import replace
 
 import llvmlite
 
+from minifw import tuning
 from minifw.codegen import compiler, disk_cache
 from minifw.codegen.kernel import Function, Launch
 from minifw.codegen.memory import Pointer
 from minifw.codegen.target import Target
-
-BLOCK = 256
-"""The threads in a block."""
 
 GPU = Target("nvptx64-nvidia-cuda", "sm_75", frozenset({"ptx70"}))
 """The oldest GPU that CUDA 13 runs on. The driver translates its PTX for any later one."""
@@ -23,7 +21,7 @@ _NEWER = replace(GPU, features=frozenset({"ptx81"}))
 _ENTRY = """
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
-define ptx_kernel void @{symbol}({parameters}) "nvvm.maxntid"="{block}" "nvvm.minctasm"="2" {{
+define ptx_kernel void @{symbol}({parameters}) "nvvm.maxntid"="{block}" "nvvm.minctasm"="{blocks}" {{
   %block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
   %thread = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
   %b = zext i32 %block to i64
@@ -47,7 +45,9 @@ def entry(launch: Launch) -> Function:
     parameters = ", ".join(f"{_parameter_type(leaf)} %p{i}" for i, leaf in enumerate(launch.leaves))
     # A GPU would make an unaligned access byte by byte, so its kernels must align each to its whole size.
     text = body.text.replace(f"void @{body.symbol}", "internal void @body").replace(", align 1\n", "\n")
-    text += _ENTRY.format(symbol=body.symbol, parameters=parameters, block=BLOCK)
+    text += _ENTRY.format(
+        symbol=body.symbol, parameters=parameters, block=tuning.GPU_BLOCK, blocks=tuning.GPU_LEAST_BLOCKS
+    )
     return Function(body.symbol, text, (), GPU if len(launch.leaves) <= _MAX_PARAMETERS else _NEWER)
 
 

@@ -22,28 +22,34 @@ class BoundSegment:
         self._fixed = {name: fixed[name] for name in segment.inputs if name in fixed}
         self._reads = [name for name in segment.inputs if name not in fixed]
         self._described = [name for name in self._reads if name in segment.shape_inputs]
-        self._writes = [name for name in segment.outputs if name in wanted]
+        self._writes = list(enumerate(name for name in segment.outputs if name in wanted))
         self._for_user = for_user
         self._draws = any(call.op.draws for call in segment.random)
         self._plans = PlanCache[Run]()
 
     def run(self, scope: Scope, streams: Streams, draws: list[Draw]) -> None:
-        given = [scope[name] for name in self._reads]
-        key: tuple[Hashable, ...] = tuple([value.form for value in given])
+        """A small net takes microseconds, so this loops where a comprehension or a `zip` would cost a tenth of one."""
+        given = []
+        key: tuple[Hashable, ...] = ()
+        for name in self._reads:
+            given.append(value := scope[name])
+            key += (value.form,)
         for name in self._described:
             key += (input_tensor(name, scope[name], with_elements=True).type,)
         plan = self._plans.get(key) or self._plans.add(key, partial(self._bind, scope))
         if self._draws:
             given += draw_keys(self.segment, streams, draws)
-        scope.update(zip(self._writes, plan(given)))  # noqa: B905
+        results = plan(given)
+        for i, name in self._writes:
+            scope[name] = results[i]
 
     def _bind(self, scope: Scope) -> Run:
         segment = self.segment
         values = [self._fixed.get(name) or scope[name] for name in segment.inputs]
         nodes, inputs, last = segment.graph(segment.input_tensors(values))
-        for name in self._writes:
+        for _, name in self._writes:
             last[name].row_major = name in self._for_user
-        plan = Plan(nodes, inputs, [last[name] for name in self._writes], compiled=True)
+        plan = Plan(nodes, inputs, [last[name] for _, name in self._writes], compiled=True)
         varying = [i for i, name in enumerate(segment.inputs) if name not in self._fixed]
         if self._draws:
             varying += range(len(values), len(inputs))

@@ -4,8 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from minifw import tuning
+
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_SMALL_REQUEST_BYTES = 64 << 20
 
 
 def usable_bytes() -> int:
@@ -22,8 +23,8 @@ def usable_bytes() -> int:
 
 
 def shortage(nbytes: int) -> str:
-    """The end of an error message if `nbytes` is too much, or else "". Small sizes are not worth the system calls."""
-    if nbytes < _SMALL_REQUEST_BYTES:
+    """The end of an error message if `nbytes` is too much, or else ""."""
+    if nbytes < tuning.UNCHECKED_BYTES:
         return ""
     usable = usable_bytes()
     if nbytes <= usable:

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from minifw import tuning
 from minifw.refusals import Refusal, require
 
 _LAUNCHED = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
@@ -70,7 +71,7 @@ class Job:
         request = self.comm.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX)
         while not request.Test():
             waited = time.monotonic() - start
-            time.sleep(min(waited / 100, 0.01))
+            time.sleep(min(waited * tuning.MPI_SLEEP_SHARE, tuning.MPI_SLEEP_SECONDS))
         return bool(extremes[0] == -extremes[1])
 
     def _difference(self, facts: list[Fact]) -> str:

@@ -57,7 +57,8 @@ class _BoundEffect(NamedTuple):
 class _BoundNet(NamedTuple):
     """The net for one choice of the blobs that a caller gives."""
 
-    given: list[tuple[str, Device]]
+    given: list[tuple[int, str, Device]]
+    """The position, name and home of each."""
     weights: Scope
     """Those that the scope must hold, because they are not only read by segments that have them fixed."""
     parts: list[BoundSegment | _BoundEffect]
@@ -119,14 +120,16 @@ class Predictor:
                 fixed.pop(name, None)
         seen = weights if is_exposed else {*self.outputs, *(name for call in effects for name in call.inputs)}
         in_scope = {name: value for name, value in weights.items() if name in seen}
-        return _BoundNet([(name, self._homes[name]) for name in given], in_scope, parts)
+        return _BoundNet([(i, name, self._homes[name]) for i, name in enumerate(given)], in_scope, parts)
 
     def _arranged(self, inputs: Inputs) -> tuple[_BoundNet, Sequence[Any]]:
         """The net for these inputs, and an array for each blob that it is given."""
-        if isinstance(inputs, list | tuple):
+        if isinstance(inputs, (list, tuple)):
             if len(inputs) != len(self.inputs):
                 raise ValueError(f"the model's inputs are {listed(self.inputs)}; got a list of {len(inputs)}")
             return self._usual, inputs
+        if type(inputs) is dict and tuple(inputs) == self.inputs:
+            return self._usual, list(inputs.values())
         if not isinstance(inputs, Mapping):
             raise TypeError(f"run takes a list or a dict of {listed(self.inputs)}; got {type(inputs).__name__}")
         named = {blob_name(name): given for name, given in inputs.items()}
@@ -145,7 +148,8 @@ class Predictor:
         """
         net, arrays = self._arranged(inputs)
         scope = net.weights.copy()
-        for (name, device), x in zip(net.given, arrays):  # noqa: B905
+        for i, name, device in net.given:
+            x = arrays[i]
             if type(x) is np.ndarray and device is CPU and x.flags.c_contiguous and x.dtype in _NUMBERS:
                 scope[name] = Value(x, form_of(x.shape, x.dtype))  # read where it is
             else:
@@ -167,7 +171,7 @@ class Predictor:
     def bind(self, inputs: Inputs) -> tuple[Workspace, RunningNet]:
         """A new workspace with the weights and these inputs, and the net in it, for explaining or profiling."""
         net, arrays = self._arranged(inputs)
-        given = {name: to_value(name, x, device) for (name, device), x in zip(net.given, arrays, strict=True)}
+        given = {name: to_value(name, arrays[i], device) for i, name, device in net.given}
         ws = _workspace_of(self._weights | given, RandomStreams())
         running = RunningNet(self._name, self._parts, ws)
         ws.nets[running.name] = running.for_keeping()

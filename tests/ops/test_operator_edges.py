@@ -204,3 +204,13 @@ def test_print_to_a_file_stays_in_the_root_folder(tmp_path):
 def test_unsigned_64_bit_labels(way):
     inputs = {"x": floats([1, 1], [1, 1], [0, 2], [3, 0]), "label": np.array([0, 1, 1, 1], "u8")}
     assert run([CreateOperator("Accuracy", ["x", "label"], "y")], inputs, way).fetch("y") == 0.5
+
+
+@pytest.mark.parametrize("kind", ["InstanceNorm", "GroupNorm", "LayerNorm"])
+def test_every_normalisation_refuses_a_negative_epsilon(kind):
+    x, one = np.ones((1, 2, 3), "f"), np.ones(2, "f")
+    inputs, arguments = (
+        ([x], {}) if kind == "LayerNorm" else ([x, one, one], {"group": 1} if kind == "GroupNorm" else {})
+    )
+    with pytest.raises(RuntimeError, match="epsilon must not be negative; got -5"):
+        apply(kind, *inputs, outputs=["y", "mean", "std"], epsilon=-5.0, **arguments)

@@ -34,7 +34,9 @@ class CpuExecutable(Executable):
         addresses = [value.address or address_of(value) for value in inputs]
         prepared = self._prepared.arrays(inputs, addresses)
         leases = [Lease(shelf_for(size, alike)) for size, alike in self._blocks]
-        self._linked.run(addresses + prepared.addresses + [lease.block[0] for lease in leases], seconds)
+        addresses += prepared.addresses
+        addresses += [lease.block[0] for lease in leases]
+        self._linked.run(self._linked.bases(addresses), seconds)
         outputs = [Leased(leases[i], form) for i, form in self._outputs]
         return self._checked(outputs, inputs) if self._checks else outputs
 
@@ -52,23 +54,24 @@ class CpuExecutable(Executable):
         are_plain = len(forms) == len(self._blocks) and all(form.type.size and not form.strides for form in forms)
         if self._checks or not are_plain or not set(varying).isdisjoint(self._prepared.weights):
             return with_fixed(self.run, inputs, varying)
-        known = [value.address or address_of(value) for value in inputs]
-        prepared = self._prepared.arrays(inputs, known)
-        known += prepared.addresses
+        addresses = [value.address or address_of(value) for value in inputs]
+        prepared = self._prepared.arrays(inputs, addresses)
+        known = self._linked.bases(addresses + prepared.addresses + [0] * len(forms))
         alive = [prepared, *(value for i, value in enumerate(inputs) if i not in varying)]
-        makers = [(array_maker(form, len(forms)), form) for form in forms]
+        slots = [(k, self._linked.first_input_slot + i) for k, i in enumerate(varying)]
+        makers = [(i - len(forms), array_maker(form, len(forms)), form) for i, form in enumerate(forms)]
         execute = self._linked.run
 
         def run(given: Sequence[Value], alive: object = alive) -> list[Value]:
-            addresses = known.copy()
-            for i, value in zip(varying, given):  # noqa: B905, the check would be a tenth of the overhead
-                addresses[i] = value.address or array_address(value.data)
+            bases = known[:]
+            for k, slot in slots:
+                bases[slot] = array_address(given[k].data)
             outputs: list[Value] = []
-            for make, form in makers:
+            for slot, make, form in makers:
                 array = make()
-                addresses.append(array_address(array))
+                bases[slot] = array_address(array)
                 outputs.append(Fresh(array, form))
-            execute(addresses)
+            execute(bases)
             return outputs
 
         return run

@@ -1,10 +1,9 @@
 """A table of launches with the addresses of its machine code, ready for the thread pool."""
 
-import struct
 import time
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,88 +11,89 @@ from minifw import tuning
 from minifw.backends.cpu import threads
 from minifw.backends.cpu.memory import another_arena, arenas_for
 from minifw.backends.cpu.table import Entry, Table
+from minifw.backends.cpu.threads import SCRATCH_SLOT, Stretch
 from minifw.codegen import compiler
+from minifw.codegen.kernel import ARENA_SLOT
 from minifw.compiler.ir.kernel import Callback
 from minifw.tensor_types import INT64
 
+_WORD = "Q"
 
-class _Rows(NamedTuple):
-    """Consecutive entries, which one native call runs."""
 
-    address: int
-    count: int  # type: ignore[assignment]
-    is_parallel: bool
+def _row(entry: Entry | Callback, words: int) -> Sequence[int]:
+    if not isinstance(entry, Entry):
+        return [0] * threads.ROW
+    function = compiler.address_of(entry.function)
+    return function, words + INT64.itemsize * entry.first_word, entry.tasks.start, entry.tasks.stop
 
 
 class LinkedTable:
     def __init__(self, table: Table) -> None:
         self.table = table
-        self._words = np.array(table.words, np.int64)
-        self._data = [array.ctypes.data for array in table.data]
-        self._pack = struct.Struct(f"{table.slots}Q").pack
+        self._arena_bytes = table.arena_bytes
+        self._is_checked = table.target.checked
+        self._own_bases = [0, table.scratch_bytes, 0, *(data.ctypes.data for data in table.data)]
+        self.first_input_slot = len(self._own_bases)
         self._arenas = 0, arenas_for(0)  # with the number of threads that they have scratch memory for
         self._entries = [entry for of_stage in table.entries for entry in of_stage]
+        self._words = np.array(table.words, np.int64)
         words = self._words.ctypes.data
-        rows = [self._row(entry, words) for entry in self._entries]
-        self._rows = np.array(rows, np.int64).reshape(-1, threads.ROW)
-        self._calls = list(self._joined(range(len(rows))))
+        self._rows = np.array([_row(entry, words) for entry in self._entries], np.int64).reshape(-1, threads.ROW)
+        self._calls = list(self._joined(0, len(self._entries)))
 
-    @staticmethod
-    def _row(entry: Entry | Callback, words: int) -> Sequence[int]:
-        if not isinstance(entry, Entry):
-            return [0] * threads.ROW
-        function = compiler.address_of(entry.function)
-        return function, words + INT64.itemsize * entry.first_word, entry.tasks.start, entry.tasks.stop
+    def _stretch(self, first: int, entries: Sequence[Entry]) -> Stretch:
+        where = array(_WORD, [self._rows[first].ctypes.data, len(entries)])
+        return Stretch(where.tobytes(), any(entry.is_parallel for entry in entries))
 
-    def _joined(self, numbers: range) -> Iterator[_Rows | Callback]:
-        """A range of the entries in as few calls as the callbacks between them, and Ctrl-C, allow."""
-        start = self._rows.ctypes.data
-        rows = None
+    def _joined(self, first: int, stop: int) -> Iterator[Stretch | Callback]:
+        """A range of the entries in as few native calls as the callbacks between them, and Ctrl-C, allow."""
+        joined: list[Entry] = []
         cycles = 0.0
-        for number in numbers:
+        for number in range(first, stop):
             entry = self._entries[number]
-            if rows and (cycles > tuning.MAX_CALL_CYCLES or not isinstance(entry, Entry)):
-                yield rows
-                rows = None
-            if not isinstance(entry, Entry):
-                yield entry
-            elif rows:
-                rows = _Rows(rows.address, rows.count + 1, rows.is_parallel or entry.is_parallel)
+            if joined and (cycles > tuning.MAX_CALL_CYCLES or not isinstance(entry, Entry)):
+                yield self._stretch(number - len(joined), joined)
+                joined = []
+                cycles = 0
+            if isinstance(entry, Entry):
+                joined.append(entry)
                 cycles += entry.cycles
             else:
-                rows = _Rows(start + number * self._rows.strides[0], 1, entry.is_parallel)
-                cycles = entry.cycles
-        if rows:
-            yield rows
+                yield entry
+        if joined:
+            yield self._stretch(stop - len(joined), joined)
 
-    def _timed(self, seconds: list[float]) -> Iterator[_Rows | Callback]:
+    def _timed(self, seconds: list[float]) -> Iterator[Stretch | Callback]:
         """The calls of each stage apart. Its time is taken when the caller comes back for more."""
         ends = accumulate(map(len, self.table.entries), initial=0)
-        for calls in [list(self._joined(range(*pair))) for pair in pairwise(ends)]:
+        for calls in [list(self._joined(*pair)) for pair in pairwise(ends)]:
             start = time.perf_counter()
             yield from calls
             seconds.append(time.perf_counter() - start)
 
-    def run(self, addresses: Sequence[int], seconds: list[float] | None = None) -> None:
-        """From the address of each input, and then of each output. With a list, append the time of each stage."""
-        table = self.table
+    def bases(self, addresses: list[int]) -> "array[int]":
+        """A table of bases for `run`, from the address of each input and then of each output."""
+        return array(_WORD, self._own_bases + addresses)
+
+    def run(self, bases: "array[int]", seconds: list[float] | None = None) -> None:
+        """It fills in the slots of the working memory. With a list, append the time of each stage."""
         pool = threads.pool()
         room, arenas = self._arenas
         if pool.threads > room:
-            arenas = arenas_for(table.arena_bytes + table.scratch_bytes * pool.threads)
+            arenas = arenas_for(self._arena_bytes + self.table.scratch_bytes * pool.threads)
             self._arenas = pool.threads, arenas
         try:
             arena = arenas.pop()
         except IndexError:
             arenas, arena = another_arena(arenas)
-        bases = (arena[0] + table.arena_bytes, table.scratch_bytes, arena[0], *self._data, *addresses)
-        packed = self._pack(*bases)
+        bases[ARENA_SLOT] = arena[0]
+        bases[SCRATCH_SLOT] = arena[0] + self._arena_bytes
         for call in self._calls if seconds is None else self._timed(seconds):
-            if isinstance(call, _Rows):
-                pool.run(call.address, call.count, packed, call.is_parallel)
+            if isinstance(call, Stretch):
+                pool.run(call, bases.tobytes())
             else:
                 call(bases)
         arenas.append(arena)
-        if table.target.checked and compiler.fault.value:
+        if self._is_checked and compiler.fault.value:
             compiler.fault.value = 0
             raise AssertionError("a kernel reached outside its buffers")

@@ -6,7 +6,7 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from ctypes import addressof, c_char
+from ctypes import c_void_p
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -175,15 +175,17 @@ def array_maker(form: Form, most: int) -> Callable[[], NDArray[Any]]:
     return lambda: Lease(shelf).array(form, writable=True)
 
 
+_word_at = c_void_p.from_address
+_DATA_FIELD = object.__basicsize__
+
+
 def array_address(array: NDArray[Any]) -> int:
-    try:
-        return addressof(c_char.from_buffer(array))  # type: ignore[arg-type]  # a third of the time
-    except (TypeError, ValueError):
-        return int(array.ctypes.data)
+    """NumPy's C interface fixes it as the first field of the object. `ctypes.data` takes ten times as long."""
+    return _word_at(id(array) + _DATA_FIELD).value or 0
 
 
 def address_of(value: Value) -> int:
-    value.address = address = int(value.data.ctypes.data)
+    value.address = address = array_address(value.data)
     return address
 
 

@@ -94,7 +94,8 @@ class Prepared:
         found = {each.expr: kept for each in self._derived if (kept := _find(inputs, each.sources, each.key))}
         if missing := [each for each in self._derived if each.expr not in found]:
             places, memory = lease_together([each.expr.nbytes for each in missing])
-            self._table_for([each.expr for each in missing]).run(addresses + places)
+            table = self._table_for([each.expr for each in missing])
+            table.run(table.bases(addresses + places))
             for (expr, sources, key), place in zip(missing, places, strict=True):
                 kept = Kept([inputs[i].serial for i in sources], [place], memory)
                 found[expr] = _keep(inputs[sources[0]], key, kept)

@@ -12,7 +12,7 @@ from minifw.backends.cpu.memory import LINE, array_at
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.launching import Basics, launches_of
 from minifw.codegen import target
-from minifw.codegen.kernel import ARENA_SLOT, Address, Function, Launch
+from minifw.codegen.kernel import Address, Function, Launch
 from minifw.codegen.target import Target
 from minifw.compiler.ir.expressions import Expr
 from minifw.compiler.ir.kernel import Callback
@@ -41,8 +41,6 @@ class Table(NamedTuple):
     """For each stage."""
     words: list[int]
     data: list[NDArray[Any]]
-    slots: int
-    """In a run's table of bases."""
     arena_bytes: int
     scratch_bytes: int
     """For each thread."""
@@ -89,5 +87,4 @@ def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Table:
                 words += launch.words(processor.checked)
             else:
                 own.append(launch)
-    slots = ARENA_SLOT + 1 + len(data) + len(inputs) + len(outputs)
-    return Table(processor, stages, entries, words, data, slots, arena_bytes, scratch_bytes)
+    return Table(processor, stages, entries, words, data, arena_bytes, scratch_bytes)

@@ -13,7 +13,7 @@ import threading
 from contextlib import suppress
 from functools import cache
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.memory import allocate
@@ -75,15 +75,24 @@ def _wait(state: Pointer, spins: Variable) -> None:
         b.do(f"call void {pointer_to((state + _YIELD).load(), INT64).ref}()")
 
 
+class Stretch(NamedTuple):
+    """Consecutive rows of a table, which one native call runs."""
+
+    where: bytes
+    """Two words: the address of the first, and their number."""
+    is_parallel: bool
+
+
 @kernel
-def _run_table(*, table: int, rows: int, bases: int, state: int) -> None:
+def _run_table(*, stretch: int, bases: int, state: int) -> None:
     """Without a state, the caller runs everything."""
-    shared, base_table = (pointer_to(as_register(address), INT64) for address in (state, bases))
+    rows, shared, base_table = (pointer_to(as_register(address), INT64) for address in (stretch, state, bases))
     with when(state > 0):
         (shared + _BASES).atomic_store(bases)
         (shared + _ACTIVE).atomic_store(1)
-    for i in loop(rows):
-        row = pointer_to(as_register(address := table + i * (ROW * 8)), INT64)
+    for i in loop((rows + 1).load()):
+        address = rows.load() + i * (ROW * INT64.itemsize)
+        row = pointer_to(address, INT64)
         first = (row + 2).load()
         end = (row + 3).load()
         for parallel in cases((end - first > 1) & (state > 0)):
@@ -126,10 +135,12 @@ def _serve(*, state: int, thread: int) -> None:
 def _native() -> tuple[Any, Any]:
     from minifw.codegen.compiler import address_of
 
-    launches = _run_table(table=0, rows=0, bases=0, state=0), _serve(state=0, thread=0)
+    launches = _run_table(stretch=0, bases=0, state=0), _serve(state=0, thread=0)
     run, serve = (address_of(launch.function(target.named())) for launch in launches)
+    run_table = ctypes.CFUNCTYPE(None)(run)
+    run_table.argtypes = None  # type: ignore[assignment]  # it is given only pointers, and checks would double a call's cost
     word = ctypes.c_void_p
-    return ctypes.CFUNCTYPE(None, word, word, word, word, word)(run), ctypes.CFUNCTYPE(None, word, word, word)(serve)
+    return run_table, ctypes.CFUNCTYPE(None, word, word, word)(serve)
 
 
 def _wake(alarm: threading.Lock) -> None:
@@ -141,7 +152,8 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._run, self._serve = _native()
-        self._address, block = allocate(8 * (_COUNTERS + threads * _APART))
+        address, block = allocate(INT64.itemsize * (_COUNTERS + threads * _APART))
+        self._address = ctypes.c_void_p(address)
         self._state = block.view(INT64)
         self._state[:] = 0
         give_way = ctypes.windll.kernel32.SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield  # type: ignore[attr-defined]
@@ -162,16 +174,16 @@ class Pool:
         while alarm.acquire() and not self._state[_STOP]:
             self._serve(0, self._address, thread)
 
-    def run(self, table: int, rows: int, bases: bytes, parallel: bool) -> None:
-        """While another thread uses the workers, this one runs its table alone."""
-        if parallel and not self._in_use.locked():
+    def run(self, stretch: Stretch, bases: bytes) -> None:
+        """While another thread uses the workers, this one runs its rows alone."""
+        if stretch.is_parallel and not self._in_use.locked():
             with self._in_use:
                 for alarm in self._alarms:
                     if alarm.locked():
                         _wake(alarm)
-                self._run(0, table, rows, bases, self._address)
+                self._run(None, stretch.where, bases, self._address)
         else:
-            self._run(0, table, rows, bases, 0)
+            self._run(None, stretch.where, bases, None)
 
     def close(self) -> None:
         """Stop the workers. A run that is under way, or that comes later, finishes without them."""

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from math import prod
 from typing import Any
 
+from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
 from minifw.codegen import ptx
 from minifw.codegen.control import unravel, when
@@ -47,4 +48,4 @@ class Threads:
 
     def __call__(self, bases: Sequence[int]) -> None:
         arguments = tuple(x.resolve(bases) if isinstance(x, Address) else x for x in self.launch.leaves)
-        self._function((ceil_div(self.launch.tasks, ptx.BLOCK),), (ptx.BLOCK,), arguments)
+        self._function((ceil_div(self.launch.tasks, tuning.GPU_BLOCK),), (tuning.GPU_BLOCK,), arguments)

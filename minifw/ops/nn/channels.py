@@ -125,6 +125,7 @@ class Grouped(Channelwise, abstract=True):
     group: int
 
     def check(self) -> None:
+        super().check()
         require(self.group >= 1, f"group must be at least 1; got {self.group}")
 
     def groups(self, x: TensorType | Array) -> tuple[int, int]:

@@ -145,7 +145,7 @@ class ScatterWeightedSum(Operator, inputs="X0 weight0 indices X+ weight+", outpu
 
     def updates_rows(self, inputs: Sequence[TensorType | Array]) -> bool:
         x0, _, _, x, *_ = inputs
-        return bool(x0.size > tuning.SMALL_TABLE + 2 * x.size)
+        return bool(x0.size > tuning.SMALL_TABLE + tuning.ROW_UPDATE_COST * x.size)
 
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
         xp = ctx.xp
