@@ -14,6 +14,7 @@ RECOMPUTED_ELEMENTS = 1 << 16  # from which an activation is worth a second comp
 STALE_KERNELS = 6  # after which an array has left the cache, so computing it again is as quick as reading it
 SLICE_CACHES = 4  # what a layer reads and writes of a slice, in private caches. The shared cache holds that much
 MAX_SLICES = 64  # each has its own launches, so this bounds the time to plan
+PHASE_ELEMENTS = 1 << 11  # of each array, that go through all phases together. A few such fit the first-level cache
 ARENA_GAP_BYTES = 5 * 64  # an odd number of cache lines keeps arrays of equal size out of each other's cache sets
 
 # Plans and replays

@@ -20,7 +20,8 @@ def _summary(stage: Stage) -> Summary:
         case Transpose():
             return Summary("TRANSPOSE")
         case _:
-            return Summary("FUSED", work=stage.size * len(stage.terms))
+            detail = f"in {len(stage.loops)} phases" if stage.phases else ""
+            return Summary("FUSED", detail, sum(loop.size * len(loop.terms) for loop in stage.loops))
 
 
 def describe(stages: Sequence[Stage], functions: Sequence[Sequence[Function]]) -> list[StageInfo]:

@@ -7,7 +7,7 @@ from minifw.codegen.kernel import Address, Launch
 from minifw.compiler.ir.expressions import Assemble, Fallback, KernelCall, Reduce, Result, Transpose
 from minifw.compiler.ir.kernel import Callback, Kernel
 from minifw.compiler.ir.sink import Sink
-from minifw.compiler.ir.stage import Stage
+from minifw.compiler.ir.stage import Phases, Stage
 from minifw.compiler.ir.walks import Dims
 from minifw.tensor_types import Array, Shape
 
@@ -21,6 +21,8 @@ class Basics(NamedTuple):
     loop: Callable[[Sink], Launch]
     transpose: Callable[[Address, Dims, Address], Launch]
     view: Viewer
+    phases: Callable[[Phases], Launch] | None = None
+    """For a back end that asks for them."""
 
 
 def _fallback(stage: Stage, call: Fallback, view: Viewer) -> Callback:
@@ -47,6 +49,8 @@ def _ordering_kernel(stage: Stage) -> Kernel | None:
 def _first_launches(stage: Stage, basics: Basics) -> Iterable[Launch | Callback]:
     head = stage.head
     match head:
+        case None if stage.phases and basics.phases:
+            return [basics.phases(stage.phases)]
         case None:
             ordering = _ordering_kernel(stage)
             return ordering.epilogue_launches(stage.sink) if ordering else [basics.loop(stage.sink)]

@@ -86,6 +86,62 @@ def test_threads_share_a_predictor(segments):
             close(y, np.maximum(x @ W.T + B, 0))
 
 
+def passing_on(function=lambda *_: None, **options):
+    """A Python operator from y to z, which first calls `function` with its workspace, if it has one."""
+
+    def forward(inputs, outputs, *workspace):
+        function(*workspace)
+        outputs[0].feed(inputs[0].data)
+
+    return core.CreatePythonOperator(forward, ["y"], ["z"], **options)
+
+
+@pytest.mark.parametrize("engine", ["", "NUMPY"])
+@pytest.mark.parametrize("between", [[], [passing_on()]])
+def test_each_result_is_the_callers_own(engine, between):
+    """Even if it is an input, a weight, another result, or asked for twice."""
+    aliases = [core.CreateOperator("Alias", name, f"same_{name}", engine=engine) for name in "xy"]
+    predictor = Predictor(*nets(*between, *aliases), outputs=["y", "y", "same_y", "x", "same_x", "w"])
+    x = X.copy()
+    for _ in range(2):
+        results = predictor.run([x])
+        for result, expected in zip(results, [Y, Y, Y, X, X, W], strict=True):
+            close(result, expected)
+            result[...] = np.nan
+    assert x.flags.writeable and np.array_equal(x, X)
+
+
+def test_a_python_operator_may_use_all_the_blobs_of_its_call_and_no_other():
+    def use(ws):
+        close(ws.fetch("hidden"), -Y)
+        close(ws.fetch("w"), W)
+        ws.feed("w", 2 * W)
+
+    more = make_op("Negative", ["y"], ["hidden"]), passing_on(use, pass_workspace=True)
+    predictor = Predictor(*nets(*more, make_op("FC", ["x", "w", "b"], ["doubled"])), outputs=["doubled"])
+    for _ in range(2):
+        close(predictor.run([X]), [X @ (2 * W).T + B])
+
+
+def test_a_shape_that_comes_as_data_is_followed_in_each_call():
+    more = make_op("Negative", ["minus"], ["shape"]), make_op("Reshape", ["y", "shape"], ["z", "old"])
+    predictor = Predictor(*nets(*more), inputs=["x", "minus"], outputs=["z"])
+    for shape in [(3, 2), (6, 1), (3, 2)]:
+        [z] = predictor.run([X, -np.int64(shape)])
+        assert z.shape == shape
+        close(z, Y.reshape(shape))
+
+
+def test_a_call_that_fails_draws_nothing():
+    ops = [make_op("Dropout", ["x"], ["y", "mask"], is_test=0), make_op("Gather", ["y", "i"], ["z"])]
+    net = NetDef(op=ops, device_option={"random_seed": 1})
+    x, every = np.ones(64, "f4"), np.arange(64)
+    steady, disturbed = (Predictor(b"", net, inputs=["x", "i"]) for _ in "12")
+    with pytest.raises(RuntimeError, match="to 63; got 64"):
+        disturbed.run([x, every + 1])
+    np.testing.assert_array_equal(disturbed.run([x, every]), steady.run([x, every]))
+
+
 def test_a_seeded_random_operator_moves_on():
     net = NetDef(op=[make_op("Dropout", ["x"], ["y", "mask"], is_test=0)], device_option={"random_seed": 1})
     first, again = ([p.run([np.ones(64, "f4")])[0].tolist() for _ in "12"] for p in [Predictor(b"", net) for _ in "12"])

@@ -10,7 +10,7 @@ import numpy as np
 from minifw import tuning
 from minifw.backends.cpu import threads
 from minifw.backends.cpu.memory import another_arena, arenas_for
-from minifw.backends.cpu.table import Entry, Table
+from minifw.backends.cpu.table import Entry, LaunchTable
 from minifw.backends.cpu.threads import SCRATCH_SLOT, Stretch
 from minifw.codegen import compiler
 from minifw.codegen.kernel import ARENA_SLOT
@@ -28,7 +28,7 @@ def _row(entry: Entry | Callback, words: int) -> Sequence[int]:
 
 
 class LinkedTable:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: LaunchTable) -> None:
         self.table = table
         self._arena_bytes = table.arena_bytes
         self._is_checked = table.target.checked

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from minifw import tuning
-from minifw.backends.cpu.loops.fused import loop_launch
+from minifw.backends.cpu.loops.fused import loop_launch, sums_at_once
+from minifw.backends.cpu.loops.phases import phases_launch
 from minifw.backends.cpu.loops.transpose import transpose_launch
 from minifw.backends.cpu.memory import LINE, array_at
 from minifw.backends.cpu.threads import get_num_threads
@@ -18,7 +19,7 @@ from minifw.compiler.ir.expressions import Expr
 from minifw.compiler.ir.kernel import Callback
 from minifw.compiler.ir.stage import Stage
 from minifw.compiler.passes.arena import place_buffers
-from minifw.compiler.passes.pipeline import to_stages
+from minifw.compiler.passes.pipeline import Caching, to_stages
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import Array, Shape
 
@@ -34,7 +35,7 @@ class Entry(NamedTuple):
     is_parallel: bool
 
 
-class Table(NamedTuple):
+class LaunchTable(NamedTuple):
     target: Target
     stages: list[Stage]
     entries: list[list[Entry | Callback]]
@@ -50,7 +51,7 @@ def _view(at: Address, bases: Sequence[int], shape: Shape, strides: Shape | None
     return array_at(at.resolve(bases), shape, at.dtype, strides, writable)
 
 
-_BASICS = Basics(loop_launch, transpose_launch, _view)
+_BASICS = Basics(loop_launch, transpose_launch, _view, phases_launch)
 
 
 def _place_scratch(launch: Launch) -> int:
@@ -71,9 +72,9 @@ def _entries(launch: Launch, function: Function, first_word: int) -> Iterator[En
         yield Entry(function, first_word, range(first, min(first + step, launch.tasks)), cycles, launch.tasks > 1)
 
 
-def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Table:
+def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> LaunchTable:
     processor = target.current()
-    stages, data = to_stages(inputs, outputs, processor.cache_bytes)
+    stages, data = to_stages(inputs, outputs, Caching(processor.cache_bytes, sums_at_once))
     launches = [launches_of(stage, _BASICS) for stage in stages]
     arena_bytes = place_buffers(stages)
     scratch_bytes = 0
@@ -87,4 +88,4 @@ def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Table:
                 words += launch.words(processor.checked)
             else:
                 own.append(launch)
-    return Table(processor, stages, entries, words, data, arena_bytes, scratch_bytes)
+    return LaunchTable(processor, stages, entries, words, data, arena_bytes, scratch_bytes)

@@ -29,9 +29,21 @@ class Slice(NamedTuple):
 WHOLE_BATCH = Slice()
 
 
+class Phases(NamedTuple):
+    """Loops over the same (rows, columns), or over one number for each row. They take a `block` of rows in turn.
+
+    What they store, but their stage does not, exists only a block at a time.
+    """
+
+    stages: Sequence["Stage"]
+    rows: int
+    columns: int
+    block: int
+
+
 @dataclass(eq=False, repr=False)
 class Stage:
-    """One loop over `size` positions, or a head with its epilogue. Each pass fills in its own fields."""
+    """One loop over `size` positions, a head with its epilogue, or phases. Each pass fills in its own fields."""
 
     # From fusion
     head: Head | None
@@ -40,6 +52,9 @@ class Stage:
     """The expressions that it evaluates, each after its arguments."""
     stores: list[Expr]
     """Those of them that later stages, or the caller, read."""
+
+    # From joining phases
+    phases: Phases | None = None
 
     # From slicing
     part: Slice = WHOLE_BATCH
@@ -62,22 +77,34 @@ class Stage:
         """The stage for all the batch."""
         return self.slice_of or self
 
+    @property
+    def loops(self) -> Sequence["Stage"]:
+        """Its phases, or itself."""
+        return self.phases.stages if self.phases else (self,)
+
     def reads(self) -> list[View]:
-        """Of the expressions that come from outside it."""
+        """Of the expressions that it does not compute at the very position where it needs them."""
+        if self.phases:
+            return [view for phase in self.phases.stages for view in phase.reads()]
         terms = self.terms
         return [arg for term in terms for arg in term.args if arg.expr not in terms or not arg.is_whole]
 
     @property
     def buffers_read(self) -> list[Buffer]:
-        return [x.buffer for x in (*self.inputs, *self.sink.operands)]
+        return [x.buffer for loop in self.loops for x in (*loop.inputs, *loop.sink.operands)]
 
     @property
     def buffers_written(self) -> list[Buffer]:
-        return [x.buffer for x in (*self.sink.stores, *self.sink.totals)] + self.sink.temporaries
+        """Without a thread's scratch memory."""
+        written = [x.buffer for loop in self.loops for x in (*loop.sink.stores, *loop.sink.totals)]
+        return [buffer for buffer in written if not buffer.per_thread] + self.sink.temporaries
 
     def listing(self, names: Names) -> str:
         """As text. Stages that are shown with the same `names` call an expression by the same number."""
-        lines = [f"    {line_of(term, names)}" for term in self.terms]
+        lines = []
+        for number, loop in enumerate(self.loops, 1):
+            lines += [f"  phase {number}"] if self.phases else []
+            lines += [f"    {line_of(term, names)}" for term in loop.terms]
         stores = ", ".join(names[expr] for expr in self.stores)
         part = f", slice {self.part.number + 1} of {self.part.parts}" if self.slice_of else ""
         return "\n".join([f"stage over {self.size} positions{part}, stores {stores}", *lines])

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from minifw.codegen.kernel import ARENA_SLOT, Address, Buffer
 from minifw.compiler.ir.expressions import Assemble, Data, Expr, Fallback, Place, Result, View, copy_of
 from minifw.compiler.ir.sink import Sink
-from minifw.compiler.ir.stage import WHOLE_BATCH, Slice, Stage
+from minifw.compiler.ir.stage import WHOLE_BATCH, Phases, Slice, Stage
 from minifw.compiler.ir.walks import Dims, in_order
 from minifw.compiler.passes.formulas import BoundFormula, formula_of
 
@@ -30,15 +30,24 @@ def _walk(stored: Expr) -> tuple[Dims, int]:
     return (stored.dims, stored.offset) if isinstance(stored, Place) else (in_order(stored.size), 0)
 
 
-def _in_place(bound: BoundFormula, inputs: Sequence[Address], sink: Sink) -> list[tuple[Buffer, Buffer]]:
-    operands = list(zip(bound.operands, sink.operands, strict=True))
-    read_elsewhere = {x.buffer for x in inputs} | {x.buffer for view, x in operands if not view.is_whole}
-    in_step = [(view, x.buffer) for view, x in operands if x.buffer not in read_elsewhere]
+def _in_place(loops: Sequence[Stage], bounds: Sequence[BoundFormula]) -> list[tuple[Buffer, Buffer]]:
+    """For one stage's loops: each store, with the operands that are read only at its position, and by no later loop."""
+    reads = [
+        (number, view, x.buffer)
+        for number, (loop, bound) in enumerate(zip(loops, bounds, strict=True))
+        for view, x in zip(bound.operands, loop.sink.operands, strict=True)
+    ]
+    last_read = {buffer: number for number, _, buffer in reads}
+    elsewhere = {x.buffer for x in loops[0].inputs} | {buffer for _, view, buffer in reads if not view.is_whole}
+    in_step = [(view.expr.size, buffer) for _, view, buffer in reads if buffer not in elsewhere]
     return [
         (store.buffer, buffer)
-        for expr, store in zip(bound.stores, sink.stores, strict=True)
-        for view, buffer in in_step
-        if not isinstance(expr, Place) and buffer.nbytes == store.buffer.nbytes and view.expr.size == expr.size
+        for number, (loop, bound) in enumerate(zip(loops, bounds, strict=True))
+        for expr, store in zip(bound.stores, loop.sink.stores, strict=True)
+        for size, buffer in in_step
+        if (size, buffer.nbytes) == (expr.size, store.buffer.nbytes)
+        and last_read[buffer] <= number
+        and not isinstance(expr, Place)
     ]
 
 
@@ -83,6 +92,19 @@ class _Addresses:
             totals=[self._target(expr, stage.part) for expr in bound.reductions],
         )
 
+    def _inputs(self, stage: Stage) -> list[Address]:
+        args = stage.head.args if stage.head else ()
+        return [self._source(view, WHOLE_BATCH if i else stage.part) for i, view in enumerate(args)]
+
+    def _loop(self, stage: Stage) -> Stage:
+        return replace(stage, inputs=self._inputs(stage), sink=self._sink(stage, self._formula_of(stage.whole)))
+
+    def _with_phases(self, stage: Stage, phases: Phases) -> Stage:
+        for expr in (expr for phase in phases.stages for expr in phase.stores if expr not in stage.stores):
+            block = Buffer(expr.nbytes // phases.rows * phases.block, per_thread=True)
+            self._buffers[expr] = self._fixed[expr] = block
+        return replace(stage, phases=phases._replace(stages=[self._loop(phase) for phase in phases.stages]))
+
     def add(self, stage: Stage) -> None:
         head = stage.head
         if not stage.terms or isinstance(head, Assemble):
@@ -92,14 +114,11 @@ class _Addresses:
             fallback.stores.append(head)
             fallback.sink.stores = [*fallback.sink.stores, self._target(head, stage.part)]
             return
-        args = head.args if head else ()
-        inputs = [self._source(view, WHOLE_BATCH if i else stage.part) for i, view in enumerate(args)]
         if isinstance(head, Fallback):
-            self._fallbacks[head] = addressed = Stage(head, stage.size, stage.terms, [], inputs=inputs)
+            self._fallbacks[head] = addressed = Stage(head, stage.size, stage.terms, [], inputs=self._inputs(stage))
         else:
-            bound = self._formula_of(stage.whole)
-            sink = self._sink(stage, bound)
-            addressed = replace(stage, inputs=inputs, sink=sink, in_place=_in_place(bound, inputs, sink))
+            addressed = self._with_phases(stage, stage.phases) if stage.phases else self._loop(stage)
+            addressed.in_place = _in_place(addressed.loops, [self._formula_of(loop.whole) for loop in stage.loops])
         self.stages.append(addressed)
 
 

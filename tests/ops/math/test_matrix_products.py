@@ -43,7 +43,7 @@ def test_fc(rows, k, n, transposed, dtype):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_fc_runs_on_the_convolution_tile(transposed):
+def test_fc_runs_on_the_register_tile(transposed):
     op, inputs = check_fc([7], [19, 1, 1], [21], transposed, "f4", engine="DIRECT")
     kit.assertAlgorithm(CPU, op, inputs, "DIRECT")
     gradient = core.CreateOperator(

@@ -58,7 +58,7 @@ def _loop(
         epilogue = Epilogue(formula, accesses, columns=row_strides[-1], origin=starts[-1])
         if along_rows:
             for row in loop(bottom, top):
-                totals = _reduce_row(epilogue, here, row, left, right, lanes)
+                totals = reduce_row(epilogue, here, row, left, right, lanes)
                 for parts, total in zip(here.partials, totals, strict=True):
                     (parts + row * units.counts[-1]).store(total)
             continue
@@ -74,7 +74,8 @@ def _offset(coordinates: Sequence[Int], strides: Sequence[Int]) -> Int:
     return sum(k * stride for k, stride in zip(coordinates, strides, strict=False))
 
 
-def _reduce_row(epilogue: Epilogue, arrays: Arrays, row: Int, left: Int, right: Int, lanes: int) -> list[Register]:
+def reduce_row(epilogue: Epilogue, arrays: Arrays, row: Int, left: Int, right: Int, lanes: int) -> list[Register]:
+    """Evaluate a range of one row. Returns the total of each reduction."""
     combiners = [combiner for combiner, _ in epilogue.formula.reductions]
     totals = [Variable(neutral(f, parts.dtype, lanes)) for f, parts in zip(combiners, arrays.partials, strict=True)]
     for column, count in vectors(right, left, lanes):
@@ -92,6 +93,18 @@ def _cut_of_sum(axes: ReducedAxes) -> tuple[int, int]:
     run = ceil_div(axes.extent, ceil_div(tasks, axes.outer))
     run = round_up(run, tuning.LOOP_COLUMNS) if axes.inner == 1 else max(run, tuning.LEAST_PART_ROWS)
     return min(run, MAX_RUN), tasks
+
+
+def sums_at_once(axes: ReducedAxes) -> bool:
+    """Whether each sum is made in one part."""
+    run, _ = _cut_of_sum(axes)
+    return run >= axes.extent
+
+
+def loop_cycles(sink: Sink, columns: int) -> float:
+    arrays = len(sink.walks) + 1  # with the counting of positions
+    per_element = arrays * tuning.ARRAY_CYCLES + len(sink.formula.instructions) * tuning.INSTRUCTION_CYCLES
+    return sink.size * per_element + sink.size / columns * tuning.ROW_CYCLES
 
 
 def _extents(sink: Sink) -> list[int]:
@@ -116,8 +129,7 @@ def loop_launch(sink: Sink) -> Launch:
     *outer, rows = (extents[axis] for axis in axes)
     columns = extents[-1]
 
-    per_element = len(walks) * tuning.ARRAY_CYCLES + len(sink.formula.instructions) * tuning.INSTRUCTION_CYCLES
-    cycles = sink.size * per_element + sink.size / columns * tuning.ROW_CYCLES
+    cycles = loop_cycles(sink, columns)
     run, tasks = _cut_of_sum(reduced) if reduced else (0, task_count(cycles))
     boxes = ceil_div(tasks, prod(outer))
     height = run if across_rows else ceil_div(rows, boxes)

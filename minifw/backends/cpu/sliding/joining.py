@@ -45,7 +45,7 @@ class _Design(NamedTuple):
         return self.groups.number * self.groups.inputs * (self.taps if self.join == "fold" else 1)
 
 
-class _Place(NamedTuple):
+class _Lines(NamedTuple):
     spans: Sequence[Span]
     ends: Sequence[Int]
     first_tap: Int
@@ -87,7 +87,7 @@ def _join_line(
 
 
 def _join_windows(
-    design: _Design, place: _Place, block: Block, inputs: Sequence[Pointer], at: tuple[list[Int], Int, Int], count: int
+    design: _Design, lines: _Lines, block: Block, inputs: Sequence[Pointer], at: tuple[list[Int], Int, Int], count: int
 ) -> list[Register]:
     """The results of a block of outputs. `at` is its line, its first input there, and the first of `count` groups."""
     line, left, g = at
@@ -101,40 +101,40 @@ def _join_windows(
     winners = [Variable(constant(0, INT32, groups.lanes)) for _ in totals if join == "argmax"]
     if design.prefetch:
         channels = x + g * groups.inputs
-        lowest, _ = source_of(stencils, place.spans, line, [stencil.taps - 1 for stencil in stencils])
+        lowest, _ = source_of(stencils, lines.spans, line, [stencil.taps - 1 for stencil in stencils])
         prefetch_next_line(
-            stencils, block, channels + (lowest + left) * design.pitch, place.spans[-1].size, design.pitch
+            stencils, block, channels + (lowest + left) * design.pitch, lines.spans[-1].size, design.pitch
         )
     for backwards in grid([stencil.taps for stencil in stencils[:-1]]):
         tap = [stencil.taps - 1 - t for stencil, t in zip(stencils, backwards, strict=False)]
-        pixel, exists = source_of(stencils, place.spans, line, tap)
+        pixel, exists = source_of(stencils, lines.spans, line, tap)
         with when(exists):
             start = g * groups.inputs + (pixel + left) * design.pitch
             beside = other + (g * groups.outputs if join == "convolve" else start)
-            tap_number = place.first_tap + sum(t * stencil.tap_step for t, stencil in zip(tap, stencils, strict=False))
+            tap_number = lines.first_tap + sum(t * stencil.tap_step for t, stencil in zip(tap, stencils, strict=False))
             _join_line(design, block, count, x + start, beside, tap_number, totals, winners)
     return [result.value for result in winners or totals]
 
 
 @kernel
-def _slide(design: _Design, epilogue: Epilogue, *, inputs: Sequence[Pointer], arrays: Arrays, place: _Place) -> None:
+def _slide(design: _Design, epilogue: Epilogue, *, inputs: Sequence[Pointer], arrays: Arrays, lines: _Lines) -> None:
     """A second input is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
-    spans = place.spans
+    spans = lines.spans
     stencils = design.stencils
     groups = design.groups
     arrays = arrays.at_part(task_index(), design.columns)
-    first, stop = place.cut.range(task_index())
+    first, stop = lines.cut.range(task_index())
     epilogue.clear(arrays, 0, design.columns)
     for number in loop(stop, first):
         line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
-        for block, o, left in blocks(design.blocks, place.ends, stencils[-1], spans[-1]):
+        for block, o, left in blocks(design.blocks, lines.ends, stencils[-1], spans[-1]):
             rows = [target_of(stencils, spans, [*line, o]) + i * stencils[-1].spacing for i in range(block.pixels)]
             for g, count in pieces(groups.number, groups.per_vector):
                 if design.prefetch:
                     below = [row + stencils[-2].spacing * spans[-1].extent for row in rows]
                     epilogue.prefetch(arrays, below, g * groups.outputs)
                 results = (
-                    _join_windows(design, place, block, inputs, (line, left, g), count) if inputs else repeat(None)
+                    _join_windows(design, lines, block, inputs, (line, left, g), count) if inputs else repeat(None)
                 )
                 outputs = [(row, result, True) for row, result in zip(rows, results, strict=False)]
                 epilogue.apply(arrays, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
@@ -195,8 +195,8 @@ class Sliding(Kernel):
             line = line_of(sweep, pixels, self.groups.inputs)
             prefetch = is_large and len(sweep.stencils) > 1
             design = _Design(self.join, sweep.stencils, self.groups, self.taps, line.blocks, prefetch)
-            place = _Place(sweep.spans, line.ends, sweep.first_tap, cut)
-            yield _slide(design, epilogue, inputs=inputs, arrays=arrays, place=place).over(
+            lines = _Lines(sweep.spans, line.ends, sweep.first_tap, cut)
+            yield _slide(design, epilogue, inputs=inputs, arrays=arrays, lines=lines).over(
                 cut.parts, self._cycles(sweep)
             )
             arrays = arrays.at_part(cut.parts, self.columns)

@@ -1,0 +1,27 @@
+import pytest
+
+from minifw.system import cores
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "150000 100000\n"}, 2),
+        ("0::/", {"cpu.max": "max 100000\n"}, 16),
+        ("0::/", {"cpu.max": "5000 100000\n"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000\n"}, 16),
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "max 100000", "c/cpu.max": "1 100000"}, 3),
+        ("3:cpuset:/\n2:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": "4000", "cpu/cpu.cfs_period_us": "1000"}, 4),
+        ("1:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "5000\n", "cpu/a/cpu.cfs_period_us": "1000\n"}, 5),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, 16),
+        ("0::/", {"cpu.max": "100 0"}, 16),
+        (None, {}, 16),
+    ],
+)
+def test_a_cpu_quota_limits_the_cores(groups, files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    paths = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (paths | {"proc/self/cgroup": groups} if groups else {}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cores.available_cores(tmp_path) == expected
