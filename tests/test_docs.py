@@ -21,3 +21,11 @@ def test_examples_run(page, tmp_path):
     (tmp_path / "page.py").write_text(EXAMPLES[page], encoding="utf-8")
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_architecture_page_names_real_files():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", page))
+    real = [f"/{path.relative_to(ROOT).as_posix()}{'/' * path.is_dir()}" for path in ROOT.glob("[a-z]*/**/*")]
+    real += [f"/{path.name}/" for path in ROOT.iterdir()]
+    assert len(named) > 50 and not [name for name in named if not any(path.endswith(f"/{name}") for path in real)]

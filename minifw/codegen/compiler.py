@@ -100,13 +100,14 @@ def object_code(function: Function) -> bytes:
     return code
 
 
-def assembly(function: Function) -> str:
-    """The function's text for an assembler, after the full pipeline, which narrows indices and unrolls loops."""
+def assembly(function: Function, full_pipeline: bool = False) -> str:
+    """The function's code as an assembler's text. The full pipeline, for a GPU, narrows indices and unrolls loops."""
     with compiling, _uninterrupted():
         machine = _machine(function.target)
         module = optimised(function)
-        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
-        passes.getModulePassManager().run(module, passes)
+        if full_pipeline:
+            passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+            passes.getModulePassManager().run(module, passes)
         return str(machine.emit_assembly(module))
 
 

@@ -54,6 +54,6 @@ def entry(launch: Launch) -> Function:
 def compiled(function: Function) -> bytes:
     key = f"{hashlib.sha256(function.text.encode()).hexdigest()}-{GPU.cpu}-{llvmlite.__version__}"
     if (code := disk_cache.read(key)) is None:
-        code = compiler.assembly(function).encode()
+        code = compiler.assembly(function, full_pipeline=True).encode()
         disk_cache.write(key, code)
     return code

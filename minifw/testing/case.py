@@ -95,7 +95,7 @@ class Case:
 
     def algorithms(self, engine: str | None = None) -> set[str]:
         """What `run` would use."""
-        return {step.algorithm for step in explain(self.feed(Workspace(), self.inputs), self.on_engine(engine))}
+        return {stage.algorithm for stage in explain(self.feed(Workspace(), self.inputs), self.on_engine(engine))}
 
     @cached_property
     def _ways(self) -> dict[str, str | None]:

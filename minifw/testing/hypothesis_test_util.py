@@ -84,7 +84,7 @@ def _results(returned: Any, count: int, source: str) -> Sequence[Any]:
 
 
 class HypothesisTestCase(TestCase):
-    """Checks of one operator. Each covers its definition and every tuned algorithm that accepts the case."""
+    """Checks of one operator. Each covers its definition and every compiled algorithm that accepts the case."""
 
     def assertReferenceChecks(
         self,

@@ -42,7 +42,7 @@ class Explanation(list[StageInfo]):
             work=sum(stage.work for stage in self),
             seconds=sum(stage.seconds or 0 for stage in self) if timed else None,
         )
-        rows = [["#", "operators", "outputs", "algorithm", "layout", "written", "work", "ms", "rate", "detail"]]
+        rows = [["stage", "operators", "outputs", "algorithm", "layout", "written", "work", "ms", "rate", "detail"]]
         for i, stage in enumerate([*self, total]):
             rows.append(
                 [
