@@ -1,7 +1,8 @@
-"""Every number that was chosen for speed, with its reason. None of them decides whether a result is right.
+"""Every number that was chosen for speed, with its reason.
 
-A number that is marked (order) decides the order of a sum, so changing it changes the last bits of results. Limits that
-the manual promises, and bounds on rounding errors, stand beside the code that they govern.
+One that is marked (order) chooses an algorithm or the order of a sum, so changing it changes the last bits of results.
+One that is marked (manual) is also stated in `docs/`. Limits on input, and bounds on rounding errors, stand beside the
+code that they govern.
 """
 
 # The passes
@@ -19,19 +20,28 @@ ARENA_GAP_BYTES = 5 * 64  # an odd number of cache lines keeps arrays of equal s
 
 # Plans and replays
 
-LARGE_WORK = 4_000_000  # operations from which work that is run only once repays compiling kernels for it
-MAX_PLANS = 32  # for one segment. More would rarely be used again, and each keeps its expressions
+LARGE_WORK = 4_000_000  # operations from which work that is run only once repays compiling kernels for it (order)
+MAX_PLANS = 32  # for one segment. More would rarely be used again, and each keeps its expressions (manual)
 MAX_REPLAYS = 32  # for one plan, likewise
-MAX_ONE_OFF_NETS = 128  # whose plans are kept, which covers a script that calls RunOperatorOnce in a loop
+MAX_ONE_OFF_NETS = 128  # whose plans are kept, which covers a script that calls RunOperatorOnce in a loop (manual)
 MAX_ONE_OFF_BYTES = 1 << 18  # a one-off net that is larger holds weights, which should not outlive it
-SMALL_READ = 0.25  # of a table. If a run reads more, copying the table for an update adds little to its cost
+SMALL_READ = 0.25  # of a table. If a run reads more, copying the table for an update adds little to its cost (manual)
 PIN_LIFETIME = 16  # runs for which a blob that was fetched regularly may go unread before it is no longer stored
-REPLAY_PATIENCE = 2.5  # runs' worth of replays, after which it seems that the user wants many blobs
-LEAST_REPLAY_SHARE = 0.5  # of a run, at which a replay is counted, since even the shortest must be planned
-FORESEEN_BYTES = 32 << 20  # of other blobs, that a replay then adds. They cost less than planning another
+REPLAY_PATIENCE = 2.5  # runs' worth of replays, after which it seems that the user wants many blobs (manual)
+LEAST_REPLAY_SHARE = 0.5  # of a run, at which a replay is counted, since even the shortest must be planned (manual)
+FORESEEN_BYTES = 32 << 20  # of other blobs, that a replay then adds. They cost less than planning another (manual)
 FORESEEN_GROWTH = 2  # for each further run's worth, it adds so many times what has been computed, so replays stay few
-RECIPE_MEMORY_SHARE = 0.25  # of the process's limit, for a recipe's computed values. The next run needs the rest
+RECIPE_MEMORY_SHARE = (
+    0.25  # of the process's limit, for a recipe's computed values. The next run needs the rest (manual)
+)
 GIVEN_AWAY_BYTES = 8 << 20  # from which a replayed blob is not kept beside the user's copy
+
+# Results that are remembered while planning. A net repeats few, and the bounds keep a long-lived process from growing
+
+REMEMBERED_LAYERS = 1024  # choices and geometry of a layer, which is several large nets at several sizes
+REMEMBERED_DETAILS = 4096  # kernel functions' texts, layouts and library plans, of which a layer has a few (manual)
+REMEMBERED_FORMS = 1 << 15  # of values. One that is forgotten costs a new plan, so there is room for many
+REMEMBERED_COPIERS = 256  # compiled copies for feeds and fetches, each of which keeps working memory
 
 # Definitions
 
@@ -56,12 +66,13 @@ SEARCHED_CUDNN_PLANS = 8  # each takes a while to build, and cuDNN lists the lik
 GPU_BLOCK = 256  # threads in a block: eight warps, so that neighbouring rows share the first-level cache
 GPU_LEAST_BLOCKS = 2  # that must fit a multiprocessor together, which leaves a thread 128 registers
 GPU_ENOUGH_THREADS = 1 << 17  # about half of what a large GPU holds at once. Long sums are cut into so many (order)
-GPU_VECTOR = 4  # elements that a thread loads at once, which is 16 bytes of float32
+GPU_VECTOR = 4  # elements that a thread loads at once, which is 16 bytes of float32 (order)
 GPU_SECTOR = 8  # the float32 that a GPU reads from memory at once
 GPU_FIRST_ROWS = 16  # that a thread of a reduction takes at least, so that partial results are few (order)
 GPU_SERIAL_ROWS = 128  # that one thread adds up in about the time of a launch (order)
-GPU_NARROW_CHANNELS = 4  # in a group, up to which matrices are too thin for a library
-GPU_MAX_PHASES = 64  # of a strided data gradient, each of which is a launch of the direct kernel
+GPU_UNSPLIT_ROWS = 64  # up to which a second launch would cost more than cutting the sum gains (order)
+GPU_NARROW_CHANNELS = 4  # in a group, up to which matrices are too thin for a library (order)
+GPU_MAX_PHASES = 64  # of a strided data gradient, each of which is a launch of the direct kernel (order)
 GPU_UNROLLED_TAPS = 32  # along the last axis. More would not fit a thread's registers
 GPU_MAX_RUN = 16  # outputs of a thread. With a row of taps they fit the 128 registers that leave a GPU half full
 GPU_FEW_TAPS = 3  # up to which neighbouring outputs share so few loads that half that run is better
@@ -97,7 +108,7 @@ YIELD_SPINS = 4096  # after which a waiting thread offers its core to the thread
 
 LEASED_BYTES = 1 << 16  # from which a user's array is in reused memory. Below it, malloc has no fresh pages to touch
 SHARED_COPY_BYTES = 1 << 19  # from which a feed or a fetch is worth waking the other threads for
-RECENT_BYTES = 64 << 20  # of spare blocks that outlive their plans, for work that frees all that it allocates
+RECENT_BYTES = 64 << 20  # of spare blocks that outlive their plans, for work that frees all its memory (manual)
 RECENT_SIZES = 32  # of such blocks, which keeps the search through them short
 KNOWN_SIZES = 4096  # of blocks, after which the table of shelves starts again, so that it cannot grow without end
 LEAST_ARENA_BYTES = 1 << 22  # so that all small plans share one arena, which stays in the cache
@@ -123,6 +134,7 @@ UNROLLED_COPIES = 8  # vectors, or taps, that a copy takes without a loop
 
 PANEL_DEPTH = 1024  # of a packed panel. With a tile's width it fits a quarter of the cache (order)
 GATHERED_PANEL_DEPTH = 256  # of one that its own task gathers, which should be used from the first-level cache (order)
+LEAST_SLAB_SHARE = 1 / 4  # of such a depth. Where the sum has no divisor that large, a deeper slab is better (order)
 FEW_ROWS = 128  # that one or two tasks take, so that they may as well gather the panels themselves (order)
 MULTIPLY_ADD_CYCLES = 0.5  # for a vector, with two units
 LOAD_CYCLES = 0.5  # likewise
@@ -161,6 +173,7 @@ SHUFFLED_CYCLES = 0.8  # and with a wider one
 BLOCK_CYCLES = 20  # for each output, to rearrange the pixels of a strided convolution into blocks
 LAYOUT_CYCLES = 16  # to transpose a vector, with its trip through the shared cache
 LEAST_TURNED_CHANNELS = 4  # that a transpose costs, however few there are
+MAX_SWEEPS = 4096  # launches of a strided backward pass, beyond which planning takes longer than the definition
 PADDED_COPY_RATIO = 16  # times the images, that a copy with its padding may take
 PADDED_COPY_ELEMENTS = 1 << 22  # and so many more, which are quickly written
 
@@ -168,7 +181,7 @@ PADDED_COPY_ELEMENTS = 1 << 22  # and so many more, which are quickly written
 
 WINOGRAD_CHANNELS = 64  # in a panel, so that all its planes fit the cache beside the tiles (order)
 LATE_WINOGRAD_CHANNELS = 32  # if its own task transforms it (order)
-FEW_TILES = 64  # up to which a filter is transformed in the task, because the transformed one is larger to stream
+FEW_TILES = 64  # up to which a task transforms the filter itself, since the transformed one is larger (order)
 FEW_BLOCKS = 4  # of columns, beyond which tasks take a few each, and would all transform the same tiles
 FEW_GRADIENT_BLOCKS = 2  # likewise for the other operand of a filter gradient
 WINOGRAD_CACHE_SHARE = 0.8  # for a task's tiles and sums. Larger chunks stream the filter less often
@@ -184,8 +197,8 @@ GROUPED_TRANSFORM_CYCLES = 7  # with groups, whose pixels are read a piece at a 
 RAGGED_TRANSFORM_CYCLES = 12  # with groups that do not fill their vectors
 SHARED_TRANSFORM_CYCLES = 4  # as a launch of its own
 FILTER_TRANSFORM_CYCLES = 2.5  # for a vector of a plane of the filter
-GUARDED_FILTER = 1 << 16  # weights that stay in a cache, so that the guard can read them in every run of a training
-GUARDED_PIXELS = 1 << 14  # beside whose products one more pass over any filter is under 1%
+GUARDED_FILTER = 1 << 16  # weights that stay in a cache, so that the guard can weigh them at each step (manual)
+GUARDED_PIXELS = 1 << 14  # beside whose products one more pass over any filter is under 1% (manual)
 WHOLE_SEARCH_CYCLES = 100  # for the guard to find a fraction in one column, which is a cache miss
 
 # Convolution from NCHW to NCHW
@@ -232,6 +245,7 @@ ROW_CYCLES = 4  # to start a row
 LONG_ROWS = 128  # of a transpose's result, beyond which so many at once would evict each other from the cache
 LONG_ROW_BOX = (16, 1024)  # rows and columns of the result that are then written together
 SHORT_ROW_BOX = (256, 128)  # and otherwise
+INTERLEAVED_ROWS = 4  # up to which a few shuffles beat turning a whole square
 TURN_CYCLES = 20  # for a square block of a transpose
 TURNED_VECTOR_CYCLES = 5  # and for each of its vectors
 INDEX_CYCLES = 2  # to read and check an index

@@ -26,7 +26,7 @@ def with_fixed(run: Run, inputs: Sequence[Value], varying: Sequence[int]) -> Run
     def bound(given: Sequence[Value]) -> Sequence[Value]:
         values = fixed.copy()
         for i, value in zip(varying, given, strict=True):
-            values[i] = value
+            values[i] = value.frozen()
         return run(values)
 
     return bound

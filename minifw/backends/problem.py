@@ -7,7 +7,14 @@ from minifw.compiler.trace.primitives.convolution import convolve, convolve_data
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Window
 from minifw.compiler.trace.symbolic import Symbolic
-from minifw.tensor_types import DType, Shape
+from minifw.compiler.trace.tape import Untraceable
+from minifw.tensor_types import FLOAT16, DType, Shape
+
+
+def require_wide(x: Symbolic) -> None:
+    """No kernel sums in float16. Built-in operators widen it first."""
+    if x.dtype == FLOAT16:
+        raise Untraceable("sums in float16")
 
 
 class Problem(NamedTuple):

@@ -10,6 +10,7 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
+from minifw import tuning
 from minifw.codegen.control import Variable, as_long_as, ravel, unravel
 from minifw.codegen.values import Bool, Int, Size, at_most, within
 from minifw.compiler.trace.primitives.window import Axis, Window
@@ -72,7 +73,7 @@ def _backward(axis: Axis, tap_step: int) -> Iterator[tuple[Stencil, Span, int]]:
         yield stencil, Span(axis.outputs, outputs, pad, phase, axis.size), last * tap_step
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
 def sweeps(window: Window, backward: bool) -> list[Sweep]:
     along = _backward if backward else _forward
     axes = [along(axis, prod(window.kernel[i + 1 :])) for i, axis in enumerate(window)]

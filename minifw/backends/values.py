@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from minifw import tuning
 from minifw.system.devices import CPU, Device
 from minifw.tensor_types import OPAQUE, Array, DType, Shape, TensorType
 
@@ -20,7 +21,7 @@ class Form:
     """In elements, for a private layout: dense, with the axes permuted. None is row-major."""
 
 
-@lru_cache(maxsize=1 << 15)
+@lru_cache(maxsize=tuning.REMEMBERED_FORMS)
 def form_of(shape: Shape, dtype: DType, device: Device = CPU, strides: Shape | None = None) -> Form:
     return Form(TensorType(shape, dtype), device, strides)
 
@@ -41,8 +42,23 @@ class Value:
         self.address = 0  # of the first element, once a back end has asked
         self.prepared: MutableMapping[Any, Any] | None = None  # what kernels derived from it, which dies with it
 
+    def frozen(self) -> "Value":
+        """The same elements, in an array that a user's operator cannot write."""
+        return self
 
-class Fresh(Value):
-    """A value in a writable NumPy array that was made for it alone, so that a user may have the array itself."""
+
+class Writable(Value):
+    """A value in a NumPy array that is writable, because a user has it or will. Only compiled code may see that."""
+
+    __slots__ = ()
+
+    def frozen(self) -> Value:
+        view = self.data.view()
+        view.setflags(write=False)
+        return Value(view, self.form)
+
+
+class Fresh(Writable):
+    """One whose array was made for it alone, so that a user may have the array itself."""
 
     __slots__ = ()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, ParamSpec
 
+from minifw import tuning
 from minifw.codegen.builder import builder, building
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.target import Target
@@ -96,7 +97,7 @@ class Function:
     target: Target
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=tuning.REMEMBERED_DETAILS)
 def _write(body: Callable[..., None], static: tuple[Any, ...], structure: Any, entry: bool, target: Target) -> Function:
     """An entry reads its arguments from the words that `Launch.words` gives. Any other function has parameters."""
     parameters = ["i64 %task", *(["ptr %words", "ptr %bases", "ptr %scratch"] if entry else [])]

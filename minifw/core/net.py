@@ -12,7 +12,7 @@ from minifw.core.gradients import GradientRegistry
 from minifw.core.operators import CreateOperator, DeviceOption
 from minifw.core.reference import BlobReference, ScopedName, UniqueNames, blob_name
 from minifw.ops.errors import remember_origin
-from minifw.ops.io.python_functions import Functions, Lease, lease_of, register, tokens_in
+from minifw.ops.io.python_functions import Functions, FunctionsLease, lease_of, register, tokens_in
 from minifw.ops.schema import REGISTRY
 from minifw.proto import caffe2_pb2
 from minifw.proto.arguments import make_argument
@@ -46,7 +46,7 @@ class Net:
         self._handed_out: set[str] = set()
         # A lease must end after the message, or its functions wait for a collection. Python frees attributes in the
         # order of their making, or from 3.13 on of their names.
-        self._python_leases: dict[str, Lease | None] = {}
+        self._python_leases: dict[str, FunctionsLease | None] = {}
         self._keep_functions(self._net.op)
         self._forget_index()
 

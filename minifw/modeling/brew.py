@@ -19,7 +19,7 @@ from minifw.proto.caffe2_pb2 import CPU
 Fill = tuple[str, dict[str, Any]]
 
 _CUDNN_SWITCHES = {"use_cudnn", "cudnn_exhaustive_search", "ws_nbytes_limit", "enable_tensor_core"}
-"""Caffe2's ways to choose GPU kernels. Here the planner chooses."""
+"""Caffe2's ways to choose GPU kernels. Here the back end chooses."""
 
 
 def Register(function: Helper) -> Helper:

@@ -66,7 +66,7 @@ class Plan:
 
     def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
         """`run` as a function of only the inputs at `varying`. The others stay as they are in `inputs`."""
-        if not self._is_lone:
+        if not self._is_lone or len(self._reads[0]) != len(inputs):  # a definition may take one input twice
             return with_fixed(self.run, inputs, varying)
         [reads] = self._reads
         return self.executables[0].bind([inputs[i] for i in reads], [reads.index(i) for i in varying])

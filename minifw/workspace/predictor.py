@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minifw.backends.registry import backend_for
-from minifw.backends.values import OPAQUE_FORM, Fresh, Value, form_of
+from minifw.backends.values import OPAQUE_FORM, Fresh, Value, Writable, form_of
 from minifw.core.reference import blob_name
 from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
@@ -39,7 +39,7 @@ def _workspace_of(scope: Scope, streams: RandomStreams) -> Workspace:
     ws = Workspace()
     ws.random_streams = streams
     for name, value in scope.items():
-        ws.create_blob(name).content = value
+        ws.create_blob(name).content = value.frozen()
     return ws
 
 
@@ -57,8 +57,8 @@ class _BoundEffect(NamedTuple):
 class _BoundNet(NamedTuple):
     """The net for one choice of the blobs that a caller gives."""
 
-    given: list[tuple[int, str, Device]]
-    """The position, name and home of each."""
+    given: list[tuple[int, str, bool]]
+    """The position and name of each, and whether its array may be read where it lies."""
     weights: Scope
     """Those that the scope must hold, because they are not only read by segments that have them fixed."""
     parts: list[BoundSegment | _BoundEffect]
@@ -120,7 +120,9 @@ class Predictor:
                 fixed.pop(name, None)
         seen = weights if is_exposed else {*self.outputs, *(name for call in effects for name in call.inputs)}
         in_scope = {name: value for name, value in weights.items() if name in seen}
-        return _BoundNet([(i, name, self._homes[name]) for i, name in enumerate(given)], in_scope, parts)
+        may_be_kept = bool(effects)  # beyond the call, when the caller is free to change the array
+        slots = [(i, name, self._homes[name] == CPU and not may_be_kept) for i, name in enumerate(given)]
+        return _BoundNet(slots, in_scope, parts)
 
     def _arranged(self, inputs: Inputs) -> tuple[_BoundNet, Sequence[Any]]:
         """The net for these inputs, and an array for each blob that it is given."""
@@ -148,12 +150,12 @@ class Predictor:
         """
         net, arrays = self._arranged(inputs)
         scope = net.weights.copy()
-        for i, name, device in net.given:
+        for i, name, in_place in net.given:
             x = arrays[i]
-            if type(x) is np.ndarray and device is CPU and x.flags.c_contiguous and x.dtype in _NUMBERS:
-                scope[name] = Value(x, form_of(x.shape, x.dtype))  # read where it is
+            if in_place and type(x) is np.ndarray and x.flags.c_contiguous and x.dtype in _NUMBERS:
+                scope[name] = Writable(x, form_of(x.shape, x.dtype))
             else:
-                scope[name] = to_value(name, x, device)
+                scope[name] = to_value(name, x, self._homes[name])
         draws: list[Draw] = []
         try:
             for part in net.parts:
@@ -171,7 +173,7 @@ class Predictor:
     def bind(self, inputs: Inputs) -> tuple[Workspace, RunningNet]:
         """A new workspace with the weights and these inputs, and the net in it, for explaining or profiling."""
         net, arrays = self._arranged(inputs)
-        given = {name: to_value(name, arrays[i], device) for i, name, device in net.given}
+        given = {name: to_value(name, arrays[i], self._homes[name]) for i, name, _ in net.given}
         ws = _workspace_of(self._weights | given, RandomStreams())
         running = RunningNet(self._name, self._parts, ws)
         ws.nets[running.name] = running.for_keeping()

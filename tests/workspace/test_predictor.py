@@ -7,6 +7,7 @@ from helpers.zoo import IMAGE, IMAGE_NAMES, crayon_body, random_init_net
 
 from minifw import core
 from minifw.io.mobile_exporter import add_tensor, make_op
+from minifw.ops.schema import REGISTRY, Operator
 from minifw.proto.caffe2_pb2 import CUDA, NetDef
 from minifw.proto.files import FormatError
 from minifw.workspace import Predictor
@@ -109,6 +110,50 @@ def test_each_result_is_the_callers_own(engine, between):
             close(result, expected)
             result[...] = np.nan
     assert x.flags.writeable and np.array_equal(x, X)
+
+
+def test_an_input_that_one_operator_reads_twice_is_new_in_each_call():
+    predictor = Predictor(b"", NetDef(op=[make_op("Concat", ["x", "x"], ["y", "sizes"], axis=0)]))
+    for word in (b"first", b"second"):
+        assert predictor.run([np.array([word], object)])[0].tolist() == [word, word]
+
+
+@pytest.mark.parametrize("effect", [False, True])
+@pytest.mark.parametrize("source", ["x", "negated"])
+def test_an_operator_cannot_write_its_input(effect, source, monkeypatch):
+    class Scribble(Operator, abstract=True, inputs="X words", outputs="Y", effect=effect):
+        """Its strings keep it from being compiled."""
+
+        def infer(self, x, words):
+            return [x]
+
+        def forward(self, ctx, x, words):
+            x += 1
+            return [x]
+
+    monkeypatch.setitem(REGISTRY, "Scribble", Scribble)
+    ops = [make_op("Negative", ["x"], ["negated"]), make_op("Scribble", [source, "words"], ["y"])]
+    predictor = Predictor(b"", NetDef(op=ops), inputs=["x", "words"], outputs=["y"])
+    x = X.copy()
+    with pytest.raises(RuntimeError, match="read-only"):
+        predictor.run([x, np.array([b"a"], object)])
+    assert np.array_equal(x, X)
+
+
+def test_an_operator_that_keeps_its_input_never_sees_it_change(monkeypatch):
+    kept = []
+
+    class Keep(Operator, abstract=True, inputs="X", outputs="Y", effect=True):
+        def forward(self, ctx, x):
+            kept.append(x)
+            return [x]
+
+    monkeypatch.setitem(REGISTRY, "Keep", Keep)
+    ops = [make_op("Keep", ["x"], ["a"]), make_op("Negative", ["a"], ["y"]), make_op("Keep", ["y"], ["b"])]
+    x = X.copy()
+    [y] = Predictor(b"", NetDef(op=ops), outputs=["y"]).run([x])
+    x[...] = y[...] = 7
+    np.testing.assert_array_equal(kept, [X, -X])
 
 
 def test_a_python_operator_may_use_all_the_blobs_of_its_call_and_no_other():

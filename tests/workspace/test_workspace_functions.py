@@ -170,7 +170,7 @@ def test_explain_runs_nothing_and_marks_what_only_a_run_settles(ws):
     ]
     assert (calls, workspace.Blobs(), ws.nets) == ([], ["x"], {})
     header, first, *_ = str(steps).splitlines()
-    assert header.split()[:4] == ["#", "operators", "outputs", "algorithm"]
+    assert header.split()[:4] == ["stage", "operators", "outputs", "algorithm"]
     assert first.split()[:6] == ["0", "Relu", r"a\x1b[2J", "NUMPY", "24", "B"]
     workspace.CreateNet(net)
     workspace.RunNet(net)

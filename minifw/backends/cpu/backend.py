@@ -29,9 +29,9 @@ class CpuBackend:
         """Work on the CPU has finished when its call returns."""
 
     def adopt(self, array: Array) -> Value:
-        view = np.asarray(array.get() if hasattr(array, "get") else array, order="C").view()
-        view.setflags(write=False)  # only the view, for the array may be a user's
-        return Value(view, form_of(view.shape, view.dtype))
+        array = np.asarray(array.get() if hasattr(array, "get") else array, order="C")
+        array.setflags(write=False)
+        return Value(array, form_of(array.shape, array.dtype))
 
     def upload(self, array: Array) -> Value:
         if array.dtype.hasobject:

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from minifw import tuning
 from minifw.backends.cpu.executable import CpuExecutable
 from minifw.backends.cpu.memory import Leased
 from minifw.backends.interface import Trace
@@ -16,7 +17,7 @@ from minifw.compiler.trace.tape import Lowering, Tape
 from minifw.system.locks import planning
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=tuning.REMEMBERED_COPIERS)
 def _copier(form: Form, _: Target) -> CpuExecutable:
     shape = form.type.shape
     source = Input(form.type.size, np.dtype(f"u{form.type.dtype.itemsize}"))  # so types of one size share their code

@@ -11,7 +11,7 @@ from minifw import tuning
 from minifw.backends.cpu import threads
 from minifw.backends.cpu.memory import another_arena, arenas_for
 from minifw.backends.cpu.table import Entry, LaunchTable
-from minifw.backends.cpu.threads import SCRATCH_SLOT, Stretch
+from minifw.backends.cpu.threads import SCRATCH_SLOT, TableRows
 from minifw.codegen import compiler
 from minifw.codegen.kernel import ARENA_SLOT
 from minifw.compiler.ir.kernel import Callback
@@ -41,18 +41,18 @@ class LinkedTable:
         self._rows = np.array([_row(entry, words) for entry in self._entries], np.int64).reshape(-1, threads.ROW)
         self._calls = list(self._joined(0, len(self._entries)))
 
-    def _stretch(self, first: int, entries: Sequence[Entry]) -> Stretch:
+    def _table_rows(self, first: int, entries: Sequence[Entry]) -> TableRows:
         where = array(_WORD, [self._rows[first].ctypes.data, len(entries)])
-        return Stretch(where.tobytes(), any(entry.is_parallel for entry in entries))
+        return TableRows(where.tobytes(), any(entry.is_parallel for entry in entries))
 
-    def _joined(self, first: int, stop: int) -> Iterator[Stretch | Callback]:
+    def _joined(self, first: int, stop: int) -> Iterator[TableRows | Callback]:
         """A range of the entries in as few native calls as the callbacks between them, and Ctrl-C, allow."""
         joined: list[Entry] = []
         cycles = 0.0
         for number in range(first, stop):
             entry = self._entries[number]
             if joined and (cycles > tuning.MAX_CALL_CYCLES or not isinstance(entry, Entry)):
-                yield self._stretch(number - len(joined), joined)
+                yield self._table_rows(number - len(joined), joined)
                 joined = []
                 cycles = 0
             if isinstance(entry, Entry):
@@ -61,9 +61,9 @@ class LinkedTable:
             else:
                 yield entry
         if joined:
-            yield self._stretch(stop - len(joined), joined)
+            yield self._table_rows(stop - len(joined), joined)
 
-    def _timed(self, seconds: list[float]) -> Iterator[Stretch | Callback]:
+    def _timed(self, seconds: list[float]) -> Iterator[TableRows | Callback]:
         """The calls of each stage apart. Its time is taken when the caller comes back for more."""
         ends = accumulate(map(len, self.table.entries), initial=0)
         for calls in [list(self._joined(*pair)) for pair in pairwise(ends)]:
@@ -89,7 +89,7 @@ class LinkedTable:
         bases[ARENA_SLOT] = arena[0]
         bases[SCRATCH_SLOT] = arena[0] + self._arena_bytes
         for call in self._calls if seconds is None else self._timed(seconds):
-            if isinstance(call, Stretch):
+            if isinstance(call, TableRows):
                 pool.run(call, bases.tobytes())
             else:
                 call(bases)

@@ -5,17 +5,18 @@ from functools import lru_cache, partial
 from math import gcd, prod
 from operator import attrgetter
 
+from minifw import tuning
 from minifw.backends.autotune import Option, fastest
 from minifw.backends.cpu.conv.algorithms import options, planar_options
 from minifw.backends.cpu.conv.unfold import Unfold
 from minifw.backends.cpu.loops.indexed import AddAt, Take
 from minifw.backends.cpu.matmul.product import multiply_rows
 from minifw.backends.cpu.matmul.transposed import multiply_transposed
-from minifw.backends.cpu.sliding.joining import Join, Sliding
 from minifw.backends.cpu.sliding.lines import Groups, line_sweeps
+from minifw.backends.cpu.sliding.slide import Join, Sliding
 from minifw.backends.indexing import indexed
 from minifw.backends.interface import Backend
-from minifw.backends.problem import MatrixProblem, Problem
+from minifw.backends.problem import MatrixProblem, Problem, require_wide
 from minifw.backends.sweeps import sweeps
 from minifw.codegen import target
 from minifw.codegen.target import Target
@@ -36,8 +37,6 @@ from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.compiler.trace.tape import Lowering, Untraceable
 from minifw.tensor_types import FLOAT16, INT32, UINT8, DType, along
 
-MAX_SWEEPS = 4096
-
 
 def _supports(dtype: DType) -> bool:
     return dtype.kind in "biuf" and (dtype != FLOAT16 or target.current().has_half)
@@ -45,14 +44,13 @@ def _supports(dtype: DType) -> bool:
 
 def _require_few_sweeps(window: Window) -> None:
     """A backward pass takes a launch for each phase of the strides."""
-    if prod(min(axis.stride, axis.size) for axis in window) > MAX_SWEEPS:
-        raise Untraceable(f"a backward pass whose strides multiply to more than {MAX_SWEEPS}")
+    if prod(min(axis.stride, axis.size) for axis in window) > tuning.MAX_SWEEPS:
+        raise Untraceable(f"a backward pass whose strides multiply to more than {tuning.MAX_SWEEPS}")
 
 
 def _slide(join: Join, inputs: Sequence[Symbolic], window: Window, dtype: DType, backward: bool = False) -> Symbolic:
     x = inputs[0]
-    if x.dtype == FLOAT16:
-        raise Untraceable("sums in float16")
+    require_wide(x)
     if backward:
         _require_few_sweeps(window)
     channels = x.shape[-1]
@@ -124,21 +122,20 @@ def _convolution(
     return option.build(a if option.algorithm == "PLANAR" else read, b)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
 def _options(problem: Problem, _: Target) -> list[Option]:
     if not (found := list(options(problem))):
         raise Untraceable("padding that is far larger than the images")
     return found
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
 def _fastest(backend: Backend, problem: Problem, processor: Target) -> int:
     return fastest(backend, problem, _options(problem, processor))
 
 
 def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:
-    if a.dtype == FLOAT16:
-        raise Untraceable("sums in float16")
+    require_wide(a)
     p = MatrixProblem.of(a, b)
     if p.a_transposed:
         return multiply_transposed(a.T, b)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from minifw import tuning
 from minifw.backends.cpu.linking import LinkedTable
 from minifw.backends.cpu.memory import lease_together
 from minifw.backends.cpu.table import assemble
@@ -20,7 +21,7 @@ class _Key:
 
 
 _keys = WeakValueDictionary[bytes, _Key]()
-_kernel_text = lru_cache(maxsize=1024)(repr)
+_kernel_text = lru_cache(maxsize=tuning.REMEMBERED_LAYERS)(repr)
 
 
 def _key_of(description: str) -> _Key:

@@ -10,6 +10,8 @@ from minifw.codegen.values import Int, where
 from minifw.compiler.rounding import ceil_div
 from minifw.tensor_types import DType
 
+LONGEST_SUM = 1 << 14  # terms that are added one after another, which bounds the rounding error
+
 
 def task_count(cycles: float, per_thread: int = tuning.TASKS_PER_THREAD, fixed: bool = False) -> int:
     """How many tasks to cut some work into. A cut that orders a sum is `fixed`, whatever the number of threads."""

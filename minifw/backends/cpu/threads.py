@@ -75,7 +75,7 @@ def _wait(state: Pointer, spins: Variable) -> None:
         b.do(f"call void {pointer_to((state + _YIELD).load(), INT64).ref}()")
 
 
-class Stretch(NamedTuple):
+class TableRows(NamedTuple):
     """Consecutive rows of a table, which one native call runs."""
 
     where: bytes
@@ -84,14 +84,14 @@ class Stretch(NamedTuple):
 
 
 @kernel
-def _run_table(*, stretch: int, bases: int, state: int) -> None:
+def _run_table(*, rows: int, bases: int, state: int) -> None:
     """Without a state, the caller runs everything."""
-    rows, shared, base_table = (pointer_to(as_register(address), INT64) for address in (stretch, state, bases))
+    span, shared, base_table = (pointer_to(as_register(address), INT64) for address in (rows, state, bases))
     with when(state > 0):
         (shared + _BASES).atomic_store(bases)
         (shared + _ACTIVE).atomic_store(1)
-    for i in loop((rows + 1).load()):
-        address = rows.load() + i * (ROW * INT64.itemsize)
+    for i in loop((span + 1).load()):
+        address = span.load() + i * (ROW * INT64.itemsize)
         row = pointer_to(address, INT64)
         first = (row + 2).load()
         end = (row + 3).load()
@@ -135,7 +135,7 @@ def _serve(*, state: int, thread: int) -> None:
 def _native() -> tuple[Any, Any]:
     from minifw.codegen.compiler import address_of
 
-    launches = _run_table(stretch=0, bases=0, state=0), _serve(state=0, thread=0)
+    launches = _run_table(rows=0, bases=0, state=0), _serve(state=0, thread=0)
     run, serve = (address_of(launch.function(target.named())) for launch in launches)
     run_table = ctypes.CFUNCTYPE(None)(run)
     run_table.argtypes = None  # type: ignore[assignment]  # it is given only pointers, and checks would double a call's cost
@@ -174,16 +174,16 @@ class Pool:
         while alarm.acquire() and not self._state[_STOP]:
             self._serve(0, self._address, thread)
 
-    def run(self, stretch: Stretch, bases: bytes) -> None:
+    def run(self, rows: TableRows, bases: bytes) -> None:
         """While another thread uses the workers, this one runs its rows alone."""
-        if stretch.is_parallel and not self._in_use.locked():
+        if rows.is_parallel and not self._in_use.locked():
             with self._in_use:
                 for alarm in self._alarms:
                     if alarm.locked():
                         _wake(alarm)
-                self._run(None, stretch.where, bases, self._address)
+                self._run(None, rows.where, bases, self._address)
         else:
-            self._run(None, stretch.where, bases, None)
+            self._run(None, rows.where, bases, None)
 
     def close(self) -> None:
         """Stop the workers. A run that is under way, or that comes later, finishes without them."""

@@ -74,7 +74,7 @@ def describe(cudnn: Any, handle: int, p: Problem, precision: Precision) -> Any:
     return graph
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
 def _graph(gpu: Gpu, p: Problem, precision: Precision) -> Any:
     """The graph with its candidate plans, or None. Those that round more than asked, or do not repeat, are barred."""
     cudnn, handle = _library(gpu)
@@ -94,7 +94,7 @@ def _graph(gpu: Gpu, p: Problem, precision: Precision) -> Any:
     return None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=tuning.REMEMBERED_DETAILS)
 def _builds(gpu: Gpu, graph: Any, index: int) -> bool:
     with suppress(_library(gpu)[0].cudnnGraphNotSupportedError, RuntimeError), gpu.lock, gpu.activate():
         graph.build_plan_at_index(index)

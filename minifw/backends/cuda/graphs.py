@@ -19,7 +19,7 @@ def launch_all(calls: Sequence[Callback], bases: Sequence[int]) -> None:
         call(bases)
 
 
-class _Stretch(NamedTuple):
+class _Piece(NamedTuple):
     is_capturable: bool
     calls: list[Callback]
 
@@ -32,19 +32,19 @@ class Graphs:
         """`calls` has those of each stage."""
         self._gpu = gpu
         runs = groupby(zip(stages, calls, strict=True), lambda pair: not isinstance(pair[0].head, Fallback))
-        self._stretches = [_Stretch(capturable, [call for _, own in run for call in own]) for capturable, run in runs]
+        self._pieces = [_Piece(capturable, [call for _, own in run for call in own]) for capturable, run in runs]
         self._graphs: OrderedDict[tuple[int, ...], list[Any] | None] = OrderedDict()
         self._has_failed = False
 
-    def _capture(self, stretch: _Stretch, bases: Sequence[int]) -> Any:
+    def _capture(self, piece: _Piece, bases: Sequence[int]) -> Any:
         """The graph, or None."""
-        if self._has_failed or not stretch.is_capturable:
+        if self._has_failed or not piece.is_capturable:
             return None
         with self._gpu.capture_stream as stream:
             try:
                 stream.begin_capture()
                 try:
-                    launch_all(stretch.calls, bases)
+                    launch_all(piece.calls, bases)
                 except BaseException:
                     with suppress(Exception):
                         stream.end_capture()
@@ -56,20 +56,20 @@ class Graphs:
                 return None
 
     def _graphs_for(self, bases: tuple[int, ...]) -> list[Any]:
-        """For each stretch, its graph or None."""
+        """For each piece, its graph or None."""
         was_seen = bases in self._graphs
         graphs = self._graphs.pop(bases, None)
         if was_seen and graphs is None:
-            graphs = [self._capture(stretch, bases) for stretch in self._stretches]
+            graphs = [self._capture(piece, bases) for piece in self._pieces]
         self._graphs[bases] = graphs
         if len(self._graphs) > tuning.GPU_MAX_GRAPHS:
             self._graphs.popitem(last=False)
-        return graphs or [None] * len(self._stretches)
+        return graphs or [None] * len(self._pieces)
 
     def launch(self, bases: tuple[int, ...]) -> None:
         """The GPU must be active, and its lock held."""
-        for stretch, graph in zip(self._stretches, self._graphs_for(bases), strict=True):
+        for piece, graph in zip(self._pieces, self._graphs_for(bases), strict=True):
             if graph is None:
-                launch_all(stretch.calls, bases)
+                launch_all(piece.calls, bases)
             else:
                 graph.launch()

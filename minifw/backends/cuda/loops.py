@@ -53,7 +53,7 @@ def reduce(epilogue: Epilogue, axes: ReducedAxes, parts: int, lanes: int, *, arr
 def _parts(axes: ReducedAxes, least_rows: int) -> int:
     """Into how many a sum is cut. That decides its order, so it ignores what else is fused into the loop."""
     outer, extent, inner = axes
-    if extent <= tuning.GPU_SERIAL_ROWS // 2:
+    if extent <= tuning.GPU_UNSPLIT_ROWS:
         return 1
     vectors = inner if inner % tuning.GPU_VECTOR else inner // tuning.GPU_VECTOR  # at best
     wanted = max(tuning.GPU_ENOUGH_THREADS // (outer * vectors), WARP // vectors, ceil_div(extent, MAX_ROWS))

@@ -17,7 +17,7 @@ from minifw.backends.cuda.take import Take
 from minifw.backends.cuda.windows import Gather, Join
 from minifw.backends.indexing import indexed
 from minifw.backends.interface import Backend
-from minifw.backends.problem import MatrixProblem, Problem
+from minifw.backends.problem import MatrixProblem, Problem, require_wide
 from minifw.compiler.ir.expressions import Elementwise
 from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.operations import Operation
@@ -34,7 +34,7 @@ from minifw.compiler.trace.primitives.pooling import window_max, window_max_grad
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel, elementwise
-from minifw.compiler.trace.tape import Lowering, Untraceable
+from minifw.compiler.trace.tape import Lowering
 from minifw.tensor_types import FLOAT16, FLOAT32, INT8, INT32, DType
 
 
@@ -56,13 +56,8 @@ def _for_library(x: Symbolic, precision: Precision) -> Symbolic:
     return (_stored(x) if precision.operands == FLOAT16 else x).astype(precision.operands)
 
 
-def _require_wide(x: Symbolic) -> None:
-    if x.dtype == FLOAT16:
-        raise Untraceable("sums in float16")
-
-
 def _gather(join: Join, x: Symbolic, window: Window, *others: Symbolic) -> Symbolic:
-    _require_wide(x)
+    require_wide(x)
     kernel = Gather(join, len(x), window, x.shape[-1], x.dtype)
     return call_kernel(kernel, [_stored(x), *others], kernel.shape, INT32 if join == "argmax" else x.dtype)
 
@@ -72,7 +67,7 @@ def _window_max_gradient(x: Symbolic, dy: Symbolic, window: Window) -> Symbolic:
 
 
 def _matmul(gpu: Gpu, a: Symbolic, b: Symbolic) -> Symbolic:
-    _require_wide(a)
+    require_wide(a)
     p = MatrixProblem.of(a, b)
     precision = Precision.of(a.dtype, a.tape.hints)
     factors = [_for_library(x, precision) for x in (a.T if p.a_transposed else a, b.T if p.b_transposed else b)]
@@ -120,7 +115,7 @@ def options(gpu: Gpu, p: Problem, precision: Precision, rectify: bool, algorithm
             yield Option(name, partial(_direct, name, p, FLOAT32 if p.dtype == FLOAT16 else precision.sums, rectify))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
 def _fastest(backend: Backend, gpu: Gpu, p: Problem, precision: Precision) -> int:
     return fastest(backend, p, options(gpu, p, precision, False, _algorithms(p)), precision.tolerance)
 
@@ -128,7 +123,7 @@ def _fastest(backend: Backend, gpu: Gpu, p: Problem, precision: Precision) -> in
 def _convolution(
     backend: Backend, gpu: Gpu, primitive: Primitive[...], a: Symbolic, b: Symbolic, window: Window, groups: int
 ) -> Symbolic:
-    _require_wide(a)
+    require_wide(a)
     hints = a.tape.hints
     precision = Precision.of(a.dtype, hints)
     p = Problem.of(primitive, a, b, window, groups)._replace(dtype=precision.operands, steady=False, is_gradient=False)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minifw import tuning
 from minifw.compiler.ir.walks import Dims, merged
 from minifw.tensor_types import Shape
 
@@ -16,7 +17,7 @@ Layout = tuple[Shape, Shape]
 Order = tuple[int, ...] | range
 """Axes from the outermost in memory to the innermost."""
 
-remembered = lru_cache(maxsize=4096)
+remembered = lru_cache(maxsize=tuning.REMEMBERED_DETAILS)
 
 
 @remembered

@@ -1,4 +1,4 @@
-"""A stage: the expressions that are computed together, with no array stored between them."""
+"""A stage: the expressions that are computed together, with no whole array stored between them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

@@ -1,8 +1,8 @@
 """Keeping the functions of Python operators for as long as a net names them.
 
-An operator's message holds only a token. A `Net` and an operator that is ready to run hold a `Lease` as well. A bare
-message can hold no object, cannot be watched by a weak reference, and is copied without our knowledge. So when a lease
-ends we ask the collector for all messages, and park the functions if one of those still has the token.
+An operator's message holds only a token. A `Net` and an operator that is ready to run hold a `FunctionsLease` as well.
+A bare message can hold no object, cannot be watched by a weak reference, and is copied without our knowledge. So when a
+lease ends we ask the collector for all messages, and park the functions if one of those still has the token.
 
 Bytes cannot be followed at all, so `SerializeToString` keeps the functions for good. For bytes that never reach the
 user, call `SerializePartialToString`.
@@ -36,7 +36,7 @@ class Functions(NamedTuple):
     pass_workspace: bool
 
 
-class Lease:
+class FunctionsLease:
     """While it lives, the functions behind its token stay available."""
 
     def __init__(self, token: str, functions: Functions) -> None:
@@ -55,7 +55,7 @@ class Lease:
 
 
 _serials = itertools.count()
-_leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
+_leases: weakref.WeakValueDictionary[str, FunctionsLease] = weakref.WeakValueDictionary()
 _permanent: dict[str, Functions] = {}
 """Functions that their modules keep anyway, or that a serialized net may name."""
 _parked: dict[str, Functions] = {}
@@ -69,7 +69,7 @@ def _is_global(f: Function | None) -> bool:
     return f is None or getattr(module, getattr(f, "__name__", ""), None) is f
 
 
-def register(functions: Functions) -> Lease:
+def register(functions: Functions) -> FunctionsLease:
     """Give functions a token. A net from another process cannot guess it, and it never comes to mean others."""
     f, grad_f, pass_workspace = functions
     if not callable(f) or not (grad_f is None or callable(grad_f)):
@@ -77,10 +77,10 @@ def register(functions: Functions) -> Lease:
     name = getattr(f, "__name__", "function")
     if not (_is_global(f) and _is_global(grad_f)):
         _watch_serializing()
-        return Lease(f"{name}:{next(_serials)}:{_PROCESS}", functions)
+        return FunctionsLease(f"{name}:{next(_serials)}:{_PROCESS}", functions)
     token = f"{name}:{id(f):x}-{id(grad_f):x}-{bool(pass_workspace):d}:{_PROCESS}"
     _permanent[token] = functions
-    return Lease(token, functions)
+    return FunctionsLease(token, functions)
 
 
 def _find(token: str) -> Functions | None:
@@ -96,10 +96,10 @@ def functions_of(token: str) -> Functions:
     raise Refusal("its function is not in this process: a saved net does not hold Python code")
 
 
-def lease_of(token: str) -> Lease | None:
+def lease_of(token: str) -> FunctionsLease | None:
     """The lease on a token's functions, or None if they are gone or the token is borrowed."""
     functions = _find(token)
-    return (_leases.get(token) or Lease(token, functions)) if functions else None
+    return (_leases.get(token) or FunctionsLease(token, functions)) if functions else None
 
 
 def _token_arguments(ops: Iterable[OperatorDef]) -> Iterator[Argument]:

@@ -17,7 +17,7 @@ from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT32, INT64, STRING, UINT8, Array, DType, Shape, TensorType
 
 MAX_CONSTANT = 64
-"""The most elements of a given tensor that the planner keeps track of, so that it may serve as a shape."""
+"""The most elements of a given tensor that the shape rule keeps track of, so that it may serve as a shape."""
 
 
 class Fill(Operator, abstract=True, inputs="like?", outputs="Y", in_place="like:Y", any_device="like", widens=False):

@@ -191,7 +191,7 @@ class LearningRate(
     def _composite(self) -> Schedule:
         lengths = self.sub_policy_num_iters
         require(lengths and min(lengths) > 0, f"sub_policy_num_iters must list lengths above 0; got {lengths}")
-        stages = [self._stage(f"sub_policy_{k}_") for k in range(len(lengths))]
+        stages = [self._sub_policy(f"sub_policy_{k}_") for k in range(len(lengths))]
         ends = np.cumsum(lengths[:-1])
 
         def schedule(i: int) -> float:
@@ -200,7 +200,7 @@ class LearningRate(
 
         return schedule
 
-    def _stage(self, prefix: str) -> "_Stage":
+    def _sub_policy(self, prefix: str) -> "_SubPolicy":
         op = OperatorDef(input=self.definition.input, output=self.definition.output)
         for argument in self.definition.arg:
             if argument.name == "base_lr" or argument.name.startswith(prefix):
@@ -208,7 +208,7 @@ class LearningRate(
                 op.arg[-1].name = argument.name.removeprefix(prefix)
         try:
             require(all(arg.s != b"composite" for arg in op.arg), "a stage cannot be composite")
-            return _Stage(op)
+            return _SubPolicy(op)
         except Refusal as refusal:
             raise Refusal(f"among the arguments {prefix}*, {refusal}") from None
 
@@ -227,7 +227,7 @@ class LearningRate(
         return []
 
 
-class _Stage(LearningRate):
+class _SubPolicy(LearningRate):
     """One part of a composite policy."""
 
     lr_scale: float = 1.0

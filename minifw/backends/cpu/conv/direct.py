@@ -10,7 +10,7 @@ from minifw import tuning
 from minifw.backends.cpu.conv.frames import Frame, copy_padded, fill_tables
 from minifw.backends.cpu.conv.slabs import FilterPanels, Slab, WindowSlabs
 from minifw.backends.cpu.matmul.blocking import Blocking, Traffic, b_cycles
-from minifw.backends.cpu.matmul.panels import Pack, panel_depth
+from minifw.backends.cpu.matmul.panels import Pack, is_worth_packing, panel_depth
 from minifw.backends.cpu.matmul.product import multiply_rows
 from minifw.backends.cpu.matmul.register_tile import Windows, tile_height, tile_width
 from minifw.backends.cpu.matmul.task import Design, Operands, Task
@@ -166,10 +166,10 @@ def convolve_directly(p: Problem, x: Symbolic, w: Symbolic, bytewise: bool = Fal
     """The forward pass or the data gradient. Where each window is one pixel, that is a product of matrices."""
     parts = sweeps(p.window, p.backward)
     rows = p.batch * prod(parts[0].outputs)
-    if len(parts) == 1 and parts[0].is_pointwise:
+    if p.window.taps == 1 and len(parts) == 1 and parts[0].is_pointwise:
         matrices = MatrixProblem(rows, *p.sides, p.dtype, a_transposed=False, b_transposed=p.forward, steady=p.steady)
         return multiply_rows(matrices, x, w, p.groups, p.batch, bytewise).reshape(p.shapes[2])
-    is_packed = p.steady or rows > tuning.FEW_ROWS
+    is_packed = is_worth_packing(p.steady, rows)
     panels = tuple(_panels(p, sweep, is_packed) for sweep in parts)
     kernel = Direct(p.batch, tuple(parts), panels, is_packed, p.dtype, bytewise)
     return call_kernel(kernel, [x, kernel.pack.of(w) if is_packed else w], p.shapes[2], p.dtype)

@@ -31,7 +31,7 @@ class Slab(NamedTuple):
     channels: int
 
     @classmethod
-    @lru_cache(maxsize=1024)
+    @lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
     def within(cls, limit: int, stencils: tuple[Stencil, ...], channels: int, lanes: int) -> "Slab":
         """The largest that is one of equal parts and near or below `limit`. It is contiguous in a filter."""
         box = [1] * len(stencils)

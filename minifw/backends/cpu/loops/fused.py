@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from minifw import tuning
-from minifw.backends.cpu.tasks import task_count
+from minifw.backends.cpu.tasks import LONGEST_SUM, task_count
 from minifw.backends.epilogue import Access, Epilogue
 from minifw.backends.operations import FUNCTIONS, neutral
 from minifw.codegen.builder import builder
@@ -18,8 +18,6 @@ from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.ir.walks import ReducedAxes, cuts_of, loop_extents, strides_along
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import FLOAT32
-
-MAX_RUN = 1 << 14  # terms that are added one after another, which bounds the rounding error
 
 
 class _Units(NamedTuple):
@@ -92,7 +90,7 @@ def _cut_of_sum(axes: ReducedAxes) -> tuple[int, int]:
     tasks = task_count(prod(axes) * tuning.REDUCED_TERM_CYCLES + rows * tuning.ROW_CYCLES, fixed=True)
     run = ceil_div(axes.extent, ceil_div(tasks, axes.outer))
     run = round_up(run, tuning.LOOP_COLUMNS) if axes.inner == 1 else max(run, tuning.LEAST_PART_ROWS)
-    return min(run, MAX_RUN), tasks
+    return min(run, LONGEST_SUM), tasks
 
 
 def sums_at_once(axes: ReducedAxes) -> bool:

@@ -14,12 +14,12 @@ from minifw.compiler.rounding import round_up
 _NARROWEST = 4  # lanes of a vector register
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
 def slab_size(total: int, limit: int, lanes: int) -> int:
     """The largest divisor of `total` that is near or below `limit`, and if possible whole vectors."""
     if total <= limit:
         return total
-    below = [n for n in range(limit, limit // 4, -1) if total % n == 0]
+    below = [n for n in range(limit, int(limit * tuning.LEAST_SLAB_SHARE), -1) if total % n == 0]
     if not below:
         return next(total // parts for parts in range(total // limit, 0, -1) if total % parts == 0)
     return next((n for n in below if n % lanes == 0), below[0])

@@ -80,6 +80,11 @@ class Panels(ABC):
         self.gather(b, to, group, slab, block, width)
 
 
+def is_worth_packing(is_steady: bool, rows: int) -> bool:
+    """Whether B's panels are made beforehand, and not by each task that needs them."""
+    return is_steady or rows > tuning.FEW_ROWS
+
+
 def panel_depth(is_packed: bool) -> int:
     return tuning.PANEL_DEPTH if is_packed else tuning.GATHERED_PANEL_DEPTH
 

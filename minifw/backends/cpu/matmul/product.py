@@ -7,7 +7,7 @@ from functools import partial
 from minifw import tuning
 from minifw.backends.cpu.matmul.blocking import Blocking, Traffic, b_cycles
 from minifw.backends.cpu.matmul.packing import Strides, slab_size
-from minifw.backends.cpu.matmul.panels import MatrixPanels, Pack, panel_depth
+from minifw.backends.cpu.matmul.panels import MatrixPanels, Pack, is_worth_packing, panel_depth
 from minifw.backends.cpu.matmul.register_tile import tile_height, tile_width
 from minifw.backends.cpu.matmul.task import Design, Operands, Task
 from minifw.backends.cpu.tasks import scratch
@@ -90,7 +90,7 @@ def multiply_rows(
 ) -> Symbolic:
     """`p` is one group's product, and B comes as it lies. Only the rows of one image of a `batch` stay together."""
     lanes = target.current().lanes(p.dtype)
-    is_packed = p.steady or p.rows > tuning.FEW_ROWS
+    is_packed = is_worth_packing(p.steady, p.rows)
     depth = slab_size(p.depth, panel_depth(is_packed), lanes)
     strides = Strides(1, p.depth) if p.b_transposed else Strides(p.columns, 1)
     panels = MatrixPanels(groups, p.depth // depth, depth, p.columns, tile_width(p.columns, p.dtype), lanes, strides)

@@ -20,7 +20,7 @@ from minifw.backends.cpu.matmul.register_tile import (
     tile_height,
     tile_width,
 )
-from minifw.backends.cpu.tasks import Cut, scratch, task_count
+from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
 from minifw.codegen.control import loop, pieces, unravel
@@ -33,13 +33,11 @@ from minifw.compiler.rounding import ceil_div, round_up
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.tensor_types import FLOAT32, DType
 
-MAX_SPLIT = 1 << 14  # terms that are added one after another, which bounds the rounding error
-
 
 def split_sum(depth: int, cycles: float, parts: int) -> Cut:
     """Cut the sum so that there are enough tasks beside `parts`, while each is long beside its partial result."""
     wanted = ceil_div(task_count(cycles, fixed=True), parts)
-    return Cut.into(depth, min(wanted, ceil_div(depth, tuning.SUM_RUN)), most=MAX_SPLIT)
+    return Cut.into(depth, min(wanted, ceil_div(depth, tuning.SUM_RUN)), most=LONGEST_SUM)
 
 
 def slab_columns(rows: int) -> int:

@@ -1,8 +1,8 @@
 """Depthwise and narrow-group convolution on the sliding kernels, with the filter in the order of their lanes."""
 
 from minifw.backends.cpu.sliding.filter_gradient import SlidingFilterGradient
-from minifw.backends.cpu.sliding.joining import Sliding
 from minifw.backends.cpu.sliding.lines import Groups, line_sweeps
+from minifw.backends.cpu.sliding.slide import Sliding
 from minifw.backends.problem import Problem
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.tensor_types import INT8, INT32

@@ -57,7 +57,7 @@ class Line(NamedTuple):
     ends: tuple[Int, ...]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
 def _line(stencil: Stencil, size: int, outputs: int, pad: int, pixels: int) -> Line:
     def block(o: int) -> tuple[int, range]:
         count = min(pixels, outputs - o)

@@ -34,3 +34,16 @@ def test_gelu_is_all_in_the_epilogue_of_fc(ws):
     net.Gelu(net.FC(["x", "w", "b"], "h"), "y")
     [stage] = workspace.Explain(net, created=True)
     assert (stage.operators, stage.memory) == (("FC", "Gelu"), 128 * 1024 * 4)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_image_of_one_pixel_gets_its_gradient_from_the_middle_tap(ws, stride):
+    """Its windows are single pixels, as those of a product of matrices are, but its filter is no matrix."""
+    rng = np.random.default_rng(0)
+    w, dy = rng.standard_normal((4, 5, 3, 3), "f"), rng.standard_normal((2, 4, 1, 1), "f")
+    for name, array in {"x": np.zeros((2, 5, 1, 1), "f"), "w": w, "dy": dy}.items():
+        ws.feed(name, array)
+    ws.run(
+        core.CreateOperator("ConvBackwardData", ["x", "w", "dy"], "dx", kernel=3, pad=1, stride=stride, engine="DIRECT")
+    )
+    np.testing.assert_allclose(ws.fetch("dx")[..., 0, 0], dy[..., 0, 0] @ w[..., 1, 1], rtol=1e-5, atol=1e-6)
