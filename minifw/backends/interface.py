@@ -46,7 +46,10 @@ class Executable(Protocol):
         """Run, and time each stage of `explain`."""
 
     def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
-        """`with_fixed`, for which a back end may do once what depends only on the fixed inputs."""
+        """`with_fixed`, for which a back end may do once what depends only on the fixed inputs.
+
+        The function may be given `Writable` values, and may return them.
+        """
         return with_fixed(self.run, inputs, varying)
 
 

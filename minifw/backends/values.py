@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from numpy.typing import NDArray
+
 from minifw import tuning
 from minifw.system.devices import CPU, Device
 from minifw.tensor_types import OPAQUE, Array, DType, Shape, TensorType
@@ -48,17 +50,16 @@ class Value:
 
 
 class Writable(Value):
-    """A value in a NumPy array that is writable, because a user has it or will. Only compiled code may see that."""
+    """An array that a `Predictor`'s caller has, or will have. Only a bound executable takes it without `frozen`."""
 
     __slots__ = ()
+
+    def __init__(self, data: NDArray[Any], form: Form) -> None:
+        """Nothing is ever derived from it, so it is spared the rest."""
+        self.data = data
+        self.form = form
 
     def frozen(self) -> Value:
         view = self.data.view()
         view.setflags(write=False)
         return Value(view, self.form)
-
-
-class Fresh(Writable):
-    """One whose array was made for it alone, so that a user may have the array itself."""
-
-    __slots__ = ()

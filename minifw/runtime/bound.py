@@ -45,7 +45,7 @@ class BoundSegment:
 
     def _bind(self, scope: Scope) -> Run:
         segment = self.segment
-        values = [self._fixed.get(name) or scope[name] for name in segment.inputs]
+        values = [self._fixed.get(name) or scope[name].frozen() for name in segment.inputs]
         nodes, inputs, last = segment.graph(segment.input_tensors(values))
         for _, name in self._writes:
             last[name].row_major = name in self._for_user

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minifw.backends.registry import backend_for
-from minifw.backends.values import OPAQUE_FORM, Fresh, Value, Writable, form_of
+from minifw.backends.values import OPAQUE_FORM, Value, Writable, form_of
 from minifw.core.reference import blob_name
 from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
@@ -126,12 +126,12 @@ class Predictor:
 
     def _arranged(self, inputs: Inputs) -> tuple[_BoundNet, Sequence[Any]]:
         """The net for these inputs, and an array for each blob that it is given."""
+        if type(inputs) is dict and tuple(inputs) == self.inputs:
+            return self._usual, list(inputs.values())
         if isinstance(inputs, (list, tuple)):
             if len(inputs) != len(self.inputs):
                 raise ValueError(f"the model's inputs are {listed(self.inputs)}; got a list of {len(inputs)}")
             return self._usual, inputs
-        if type(inputs) is dict and tuple(inputs) == self.inputs:
-            return self._usual, list(inputs.values())
         if not isinstance(inputs, Mapping):
             raise TypeError(f"run takes a list or a dict of {listed(self.inputs)}; got {type(inputs).__name__}")
         named = {blob_name(name): given for name, given in inputs.items()}
@@ -163,7 +163,7 @@ class Predictor:
             results = []
             for name in self.outputs:
                 y = scope[name]
-                is_unshared = type(y) is Fresh and sys.getrefcount(y.data) == 2  # the value, and the argument
+                is_unshared = type(y) is Writable and sys.getrefcount(y.data) == 2  # the value, and the argument
                 results.append(y.data if is_unshared else to_user(y))
         except BaseException:
             take_back(self._random_streams, draws)

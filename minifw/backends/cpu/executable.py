@@ -11,7 +11,7 @@ from minifw.backends.cpu.table import Entry, assemble
 from minifw.backends.describing import describe, seconds_by_line
 from minifw.backends.interface import Executable, Run, Trace, with_fixed
 from minifw.backends.stage_info import StageInfo
-from minifw.backends.values import Fresh, Value, form_of
+from minifw.backends.values import Value, Writable, form_of
 from minifw.tensor_types import FLOAT32
 
 
@@ -70,7 +70,7 @@ class CpuExecutable(Executable):
             for slot, make, form in makers:
                 array = make()
                 bases[slot] = array_address(array)
-                outputs.append(Fresh(array, form))
+                outputs.append(Writable(array, form))
             execute(bases)
             return outputs
 
