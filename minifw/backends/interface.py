@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from minifw.tensor_types import Array, ArrayModule
 if TYPE_CHECKING:  # the compiler is loaded only by programs that need it
     from minifw.compiler.ir.expressions import Expr, Input
     from minifw.compiler.trace.tape import Lowering
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Run = Callable[[Sequence[Value]], Sequence[Value]]
 
@@ -72,6 +74,12 @@ class Trace(NamedTuple):
     """The positions of an output and of the input whose place it takes. A run that is refused must not lose those."""
 
 
+class Activation(AbstractContextManager[Any], Protocol):
+    """A context that may also decorate a function, which is quicker than entering it in each call."""
+
+    def __call__(self, function: F, /) -> F: ...
+
+
 class Backend(Protocol):
     """One device."""
 
@@ -81,7 +89,7 @@ class Backend(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def activate(self) -> AbstractContextManager[Any]:
+    def activate(self) -> Activation:
         """The context in which `xp` works on this device."""
 
     def synchronize(self) -> None:

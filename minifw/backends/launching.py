@@ -27,14 +27,14 @@ class Basics(NamedTuple):
 
 def _fallback(stage: Stage, call: Fallback, view: Viewer) -> Callback:
     """The function reads the arrays where they are, and its results are copied to their places."""
-    inputs = list(zip(stage.inputs, call.layouts, strict=True))
+    inputs = [
+        (x + offset, shape, strides) for x, (shape, strides, offset) in zip(stage.inputs, call.layouts, strict=True)
+    ]
     results = [expr for expr in stage.stores if isinstance(expr, Result)]
     outputs = list(zip(stage.sink.stores, results, strict=True))
 
     def run(bases: Sequence[int]) -> None:
-        arrays = call.function(
-            [view(x + offset, bases, shape, strides, False) for x, (shape, strides, offset) in inputs]
-        )
+        arrays = call.function([view(x, bases, shape, strides, False) for x, shape, strides in inputs])
         for y, result in outputs:
             view(y, bases, result.shape, None, True)[...] = arrays[result.index]
 

@@ -60,20 +60,25 @@ class _Leaf(NamedTuple):
     kind: str = "number"  # or "pointer", or "scratch"
 
 
+_INTEGER = _Leaf(INT64)
+
+
 def _flatten(argument: Any, leaves: list[Any]) -> Hashable:
     """Append the numbers and pointers in `argument` to `leaves`, and return its structure."""
-    if isinstance(argument, tuple | list):
+    if type(argument) is int:  # most are, and planning flattens thousands
+        leaves.append(argument)
+        return _INTEGER
+    if isinstance(argument, (tuple, list)):
         return (tuple if type(argument) is list else type(argument), *[_flatten(item, leaves) for item in argument])
     if argument is None:
         return None
     leaves.append(argument)
     if isinstance(argument, Pointer):
-        return _Leaf(
-            argument.dtype, "scratch" if type(argument) is Address and argument.buffer.per_thread else "pointer"
-        )
-    return _Leaf(
-        argument.dtype if isinstance(argument, Register) else FLOAT64 if isinstance(argument, float) else INT64
-    )
+        is_scratch = type(argument) is Address and argument.buffer.per_thread
+        return _Leaf(argument.dtype, "scratch" if is_scratch else "pointer")
+    if isinstance(argument, Register):
+        return _Leaf(argument.dtype)
+    return _Leaf(FLOAT64) if isinstance(argument, float) else _INTEGER
 
 
 def _rebuild(structure: Any, leaf: Callable[[_Leaf], Any]) -> Any:

@@ -4,7 +4,7 @@ So an operator's formula is written once, and its fused kernels follow from it. 
 the compiler.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import NamedTuple, NoReturn
@@ -87,12 +87,17 @@ def _refuse(nodes: Sequence[Node], inputs: Sequence[Tensor], evidence: Mapping[i
     raise nodes[-1].error("its data was refused")
 
 
-def _on_real_arrays(definition: Definition, backend: Backend, arrays: list[Array]) -> list[Array]:
-    try:
-        with backend.activate():
-            return [backend.xp.asarray(y) for y in definition(backend.xp, arrays)]
-    except Exception as problem:
-        definition.fail(problem)
+def _on_real_arrays(definition: Definition, backend: Backend) -> Callable[[list[Array]], list[Array]]:
+    xp = backend.xp
+
+    @backend.activate()
+    def call(arrays: list[Array]) -> list[Array]:
+        try:
+            return list(map(xp.asarray, definition(xp, arrays)))
+        except Exception as problem:
+            definition.fail(problem)
+
+    return call
 
 
 class _Tracing:
@@ -171,7 +176,7 @@ class _Tracing:
         orders = tape.settle(lambda: [memory_order(x.strides) for x in inputs])
         inputs = [x.dense(order) if self._has_kernels(x) else x for x, order in zip(inputs, orders, strict=True)]
         call = Fallback(
-            partial(_on_real_arrays, definition, self._backend),
+            _on_real_arrays(definition, self._backend),
             tuple(x.expr.whole for x in inputs),
             [ArrayView(x.shape, x.strides, x.offset) for x in inputs],
             reason,

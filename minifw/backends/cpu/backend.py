@@ -1,7 +1,6 @@
 """The CPU's back end."""
 
 from collections.abc import Collection
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +21,7 @@ class CpuBackend:
     algorithms: Collection[str] = ("DIRECT", "DEPTHWISE", "WINOGRAD", "PLANAR", "WINDOW", "FUSED")
     _has_kernels = False
 
-    def activate(self) -> AbstractContextManager[Any]:
+    def activate(self) -> np.errstate:
         return np.errstate(all="ignore")
 
     def synchronize(self) -> None:

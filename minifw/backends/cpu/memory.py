@@ -9,6 +9,7 @@ from contextlib import suppress
 from ctypes import c_void_p
 from functools import partial
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -118,21 +119,13 @@ def lease_together(sizes: Sequence[int]) -> tuple[list[int], Lease]:
     return [lease.block[0] + start for start in starts], lease
 
 
-class _Exported:
-    """NumPy keeps this object alive as the base of the array and of all its views, and so its owner too."""
-
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
-        self.__array_interface__ = interface
-        self.owner = owner
-
-
 def array_at(
     address: int, shape: Shape, dtype: DType, strides: Shape | None, writable: bool, owner: object = None
 ) -> NDArray[Any]:
-    """`strides` are in elements."""
+    """`strides` are in elements. NumPy keeps the `owner` alive, in the base of the array and of all its views."""
     steps = strides and tuple(stride * dtype.itemsize for stride in strides)
     interface = {"version": 3, "shape": shape, "typestr": dtype.str, "data": (address, not writable), "strides": steps}
-    return np.asarray(_Exported(interface, owner))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 class Leased(Value):

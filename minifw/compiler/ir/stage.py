@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from minifw.codegen.kernel import Address, Buffer
@@ -82,10 +83,11 @@ class Stage:
         """Its phases, or itself."""
         return self.phases.stages if self.phases else (self,)
 
+    @cached_property
     def reads(self) -> list[View]:
         """Of the expressions that it does not compute at the very position where it needs them."""
         if self.phases:
-            return [view for phase in self.phases.stages for view in phase.reads()]
+            return [view for phase in self.phases.stages for view in phase.reads]
         terms = self.terms
         return [arg for term in terms for arg in term.args if arg.expr not in terms or not arg.is_whole]
 

@@ -124,7 +124,7 @@ class _Addresses:
 
 def assign_addresses(stages: Sequence[Stage], inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Addressed:
     """An `Assemble` or a `Result` only names memory that other stages write, so their own stages go."""
-    read = (view.expr for stage in stages for view in stage.reads())
+    read = (view.expr for stage in stages for view in stage.reads)
     data = list(dict.fromkeys(expr for expr in read if isinstance(expr, Data)))
     addresses = _Addresses(stages, [*data, *inputs, *outputs])
     for stage in stages:

@@ -22,7 +22,7 @@ def _row_sums(stage: Stage) -> ReducedAxes | None:
 
 
 def _walks(stage: Stage) -> list[Dims]:
-    return [view.dims for view in stage.reads()] + [expr.dims for expr in stage.stores if isinstance(expr, Place)]
+    return [view.dims for view in stage.reads] + [expr.dims for expr in stage.stores if isinstance(expr, Place)]
 
 
 def _goes_by_rows(stage: Stage, axes: ReducedAxes) -> bool:
@@ -48,7 +48,7 @@ def _run_from(stages: Sequence[Stage], first: int, axes: ReducedAxes) -> list[St
     stored: set[Expr] = set()
     for i in range(first, len(stages)):
         stage = stages[i]
-        links = [view for view in stage.reads() if view.expr in stored]
+        links = [view for view in stage.reads if view.expr in stored]
         if (run and not links) or not all(_stays_in_its_row(view, axes) for view in links):
             break
         if not _goes_by_rows(stage, axes):
@@ -60,7 +60,7 @@ def _run_from(stages: Sequence[Stage], first: int, axes: ReducedAxes) -> list[St
 
 def join_phases(stages: Sequence[Stage], kept: Collection[Expr], sums_at_once: SumsAtOnce) -> list[Stage]:
     """The arrays that are `kept` must exist as a whole."""
-    last_reader = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads()}
+    last_reader = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads}
     result = []
     done = 0
     while done < len(stages):

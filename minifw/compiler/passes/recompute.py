@@ -50,14 +50,14 @@ def _can_take_in(stage: Stage, expr: Expr, cheap: Cheap) -> bool:
     """Whether the stage's loop reads the source anyway, and could compute `expr` from it in place of reading it."""
     if stage.head and (not isinstance(stage.head, KernelCall) or expr.whole in stage.head.args):
         return False
-    reads = stage.reads()
+    reads = stage.reads
     in_step = all(view.is_whole for view in reads if view.expr is expr)
     return in_step and cheap.sources[0].whole in reads and _cuts(cheap.terms) <= _cuts(stage.terms)
 
 
 def recompute(stages: Sequence[Stage], outputs: Collection[Expr]) -> list[Stage]:
     stored = {expr for stage in stages for expr in stage.stores}
-    last_read = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads()}
+    last_read = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads}
     touched: dict[Expr, int] = {}  # by the clock, which counts kernels
     clock = 0
     result = []
@@ -67,7 +67,7 @@ def recompute(stages: Sequence[Stage], outputs: Collection[Expr]) -> list[Stage]
 
     for i, stage in enumerate(stages):
         clock += isinstance(stage.head, KernelCall)
-        for expr in dict.fromkeys(view.expr for view in stage.reads()):
+        for expr in dict.fromkeys(view.expr for view in stage.reads):
             if expr.size < tuning.RECOMPUTED_ELEMENTS or expr in outputs or expr not in touched:
                 continue
             is_stale = clock - touched[expr] > tuning.STALE_KERNELS
@@ -83,6 +83,6 @@ def recompute(stages: Sequence[Stage], outputs: Collection[Expr]) -> list[Stage]
                 stage = replace(stage, terms=dict.fromkeys(in_serial_order({*stage.terms, *cheap.terms})))
             elif is_stale:
                 result.append(Stage(None, expr.size, dict.fromkeys(cheap.terms), [expr]))
-        touched.update(dict.fromkeys([*stage.stores, *(view.expr for view in stage.reads())], clock))
+        touched.update(dict.fromkeys([*stage.stores, *(view.expr for view in stage.reads)], clock))
         result.append(stage)
     return result

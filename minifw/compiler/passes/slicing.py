@@ -38,7 +38,7 @@ def _batch(stage: Stage, room: int) -> int:
 def _parts(run: Sequence[Stage], batch: int, room: int) -> int:
     """Into how many slices consecutive stages can be cut."""
     stored = {expr for stage in run for expr in stage.stores}
-    in_step = all(view.is_whole for stage in run for view in stage.reads() if view.expr in stored)
+    in_step = all(view.is_whole for stage in run for view in stage.reads if view.expr in stored)
     if not in_step or any(expr in stored for stage in run for expr in _other_inputs(stage)):
         return 1
     most = min(batch, tuning.MAX_SLICES, max(map(_traffic, run)) // room)
@@ -48,7 +48,7 @@ def _parts(run: Sequence[Stage], batch: int, room: int) -> int:
 def slice_batches(stages: Sequence[Stage], kept: Collection[Expr], cache_bytes: int) -> list[Stage]:
     """Each stage once, or once for each slice. The arrays that are `kept` must exist as a whole."""
     room = tuning.SLICE_CACHES * cache_bytes
-    last_reader = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads()}
+    last_reader = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads}
     result: list[Stage] = []
     done = 0
     for batch, members in groupby(stages, partial(_batch, room=room)):

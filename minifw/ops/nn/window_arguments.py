@@ -1,6 +1,7 @@
 """Caffe2's many ways to spell a window, and the two orders of an image's axes."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, ClassVar, Literal
 
 from minifw.compiler.trace.hints import Hints
@@ -25,8 +26,9 @@ Listed = int | tuple[int, ...]
 """A list argument. A file may hold a single number there, which Caffe2 does not read."""
 
 
-def _spellings(family: str) -> list[str]:
-    return [family, f"{family}s", *(f"{family}_{side}" for side in _SIDES[family])]
+@cache
+def _spellings(family: str) -> tuple[str, ...]:
+    return family, f"{family}s", *(f"{family}_{side}" for side in _SIDES[family])
 
 
 class WindowOperator(Operator, abstract=True):
