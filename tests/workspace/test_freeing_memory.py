@@ -80,6 +80,16 @@ def test_prepared_weights_go_with_the_last_net_that_uses_them(held):
     assert held() < before - 3 * MB
 
 
+def test_the_plans_of_a_predictor_share_their_prepared_weights(held):
+    model = Perceptron(WIDE)
+    predictor = model.predictor()
+    predictor.run([model.batch(1)])
+    before = held()
+    for size in range(2, 6):
+        predictor.run([model.batch(size)])
+    assert held() < before + MB
+
+
 def test_an_evicted_plan_frees_its_arena_although_small_plans_live(held, monkeypatch):
     monkeypatch.setattr(tuning, "MAX_PLANS", 1)
     model, ws = ConvNet((16, 128, 16), side=200), workspace.Workspace()

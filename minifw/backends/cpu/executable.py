@@ -57,7 +57,8 @@ class CpuExecutable(Executable):
         addresses = [value.address or address_of(value) for value in inputs]
         prepared = self._prepared.arrays(inputs, addresses)
         known = self._linked.bases(addresses + prepared.addresses + [0] * len(forms))
-        alive = [prepared, *(value for i, value in enumerate(inputs) if i not in varying)]
+        # Other plans find the prepared arrays only for as long as some `Prepared` that names them lives.
+        alive = [self._prepared, prepared, *(value for i, value in enumerate(inputs) if i not in varying)]
         slots = [(k, self._linked.first_input_slot + i) for k, i in enumerate(varying)]
         makers = [(i - len(forms), array_maker(form, len(forms)), form) for i, form in enumerate(forms)]
         execute = self._linked.run
