@@ -143,7 +143,7 @@ class _Tracing:
         try:
             for x in (*node.inputs, *node.outputs):
                 if not self._has_kernels(x.type):
-                    raise Untraceable(f"a blob of {x.type}")
+                    raise Untraceable(f"blobs of {x.type.dtype}" if x.type.size else "an empty blob")
             return self._expand(definition, inputs)
         except OperatorError:
             raise

@@ -38,7 +38,7 @@ def test_the_nets_have_every_operator(tmp_path):
     assert built_in - generated == NOT_GENERATED.keys()
 
 
-def steps_of(seed, folder):
+def stages_of(seed, folder):
     trial = Trial(seed, str(folder))
     ws = trial.new_workspace()
     trial.feed(ws, trial.rounds[0])
@@ -46,13 +46,13 @@ def steps_of(seed, folder):
 
 
 def test_large_nets_reach_winograd_and_slices(tmp_path):
-    assert any(step.algorithm == "WINOGRAD" for step in steps_of(10, tmp_path))
-    assert any("slices" in step.detail for step in steps_of(186, tmp_path))
+    assert any(stage.algorithm == "WINOGRAD" for stage in stages_of(10, tmp_path))
+    assert any("slices" in stage.detail for stage in stages_of(186, tmp_path))
 
 
 def test_large_nets_reach_recomputation(tmp_path, monkeypatch):
     def work():
-        return sum(step.work for seed in SEEDS[35::100] for step in steps_of(seed, tmp_path))
+        return sum(stage.work for seed in SEEDS[35::100] for stage in stages_of(seed, tmp_path))
 
     with_recomputation = work()
     monkeypatch.setattr(pipeline, "recompute", lambda stages, *_: stages)
@@ -69,7 +69,7 @@ def test_large_nets_reach_sums_that_tasks_share(tmp_path, monkeypatch):
 
     monkeypatch.setattr(fused, "_cut_of_sum", cut_of_sum)
     for seed in SEEDS[60::100]:
-        steps_of(seed, tmp_path)
+        stages_of(seed, tmp_path)
     assert any(is_shared)
 
 

@@ -54,8 +54,8 @@ class Fallback(NamedTuple):
 
 
 NO_KERNEL = [
-    Fallback(".*", "a blob of .*", _has_empty_blob),
-    Fallback(".*", "a blob of float16 .*", _lacks_float16),
+    Fallback(".*", "an empty blob", _has_empty_blob),
+    Fallback(".*", "blobs of float16", _lacks_float16),
     Fallback(".*", NOT_TRACED, _has_no_numbers),
     Fallback("ArgMax|ArgMin", "the position of an extreme"),
     Fallback("LearningRate", "reading an array's elements in Python"),

@@ -95,11 +95,12 @@ def _check_operator(rng, op, inputs, compiled):
     expected = None if large else _on_definitions(op, inputs)
     yield "too large to run" if large else "refused" if isinstance(expected, str) else "ran"
     if compiled and nodes:
-        steps = explain(ws, NetDef(op=[op], external_output=op.output), created=True)
-        for step in steps:
-            if step.algorithm == DEFINITION and step.detail:
-                yield f"  stayed on its definition: {re.sub(r'[-0-9(].*', '...', step.detail)}"
-        if algorithms := {step.algorithm for step in steps} - {DEFINITION}:
+        stages = explain(ws, NetDef(op=[op], external_output=op.output), created=True)
+        for stage in stages:
+            if stage.algorithm == DEFINITION and stage.detail:
+                what = stage.detail.removeprefix(f"{op.type} has no compiled kernel for ")
+                yield f"  stayed on its definition for {re.sub(r' [-0-9(].*', ' ...', what)}"
+        if algorithms := {stage.algorithm for stage in stages} - {DEFINITION}:
             yield "  compiled only" if large else "  ran on kernels"
         if not large:
             _compare(op, inputs)

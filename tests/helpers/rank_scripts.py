@@ -125,7 +125,7 @@ def gradient():
 def plan():
     start(model := classifier())
     train(model, range(2))
-    return [(step.operators, step.algorithm) for step in workspace.Explain(model.net)]
+    return [(stage.operators, stage.algorithm) for stage in workspace.Explain(model.net)]
 
 
 def resuming():

@@ -118,7 +118,7 @@ def test_two_optimizers_count_each_step_once_and_name_their_state():
     state = optimizer.build_adam(model, RATE, parameters=["w"]).get_auxiliary_parameters()
     assert state == (["w_first_moment", "w_second_moment"], ["optimizer_iteration"])
     assert trained(model, "optimizer_iteration") == [STEPS]
-    assert all(step.detail != "side effect" for step in workspace.Explain(model.net))
+    assert all(stage.detail != "side effect" for stage in workspace.Explain(model.net))
 
 
 def test_an_optimizer_needs_gradients():

@@ -38,7 +38,7 @@ def negate(device=None):
     workspace.CreateNet(net)
     workspace.RunNet(net)
     assert workspace.FetchBlob("y").tolist() == [1, -2]
-    return [(step.algorithm, step.detail) for step in workspace.Explain(net)]
+    return [(stage.algorithm, stage.detail) for stage in workspace.Explain(net)]
 
 
 @pytest.mark.parametrize(("problem", "message"), [(KeyError("slip"), "KeyError: 'slip'"), (Refusal("no"), "no")])

@@ -162,14 +162,14 @@ def test_explain_runs_nothing_and_marks_what_only_a_run_settles(ws):
     net.Relu("x", "a\x1b[2J")
     net.Python(lambda x, y: calls.append(y[0].feed(x[0].data)))("a\x1b[2J", "b").Tanh([], "y")
     workspace.FeedBlob("x", X)
-    steps = workspace.Explain(net)
-    assert [(step.operators, step.algorithm) for step in steps] == [
+    stages = workspace.Explain(net)
+    assert [(stage.operators, stage.algorithm) for stage in stages] == [
         (("Relu",), "NUMPY"),
         (("Python",), "NUMPY"),
         (("Tanh",), "?"),
     ]
     assert (calls, workspace.Blobs(), ws.nets) == ([], ["x"], {})
-    header, first, *_ = str(steps).splitlines()
+    header, first, *_ = str(stages).splitlines()
     assert header.split()[:4] == ["stage", "operators", "outputs", "algorithm"]
     assert first.split()[:6] == ["0", "Relu", r"a\x1b[2J", "NUMPY", "24", "B"]
     workspace.CreateNet(net)

@@ -69,16 +69,18 @@ def blocks(count, training, channels=16):
 
 
 def test_batch_norm_and_relu_run_in_the_epilogue():
-    steps = planned(*blocks(3, training=False))
-    assert [step.operators for step in steps if step.algorithm != "TRANSPOSE"] == [("Conv", "SpatialBN", "Relu")] * 3
+    stages = planned(*blocks(3, training=False))
+    assert [stage.operators for stage in stages if stage.algorithm != "TRANSPOSE"] == [
+        ("Conv", "SpatialBN", "Relu")
+    ] * 3
 
 
 def test_activations_are_computed_again_for_the_backward_pass():
     net, ws = blocks(5, training=True)
     expected = by_definitions(net, ws)
     with target.using(target.named(checked=True)):
-        steps = planned(net, ws)
-    assert sum(step.outputs == ("n0", "y0") for step in steps) == 2
+        stages = planned(net, ws)
+    assert sum(stage.outputs == ("n0", "y0") for stage in stages) == 2
     for name in ("w0_grad", "w4_grad", "scale1_grad", "var2", "y1"):
         assert error(ws.fetch(name), expected.fetch(name)) < 1e-3, name  # a few Relus see the other sign of 0
 
@@ -93,7 +95,7 @@ def test_a_large_batch_is_taken_in_slices():
     net.Sum([net.Conv(["mixed", "w3", "b"], "narrow", kernel=1, order="NHWC"), "x"], "y")
     expected = by_definitions(net, ws)
     with target.using(target.named(checked=True)):
-        assert all("slices" in step.detail for step in planned(net, ws))
+        assert all("slices" in stage.detail for stage in planned(net, ws))
     assert error(ws.fetch("y"), expected.fetch("y")) < 1e-5
 
 

@@ -142,7 +142,7 @@ def test_the_default_algorithm(group, kernel, algorithm, cuda, with_cudnn):
     workspace.FeedBlob("X", random(1, 8, 8, 16), cuda)
     workspace.FeedBlob("W", random(16, kernel, kernel, 16 // group), cuda)
     workspace.CreateNet(net)
-    assert [step.algorithm for step in workspace.Explain(net) if step.algorithm != "TRANSPOSE"] == [algorithm]
+    assert [stage.algorithm for stage in workspace.Explain(net) if stage.algorithm != "TRANSPOSE"] == [algorithm]
 
 
 def test_exhaustive_search_drops_a_candidate_that_is_quick_and_wrong(cuda, with_cudnn):

@@ -72,7 +72,7 @@ def train(device, net, steps=24):
 def test_training_follows_the_cpu(body, update, definitions, cuda, caplog):
     losses, hidden = train(cuda, net := create(cuda, body, update)), workspace.FetchBlob("relu")
     on_cupy = {
-        step.operators[0].removesuffix("Gradient") for step in workspace.Explain(net) if step.algorithm == "NUMPY"
+        stage.operators[0].removesuffix("Gradient") for stage in workspace.Explain(net) if stage.algorithm == "NUMPY"
     }
     assert on_cupy == {"LearningRate", *definitions}
     assert losses[-1] < losses[0] / 2 and "capture failed" not in caplog.text
@@ -247,9 +247,9 @@ def test_a_bad_label_reaches_another_thread_only_through_its_results(cuda):
 
 def test_profiling_times_every_step(cuda):
     net = create(cuda)
-    steps = []
-    current.ws.created_net(net).run(steps)
-    assert len(steps) > 10 and all(step.seconds >= 0 for step in steps)
+    stages = []
+    current.ws.created_net(net).run(stages)
+    assert len(stages) > 10 and all(stage.seconds >= 0 for stage in stages)
 
 
 def test_threads_share_a_gpu(cuda):

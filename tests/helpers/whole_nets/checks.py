@@ -170,7 +170,7 @@ class Trial:
         """The first outputs of the operators that Winograd's algorithm has a part in."""
         if not any("Conv" in op.type for op in ops):
             return set()
-        return {y for step in explain(ws, net.name) if step.algorithm == "WINOGRAD" for y in step.outputs}
+        return {y for stage in explain(ws, net.name) if stage.algorithm == "WINOGRAD" for y in stage.outputs}
 
     def check_operator(self, op, inputs, results, keys, winograd):
         if instantiate(op).traits.effect or any(y.dtype.hasobject for y in results):

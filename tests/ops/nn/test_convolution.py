@@ -179,8 +179,8 @@ def test_paddle_exhaustive_search():
     check_passes(reference, x, w, engines=["CUDNN"], exhaustive_search=True)
     workspace.FeedBlob("X", x)
     workspace.FeedBlob("W", w)
-    steps = workspace.Explain(core.CreateOperator("Conv", ["X", "W"], "Y", kernel=3, exhaustive_search=True))
-    assert {step.algorithm for step in steps} & {"DIRECT", "WINOGRAD"}
+    stages = workspace.Explain(core.CreateOperator("Conv", ["X", "W"], "Y", kernel=3, exhaustive_search=True))
+    assert {stage.algorithm for stage in stages} & {"DIRECT", "WINOGRAD"}
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -47,7 +47,7 @@ class Layer(NamedTuple):
         for name, array in zip(names, inputs, strict=True):
             ws.feed(name, array)
         running = ws.create_net(net)
-        assert any("F(" in step.detail for step in workspace.explaining.explain(ws, running.name))
+        assert any("F(" in stage.detail for stage in workspace.explaining.explain(ws, running.name))
         running.run()
         return [ws.fetch(name) for name in results]
 

@@ -39,8 +39,8 @@ def test_a_layer_with_its_epilogue_matches_the_reference(name, seed, dtype):
     net.Conv(["x", "w", "b"], "y", engine="PLANAR", **reference.arguments(w))
     net.Sum([net.Mul(["y", "gate"], "y"), "other"], "y").Relu([], "y")
     with target.using(chosen):
-        ws, [step] = planned(net, **{name: array.astype(dtype) for name, array in arrays.items()})
-    assert (step.algorithm, step.operators) == ("PLANAR", ("Conv", "Mul", "Sum", "Relu"))
+        ws, [stage] = planned(net, **{name: array.astype(dtype) for name, array in arrays.items()})
+    assert (stage.algorithm, stage.operators) == ("PLANAR", ("Conv", "Mul", "Sum", "Relu"))
     expected = np.maximum(y * arrays["gate"] + arrays["other"], 0)
     np.testing.assert_allclose(ws.fetch("y"), expected, atol=(1e-5 if dtype == "f" else 1e-13) * np.abs(y).max())
 
@@ -62,6 +62,6 @@ def test_it_is_chosen_only_for_a_layer_that_stands_alone(layers, chosen):
     net, x = core.Net("net"), "x"
     for i in range(layers):
         x = net.Conv([x, "w"], f"y{i}", kernel=1, group=4)
-    _, steps = planned(net, x=np.ones((2, 12, 60, 60), "f"), w=np.ones((12, 3, 1, 1), "f"))
-    algorithms = {step.algorithm for step in steps}
+    _, stages = planned(net, x=np.ones((2, 12, 60, 60), "f"), w=np.ones((12, 3, 1, 1), "f"))
+    algorithms = {stage.algorithm for stage in stages}
     assert ("PLANAR" in algorithms, "TRANSPOSE" in algorithms) == (chosen, not chosen)
