@@ -1,6 +1,6 @@
 """A segment with its weights fixed, for serving: it stores only what is asked for, and keeps no recipe."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
 
 from minifw.backends.interface import Run
@@ -15,14 +15,14 @@ Scope = dict[str, Value]
 
 class BoundSegment:
     def __init__(
-        self, segment: Segment, fixed: Mapping[str, Value], wanted: Collection[str], for_user: Collection[str]
+        self, segment: Segment, fixed: Mapping[str, Value], wanted: Sequence[str], for_user: Collection[str]
     ) -> None:
         """Inputs that are not `fixed` come from the scope. `for_user` are the `wanted` blobs that leave the net."""
         self.segment = segment
         self._fixed = {name: fixed[name] for name in segment.inputs if name in fixed}
         self._reads = [name for name in segment.inputs if name not in fixed]
         self._described = [name for name in self._reads if name in segment.shape_inputs]
-        self._writes = list(enumerate(name for name in segment.outputs if name in wanted))
+        self._writes = list(enumerate(wanted))
         self._for_user = for_user
         self._draws = any(call.op.draws for call in segment.random)
         self._plans = PlanCache[Run]()

@@ -118,8 +118,11 @@ class _Tracing:
         is_alone = sum(node.call.hints.image_layout is not None for node in self._nodes) == 1
         for node, label in zip(self._nodes, self.labels, strict=True):
             node.choices = node.choices or []
-            from_halves = any(x.type.dtype == FLOAT16 for x in node.inputs[:1])
-            tape.begin(label, node.call.hints._replace(is_alone=is_alone, from_halves=from_halves), node.choices)
+            from_halves = bool(node.inputs) and node.inputs[0].type.dtype == FLOAT16
+            hints = node.call.hints
+            if is_alone or from_halves:
+                hints = hints._replace(is_alone=is_alone, from_halves=from_halves)
+            tape.begin(label, hints, node.choices)
             results = self.trace_node(node, [self._arrays[x] for x in node.reads])
             self._arrays.update(zip(node.outputs, results, strict=True))
             for failed in tape.checks:

@@ -54,7 +54,10 @@ class Call:
 
     def inputs_in(self, ports: str) -> list[bool]:
         """For each input, whether it is one of the ports that a trait lists."""
-        return [port in ports.split() for port in self.op.input_ports]
+        if not ports:
+            return [False] * len(self.inputs)
+        listed = ports.split()
+        return [port in listed for port in self.op.input_ports]
 
     @property
     def shape_inputs(self) -> list[str]:
@@ -100,6 +103,8 @@ class Node:
     call: Call
     inputs: list[Tensor]
     outputs: list[Tensor]
+    updates_rows: bool = False
+    """Its definition gives only the changed rows of its tables."""
     key: Tensor | None = None
     """The random key, for an operator that needs one."""
     choices: list[Any] | None = None
@@ -112,10 +117,6 @@ class Node:
     @property
     def work(self) -> int:
         return self.call.op.work([x.type for x in self.inputs], [y.type for y in self.outputs])
-
-    @property
-    def updates_rows(self) -> bool:
-        return self.call.op.updates_rows([x.type for x in self.inputs])
 
     def error(self, problem: object) -> OperatorError:
         return OperatorError.of(self.call.definition, problem, [x.type for x in self.inputs])
@@ -136,6 +137,7 @@ def infer_node(call: Call, scope: Mapping[str, Tensor]) -> Node:
             node.outputs.append(Tensor(name, y, call.device_at(port)))
     except Refusal as refusal:
         raise node.error(refusal) from None
+    node.updates_rows = call.op.updates_rows([x.type for x in node.inputs])
     return node
 
 

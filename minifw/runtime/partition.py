@@ -55,8 +55,10 @@ def _is_compiled(node: Node) -> bool:
     return stays and not any(call.inputs_in(call.op.traits.host))
 
 
-def _put_off(nodes: Sequence[Node], is_late: Callable[[Node], bool]) -> list[Node]:
+def _put_off(nodes: Sequence[Node], is_late: Callable[[Node], bool]) -> Sequence[Node]:
     """Some nodes, with all that needs their results, behind the others. Neither kind then cuts the other's work."""
+    if not any(map(is_late, nodes)):
+        return nodes
     late: set[Tensor] = set()
     for node in nodes:
         if is_late(node) or not late.isdisjoint(node.inputs):

@@ -108,11 +108,11 @@ class Predictor:
         effects = [part for part in self._parts if isinstance(part, Call)]
         is_exposed = any(call.op.reads_workspace for call in effects)
         fixed = {} if is_exposed else dict(weights)
+        last_reader = {name: i for i, part in enumerate(self._parts) for name in part.inputs}
         parts: list[BoundSegment | _BoundEffect] = []
         for i, part in enumerate(self._parts):
             if isinstance(part, Segment):
-                read_later = {name for later in self._parts[i + 1 :] for name in later.inputs}
-                wanted = part.outputs if is_exposed else {*read_later, *self.outputs}
+                wanted = [y for y in part.outputs if is_exposed or y in self.outputs or last_reader.get(y, 0) > i]
                 parts.append(BoundSegment(part, fixed, wanted, self.outputs))
             else:
                 parts.append(_BoundEffect(part))

@@ -42,7 +42,7 @@ class Tape:
     def retry(self, shared_products: Collection[int] = ()) -> None:
         """Get ready for another call of the same function."""
         self.checks: dict[Expr, None] = {}
-        self.multiply_adds = MultiplyAdds[Any](shared_products)
+        self.multiply_adds: MultiplyAdds[Any] = MultiplyAdds(shared_products)
 
     def settle(self, choose: Callable[[], T]) -> T:
         """A choice that bears on rounding. Only a function's first tracing makes it, so that all its plans agree.

@@ -192,7 +192,8 @@ class TransposedProduct(Kernel):
 
 def multiply_transposed(a: Symbolic, b: Symbolic, groups: int = 1) -> Symbolic:
     """From (..., groups * rows) and (..., groups * columns) to (groups * rows, columns)."""
-    rows, columns = a.shape[-1] // groups, b.shape[-1] // groups
+    rows = a.shape[-1] // groups
+    columns = b.shape[-1] // groups
     lanes = target.current().lanes(a.dtype)
     if groups == 1 and columns < 2 * lanes <= rows:  # vectors run along the columns, which the other way fills better
         return multiply_transposed(b, a).T
