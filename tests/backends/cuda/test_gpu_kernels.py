@@ -270,13 +270,8 @@ def test_a_tensor_beyond_32_bits():
 def test_the_real_frontend_takes_the_graphs(primitive, rank):
     """With cuDNN's library as well, they are checked and built. Choosing a plan needs a device."""
     frontend = pytest.importorskip("cudnn")
-    assert {*vars(cudnn_stand_in.pygraph)} - {*dir(frontend.pygraph)} <= {
-        "STEPS",
-        "_pass",
-        "_step",
-        "__weakref__",
-        "__dict__",
-    }
+    offered = {name for name in vars(cudnn_stand_in.pygraph) if not name.startswith("_")}
+    assert offered - {*dir(frontend.pygraph)} == {"STEPS"}
     assert {*cudnn_stand_in.numerical_note.__members__} <= {*frontend.numerical_note.__members__}
     window = Window([Axis(9, 5, 3, 2, 1, 1), Axis(8, 5, 3, 1, 2, 0), Axis(6, 2, 2, 3, 1, 0)][:rank])
     for dtype in (FLOAT32, FLOAT16):
