@@ -31,9 +31,7 @@ REPLAY_PATIENCE = 2.5  # runs' worth of replays, after which it seems that the u
 LEAST_REPLAY_SHARE = 0.5  # of a run, at which a replay is counted, since even the shortest must be planned (manual)
 FORESEEN_BYTES = 32 << 20  # of other blobs, that a replay then adds. They cost less than planning another (manual)
 FORESEEN_GROWTH = 2  # for each further run's worth, it adds so many times what has been computed, so replays stay few
-RECIPE_MEMORY_SHARE = (
-    0.25  # of the process's limit, for a recipe's computed values. The next run needs the rest (manual)
-)
+RECIPE_MEMORY_SHARE = 0.25  # of the process's limit, for a recipe's values. The next run needs the rest (manual)
 GIVEN_AWAY_BYTES = 8 << 20  # from which a replayed blob is not kept beside the user's copy
 
 # Results that are remembered while planning. A net repeats few, and the bounds keep a long-lived process from growing
@@ -72,7 +70,7 @@ GPU_FIRST_ROWS = 16  # that a thread of a reduction takes at least, so that part
 GPU_SERIAL_ROWS = 128  # that one thread adds up in about the time of a launch (order)
 GPU_UNSPLIT_ROWS = 64  # up to which a second launch would cost more than cutting the sum gains (order)
 GPU_NARROW_CHANNELS = 4  # in a group, up to which matrices are too thin for a library (order)
-GPU_MAX_PHASES = 64  # of a strided data gradient, each of which is a launch of the direct kernel (order)
+GPU_MAX_SWEEPS = 64  # of a strided data gradient, each of which is a launch of the direct kernel (order)
 GPU_UNROLLED_TAPS = 32  # along the last axis. More would not fit a thread's registers
 GPU_MAX_RUN = 16  # outputs of a thread. With a row of taps they fit the 128 registers that leave a GPU half full
 GPU_FEW_TAPS = 3  # up to which neighbouring outputs share so few loads that half that run is better
@@ -81,9 +79,7 @@ GPU_CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for its largest 
 GPU_CUDNN_WORKSPACE_BYTES = 1 << 30  # beyond which a plan of cuDNN's takes more memory than its speed is worth
 GPU_MAX_GRAPHS = 16  # for one executable. The memory pool hands out fewer sets of addresses than that in turn
 GPU_MOVES = 3  # times that an input is fed before it gets a fixed place, so that graphs do not depend on its address
-GPU_MAX_PENDING = (
-    4  # runs by which the host may be ahead. Each keeps the values that it replaced, in case it is refused
-)
+GPU_MAX_PENDING = 4  # runs by which the host may be ahead. Each keeps the values it replaced, in case it is refused
 
 # The CPU from here on. The numbers were fitted on Zen 3 and Zen 5 cores, and cycles are those of one core. Estimates of
 # cycles choose among algorithms and cut sums into tasks, so all of them are (order).

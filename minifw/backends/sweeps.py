@@ -25,6 +25,10 @@ class Stencil(NamedTuple):
     tap_step: int
     spacing: int
 
+    def reach(self, outputs: Size) -> Size:
+        """The inputs from the first to the last that so many neighbouring outputs read."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
 
 class Span(NamedTuple):
     """What follows from the image. Output `o` goes to `phase + o * spacing` of the result's `extent`."""
@@ -82,6 +86,11 @@ def sweeps(window: Window, backward: bool) -> list[Sweep]:
         stencils, spans, first_taps = zip(*parts, strict=True)
         found.append(Sweep(stencils, spans, sum(first_taps)))
     return found
+
+
+def backward_sweep_count(window: Window) -> int:
+    """Without making them, since they may be very many."""
+    return prod(min(axis.stride, axis.size) for axis in window)
 
 
 def source_of(

@@ -52,9 +52,11 @@ def _chrome_trace(stages: Sequence[StageInfo]) -> dict[str, Any]:
 
 def _print_stages(stages: Sequence[StageInfo]) -> None:
     slowest = sorted(stages, key=lambda stage: stage.seconds or 0, reverse=True)
-    total, rest = sum(stage.seconds or 0 for stage in stages), slowest[SHOWN_STAGES:]
+    total = sum(stage.seconds or 0 for stage in stages)
+    rest = slowest[SHOWN_STAGES:]
     if rest:
-        seconds, work = sum(stage.seconds or 0 for stage in rest), sum(stage.work for stage in rest)
+        seconds = sum(stage.seconds or 0 for stage in rest)
+        work = sum(stage.work for stage in rest)
         slowest[SHOWN_STAGES:] = [StageInfo((f"{len(rest)} more stages",), (), "", work=work, seconds=seconds)]
     rows = [["ms", "share", "Gop/s", "algorithm", "operators", "output"]]
     for stage in slowest:

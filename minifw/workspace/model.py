@@ -193,7 +193,7 @@ class Model:
         parts = cut_into_segments(net, one_off=True)
         if len(parts) > 1:  # each segment checks only its own share
             types = infer_types(self.init_net.op, {}).values()
-            if problem := shortage(sum(x.size * x.dtype.itemsize for x in types)):
+            if problem := shortage(sum(x.nbytes for x in types)):
                 raise FormatError(f"{self.init_label} fills {problem}")
         ws = Workspace()
         RunningNet(net.name, parts, ws, one_off=True).run()

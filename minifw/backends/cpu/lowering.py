@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from math import gcd, prod
+from math import gcd
 from operator import attrgetter
 
 from minifw import tuning
@@ -17,7 +17,7 @@ from minifw.backends.cpu.sliding.slide import Join, Sliding
 from minifw.backends.indexing import indexed
 from minifw.backends.interface import Backend
 from minifw.backends.problem import MatrixProblem, Problem, require_wide
-from minifw.backends.sweeps import sweeps
+from minifw.backends.sweeps import backward_sweep_count, sweeps
 from minifw.codegen import target
 from minifw.codegen.target import Target
 from minifw.compiler.rounding import ceil_div
@@ -44,7 +44,7 @@ def _supports(dtype: DType) -> bool:
 
 def _require_few_sweeps(window: Window) -> None:
     """A backward pass takes a launch for each phase of the strides."""
-    if prod(min(axis.stride, axis.size) for axis in window) > tuning.MAX_SWEEPS:
+    if backward_sweep_count(window) > tuning.MAX_SWEEPS:
         raise Untraceable(f"a backward pass whose strides multiply to more than {tuning.MAX_SWEEPS}")
 
 

@@ -162,7 +162,7 @@ class Leased(Value):
 
 def array_maker(form: Form, most: int) -> Callable[[], NDArray[Any]]:
     """Makes row-major arrays for a user, who takes so many at a time."""
-    if (nbytes := form.type.size * form.type.dtype.itemsize) < tuning.LEASED_BYTES:
+    if (nbytes := form.type.nbytes) < tuning.LEASED_BYTES:
         return partial(np.empty, form.type.shape, form.type.dtype)
     shelf = shelf_for(_size_class(nbytes), most)
     return lambda: Lease(shelf).array(form, writable=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import islice
-from math import prod
 
 from minifw import tuning
 from minifw.backends.autotune import Option, fastest
@@ -18,6 +17,7 @@ from minifw.backends.cuda.windows import Gather, Join
 from minifw.backends.indexing import indexed
 from minifw.backends.interface import Backend
 from minifw.backends.problem import MatrixProblem, Problem, require_wide
+from minifw.backends.sweeps import backward_sweep_count
 from minifw.compiler.ir.expressions import Elementwise
 from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.operations import Operation
@@ -95,7 +95,7 @@ def _direct(algorithm: str, p: Problem, sums: DType, rectify: bool, a: Symbolic,
 def _algorithms(p: Problem) -> list[str]:
     """Those that apply, from the one that should be the fastest."""
     libraries = [] if p.dtype == INT8 else ["CUBLAS", "CUDNN"] if is_pointwise(p) else ["CUDNN", "CUBLAS"]
-    if p.backward and prod(min(axis.stride, axis.size) for axis in p.window) > tuning.GPU_MAX_PHASES:
+    if p.backward and backward_sweep_count(p.window) > tuning.GPU_MAX_SWEEPS:
         return libraries
     is_narrow = p.groups > 1 and p.channels <= tuning.GPU_NARROW_CHANNELS
     return [*(["DEPTHWISE"] if is_narrow else []), *libraries, "DIRECT"]

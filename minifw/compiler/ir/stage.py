@@ -113,3 +113,8 @@ class Stage:
 
     def __repr__(self) -> str:
         return self.listing(Names())
+
+
+def last_readers(stages: Sequence[Stage]) -> dict[Expr, int]:
+    """For each expression that is read, the position of the last stage that reads it."""
+    return {view.expr: i for i, stage in enumerate(stages) for view in stage.reads}

@@ -8,7 +8,7 @@ from math import prod
 
 from minifw import tuning
 from minifw.compiler.ir.expressions import Expr, Place, Reduce, View
-from minifw.compiler.ir.stage import Phases, Stage
+from minifw.compiler.ir.stage import Phases, Stage, last_readers
 from minifw.compiler.ir.walks import Dims, ReducedAxes, cuts_of
 
 SumsAtOnce = Callable[[ReducedAxes], bool]
@@ -60,7 +60,7 @@ def _run_from(stages: Sequence[Stage], first: int, axes: ReducedAxes) -> list[St
 
 def join_phases(stages: Sequence[Stage], kept: Collection[Expr], sums_at_once: SumsAtOnce) -> list[Stage]:
     """The arrays that are `kept` must exist as a whole."""
-    last_reader = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads}
+    last_reader = last_readers(stages)
     result = []
     done = 0
     while done < len(stages):

@@ -16,7 +16,7 @@ from minifw.compiler.ir.expressions import (
     reachable,
 )
 from minifw.compiler.ir.operations import Operation, Series
-from minifw.compiler.ir.stage import Stage
+from minifw.compiler.ir.stage import Stage, last_readers
 from minifw.compiler.ir.walks import cuts_of
 
 _COSTLY: set[Operation] = {*get_args(Series), "sqrt", "divide", "position"}
@@ -55,9 +55,9 @@ def _can_take_in(stage: Stage, expr: Expr, cheap: Cheap) -> bool:
     return in_step and cheap.sources[0].whole in reads and _cuts(cheap.terms) <= _cuts(stage.terms)
 
 
-def recompute(stages: Sequence[Stage], outputs: Collection[Expr]) -> list[Stage]:
+def recompute(stages: Sequence[Stage], kept: Collection[Expr]) -> list[Stage]:
     stored = {expr for stage in stages for expr in stage.stores}
-    last_read = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads}
+    last_reader = last_readers(stages)
     touched: dict[Expr, int] = {}  # by the clock, which counts kernels
     clock = 0
     result = []
@@ -68,7 +68,7 @@ def recompute(stages: Sequence[Stage], outputs: Collection[Expr]) -> list[Stage]
     for i, stage in enumerate(stages):
         clock += isinstance(stage.head, KernelCall)
         for expr in dict.fromkeys(view.expr for view in stage.reads):
-            if expr.size < tuning.RECOMPUTED_ELEMENTS or expr in outputs or expr not in touched:
+            if expr.size < tuning.RECOMPUTED_ELEMENTS or expr in kept or expr not in touched:
                 continue
             is_stale = clock - touched[expr] > tuning.STALE_KERNELS
             if is_stale and isinstance(expr, Transpose) and isinstance(expr.args[0].expr, Input):
@@ -77,7 +77,7 @@ def recompute(stages: Sequence[Stage], outputs: Collection[Expr]) -> list[Stage]
             if cheap is None or len(cheap.sources) != 1:
                 continue
             [source] = cheap.sources
-            if source not in stored or last_read.get(source, -1) < i:
+            if source not in stored or last_reader.get(source, -1) < i:
                 continue
             if _can_take_in(stage, expr, cheap):
                 stage = replace(stage, terms=dict.fromkeys(in_serial_order({*stage.terms, *cheap.terms})))

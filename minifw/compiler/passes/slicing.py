@@ -7,7 +7,7 @@ from itertools import groupby
 
 from minifw import tuning
 from minifw.compiler.ir.expressions import Elementwise, Expr, KernelCall, Place, Reduce
-from minifw.compiler.ir.stage import Slice, Stage
+from minifw.compiler.ir.stage import Slice, Stage, last_readers
 
 
 def _other_inputs(stage: Stage) -> list[Expr]:
@@ -48,7 +48,7 @@ def _parts(run: Sequence[Stage], batch: int, room: int) -> int:
 def slice_batches(stages: Sequence[Stage], kept: Collection[Expr], cache_bytes: int) -> list[Stage]:
     """Each stage once, or once for each slice. The arrays that are `kept` must exist as a whole."""
     room = tuning.SLICE_CACHES * cache_bytes
-    last_reader = {view.expr: i for i, stage in enumerate(stages) for view in stage.reads}
+    last_reader = last_readers(stages)
     result: list[Stage] = []
     done = 0
     for batch, members in groupby(stages, partial(_batch, room=room)):

@@ -31,9 +31,7 @@ class Frame(NamedTuple):
     @property
     def extents(self) -> list[Int]:
         return [
-            (span.outputs - 1) * stencil.stride + (stencil.taps - 1) * stencil.dilation + 1
-            if self.padded
-            else span.size
+            stencil.reach(span.outputs) if self.padded else span.size
             for stencil, span in zip(self.stencils, self.spans, strict=True)
         ]
 

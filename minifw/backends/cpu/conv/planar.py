@@ -245,7 +245,8 @@ class Planar(Kernel):
         p = self.p
         x, w = inputs
         sweep = self._sweep
-        tasks = task_count(self.cycles)
+        cycles = self.cycles
+        tasks = task_count(cycles)
         lines = self._lines(tasks)
         units = Cut.into(p.batch * p.groups * lines.parts, tasks)
         strides = [strides_along(dims, (p.batch, p.groups * p.filters, self._pixels)) for dims in sink.walks]
@@ -259,4 +260,4 @@ class Planar(Kernel):
         design = _Design(sweep.stencils, p.channels, p.filters, self._best.tile, sink.formula, column_strides)
         table = scratch(INT64, self._depth)
         work = _Work(sweep.spans, p.groups, lines, units, [s[:2] for s in strides], table, copies, size)
-        yield _planar(design, x=x, w=w, arrays=sink.arrays, work=work).over(units.parts, self.cycles)
+        yield _planar(design, x=x, w=w, arrays=sink.arrays, work=work).over(units.parts, cycles)

@@ -23,9 +23,8 @@ def transpose_block(source: Pointer, pitch: Int, to: Pointer, to_pitch: Int, row
     loaded = [
         blank if (i < rows) is False else (source + i * pitch).load(lanes, columns, i < rows) for i in range(lanes)
     ]
-    if (
-        isinstance(rows, int) and rows <= tuning.INTERLEAVED_ROWS and to_pitch is rows
-    ):  # such as the colours of an image
+    # A few packed rows, such as the colours of an image, are interleaved.
+    if isinstance(rows, int) and rows <= tuning.INTERLEAVED_ROWS and to_pitch is rows:
         for start in range(0, rows * lanes, lanes):
             (to + start).store(_interleaved(loaded[:rows], start), columns * rows - start)
         return

@@ -127,9 +127,8 @@ class Task:
         panels = self.panels
         finish = Finish(self.arrays, where(slab + 1 < panels.slabs, 0, 1), self.chunk[0], panel.column, targets)
         ahead = Ahead.over(panel.following, panels.gathered_size, panel.tile.turns(self.rows, panels.depth))
-        prefetch = (
-            [ahead] if panel.tile.height > 1 else []
-        )  # one row only streams B, which the processor does best alone
+        # One row only streams B, which the processor does best alone.
+        prefetch = [ahead] if panel.tile.height > 1 else []
         m = Matrices(a, panel.b, self.rows, panels.depth, panel.sums and Sums(panel.sums.at, slab), windows)
         multiply(panel.tile, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
 

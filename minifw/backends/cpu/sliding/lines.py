@@ -62,8 +62,7 @@ def _line(stencil: Stencil, size: int, outputs: int, pad: int, pixels: int) -> L
     def block(o: int) -> tuple[int, range]:
         count = min(pixels, outputs - o)
         left = o * stencil.stride - pad
-        reach = (count - 1) * stencil.stride + (stencil.taps - 1) * stencil.dilation + 1
-        return count, range(max(-left, 0), min(size - left, reach))
+        return count, range(max(-left, 0), min(size - left, stencil.reach(count)))
 
     runs: list[tuple[Block, int]] = []
     every = range(0, outputs, pixels)
@@ -103,7 +102,7 @@ def _line_pad(sweep: Sweep) -> int:
     """How far the windows reach past either end of a line."""
     stencil = sweep.stencils[-1]
     size, outputs, pad, *_ = sweep.spans[-1]
-    return int(max(pad, (outputs - 1) * stencil.stride + (stencil.taps - 1) * stencil.dilation + 1 - pad - size))
+    return int(max(pad, stencil.reach(outputs) - pad - size))
 
 
 def line_sweeps(window: Window, backward: bool) -> tuple[Sweep, ...]:
