@@ -72,11 +72,18 @@ class Traits:
     random: bool = False
     """The definition draws from `Context.uniform` or `Context.random_bits`."""
     effect: bool = False
-    """It has side effects, or its shapes depend on data. It runs alone, exactly once, with `Context.blobs`."""
+    """It has side effects. It runs exactly once, with `Context.blobs`."""
+    sized_by_data: bool = False
+    """Its shapes depend on its inputs' elements, so it has no shape rule, and its definition checks the inputs."""
     files: bool = False
     """It reads or writes files, so a `Predictor` refuses it."""
     extra_arguments: tuple[str, ...] = ()
     """Prefixes of arguments that it reads from the `OperatorDef` by itself."""
+
+    @property
+    def runs_alone(self) -> bool:
+        """It stands between two segments, and its definition runs on real arrays."""
+        return self.effect or self.sized_by_data
 
 
 class Operator:
@@ -204,6 +211,25 @@ class Schema:
 
 class Backward(Operator, abstract=True, in_place="*"):
     """A gradient operator. It may write over its inputs, as it does when the forward operator ran in place."""
+
+
+class Gapped(Operator, abstract=True):
+    """An operator with so many optional inputs that any may be left out. `given` lists those that are not."""
+
+    given: tuple[str, ...] | None = None
+
+    def check(self) -> None:
+        if self.given is None:
+            return
+        ports = self.schema.inputs
+        require({*self.given} <= {*ports.optional}, f"given must list some of {ports.optional}; got {self.given}")
+        self.input_ports = [port for port in ports.single if port in self.given or port not in ports.optional]
+        require(len(self.input_ports) == self.n_inputs, f"it takes {self.input_ports}; got {self.n_inputs} inputs")
+
+    def with_gaps(self, inputs: Sequence[Any]) -> list[Any]:
+        """An item for each input of the schema, which is None if that is left out."""
+        by_port = dict(zip(self.input_ports, inputs, strict=True))
+        return [by_port.get(port) for port in self.schema.inputs.single]
 
 
 def instantiate(definition: OperatorDef) -> Operator:

@@ -149,11 +149,11 @@ def _split(calls: Sequence[Call]) -> Iterator[list[Call] | Call]:
     computed: set[str] = set()  # written in this run, with elements that no shape rule knows
     for call in calls:
         traits = call.op.traits
-        if run and (traits.effect or computed.intersection(call.shape_inputs)):
+        if run and (traits.runs_alone or computed.intersection(call.shape_inputs)):
             yield run
             run = []
             computed = set()
-        if traits.effect:
+        if traits.runs_alone:
             yield call
             continue
         run.append(call)

@@ -28,7 +28,7 @@ def named_inputs(op: OperatorDef, inputs: Sequence[Any]) -> dict[str, Any]:
 
 def require_shape_rule(op: OperatorDef) -> None:
     """Fail unless `op` has a shape rule. Every run holds an operator that has one to it."""
-    if op.type in REGISTRY and REGISTRY[op.type].traits.effect:
+    if op.type in REGISTRY and REGISTRY[op.type].traits.runs_alone:
         raise AssertionError(f"the outputs of {op.type} are not inferred: they are known only once it has run")
 
 

@@ -90,7 +90,7 @@ class SerializedTestCase(HypothesisTestCase):
     ) -> list[Array]:
         check = super().assertReferenceChecks
         results = check(device_option, op, inputs, *args, **kwargs)
-        if self._recording and not REGISTRY[op.type].traits.effect and sum(map(np.size, inputs)) > self._largest:
+        if self._recording and not REGISTRY[op.type].traits.runs_alone and sum(map(np.size, inputs)) > self._largest:
             self._largest = sum(map(np.size, inputs))
             call = inspect.signature(check).bind(device_option, op, inputs, *args, **kwargs)
             call.apply_defaults()

@@ -114,7 +114,7 @@ def infer_types(ops: Iterable[OperatorDef], inputs: Mapping[str, TensorType]) ->
     types = dict(inputs)
     for op in ops:
         results: Sequence[Tensor] = ()
-        if op.type in REGISTRY and not REGISTRY[op.type].traits.effect and all(name in types for name in op.input):
+        if op.type in REGISTRY and not REGISTRY[op.type].traits.runs_alone and all(name in types for name in op.input):
             call = Call(op, anywhere=True)
             if all(types[name].value is not None for name in call.shape_inputs):
                 results = infer_node(call, {name: Tensor(name, types[name], CPU) for name in op.input}).outputs

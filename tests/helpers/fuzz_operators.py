@@ -86,7 +86,7 @@ def _check_operator(rng, op, inputs, compiled):
     try:
         ws, call = recordings.run([], inputs), Call(op)
         scope = {name: ws.blobs[name].tensor(with_elements=name in call.shape_inputs) for name in inputs}
-        nodes = [] if call.op.traits.effect or {*op.input} - {*inputs} else build_graph([call], scope)
+        nodes = [] if call.op.traits.runs_alone or {*op.input} - {*inputs} else build_graph([call], scope)
     except OperatorError as error:
         assert_clear(error)
         yield "refused"

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from minifw.core.reference import blob_name
 from minifw.io.layers import Layer, layers
 from minifw.io.mobile_exporter import fetch_all
-from minifw.io.onnx.builders import OPSET, GraphBuilder, node_of
+from minifw.io.onnx.graph_builder import OPSET, GraphBuilder, node_of
 from minifw.io.onnx.reading import Inputs
 from minifw.io.onnx.rules import EXPORTS, ConversionError, Step, Symbol, needed_steps
 from minifw.ops.errors import OperatorError

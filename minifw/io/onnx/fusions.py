@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from minifw.io.onnx.builders import NetBuilder
+from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import Rule, Symbol
 
 Bindings = dict[str, Any]

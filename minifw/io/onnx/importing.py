@@ -14,9 +14,9 @@ import onnx
 from onnx import numpy_helper
 
 from minifw.io.mobile_exporter import assemble
-from minifw.io.onnx.builders import NetBuilder, definition
 from minifw.io.onnx.folding import FOLDED, Budget, Folder, OverBudget
 from minifw.io.onnx.fusions import fuse
+from minifw.io.onnx.net_builder import NetBuilder, definition
 from minifw.io.onnx.reading import DOMAINS, Inputs, label_of, read_attributes, read_inputs, read_model
 from minifw.io.onnx.rules import IMPORTS, ConversionError, Step, Symbol, needed_steps, unsupported_attributes
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef

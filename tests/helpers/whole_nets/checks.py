@@ -173,7 +173,7 @@ class Trial:
         return {y for stage in explain(ws, net.name) if stage.algorithm == "WINOGRAD" for y in stage.outputs}
 
     def check_operator(self, op, inputs, results, keys, winograd):
-        if instantiate(op).traits.effect or any(y.dtype.hasobject for y in results):
+        if instantiate(op).traits.runs_alone or any(y.dtype.hasobject for y in results):
             return self.check_effect(op, inputs, results)
         first = op.output[0]
         algorithm = ("forced" if op.engine == "WINOGRAD" else "chosen") if first in winograd else None

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.builders import GraphBuilder, NetBuilder
 from minifw.io.onnx.fusions import scalar
+from minifw.io.onnx.graph_builder import GraphBuilder
+from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
 from minifw.proto.tensors import data_type_of

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.builders import GraphBuilder, NetBuilder
+from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.mappings.movement import cut
 from minifw.io.onnx.mappings.windows import Sizes, spelt
+from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import Symbol, exports, imports
 from minifw.ops.nn.interpolation import Coordinates, Mode, Rounding
 from minifw.ops.shape_rules import resolve_axis

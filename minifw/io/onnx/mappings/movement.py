@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
+from minifw.io.onnx.graph_builder import END, GraphBuilder
+from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
 from minifw.ops.shape_rules import resolve_axis
 from minifw.refusals import require

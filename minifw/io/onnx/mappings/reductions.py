@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.builders import GraphBuilder, NetBuilder
+from minifw.io.onnx.graph_builder import GraphBuilder
+from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
 from minifw.ops.shape_rules import resolve_axis
 from minifw.tensor_types import INT64

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.builders import END, GraphBuilder, NetBuilder
+from minifw.io.onnx.graph_builder import END, GraphBuilder
+from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
 from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME
 from minifw.refusals import Refusal, require
