@@ -1,57 +1,168 @@
 """What export rules build ONNX nodes with."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from minifw.io.free_sizes import MAX_SETTING, FreeSize, Outcome, free_size, infer_outcomes, vagueness
 from minifw.io.onnx.builders import Builder
-from minifw.io.onnx.rules import Step, Symbol
-from minifw.refusals import Refusal
-from minifw.tensor_types import FLOAT16, FLOAT32, INT32, INT64, STRING, DType
+from minifw.io.onnx.node_outcomes import elements_of, node_outcomes, value_info
+from minifw.io.onnx.rules import EXPORTS, Step, Symbol, needed_steps
+from minifw.ops.schema import instantiate
+from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
+from minifw.refusals import Refusal, require
+from minifw.tensor_types import FLOAT16, FLOAT32, INT32, INT64, DType
 
-OPSET = 21
-"""Of exported models."""
 END = 2**63 - 1
 """How ONNX's Slice spells the end of an axis."""
 
-
-def node_of(step: Step) -> onnx.NodeProto:
-    inputs = [x.name if x else "" for x in step.inputs]
-    return helper.make_node(step.kind, inputs, [y.name for y in step.outputs], **step.arguments)
+Problem = tuple[str, str, object]
+"""An operator's type, its first output and a reason."""
 
 
-def _output_dtypes(step: Step) -> list[DType]:
-    """By ONNX's own schema, which also refuses the element types that a node does not take."""
-    given = {x.name: x.dtype for x in step.inputs if x}
-    types = {name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x), None) for name, x in given.items()}
-    try:
-        results = onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(step.kind, OPSET), node_of(step), types)
-    except onnx.checker.ValidationError:
-        names = ", ".join("string" if x == STRING else x.name for x in given.values())
-        raise Refusal(f"ONNX's {step.kind} does not take inputs of {names}") from None
-    return [helper.tensor_dtype_to_np_dtype(results[y.name].tensor_type.elem_type) for y in step.outputs]
+def _plain_shape(x: Outcome) -> Any:
+    """As rules see it, with None for a free size."""
+    return None if x.shape is None else tuple(None if isinstance(n, FreeSize) else int(n) for n in x.shape)
+
+
+def _combined(ours: Outcome, theirs: Outcome) -> Outcome:
+    """The most that is known of an output, from its operator's shape rule and from its nodes."""
+    if ours.shape is None or theirs.shape is None or len(ours.shape) != len(theirs.shape):
+        return ours._replace(shape=theirs.shape, value=theirs.value) if ours.shape is None else ours
+    shape = tuple(min(sizes, key=vagueness) for sizes in zip(ours.shape, theirs.shape, strict=True))
+    return Outcome(ours.dtype, shape, ours.value or theirs.value)
 
 
 class GraphBuilder(Builder):
-    """Every symbol has an element type."""
+    """Every symbol has an element type. A size in its shape is None unless it is the same for all inputs."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         super().__init__(taken)
         self.result = Symbol("")
-        """The shape and type of the first output of the operator that is being converted."""
+        """The shape and type of the first output of the operator that is being converted, as its shape rule gives them.
+
+        An operator that is sized by data has neither.
+        """
+        self.captured: dict[str, list[Symbol]] = {}
+        """For the name of each sub-graph, what it reads from outside."""
+        self._outcomes: dict[Symbol, Outcome] = {}
+        self._narrow_types: dict[DType, DType] = {}
+        """What the current operator's rule has widened each type from."""
+
+    def outcome(self, x: Symbol) -> Outcome:
+        """All that is known of x. A rule may have stated a shape that ONNX cannot infer."""
+        if x not in self._outcomes or _plain_shape(self._outcomes[x]) != x.shape:
+            shape = None if x.shape is None else tuple(free_size() if n is None else n for n in x.shape)
+            is_small = x.constant is not None and x.constant.size <= MAX_SETTING
+            self._outcomes[x] = Outcome(x.dtype, shape, tuple(x.constant.ravel().tolist()) if is_small else None)
+        return self._outcomes[x]
+
+    def describe(self, x: Symbol, outcome: Outcome) -> Symbol:
+        self._outcomes[x] = outcome
+        x.shape = _plain_shape(outcome)
+        x.dtype = outcome.dtype
+        return x
+
+    def _captures(self, attributes: Mapping[str, Any]) -> list[Symbol]:
+        graphs = [graph for graph in attributes.values() if isinstance(graph, onnx.GraphProto)]
+        return [x for graph in graphs for x in self.captured[graph.name]]
+
+    def node_of(self, step: Step) -> onnx.NodeProto:
+        """What a step's sub-graphs read comes last in its inputs, and is not among the node's."""
+        inputs = step.inputs[: len(step.inputs) - len(self._captures(step.arguments))]
+        names = [x.name if x else "" for x in inputs]
+        return helper.make_node(step.kind, names, [y.name for y in step.outputs], **step.arguments)
+
+    def convert(self, ops: Iterable[OperatorDef], known: dict[str, Symbol]) -> Iterator[Problem]:
+        """Convert operators, leaving each name's last tensor in `known`, and give what could not be converted."""
+        for op in ops:
+            outputs = []
+            try:
+                require(op.type in EXPORTS, "ONNX has no equivalent, or it is not for inference")
+                if all(name in known for name in op.input):
+                    outputs = self._converted(op, [known[name] for name in op.input])
+            except Refusal as refusal:
+                yield op.type, "".join(op.output[:1]), refusal
+            for name in op.output:
+                known.pop(name, None)
+            known.update(zip(op.output, outputs, strict=False))
+
+    def _converted(self, definition: OperatorDef, inputs: Sequence[Symbol]) -> list[Symbol]:
+        op = instantiate(definition)
+        outcomes = infer_outcomes(op, [*map(self.outcome, inputs)])
+        self.place = "".join(definition.output[:1])
+        if outcomes and all(elements_of(y) is not None for y in outcomes):
+            return [self.constant(elements_of(y)) for y in outcomes]
+        self.result = self.describe(Symbol(""), outcomes[0]) if outcomes else Symbol("")
+        self._narrow_types = {}
+        try:
+            given = EXPORTS[definition.type](self, op, *inputs)
+        except TypeError:
+            unranked = [name for name, x in zip(definition.input, inputs, strict=True) if x.shape is None]
+            require(not unranked, f"it needs the number of dimensions of {unranked}")
+            raise
+        results = (given if isinstance(given, list) else [given])[: op.n_outputs]
+        outcomes = outcomes or [Outcome(self._narrow_types.get(y.dtype, y.dtype)) for y in results]
+        return [self._finished(y, outcome, inputs) for y, outcome in zip(results, outcomes, strict=True)]
+
+    def _finished(self, y: Symbol, inferred: Outcome, inputs: Sequence[Symbol]) -> Symbol:
+        """A rule's result as an operator's output."""
+        y = self.cast(y, inferred.dtype)
+        if y.constant is not None:
+            return y
+        outcome = _combined(inferred, self.outcome(y))
+        if (array := elements_of(outcome)) is not None:
+            return self.constant(array)
+        if y not in inputs:
+            return self.describe(y, outcome)
+        # What an operator in one branch demands of its input need not hold outside that branch.
+        return y if _plain_shape(outcome) == y.shape else self.describe(self.copy(y), outcome)
+
+    def graph(self, net: NetDef, inputs: Mapping[str, Symbol], outer: Mapping[str, Symbol]) -> onnx.GraphProto:
+        """A sub-net, for an attribute of a node such as If or Loop. Its outputs are the net's external outputs.
+
+        `inputs` has a blob's name for each of the graph's inputs, in order, and a symbol that gives only its type and
+        the sizes that hold every time that it runs. `outer` has the other blobs that the net may read.
+        """
+        suspended = self.steps, self.place, self.result, self._narrow_types
+        self.steps = []
+        try:
+            own = {name: Symbol(self.new_name(f"{self.place}/{name}"), x.shape, x.dtype) for name, x in inputs.items()}
+            outputs = self._graph_outputs(net, {**outer, **own})
+            steps = needed_steps(self.steps, outputs)
+        finally:
+            self.steps, self.place, self.result, self._narrow_types = suspended
+        inside = {*own.values(), *(y for step in steps for y in step.outputs)}
+        name = self.new_name(f"{self.place}/{net.name or 'graph'}")
+        self.captured[name] = [*dict.fromkeys(x for step in steps for x in step.inputs if x and x not in inside)]
+        return helper.make_graph([*map(self.node_of, steps)], name, self.ports(own.values()), self.ports(outputs))
+
+    def ports(self, symbols: Iterable[Symbol]) -> list[onnx.ValueInfoProto]:
+        """As a graph declares its inputs or outputs."""
+        return [value_info(x.name, self.outcome(x)) for x in symbols]
+
+    def _graph_outputs(self, net: NetDef, known: dict[str, Symbol]) -> list[Symbol]:
+        for kind, place, reason in self.convert(net.op, known):
+            raise Refusal(f"{kind} at {place!r} in its sub-net: {reason}")
+        absent = [name for name in net.external_output if name not in known]
+        require(not absent, f"its sub-net does not give {absent}")
+        return [self.copy(known[name]) for name in net.external_output]
+
+    def copy(self, x: Symbol) -> Symbol:
+        """x under a name of its own, as a graph's output needs."""
+        return self.describe(self.node("Identity", x), self.outcome(x))
 
     def nodes(self, kind: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[Symbol]:
         """An input may be a symbol, None, an array, or a list of integers."""
         symbols = [
             x if x is None or isinstance(x, Symbol) else self.constant(x, getattr(x, "dtype", np.int64)) for x in inputs
         ]
-        step = self._append(kind, symbols, count, attributes)
-        for y, dtype in zip(step.outputs, _output_dtypes(step), strict=True):
-            y.dtype = dtype
-        return step.outputs
+        step = self._append(kind, symbols + self._captures(attributes), count, attributes)
+        outcomes = node_outcomes(self.node_of(step), {x.name: self.outcome(x) for x in step.inputs if x})
+        return [*map(self.describe, step.outputs, outcomes)]
 
     def node(self, kind: str, *inputs: Any, **attributes: Any) -> Symbol:
         return self.nodes(kind, inputs, 1, **attributes)[0]
@@ -68,21 +179,21 @@ class GraphBuilder(Builder):
     def cast(self, x: Symbol, dtype: DType) -> Symbol:
         if x.dtype == dtype:
             return x
-        y = self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
-        y.shape = x.shape
-        return y
+        return self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
 
     def widened(self, x: Symbol) -> Symbol:
         """x in at least 32 bits. Definitions round float16 only at the end, and some nodes take no small integers."""
         if x.dtype.itemsize >= INT32.itemsize:
             return x
-        return self.cast(x, FLOAT32 if x.dtype == FLOAT16 else INT32)
+        wide = FLOAT32 if x.dtype == FLOAT16 else INT32
+        self._narrow_types[wide] = x.dtype
+        return self.cast(x, wide)
 
     def integers(self, x: Symbol) -> Symbol:
         """An input that holds sizes or positions, as the vector of int64 that ONNX takes."""
         if x.constant is not None:
             return self.constant(x.constant.ravel(), INT64)
-        return self.cast(x if x.ndim == 1 else self.reshape(x, [-1]), INT64)
+        return self.cast(x if len(x.shape or ()) == 1 else self.reshape(x, [-1]), INT64)
 
     def cropped(self, x: Symbol, pads: Sequence[int], axes: Sequence[int]) -> Symbol:
         """x without what the negative pads cut off. The leading pads of all the axes come first."""
