@@ -30,4 +30,4 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, commands=[bench, convert, demo, draw, inspect, run])
 @click.version_option(package_name="minifw")
 def main() -> None:
-    """Train, run and inspect Caffe2 models."""
+    """Run, time, inspect and convert ONNX and Caffe2 models, or train a small one."""

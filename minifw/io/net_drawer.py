@@ -1,13 +1,16 @@
 """Pictures of nets, through pydot and Graphviz."""
 
+import itertools
 import shutil
 import subprocess
-from collections import Counter
+import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from minifw.io.layers import Layer, layers, shape_text
+from minifw.io.layers import Outline, layers, sources
+from minifw.io.sketch import TELLING_ARGUMENTS, Group, Step, main_word, sketch
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
+from minifw.proto.declarations import FREE, declared_constants
 from minifw.proto.nets import read_net
 from minifw.refusals import printable
 from minifw.tensor_types import TensorType
@@ -21,11 +24,17 @@ except ModuleNotFoundError:
 OP_STYLE = {"shape": "box", "color": "#0F9D58", "style": "filled", "fontcolor": "#FFFFFF"}
 BLOB_STYLE = {"shape": "octagon"}
 MAX_LABEL = 80
-MAX_DRAWN_OPERATORS = 5000
+MAX_BOXES = 5000
 """Graphviz takes minutes beyond this."""
 
-_COLOURS = {"Conv": "#D3E3FD", "FC": "#D3E3FD", "MatMul": "#D3E3FD", "Pool": "#D4EDD9"}
-_JOIN, _PLAIN, _PORT = "#FDE9C4", "#ECECEC", "#FFFFFF"
+_COLOURS = {
+    "layer": "#D3E3FD",
+    "pool": "#D4EDD9",
+    "join": "#FDE9C4",
+    "plain": "#ECECEC",
+    "port": "#FFFFFF",
+    "problem": "#F6C1BD",
+}
 
 OpNodeProducer = Callable[[OperatorDef, int], pydot.Node]
 BlobNodeProducer = Callable[[str, str], pydot.Node]
@@ -41,14 +50,6 @@ def _start(operators_or_net: Any, name: str | None, **style: Any) -> tuple[pydot
     net = NetDef(op=operators_or_net) if isinstance(operators_or_net, list | tuple) else operators_or_net
     net = read_net(net) if isinstance(net, NetDef) or hasattr(type(net), "Proto") else NetDef(op=net)
     return pydot.Dot(_quoted(name or net.name or "unnamed"), graph_type="digraph", **style), net.op
-
-
-def _sources(ops: Iterable[OperatorDef]) -> Iterator[list[tuple[str, int]]]:
-    """For each operator, its inputs and the position of the operator that last wrote each, or -1."""
-    writers: dict[str, int] = {}
-    for i, op in enumerate(ops):
-        yield [(name, writers.get(name, -1)) for name in op.input]
-        writers.update(dict.fromkeys(op.output, i))
 
 
 def GetOpNodeProducer(append_output: bool, **kwargs: Any) -> OpNodeProducer:
@@ -84,10 +85,10 @@ def GetPydotGraph(
             graph.add_node(blobs.setdefault((name, writer), make_blob(f"blob{len(blobs)}", _quoted(name))))
         return blobs[name, writer]
 
-    for i, (op, sources) in enumerate(zip(ops, _sources(ops), strict=True)):
+    for i, (op, origins) in enumerate(zip(ops, sources(ops), strict=True)):
         graph.add_node(node := make_op(op, i))
-        for source in sources:
-            graph.add_edge(pydot.Edge(blob(*source), node))
+        for origin in origins:
+            graph.add_edge(pydot.Edge(blob(*origin), node))
         for output in op.output:
             graph.add_edge(pydot.Edge(node, blob(output, i)))
     return graph
@@ -104,10 +105,10 @@ def GetPydotGraphMinimal(
     graph, ops = _start(operators_or_net, name, rankdir=rankdir)
     nodes = [(op_node_producer or GetOpNodeProducer(False, **OP_STYLE))(op, i) for i, op in enumerate(ops)]
     ancestors: list[int] = []  # as sets of bits
-    for node, sources in zip(nodes, _sources(ops), strict=True):
+    for node, origins in zip(nodes, sources(ops), strict=True):
         graph.add_node(node)
         reached = 0
-        for parent in sorted({writer for _, writer in sources} - {-1}, reverse=True):
+        for parent in sorted({writer for _, writer in origins} - {-1}, reverse=True):
             if not (minimal_dependency and reached >> parent & 1):
                 graph.add_edge(pydot.Edge(nodes[parent], node))
             reached |= ancestors[parent] | 1 << parent
@@ -115,79 +116,80 @@ def GetPydotGraphMinimal(
     return graph
 
 
-def _details(layer: Layer, weights: Collection[str]) -> str:
+def _sizes(x: TensorType) -> str:
+    return "x".join("?" if size == FREE else str(size) for size in x.shape) or "scalar"
+
+
+def _details(step: Step) -> str:
     """The arguments that tell layers apart, and the shape of the main weight."""
     words = []
-    for argument in layer.op.arg:
+    for argument in (x for x in step.layer.op.arg if x.name.startswith(TELLING_ARGUMENTS)):
         sizes = list(dict.fromkeys(argument.ints)) if len({*argument.ints}) == 1 else argument.ints or [argument.i]
-        if (word := argument.name.removesuffix("s")) in ("kernel", "stride", "group", "dilation") and max(sizes) > 1:
-            words.append(f"{word} {'x'.join(map(str, sizes))}")
-        elif argument.name == "global_pooling" and argument.i:
+        if argument.name == "global_pooling" and argument.i:
             words.append("global")
-    held = [x for name, x in zip(layer.op.input, layer.inputs, strict=True) if name in weights and x and x.ndim > 1]
-    return ", ".join(words + [f"W {shape_text(x)}" for x in held[:1]])
+        elif max(sizes) > 1:
+            words.append(f"{argument.name.removesuffix('_shape').removesuffix('s')} {'x'.join(map(str, sizes))}")
+    matrices = [x for x in step.weights if x.ndim > 1]
+    return ", ".join(words + [f"W {_sizes(x)}" for x in matrices[:1]])
+
+
+def _role(step: Step) -> str:
+    word = main_word(step.layer.op)
+    if step.layer.problem:
+        return "problem"
+    if word:
+        return "pool" if word == "Pool" else "layer"
+    return "join" if len(step.arrows) > 1 else "plain"
+
+
+def _add_group(graph: pydot.Graph, group: Group, numbers: Iterator[int]) -> None:
+    for position, box in group.boxes.items():
+        first = box[0]
+        kinds = " + ".join(step.layer.op.type for step in box)
+        lines = kinds, "".join(first.layer.op.output[:1]), _details(first)
+        label = _quoted(*filter(None, lines), *textwrap.wrap(first.layer.problem, MAX_LABEL, max_lines=4))
+        graph.add_node(pydot.Node(f"op{position}", label=label, fillcolor=_COLOURS[_role(first)]))
+    for inner in group.groups:
+        style = {"style": '"rounded,dashed"', "color": "#555555", "fontname": "Helvetica-Bold", "labeljust": "l"}
+        graph.add_subgraph(frame := pydot.Cluster(str(next(numbers)), label=f'"{inner.count} times"', **style))
+        _add_group(frame, inner, numbers)
+
+
+def picture_of(outline: Outline, folds: bool = True, caption: Sequence[str] = ()) -> pydot.Dot:
+    """A model from top to bottom, with shapes on its edges, and without its weights and its arithmetic on shapes.
+
+    If it `folds`, equal blocks in a row are shown by the first, in a frame.
+    """
+    whole, arrows = sketch(outline, folds)
+    if whole.size > MAX_BOXES:
+        raise ValueError(f"the picture would have {whole.size} boxes; the limit is {MAX_BOXES}")
+    graph = pydot.Dot(_quoted(outline.name or "unnamed"), graph_type="digraph", ranksep=0.15, nodesep=0.3)
+    if caption:
+        graph.obj_dict["attributes"] |= {"label": _quoted(*caption), "labelloc": "t", "fontname": "Helvetica"}
+    graph.set_node_defaults(shape="box", style='"filled,rounded"', color="#999999", fontname="Helvetica", fontsize=11)
+    graph.set_edge_defaults(color="#666666", fontcolor="#555555", fontname="Helvetica", fontsize=9, arrowsize=0.7)
+    _add_group(graph, whole, itertools.count())
+    names = dict.fromkeys(end for arrow in arrows for end in (arrow.tail, arrow.head) if isinstance(end, str))
+    ports = {name: f"port{i}" for i, name in enumerate(names)}
+    for name, port in ports.items():
+        graph.add_node(pydot.Node(port, label=_quoted(name), shape="ellipse", fillcolor=_COLOURS["port"]))
+    for tail, head, x in arrows:
+        ends = (ports[end] if isinstance(end, str) else f"op{end}" for end in (tail, head))
+        graph.add_edge(pydot.Edge(*ends, label=_quoted(f"  {_sizes(x)}" if x else " ")))
+    return graph
 
 
 def picture(
     net: Any, types: Mapping[str, TensorType] | None = None, inputs: Collection[str] | None = None
 ) -> pydot.Dot:
-    """A net from top to bottom, with the shapes that follow from `types` on its edges and its weights left out.
-
-    An operator that keeps the shape of its one source, such as a normalisation or an activation, joins that one's box.
-    """
+    """`picture_of` a net, with the shapes that follow from `types`."""
     net = read_net(net)
-    if len(net.op) > MAX_DRAWN_OPERATORS:
-        raise ValueError(f"the net has {len(net.op)} operators; a picture shows at most {MAX_DRAWN_OPERATORS}")
-    graph, ops = _start(net, None, rankdir="TB", ranksep=0.15, nodesep=0.3)
-    graph.set_node_defaults(shape="box", style='"filled,rounded"', color="#999999", fontname="Helvetica", fontsize=11)
-    graph.set_edge_defaults(color="#666666", fontcolor="#555555", fontname="Helvetica", fontsize=9, arrowsize=0.7)
-    weights = weight_blobs(net) if inputs is None else {*needed_blobs(net)} - {*inputs}
-    found, outputs = list(layers(ops, types or {})), results(net)
-    flows = [
-        {
-            source: x
-            for source, x in zip(sources, layer.inputs, strict=True)
-            if source[1] >= 0 or source[0] not in weights
-        }
-        for layer, sources in zip(found, _sources(ops), strict=True)
-    ]
-    readers = Counter(writer for flow in flows for _, writer in flow)
-    boxes: dict[int, list[Layer]] = {}
-    box_of: dict[int, int] = {}
-    ports: dict[str, str] = {}
-
-    def port(name: str) -> str:
-        if name not in ports:
-            ports[name] = f"port{len(ports)}"
-            graph.add_node(pydot.Node(ports[name], label=_quoted(name), shape="ellipse", fillcolor=_PORT))
-        return ports[name]
-
-    def connect(tail: str, head: str, x: TensorType | None) -> None:
-        graph.add_edge(pydot.Edge(tail, head, label=_quoted(f"  {shape_text(x)}" if x else " ")))
-
-    for i, (layer, flow) in enumerate(zip(found, flows, strict=True)):
-        (name, writer), x = next(iter(flow.items()), (("", -1), None))
-        alone = len(flow) == 1 and writer >= 0 and readers[writer] == 1 and name not in outputs
-        if alone and _colour(layer.op) == _PLAIN and layer.outputs[:1] == [x] and len(boxes[box_of[writer]]) < 4:
-            box_of[i] = box_of[writer]
-        else:
-            box_of[i] = i
-            for (name, writer), x in flow.items():
-                connect(f"op{box_of[writer]}" if writer >= 0 else port(name), f"op{i}", x)
-        boxes.setdefault(box_of[i], []).append(layer)
-    for i, box in boxes.items():
-        first = box[0]
-        lines = " + ".join(layer.op.type for layer in box), "".join(first.op.output[:1]), _details(first, weights)
-        colour = _JOIN if len(flows[i]) > 1 else _colour(first.op)
-        graph.add_node(pydot.Node(f"op{i}", label=_quoted(*filter(None, lines)), fillcolor=colour))
-    last = {name: (i, y) for i, x in enumerate(found) for name, y in zip(x.op.output, x.outputs, strict=True)}
-    for name in filter(last.__contains__, outputs):
-        connect(f"op{box_of[last[name][0]]}", port(name), last[name][1])
-    return graph
-
-
-def _colour(op: OperatorDef) -> str:
-    return next((colour for word, colour in _COLOURS.items() if word in op.type), _PLAIN)
+    needs = needed_blobs(net)
+    if inputs is None:
+        constants = {*weight_blobs(net), *declared_constants(net)}
+        inputs = [name for name in needs if name not in constants]
+    weights = dict.fromkeys(name for name in needs if name not in inputs)
+    return picture_of(Outline(net.name, [*layers(net.op, types or {})], [*inputs], results(net), weights))
 
 
 def render(graph: pydot.Dot, kind: str = "svg") -> bytes:

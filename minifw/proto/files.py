@@ -27,20 +27,27 @@ class FormatError(RuntimeError):
     """A file, or bytes, that do not hold what they should. The message names the file and the cause."""
 
 
+def _is_safetensors(head: bytes) -> bool:
+    """Whether a file starts with a length in 8 bytes and then JSON. That length can look like ONNX's or a minidb's."""
+    return head[4:9] == b"\0\0\0\0{"
+
+
 def is_onnx(head: bytes) -> bool:
     """Whether a file starts with ONNX's version number and then another field, as no net or minidb does."""
-    return head[:1] == b"\x08" and head[2:3] not in (b"", b"\0")
+    return head[:1] == b"\x08" and head[2:3] not in (b"", b"\0") and not _is_safetensors(head)
 
 
 def is_minidb(head: bytes) -> bool:
     """Whether a file starts with the length of a key."""
-    return len(head) > 8 and head[2:4] == b"\0\0" and head[:2] != b"\0\0"
+    return len(head) > 8 and head[2:4] == b"\0\0" and head[:2] != b"\0\0" and not _is_safetensors(head)
 
 
 def refuse_foreign(head: bytes, label: object) -> None:
     """Refuse a file whose first bytes show it to be of a kind that is often mistaken for a model."""
     if is_onnx(head):
-        raise FormatError(f"{label} is an ONNX model; read it with minifw.io.onnx.from_onnx or `minifw convert`")
+        raise FormatError(f"{label} is an ONNX model; read it with minifw.load or minifw.io.onnx.from_onnx")
+    if _is_safetensors(head):
+        raise FormatError(f"{label} is a safetensors file, which holds weights but no net; export the model to ONNX")
     for starts, kind in _SIGNATURES.items():
         if head.lstrip().startswith(starts):
             raise FormatError(f"{label} is {kind}")

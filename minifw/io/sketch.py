@@ -1,0 +1,161 @@
+"""What a picture of a model shows: its flow of data, as boxes and arrows, with each repeated block shown once."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minifw.io.layers import Layer, Outline, sources
+from minifw.ops.schema import REGISTRY
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.runtime.repeats import find_repeats
+from minifw.tensor_types import TensorType
+
+LEAST_BLOCK = 3
+"""Operators. Folding fewer saves no room."""
+MAX_IN_BOX = 5
+TELLING_ARGUMENTS = ("kernel", "stride", "group", "dilation", "global_pooling")
+"""How the names start of the arguments that a picture shows."""
+
+_MEASURES = ("Shape", "Size")
+_UNSEEN = ("RequireShape", "Identity")
+_MAIN_WORDS = ("Conv", "FC", "MatMul", "Gemm", "Pool", "Attention", "LSTM", "GRU", "RNN")
+
+
+class Arrow(NamedTuple):
+    """An end is the position of a step, or the name of one of the model's inputs or outputs."""
+
+    tail: int | str
+    head: int | str
+    type: TensorType | None
+
+
+class Step(NamedTuple):
+    """An operator that works on data."""
+
+    layer: Layer
+    arrows: list[Arrow]
+    """Those that lead to it."""
+    weights: list[TensorType]
+
+
+@dataclass
+class Group:
+    """The whole model, or the first of `count` equal blocks."""
+
+    count: int = 1
+    boxes: dict[int, list[Step]] = field(default_factory=dict)
+    """By the position of the first step in each."""
+    groups: list["Group"] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return len(self.boxes) + sum(group.size for group in self.groups)
+
+
+class Sketch(NamedTuple):
+    whole: Group
+    arrows: list[Arrow]
+
+
+def main_word(op: OperatorDef) -> str | None:
+    """The family of a layer that gets a box of its own."""
+    return next((word for word in _MAIN_WORDS if word in op.type), None)
+
+
+def _makes_data(op: OperatorDef) -> bool:
+    return op.type in REGISTRY and (REGISTRY[op.type].traits.effect or REGISTRY[op.type].traits.random)
+
+
+def _steps(outline: Outline) -> tuple[list[Step], list[Arrow]]:
+    """The steps, and the arrows to the outputs. What follows from weights and shapes alone is left out."""
+    ops = [layer.op for layer in outline.layers]
+    feeding = {writer for pairs in sources(ops) for _, writer in pairs}
+    origins: dict[str, tuple[int | str, TensorType | None]] = {name: (name, None) for name in outline.inputs}
+    steps: list[Step] = []
+    for i, layer in enumerate(outline.layers):
+        op = layer.op
+        typed = dict(zip(op.input, layer.inputs, strict=True))
+        arrows = [Arrow(origins[name][0], len(steps), x) for name, x in typed.items() if name in origins]
+        is_result = i not in feeding or any(name in outline.outputs for name in op.output)
+        origin: int | str | None = None
+        if op.type in _UNSEEN and arrows and not layer.problem:
+            origin = arrows[0].tail
+        elif (arrows and op.type not in _MEASURES) or _makes_data(op) or is_result or layer.problem:
+            origin = len(steps)
+            steps.append(Step(layer, arrows, [x for name, x in typed.items() if x and name not in origins]))
+        for name, y in zip(op.output, layer.outputs, strict=True):
+            origins.pop(name, None)
+            if origin is not None:
+                origins[name] = origin, y
+    ends = [Arrow(origins[name][0], name, origins[name][1]) for name in outline.outputs if name in origins]
+    return steps, [arrow for arrow in ends if arrow.tail != arrow.head]
+
+
+def _bare(position: int, step: Step) -> OperatorDef:
+    """A step as far as the picture tells it from others."""
+    op = step.layer.op
+    bare = OperatorDef(type=op.type, input=[repr(arrow.tail) for arrow in step.arrows], output=[repr(position)])
+    bare.arg.extend(argument for argument in op.arg if argument.name.startswith(TELLING_ARGUMENTS))
+    bare.engine = step.layer.problem  # so that a step with a problem is never folded away
+    return bare
+
+
+class _Folding:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._bare = [_bare(position, step) for position, step in enumerate(steps)]
+        self.whole = Group()
+        self.homes = [self.whole] * len(steps)
+        """Each step's innermost group."""
+        self._shown = list(range(len(steps)))
+        """The step of a first block that stands for each."""
+        self._hidden_in: dict[int, int] = {}
+        """For a step of a later block, where the first block starts."""
+
+    def fold(self, start: int, stop: int, group: Group) -> None:
+        for repeat in find_repeats(self._bare[start:stop], LEAST_BLOCK):
+            first = start + repeat.start
+            second = first + repeat.length
+            end = start + repeat.stop
+            group.groups.append(inner := Group(repeat.count))
+            self.homes[first:second] = [inner] * repeat.length
+            self.fold(first, second, inner)
+            self._shown[second:end] = self._shown[first:second] * (repeat.count - 1)
+            self._hidden_in.update(dict.fromkeys(range(second, end), first))
+
+    def is_shown(self, position: int) -> bool:
+        return position not in self._hidden_in
+
+    def arrows(self, arrows: Iterable[Arrow]) -> list[Arrow]:
+        """An arrow into a later block is kept only if it comes from before the first."""
+        kept: dict[tuple[int | str, ...], TensorType | None] = {}
+        for tail, head, x in arrows:
+            is_inner = isinstance(head, int) and isinstance(tail, int) and tail >= self._hidden_in.get(head, head)
+            if not is_inner:
+                kept.setdefault(tuple(self._shown[end] if isinstance(end, int) else end for end in (tail, head)), x)
+        return [Arrow(tail, head, x) for (tail, head), x in kept.items()]
+
+
+def _may_join(step: Step, box: Sequence[Step]) -> bool:
+    is_marked = step.layer.problem or box[-1].layer.problem
+    return not main_word(step.layer.op) and not is_marked and len(box) < MAX_IN_BOX
+
+
+def sketch(outline: Outline, folds: bool = True) -> Sketch:
+    """A lesser step that alone follows another, such as an activation or a reshape, joins that one's box."""
+    steps, ends = _steps(outline)
+    folding = _Folding(steps)
+    if folds:
+        folding.fold(0, len(steps), folding.whole)
+    arrows = folding.arrows([*(arrow for step in steps for arrow in step.arrows), *ends])
+    leaving = Counter(arrow.tail for arrow in arrows)
+    arriving = Counter(arrow.head for arrow in arrows)
+    sole_tails = {head: tail for tail, head, _ in arrows if leaving[tail] == arriving[head] == 1}
+    box_of: dict[int | str, int] = {}
+    for i in filter(folding.is_shown, range(len(steps))):
+        boxes = folding.homes[i].boxes
+        before = box_of.get(sole_tails.get(i, ""), i)
+        box_of[i] = before if before in boxes and _may_join(steps[i], boxes[before]) else i
+        boxes.setdefault(box_of[i], []).append(steps[i])
+    between = [Arrow(box_of.get(tail, tail), box_of.get(head, head), x) for tail, head, x in arrows]
+    return Sketch(folding.whole, [arrow for arrow in between if arrow.tail != arrow.head])
