@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -27,7 +27,11 @@ class TensorType:
     shape: Shape
     dtype: DType
     value: tuple[Any, ...] | None = None
-    """The elements, flattened, of a schema's `shape_inputs` and `constant_outputs`."""
+    """The elements, flattened, of a setting or of what leads to one."""
+
+    @classmethod
+    def holding(cls, array: Array) -> Self:
+        return cls(array.shape, array.dtype, tuple(array.ravel().tolist()))
 
     @property
     def ndim(self) -> int:

@@ -22,6 +22,8 @@ ARENA_GAP_BYTES = 5 * 64  # an odd number of cache lines keeps arrays of equal s
 
 LARGE_WORK = 4_000_000  # operations from which work that is run only once repays compiling kernels for it (order)
 MAX_PLANS = 32  # for one segment. More would rarely be used again, and each keeps its expressions (manual)
+REPEAT_LOOKBACK = 4  # earlier places of a run of operators, which finds a block that holds the same run so often
+REPEAT_PERIODS = 32  # lengths of a block that are tried. A net has a few kinds of layer, each with its multiples
 MAX_REPLAYS = 32  # for one plan, likewise
 MAX_ONE_OFF_NETS = 128  # whose plans are kept, which covers a script that calls RunOperatorOnce in a loop (manual)
 MAX_ONE_OFF_BYTES = 1 << 18  # a one-off net that is larger holds weights, which should not outlive it

@@ -14,10 +14,10 @@ from minifw.cli.model_files import MODEL_HELP, MODEL_SUFFIXES, NET_SUFFIXES, Sou
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json
 from minifw.io.mobile_exporter import assemble, fetch_all
 from minifw.io.predictor_exporter import PredictorExportMeta, write_predictor
+from minifw.proto.declarations import FREE, declare_inputs
 from minifw.proto.files import atomic_write
 from minifw.proto.nets import encode_net
 from minifw.tensor_types import TensorType
-from minifw.workspace.model import FREE, declare_inputs
 
 TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
 """By the bytes of an output's elements: the largest difference allowed, as a share of its largest element."""

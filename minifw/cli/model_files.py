@@ -13,10 +13,11 @@ from minifw.cli.inputs import Dims, InputRules, blame_shapes, by_input, converte
 from minifw.io.predictor_exporter import load_nets
 from minifw.ops.shape_rules import MAX_RANK
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.proto.declarations import FREE
 from minifw.proto.files import FormatError, is_minidb, is_onnx
 from minifw.proto.nets import TEXT_SUFFIXES
 from minifw.tensor_types import FLOAT32, TensorType
-from minifw.workspace.model import FREE, Model, listed
+from minifw.workspace.model import Model, listed
 from minifw.workspace.predictor import Predictor
 
 MAX_RANDOM_ELEMENTS = 1 << 28
@@ -134,7 +135,7 @@ class Source:
         from minifw.io.onnx import ConversionError, from_onnx, onnx_inputs
 
         inputs = onnx_inputs(path)
-        stated = {name: dims for name, dims in inputs.items() if dims is not None}
+        stated = {name: tuple("?" if n is None else n for n in d) for name, d in inputs.items() if d is not None}
         self._read_inputs(list(inputs), stated)
         try:
             return Model(*from_onnx(path, self._given))

@@ -10,12 +10,13 @@ from minifw.core.scope import CurrentDeviceScope
 from minifw.io.mobile_exporter import any_batch, assemble, current_type, fetch_all, make_op
 from minifw.ops.io.saved_blobs import load_blobs, save_blobs
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef
+from minifw.proto.declarations import declare_inputs
 from minifw.proto.files import FilePath, FormatError, parse_message
 from minifw.proto.metanet_pb2 import BlobsMap, MetaNetDef, NetsMap
 from minifw.proto.nets import check_net, read_net
 from minifw.tensor_types import FLOAT32, TensorType
 from minifw.workspace.current import current
-from minifw.workspace.model import declare_inputs, declared_inputs, listed, needed_blobs, on_device, refuse_unsupported
+from minifw.workspace.model import declared_inputs, listed, needed_blobs, on_device, refuse_unsupported
 from minifw.workspace.workspace import Workspace, as_net
 
 _CONTENTS, _READER = "!!META_NET_DEF", "!!PREDICTOR_DBREADER"

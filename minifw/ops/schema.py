@@ -12,7 +12,7 @@ from minifw.ops.arguments import convert, refuse_misspelt
 from minifw.ops.errors import OperatorError
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.proto.arguments import argument_value
-from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import Refusal, require, suggest
 from minifw.tensor_types import Array, TensorType
 
@@ -149,6 +149,11 @@ class Operator:
     def hints(self) -> Hints:
         """What bears on the choice of kernels for the primitives that it calls."""
         return Hints(is_gradient="dY" in self.input_ports)
+
+    @property
+    def subnets(self) -> Sequence[NetDef]:
+        """The nets among its arguments, which it runs through `Context.run_net`."""
+        return ()
 
     @property
     def reads_workspace(self) -> bool:

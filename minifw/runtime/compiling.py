@@ -21,7 +21,7 @@ from minifw.compiler.trace.symbolic import Symbolic
 from minifw.compiler.trace.tape import Tape, Untraceable
 from minifw.compiler.trace.tracer import Tracer
 from minifw.ops.errors import OperatorError
-from minifw.runtime.definitions import Definition, Interpreted
+from minifw.runtime.definitions import Definition, Interpreted, known_elements
 from minifw.runtime.graph import Node, Tensor
 from minifw.tensor_types import FLOAT16, Array, Shape, TensorType
 
@@ -63,9 +63,9 @@ def trace_nodes(nodes: Sequence[Node], wanted: Collection[Tensor], backend: Back
 
 def _inputs(nodes: Sequence[Node]) -> dict[Tensor, Input]:
     written = {y for node in nodes for y in node.outputs}
-    read = dict.fromkeys(x for node in nodes for x in node.reads if x not in written)
+    read = dict.fromkeys(x for node in nodes if not node.is_known for x in node.reads if x not in written)
     weights = {x for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.weights))}
-    return {x: Input(x.type.size, x.type.dtype, is_weight=x.steady and x in weights) for x in read}
+    return {x: Input(x.type.size, x.type.dtype, is_weight=x.steady and (x.is_constant or x in weights)) for x in read}
 
 
 def _fresh(expr: Expr, label: Label | None) -> Expr:
@@ -83,7 +83,10 @@ def _refuse(nodes: Sequence[Node], inputs: Sequence[Tensor], evidence: Mapping[i
         for i, x in enumerate(inputs)
     }
     for node in nodes:
-        values.update(zip(node.outputs, Interpreted(node).run([values[x] for x in node.reads]), strict=True))
+        if node.is_known:
+            values.update((y, backend_for(y.device).adopt(known_elements(y.type))) for y in node.outputs)
+        else:
+            values.update(zip(node.outputs, Interpreted(node).run([values[x] for x in node.reads]), strict=True))
     raise nodes[-1].error("its data was refused")
 
 
@@ -118,23 +121,31 @@ class _Tracing:
         is_alone = sum(node.call.hints.image_layout is not None for node in self._nodes) == 1
         for node, label in zip(self._nodes, self.labels, strict=True):
             node.choices = node.choices or []
+            if node.is_known:
+                continue
             from_halves = bool(node.inputs) and node.inputs[0].type.dtype == FLOAT16
             hints = node.call.hints
             if is_alone or from_halves:
                 hints = hints._replace(is_alone=is_alone, from_halves=from_halves)
             tape.begin(label, hints, node.choices)
-            results = self.trace_node(node, [self._arrays[x] for x in node.reads])
+            results = self.trace_node(node, [self._array(x) for x in node.reads])
             self._arrays.update(zip(node.outputs, results, strict=True))
             for failed in tape.checks:
                 self.checks.setdefault(failed, label.position)
         tape.retry()  # the last node's products and the tape would keep each other until a collection
 
+    def _array(self, x: Tensor) -> Symbolic:
+        """Most tensors that planning has evaluated are only settings, so they are made when something reads them."""
+        if x not in self._arrays:
+            self._arrays[x] = self._xp.asarray(known_elements(x.type))
+        return self._arrays[x]
+
     def output(self, y: Tensor, label: Label) -> Expr:
         """The expression to store for a tensor, whose layout this sets."""
-        array = self._arrays[y]
+        self._tape.label = label
+        array = self._array(y)
         if y.type.size == 0:
             return array.expr
-        self._tape.label = label
         array = array.dense(None if y.row_major else leading_order([array.layout]))
         y.strides = None if array.strides == dense_strides(array.shape) else array.strides
         return _fresh(array.expr, label)

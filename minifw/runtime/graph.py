@@ -1,6 +1,6 @@
 """The dataflow graph of a run of operators: each write to a blob is a tensor of its own, with a known type."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -10,15 +10,11 @@ from minifw.backends.values import Form, form_of
 from minifw.compiler.trace.hints import Hints
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import Operator, instantiate
-from minifw.ops.shape_rules import require_rank
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from minifw.proto.devices import device_of
 from minifw.refusals import Refusal, require
-from minifw.system.capacity import shortage
 from minifw.system.devices import CPU, Device
 from minifw.tensor_types import OPAQUE, Shape, TensorType
-
-MAX_BYTES = 1 << 38
 
 
 class Call:
@@ -35,6 +31,8 @@ class Call:
         tables = compress(self.inputs, self.inputs_in(self.op.traits.tables))
         self.updated_tables = [name for name in tables if name in self.outputs]
         self.engines = [engine.strip() for engine in definition.engine.split(",")]
+        self.is_evaluated = False
+        """It leads from shapes and constants to a setting, so it runs as a plan is made."""
         option = DeviceOption()
         for layer in (default, definition.device_option):
             if layer is not None:
@@ -64,6 +62,16 @@ class Call:
         """The blobs whose elements the shape rule reads."""
         return list(compress(self.inputs, self.inputs_in(self.op.traits.shape_inputs)))
 
+    @property
+    def described(self) -> list[str]:
+        """The blobs whose elements a plan depends on."""
+        return self.inputs if self.is_evaluated else self.shape_inputs
+
+    @property
+    def is_pure(self) -> bool:
+        """It has a shape rule, and its outputs follow from its inputs alone."""
+        return not (self.op.traits.runs_alone or self.op.traits.random or self.updated_tables)
+
     def device_at(self, port: str) -> Device:
         return CPU if port in self.op.traits.host.split() else self.device
 
@@ -90,6 +98,8 @@ class Tensor:
     """It goes straight to a user, so a private layout would only put off the copy."""
     steady: bool = False
     """It comes from outside and the net never writes it, so what is prepared from it can be kept."""
+    is_constant: bool = False
+    """The net declares it to be a weight, whichever operator reads it."""
     remembered: bool = False
     """A recipe keeps its value, to compute other tensors from."""
 
@@ -115,57 +125,15 @@ class Node:
         return [*self.inputs, self.key] if self.key else self.inputs
 
     @property
+    def is_known(self) -> bool:
+        """Planning has found the elements of all its outputs, so a run has nothing to do for it."""
+        return all(y.type.value is not None for y in self.outputs)
+
+    @property
     def work(self) -> int:
+        if self.is_known:
+            return 0
         return self.call.op.work([x.type for x in self.inputs], [y.type for y in self.outputs])
 
     def error(self, problem: object) -> OperatorError:
         return OperatorError.of(self.call.definition, problem, [x.type for x in self.inputs])
-
-
-def infer_node(call: Call, scope: Mapping[str, Tensor]) -> Node:
-    """Apply an operator's shape rule to the tensors that its input names lead to."""
-    node = Node(call, [scope[name] for name in call.inputs], [])
-    try:
-        call.check_inputs(node.inputs)
-        # A rule sees elements only where its schema says so. Otherwise it could pass on ones that it has outdated.
-        reads = call.inputs_in(call.op.traits.shape_inputs)
-        given = [x.type if read else x.form.type for x, read in zip(node.inputs, reads, strict=True)]
-        types = call.op.infer(*given)
-        require(len(types) >= len(call.outputs), f"it gives {len(types)} outputs here; {len(call.outputs)} are named")
-        for name, port, y in zip(call.outputs, call.op.output_ports, types, strict=False):
-            _check_limits(name, y)
-            node.outputs.append(Tensor(name, y, call.device_at(port)))
-    except Refusal as refusal:
-        raise node.error(refusal) from None
-    node.updates_rows = call.op.updates_rows([x.type for x in node.inputs])
-    return node
-
-
-def _check_limits(name: str, y: TensorType) -> None:
-    require_rank(f"output {name!r}", y.shape)
-    if min(y.shape, default=0) < 0:
-        raise Refusal(f"output {name!r} would have the shape {y.shape}")
-    if TensorType(tuple(filter(None, y.shape)), y.dtype).nbytes > MAX_BYTES:
-        raise Refusal(f"output {name!r} would be {y}; the limit is {MAX_BYTES >> 30} GiB")
-
-
-def _check_memory(nodes: Sequence[Node], scope: Mapping[str, Tensor]) -> None:
-    """Every plan stores the main results that nothing reads. The system might grant each, and then kill the process."""
-    read = {x for node in nodes for x in node.inputs}
-    mains = [(y, node) for node in nodes for y in node.outputs[:1] if y.device == CPU]
-    results = {node: y.type.nbytes for y, node in mains if y not in read and scope[y.name] is y}
-    if problem := shortage(sum(results.values())):
-        largest = max(results, key=results.__getitem__)
-        others = len(results) - 1
-        whose = f"with those of {others} more operators, its results" if others else "its results"
-        raise largest.error(f"{whose} take {problem}")
-
-
-def build_graph(calls: Iterable[Call], scope: dict[str, Tensor]) -> list[Node]:
-    """The nodes of `calls`. `scope` starts with the inputs, and ends with each name's last tensor."""
-    nodes = []
-    for call in calls:
-        nodes.append(node := infer_node(call, scope))
-        scope.update((y.name, y) for y in node.outputs)
-    _check_memory(nodes, scope)
-    return nodes

@@ -27,7 +27,7 @@ def interpreted(node: Node) -> Wired:
 
 
 class _Known(Executable):
-    """Gives outputs on the CPU whose elements their shape rules have found, such as a shape. A GPU need not."""
+    """Gives outputs on the CPU whose elements planning has found, such as a shape."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._values = [backend_for(CPU).adopt(known_elements(y.type)) for y in tensors]
@@ -71,9 +71,10 @@ def _compiled(nodes: Sequence[Node], wanted: Sequence[Tensor]) -> Iterator[Wired
 
     device = nodes[0].call.device
     backend = backend_for(device)
-    trace, inputs, outputs = trace_nodes(nodes, {y for y in wanted if y.device == device}, backend)
+    known = [y for y in wanted if y.device == CPU and y.type.value is not None]
+    trace, inputs, outputs = trace_nodes(nodes, {*wanted} - {*known}, backend)
     yield Wired(backend.compile(trace), inputs, outputs)
-    if known := [y for y in wanted if y.device != device]:
+    if known:
         yield Wired(_Known(known), [], known)
 
 

@@ -1,21 +1,18 @@
-"""A net as segments, each of which is planned as a whole once the forms of its inputs are known."""
+"""A stretch of a net that is planned as a whole, once the forms of its inputs are known."""
 
 import gc
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from minifw import tuning
 from minifw.backends.registry import backend_for
 from minifw.backends.values import Value
-from minifw.ops.errors import OperatorError
-from minifw.ops.schema import REGISTRY
 from minifw.ops.shape_rules import MAX_RANK
-from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.nets import free_blobs
-from minifw.runtime.graph import Call, Node, Tensor, build_graph
+from minifw.runtime.graph import Call, Node, Tensor
+from minifw.runtime.inferring import build_graph
 from minifw.runtime.plan import deserves_kernels
 from minifw.runtime.replay import SegmentPlan
 from minifw.system.devices import CPU
@@ -33,7 +30,7 @@ def input_tensor(name: str, value: Value, with_elements: bool = False) -> Tensor
     form = value.form
     kind = form.type
     if with_elements and kind != OPAQUE and kind.size <= MAX_SHAPE_ELEMENTS:
-        kind = replace(kind, value=tuple(backend_for(form.device).download(value).ravel().tolist()))
+        kind = TensorType.holding(backend_for(form.device).download(value))
     return Tensor(name, kind, form.device, form.strides)
 
 
@@ -77,7 +74,6 @@ class Segment:
         self.position = position
         """Among the parts of its net."""
         self.one_off = one_off
-        """Small work stays on the definitions."""
         self.inputs = free_blobs(call.definition for call in calls)
         self.outputs = list(dict.fromkeys(name for call in calls for name in call.outputs))
         self.random = [call for call in calls if call.op.traits.random]
@@ -87,7 +83,11 @@ class Segment:
         self.needed: Collection[str] = ()
         """Outputs that the rest of the net, its next run or its caller reads."""
         self.net_writes: Collection[str] = self.outputs
-        self.shape_inputs = {name for call in calls for name in call.shape_inputs}
+        self.constants: Collection[str] = ()
+        """Blobs that the net declares to be its weights."""
+        self.follows_data = False
+        """Some of its sizes depend on data, so that they seldom recur."""
+        self.shape_inputs = {name for call in calls for name in call.described}
         self._described = [i for i, name in enumerate(self.inputs) if name in self.shape_inputs]
         self._plans = PlanCache[SegmentPlan]()
 
@@ -105,6 +105,7 @@ class Segment:
     def graph(self, inputs: list[Tensor]) -> Graph:
         for x in inputs:
             x.steady = x.name not in self.net_writes
+            x.is_constant = x.name in self.constants
         scope = {x.name: x for x in inputs}
         nodes = build_graph(self.calls, scope)
         keys = []
@@ -114,9 +115,13 @@ class Segment:
                 keys.append(node.key)
         return Graph(nodes, inputs + keys, {name: scope[name] for name in self.outputs})
 
+    def compiles(self, graph: Graph) -> bool:
+        """Small work that will not recur stays on the definitions."""
+        return not (self.one_off or self.follows_data) or deserves_kernels(graph.nodes)
+
     def make_plan(self, inputs: list[Tensor], pinned: Collection[str] = ()) -> SegmentPlan:
         graph = self.graph(inputs)
-        compiled = not self.one_off or deserves_kernels(graph.nodes)
+        compiled = self.compiles(graph)
         stored = {*pinned, *(self._worth_storing(graph) if compiled else self.outputs)}
         with planning:
             return SegmentPlan(graph.nodes, graph.inputs, graph.last, stored, pinned, compiled)
@@ -136,45 +141,8 @@ class Segment:
 
 
 Part = Segment | Call
-"""Of a net: a segment, or between two of them an operator with side effects."""
+"""Of a net: a segment, or between two of them an operator that runs alone."""
 
 
 def calls_of(parts: Iterable[Part]) -> list[Call]:
     return [call for part in parts for call in (part.calls if isinstance(part, Segment) else [part])]
-
-
-def _split(calls: Sequence[Call]) -> Iterator[list[Call] | Call]:
-    """Runs of plannable calls, and between them the calls with side effects."""
-    run: list[Call] = []
-    computed: set[str] = set()  # written in this run, with elements that no shape rule knows
-    for call in calls:
-        traits = call.op.traits
-        if run and (traits.runs_alone or computed.intersection(call.shape_inputs)):
-            yield run
-            run = []
-            computed = set()
-        if traits.runs_alone:
-            yield call
-            continue
-        run.append(call)
-        for name, port in zip(call.outputs, call.op.output_ports, strict=True):
-            (computed.discard if port in traits.constant_outputs.split() else computed.add)(name)
-    if run:
-        yield run
-
-
-def cut_into_segments(net: NetDef, one_off: bool = False) -> list[Part]:
-    """A net's operators, checked, for any workspace. Those that do not exist are all reported at once."""
-    if len(unknown := sorted({op.type for op in net.op} - REGISTRY.keys())) > 1:
-        raise OperatorError(f"net {net.name!r} uses operators that do not exist: {', '.join(map(repr, unknown))}")
-    calls = [Call(op, net.device_option) for op in net.op]
-    parts = [run if isinstance(run, Call) else Segment(run, i, one_off) for i, run in enumerate(_split(calls))]
-    writes = {name for call in calls for name in call.outputs}
-    needed = {*net.external_output, *free_blobs(call.definition for call in calls)}
-    for part in reversed(parts):
-        if isinstance(part, Segment):
-            part.needed = needed.intersection(part.outputs)
-            part.net_writes = writes
-        needed.difference_update(part.outputs)
-        needed.update(part.inputs)
-    return parts

@@ -8,7 +8,9 @@ from minifw.backends.stage_info import StageInfo
 from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import printable
-from minifw.runtime.graph import Call, Tensor, infer_node
+from minifw.runtime.cutting import MAX_SMALL_CONSTANT
+from minifw.runtime.graph import Call, Tensor
+from minifw.runtime.inferring import evaluate, infer_node
 from minifw.system.devices import CPU
 from minifw.tensor_types import TensorType
 from minifw.workspace.effects import describe_effect
@@ -117,7 +119,10 @@ def infer_types(ops: Iterable[OperatorDef], inputs: Mapping[str, TensorType]) ->
         if op.type in REGISTRY and not REGISTRY[op.type].traits.runs_alone and all(name in types for name in op.input):
             call = Call(op, anywhere=True)
             if all(types[name].value is not None for name in call.shape_inputs):
-                results = infer_node(call, {name: Tensor(name, types[name], CPU) for name in op.input}).outputs
+                node = infer_node(call, {name: Tensor(name, types[name], CPU) for name in op.input})
+                if call.is_pure and op.input and all(y.type.size <= MAX_SMALL_CONSTANT for y in node.outputs):
+                    evaluate(node)
+                results = node.outputs
         for name in op.output:
             types.pop(name, None)
         types.update((y.name, y.type) for y in results)

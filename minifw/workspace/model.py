@@ -8,24 +8,19 @@ from typing import Any
 from minifw.core.reference import blob_name
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY, instantiate
-from minifw.proto import caffe2_pb2
 from minifw.proto.arguments import argument_value
-from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorProto
+from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
+from minifw.proto.declarations import INPUTS, declared_types
 from minifw.proto.files import FormatError
 from minifw.proto.nets import free_blobs, is_path, read_net
-from minifw.proto.tensors import data_type_of, dtype_of
 from minifw.refusals import Refusal, suggest
-from minifw.runtime.segment import cut_into_segments
+from minifw.runtime.cutting import cut_into_segments
 from minifw.system.capacity import shortage
 from minifw.tensor_types import TensorType
 from minifw.workspace.explaining import infer_types
 from minifw.workspace.running import RunningNet
 from minifw.workspace.workspace import Workspace, as_net
 
-FREE = -1
-"""A dimension of a declared input that may have any size."""
-
-_DECLARATION = "model_inputs"  # an argument of the predict net, which Caffe2 ignores
 _PLACEHOLDERS = [("ConstantFill", {"shape": [1]}), ("GivenTensorFill", {"shape": [1, 1], "values": [0]})]
 
 
@@ -65,27 +60,9 @@ def results(net: NetDef) -> list[str]:
     return list(net.external_output or unread)
 
 
-def declare_inputs(net: NetDef, inputs: Mapping[str, TensorType | None]) -> None:
-    """Record in a predict net what its inputs are, with their types where those are known."""
-    tensors = [
-        TensorProto(
-            name=name, dims=x.shape if x else (), data_type=data_type_of(x.dtype) if x else TensorProto.UNDEFINED
-        )
-        for name, x in inputs.items()
-    ]
-    others = [argument for argument in net.arg if argument.name != _DECLARATION]
-    net.ClearField("arg")
-    net.arg.extend([*others, caffe2_pb2.Argument(name=_DECLARATION, tensors=tensors)])
-
-
 def declared_inputs(net: NetDef) -> dict[str, TensorType | None]:
-    tensors = [x for argument in net.arg if argument.name == _DECLARATION for x in argument.tensors]
     known = {*net.external_input, *needed_blobs(net)}
-    return {
-        x.name: TensorType(tuple(x.dims), dtype_of(x.data_type)) if x.data_type else None
-        for x in tensors
-        if x.name in known
-    }
+    return {name: x for name, x in declared_types(net, INPUTS).items() if name in known}
 
 
 def _is_placeholder(op: OperatorDef) -> bool:
@@ -163,7 +140,7 @@ class Model:
             raise FormatError(f"{self.label} has no {kind} {listed(absent)}{suggest(absent[0], known)}")
 
     def _find_inputs(self, fills: Mapping[str, OperatorDef]) -> list[str]:
-        if any(argument.name == _DECLARATION and not argument.tensors for argument in self.predict_net.arg):
+        if any(argument.name == INPUTS and not argument.tensors for argument in self.predict_net.arg):
             return []
         weights = weight_blobs(self.predict_net)
         candidates = [name for name in self.needs if name not in weights]

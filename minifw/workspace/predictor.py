@@ -14,9 +14,10 @@ from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
 from minifw.proto.devices import device_of, device_option
 from minifw.runtime.bound import BoundSegment, Scope
+from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
 from minifw.runtime.random_keys import Draw, take_back
-from minifw.runtime.segment import PlanCache, Segment, calls_of, cut_into_segments
+from minifw.runtime.segment import PlanCache, Segment, calls_of
 from minifw.runtime.transfer import to_user, to_value
 from minifw.system.devices import CPU, Device
 from minifw.tensor_types import STRING

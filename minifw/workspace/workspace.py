@@ -13,7 +13,8 @@ from minifw.ops.train.roles import roles_of
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
 from minifw.proto.nets import free_blobs
 from minifw.refusals import suggest
-from minifw.runtime.segment import Part, cut_into_segments
+from minifw.runtime.cutting import cut_into_segments
+from minifw.runtime.segment import Part
 from minifw.workspace.execution_steps import run_plan
 from minifw.workspace.running import RunningNet
 from minifw.workspace.store import BlobStore

@@ -13,8 +13,8 @@ from helpers.extras import needs_graphviz, needs_onnx
 from minifw.cli import main
 from minifw.io.mobile_exporter import add_tensor, make_op
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.proto.declarations import FREE, declare_inputs
 from minifw.tensor_types import TensorType
-from minifw.workspace.model import FREE, declare_inputs
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.standard_normal((2, 3, 1, 1), "f4")

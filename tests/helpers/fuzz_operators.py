@@ -17,7 +17,8 @@ from minifw.ops.schema import REGISTRY
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.files import FormatError
-from minifw.runtime.graph import Call, build_graph
+from minifw.runtime.graph import Call
+from minifw.runtime.inferring import build_graph
 from minifw.workspace.explaining import explain
 
 TOPICS = sorted(REGISTRY)

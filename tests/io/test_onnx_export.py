@@ -12,9 +12,9 @@ from minifw.io.mobile_exporter import add_tensor, make_op  # noqa: E402
 from minifw.io.onnx import ConversionError, from_onnx, to_onnx  # noqa: E402
 from minifw.ops.schema import instantiate  # noqa: E402
 from minifw.proto.caffe2_pb2 import NetDef, TensorProto  # noqa: E402
+from minifw.proto.declarations import declare_inputs  # noqa: E402
 from minifw.proto.nets import read_net  # noqa: E402
 from minifw.workspace import Predictor  # noqa: E402
-from minifw.workspace.model import declare_inputs  # noqa: E402
 
 RANDOM = np.random.default_rng(0)
 FOR_TRAINING = {"Accuracy", "Adagrad", "Adam", "Iter", "LabelCrossEntropy", "LearningRate", "MomentumSGDUpdate"}

@@ -23,8 +23,8 @@ from minifw.io.onnx.rules import EXPORTS  # noqa: E402
 from minifw.ops.errors import OperatorError  # noqa: E402
 from minifw.ops.schema import REGISTRY, instantiate  # noqa: E402
 from minifw.proto.caffe2_pb2 import NetDef  # noqa: E402
+from minifw.proto.declarations import declare_inputs  # noqa: E402
 from minifw.workspace import Workspace  # noqa: E402
-from minifw.workspace.model import declare_inputs  # noqa: E402
 
 DTYPES = [*map(np.dtype, ["f4", "f2", "f8", "i1", "u1", "i2", "u2", "i4", "i8", "?", "O"])]
 SIZES = {"n": 2, "h": 8, "w": 7}

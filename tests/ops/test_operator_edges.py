@@ -9,7 +9,7 @@ from helpers.recordings import WAYS, assert_matches, run
 
 from minifw.core import CreateOperator, DataType, GradientRegistry
 from minifw.proto.caffe2_pb2 import NetDef
-from minifw.runtime.segment import cut_into_segments
+from minifw.runtime.cutting import cut_into_segments
 from minifw.workspace import Workspace
 
 every_way = pytest.mark.parametrize("way", WAYS)

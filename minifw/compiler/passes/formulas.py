@@ -19,7 +19,7 @@ class BoundFormula(NamedTuple):
 
 
 def _is_compiled_in(constant: Constant) -> bool:
-    return constant.dtype.kind != "f" or repr(constant.number) in ("0.0", "1.0")
+    return constant.dtype.kind in "bu" or repr(constant.number) in ("0", "1", "0.0", "1.0")
 
 
 def formula_of(stage: Stage) -> BoundFormula:

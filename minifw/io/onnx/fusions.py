@@ -40,7 +40,7 @@ def _match(patterns: Sequence[Any], values: Sequence[Any], found: Bindings) -> I
 
 def scalar(x: Symbol) -> float | None:
     """The number in a constant that has no axes."""
-    return None if x.constant is None or x.ndim else float(x.constant)
+    return None if x.constant is None or x.constant.ndim else float(x.constant)
 
 
 def fuse(g: NetBuilder, y: Symbol) -> Symbol | None:
@@ -65,13 +65,15 @@ def _swish(g: NetBuilder, y: Symbol, x: Symbol) -> Symbol:
     return g.op("Swish", x)
 
 
-_TWICE_CDF = ("Add", ("Erf", ("Scale", "x", {"scale": math.sqrt(0.5)})), 1.0)
-
-
-@_fusion("Scale", ("Mul", "x", _TWICE_CDF), {"scale": 0.5})
-@_fusion("Mul", "x", ("Scale", _TWICE_CDF, {"scale": 0.5}))
 def _gelu(g: NetBuilder, y: Symbol, x: Symbol) -> Symbol:
     return g.op("Gelu", x)
+
+
+for _argument in [("Scale", "x", {"scale": math.sqrt(0.5)}), ("Div", "x", math.sqrt(2))]:
+    _twice_cdf = ("Add", ("Erf", _argument), 1.0)
+    _fusion("Scale", ("Mul", "x", _twice_cdf), {"scale": 0.5})(_gelu)
+    _fusion("Mul", "x", ("Scale", _twice_cdf, {"scale": 0.5}))(_gelu)
+    _fusion("Mul", ("Scale", "x", {"scale": 0.5}), _twice_cdf)(_gelu)
 
 
 _MEAN = {"axes": "axes", "keepdims": 1.0}
@@ -80,34 +82,35 @@ _CENTRED = ("Sub", "x", ("ReduceMean", "x", _MEAN))
 
 @_fusion("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", ("Pow", _CENTRED, {"exponent": 2.0}), _MEAN), "eps")))
 def _layer_norm(g: NetBuilder, y: Symbol, x: Symbol, axes: list[int], eps: Symbol) -> Symbol | None:
-    fits = axes and axes == list(range(axes[0], x.ndim)) and (scalar(eps) or 0) > 0
-    return g.op("LayerNorm", x, axis=axes[0], epsilon=scalar(eps)) if fits else None
+    trailing = sorted(axis if axis < 0 else axis - (x.rank or 0) for axis in axes or ())
+    fits = trailing and trailing == list(range(-len(trailing), 0)) and (scalar(eps) or 0) > 0
+    return g.op("LayerNorm", x, axis=trailing[0], epsilon=scalar(eps)) if fits else None
 
 
 @_fusion("Add", ("Mul", ("LayerNorm", "x", {"axis": "axis", "epsilon": "epsilon"}), "gamma"), "beta")
 def _affine(g: NetBuilder, y: Symbol, x: Symbol, gamma: Symbol, beta: Symbol, axis: int, epsilon: float) -> Any:
-    fits = gamma.shape == beta.shape == x.shape[axis:]
+    fits = spans_rows(gamma, axis) and beta.shape == gamma.shape
     return fits and g.op("LayerNorm", x, gamma, beta, axis=axis, epsilon=epsilon, elementwise_affine=1)
 
 
-@_fusion("Add", ("FC", "x", "w", "zeros", {"axis": "axis"}), "b")
-def _bias(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, zeros: Symbol, b: Symbol, axis: int | None) -> Any:
-    fits = b.shape == zeros.shape and zeros.constant is not None and not zeros.constant.any()
-    return fits and g.op("FC", x, w, b, axis=axis)
+def spans_rows(weight: Symbol, axis: int) -> bool:
+    """Whether a weight has all the axes from a negative `axis` on, and is repeated along none of them."""
+    return weight.rank == -axis and all(size is not None and size > 1 for size in weight.shape)
 
 
-@_fusion("FC", ("Reshape", "x"), "w", "b")
-@_fusion("FC", ("Flatten", "x"), "w", "b")
-def _flattening(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol) -> Any:
-    return y.ndim == 2 and x.ndim > 1 and x.shape[0] == y.shape[0] and g.op("FC", x, w, b)
+@_fusion("Add", ("BatchMatMul", "x", "w", {"trans_b": "transposed"}), "b")
+def _bias(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, transposed: int | None) -> Any:
+    fits = w in g.arrays and w.ndim == 2 and b.shape == (w.shape[0 if transposed else 1],)
+    return fits and g.op("FC" if transposed else "FCTransposed", x, w, b, axis=-1)
 
 
-@_fusion("Reshape", ("Transpose", ("Reshape", "x", {"shape": "grid"}), {"axes": "axes"}))
-def _shuffle(g: NetBuilder, y: Symbol, x: Symbol, grid: Sequence[int], axes: list[int]) -> Any:
-    fits = y.shape == x.shape and axes == [0, 2, 1, *range(3, len(grid))] and x.dtype.kind == "f"
-    return fits and x.shape[:2] == (grid[0], grid[1] * grid[2]) and g.op("ChannelShuffle", x, group=grid[1])
+@_fusion("FC", ("Flatten", "x", {"axis": "first"}), "w", "b", {"axis": "axis"})
+def _flattening(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, first: int | None, axis: int | None) -> Any:
+    return first in (None, 1) and (x.rank or 0) > 1 and axis in (None, -1) and g.op("FC", x, w, b)
 
 
-@_fusion("Reshape", ("Reshape", "x"))
-def _reshapes(g: NetBuilder, y: Symbol, x: Symbol) -> Symbol:
-    return g.reshape(x, y.shape)
+@_fusion("ExpandDims", ("Gather", ("Shape", "x", {"axes": "axes", "start": "start", "end": "end"}), "index"))
+def _one_size(g: NetBuilder, y: Symbol, x: Symbol, index: Symbol, **bounds: Any) -> Any:
+    assert y.producer
+    fits = not any(bound is not None for bound in bounds.values()) and y.producer.arguments.get("dims") == [0]
+    return fits and scalar(index) is not None and g.op("Shape", x, axes=[index.known()])

@@ -2,27 +2,31 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
-from onnx import helper
+import onnx.version_converter
+from onnx import helper, numpy_helper
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
+from minifw.io.onnx.nodes import graphs_in, nodes_within, opsets_of
+from minifw.proto.declarations import BlobInfo, Dims
 from minifw.proto.files import FormatError, is_onnx, parse_message, refuse_foreign
 from minifw.proto.nets import MAX_OPERATORS, is_path
 from minifw.proto.tensors import data_type_of
-from minifw.tensor_types import DType
+from minifw.refusals import Refusal
+from minifw.tensor_types import STRING, Array, DType
 
-OLDEST_OPSET = 9
-DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7
+"""ONNX's own converter brings an older model up to it."""
 
-Dims = tuple[int | str, ...]
-"""A shape in which a name stands for any size."""
-Inputs = Mapping[str, tuple[Dims, DType]]
+Inputs = Mapping[str, tuple[tuple[int | str, ...], DType]]
 
 
 def label_of(source: Any) -> str:
@@ -40,20 +44,12 @@ def _parse(source: Any) -> onnx.ModelProto:
     return parse_message(onnx.ModelProto, data, label_of(source))
 
 
-def _nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from _nodes_within(graph.node)
-
-
 def _check_inlined_size(model: onnx.ModelProto, label: str) -> None:
     """Forty functions that each call the last one twice would be a trillion nodes. A large node counts as several."""
     bodies = defaultdict[tuple[str, str, str] | None, list[onnx.NodeProto]](list)
-    bodies[None] += _nodes_within(model.graph.node)
+    bodies[None] += nodes_within(model.graph.node)
     for function in model.functions:
-        bodies[function.domain, function.name, function.overload] += _nodes_within(function.node)
+        bodies[function.domain, function.name, function.overload] += nodes_within(function.node)
     calls = {key: [(x.domain, x.op_type, x.overload) for x in nodes] for key, nodes in bodies.items()}
     sizes: dict[Any, int] = {}
     try:
@@ -66,14 +62,14 @@ def _check_inlined_size(model: onnx.ModelProto, label: str) -> None:
         raise FormatError(f"{label} has functions that expand to more than {MAX_OPERATORS} nodes")
 
 
-def read_model(source: Any) -> tuple[onnx.ModelProto, int]:
-    """A model with its weights in it and its functions written out, and its opset."""
+def read_model(source: Any) -> onnx.ModelProto:
+    """A model with its weights in it and its own functions written out."""
     model, label = _parse(source), label_of(source)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in DOMAINS), default=None)
-    if opset is None or not model.graph.output:
+    if not model.opset_import or not model.graph.output:
         raise FormatError(f"{label} is truncated or is not a whole model: it has no opset, or no outputs")
-    if opset > (newest := onnx.defs.onnx_opset_version()) or opset < OLDEST_OPSET:
-        raise FormatError(f"{label} has opset {opset}; those from {OLDEST_OPSET} to {newest} are supported")
+    opset = opsets_of(model).get("", OLDEST_OPSET)
+    if opset > (newest := onnx.defs.onnx_opset_version()) or opset < 1:
+        raise FormatError(f"{label} has opset {opset}; those up to {newest} are supported")
     if model.functions:
         _check_inlined_size(model, label)
     try:
@@ -83,12 +79,19 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, int]:
             model = onnx.inliner.inline_local_functions(model)
     except (onnx.checker.ValidationError, ValueError, OSError, RuntimeError) as problem:
         raise FormatError(f"cannot read {label} with its weight files: {problem}") from None
-    tensors = [*model.graph.initializer, *(attribute.t for node in model.graph.node for attribute in node.attribute)]
+    nodes = list(nodes_within(model.graph.node))
+    graphs = [model.graph, *(graph for node in nodes for graph in graphs_in(node))]
+    tensors = [x for graph in graphs for x in graph.initializer] + [each.t for node in nodes for each in node.attribute]
     if any(map(uses_external_data, tensors)):
         raise FormatError(f"{label} keeps its weights in other files, so it must be given by its path")
-    if len(model.graph.node) > MAX_OPERATORS:
-        raise FormatError(f"{label} has {len(model.graph.node)} nodes; the limit is {MAX_OPERATORS}")
-    return model, opset
+    if len(nodes) > MAX_OPERATORS:
+        raise FormatError(f"{label} has {len(nodes)} nodes; the limit is {MAX_OPERATORS}")
+    if opset >= OLDEST_OPSET:
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as problem:
+        raise FormatError(f"{label} has opset {opset}, which ONNX cannot bring up to date: {problem}") from None
 
 
 def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -96,18 +99,18 @@ def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [x for x in graph.input if x.name not in weights]
 
 
-def _stated_shape(x: onnx.ValueInfoProto) -> Dims | None:
+def stated_shape(x: onnx.ValueInfoProto) -> Dims | None:
     if not x.type.tensor_type.HasField("shape"):
         return None
     return tuple(
-        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or None
         for size in x.type.tensor_type.shape.dim
     )
 
 
 def onnx_inputs(model: Any) -> dict[str, Dims | None]:
     """The inputs that a model, or a file of one, must be fed, with their shapes where it states them."""
-    return {x.name: _stated_shape(x) for x in _fed(_parse(model).graph)}
+    return {x.name: stated_shape(x) for x in _fed(_parse(model).graph)}
 
 
 def element_type(code: int) -> DType:
@@ -120,22 +123,39 @@ def element_type(code: int) -> DType:
     return dtype
 
 
-def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Any], label: str) -> Inputs:
+def _override(name: str, stated: Dims | None, given: Iterable[Any]) -> Dims:
+    dims = tuple(int(size) if isinstance(size, Integral) else size for size in given)
+    if not all(size is None or isinstance(size, str) or (isinstance(size, int) and size >= 0) for size in dims):
+        raise ValueError(f"the shape of {name!r} must hold sizes, and None or names for free ones; got {dims}")
+    if stated is not None and len(stated) != len(dims):
+        raise ValueError(f"the model takes {name!r} in the shape {stated}; got {dims}")
+    return dims
+
+
+def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Any], label: str) -> list[BlobInfo]:
     """The inputs' shapes, which `shapes` overrides, and their types."""
-    inputs = {}
+    inputs = []
     for x in _fed(graph):
-        kind = x.type.tensor_type
         if not x.type.HasField("tensor_type"):
             raise FormatError(f"input {x.name!r} of {label} is not a tensor")
-        if (shape := shapes.get(x.name, _stated_shape(x))) is None:
-            raise FormatError(f"{label} does not state the shape of {x.name!r}; give it (input_shapes, or --shape)")
         try:
-            inputs[x.name] = tuple(shape), element_type(kind.elem_type)
+            dtype = element_type(x.type.tensor_type.elem_type)
         except ValueError as problem:
             raise FormatError(f"input {x.name!r} of {label}: {problem}") from None
-    if unknown := shapes.keys() - inputs.keys():
-        raise ValueError(f"{label} has no input {min(unknown)!r}; its inputs are {', '.join(map(repr, inputs))}")
+        shape = _override(x.name, stated_shape(x), shapes[x.name]) if x.name in shapes else stated_shape(x)
+        inputs.append(BlobInfo(x.name, shape, dtype))
+    if unknown := shapes.keys() - (names := [x.name for x in inputs]):
+        raise ValueError(f"{label} has no input {min(unknown)!r}; its inputs are {', '.join(map(repr, names))}")
     return inputs
+
+
+def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+    """Strings become bytes, as in a blob."""
+    if isinstance(tensor, onnx.SparseTensorProto):
+        raise Refusal("sparse tensors are not supported")
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return np.fromiter(tensor.string_data, STRING).reshape(tuple(tensor.dims))
+    return numpy_helper.to_array(tensor)
 
 
 def read_attributes(node: onnx.NodeProto) -> dict[str, Any]:

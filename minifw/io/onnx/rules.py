@@ -4,6 +4,9 @@ An import rule takes a `NetBuilder`, a node's inputs, and its attributes as keyw
 names and no others, and where one is annotated with a `Literal`, only those values. An export rule takes a
 `GraphBuilder`, the operator and its inputs. Both return the output, or a list of outputs. An export rule gives every
 output, and may give it in a wider element type.
+
+An import rule never sees the sizes of the model's inputs, and what it builds has no known type until it returns. If it
+refuses a node, or there is none, ONNX's own function body for the operator is imported in its place.
 """
 
 import inspect
@@ -27,14 +30,21 @@ class Symbol:
     """A tensor of the graph that is being built."""
 
     name: str
-    shape: tuple[Any, ...] = ()
-    """On export a size is None if it depends on a free dimension, and only an operator's own inputs have shapes."""
+    shape: Any = ()
+    """A size is None unless it is the same for all inputs. On import the whole is None if the rank is not known."""
     dtype: DType | Any = None
     constant: Any = None
+    """Its elements. On import only a small constant has them, and no parameter."""
     producer: "Step | None" = None
 
     @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
     def ndim(self) -> int:
+        if self.shape is None:
+            raise Refusal(f"it needs the number of axes of {self.name!r}, which the model does not settle")
         return len(self.shape)
 
     def known(self) -> Any:

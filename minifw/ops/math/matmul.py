@@ -160,6 +160,7 @@ def _last_sides(shape: Shape, transposed: bool) -> Shape:
 
 class _Batched(_Product):
     broadcast: bool = False
+    keepdims: bool = True
 
     def layout(self, a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
         """The batch axes, and the sizes of an (m, k) by (k, n) product."""
@@ -177,7 +178,7 @@ class _Batched(_Product):
         batch, m, _, n = self.layout(a, b)
         rows = [m] if len(a) > 1 else []
         columns = [n] if len(b) > 1 else []
-        return (*batch, *rows, *columns) or (1,)
+        return (*batch, *rows, *columns) or (1,) * self.keepdims
 
     def matrices(self, a: Array, b: Array) -> tuple[Array, Array]:
         if a.ndim == 1:
@@ -198,7 +199,7 @@ class _Batched(_Product):
 class BatchMatMul(_Batched):
     """Y = A @ B over the last two axes, which may be transposed first. A vector is a row in A and a column in B.
 
-    With `broadcast`, the other axes broadcast as in NumPy.
+    With `broadcast`, the other axes broadcast as in NumPy. Two vectors give the shape (1,), or () without `keepdims`.
     """
 
     def infer(self, a: TensorType, b: TensorType) -> list[TensorType]:

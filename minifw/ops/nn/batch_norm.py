@@ -60,11 +60,13 @@ class SpatialBN(
     """Y = (X - mean) / sqrt(var + epsilon) * scale + bias, per channel.
 
     Unless `is_test`, it uses the statistics of the batch, or of `num_batches` batches from their sums, and moves the
-    running mean and unbiased variance towards them. `momentum` is the share of the old value.
+    running mean and variance towards them. `momentum` is the share of the old value. That variance is the unbiased one,
+    unless `biased_variance` is set.
     """
 
     is_test: bool
     momentum: float = 0.9
+    biased_variance: bool = False
 
     def check(self) -> None:
         super().check()
@@ -95,10 +97,11 @@ class SpatialBN(
             batch_var = variance_over(x, axes)
         inv_std = self.inverse_std(ctx.xp, batch_var)
         share = 1 - self.momentum
+        var_share = share if self.biased_variance else share * n / max(n - 1, 1)
         return [
             (x - self.spread(batch_mean, x)) * self.spread(scale * inv_std, x) + self.spread(bias, x),
             mean * self.momentum + batch_mean * share,
-            var * self.momentum + batch_var * (share * n / max(n - 1, 1)),
+            var * self.momentum + batch_var * var_share,
             batch_mean,
             inv_std,
         ]

@@ -93,7 +93,7 @@ class CopyGPUToCPU(_Transfer, host="Y", gpu_only=True):
 class Cast(Operator, inputs="X", outputs="Y", in_place="X:Y"):
     """X in the element type `to`, a DataType or its name. Floats round towards zero to become integers.
 
-    The gradient needs X's type as `from_type`.
+    The gradient needs X's type as `from_type`, and there is none unless that is a float's.
     """
 
     to: int | str = 1
@@ -110,6 +110,8 @@ class Cast(Operator, inputs="X", outputs="Y", in_place="X:Y"):
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         require(self.from_type is not None, "its gradient needs the argument 'from_type', the type of X")
+        if self.from_type is not None and named_type("from_type", self.from_type).kind != "f":
+            return []
         return [g.op("Cast", [g.dy()], [g.dx()], to=self.from_type, from_type=self.to)]
 
 

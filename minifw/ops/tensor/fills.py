@@ -1,20 +1,21 @@
-"""Operators that make a tensor from their arguments."""
+"""Operators that make a tensor from their arguments, or from a few numbers."""
 
 from collections.abc import Sequence
-from math import prod
+from math import ceil, isfinite, prod
 from typing import Any, ClassVar
 
 import numpy as np
 
+from minifw.compiler.rounding import ceil_div
 from minifw.ops.arguments import is_list
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
-from minifw.ops.shape_rules import integers_in, require_rank
+from minifw.ops.shape_rules import NUMBERS, common_type, integers_in, require_rank, require_single
 from minifw.ops.tensor.element_types import named_type
 from minifw.proto.caffe2_pb2 import OperatorDef, TensorProto
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import FLOAT32, INT64, STRING, UINT8, Array, DType, Shape, TensorType
+from minifw.tensor_types import FLOAT32, FLOAT64, INT64, STRING, UINT8, Array, DType, Shape, TensorType
 
 MAX_CONSTANT = 64
 """The most elements of a given tensor that the shape rule keeps track of, so that it may serve as a shape."""
@@ -106,6 +107,34 @@ class ConstantFill(Fill, inputs="like? V?"):
         if dtype == STRING:
             return [np.broadcast_to(self.element(dtype).reshape(()), shape)]
         return [ctx.xp.full(shape, self.element(dtype).item(), dtype)]
+
+
+class Range(Operator, inputs="start? stop step?", outputs="Y", shape_inputs="start stop step", widens=False):
+    """The numbers from `start`, by default 0, up to but without `stop`, in steps of `step`, by default 1."""
+
+    def bounds(self, given: Sequence[Any]) -> tuple[Any, Any, Any]:
+        by_port = dict(zip(self.input_ports, given, strict=True))
+        return by_port.get("start", 0), by_port["stop"], by_port.get("step", 1)
+
+    def infer(self, *given: TensorType) -> list[TensorType]:
+        dtype = common_type(NUMBERS, *given)
+        for port, x in zip(self.input_ports, given, strict=True):
+            require_single(port, x, NUMBERS)
+        start, stop, step = self.bounds([x.elements[0] for x in given])
+        require(step != 0, "step must not be 0")
+        if dtype.kind != "f":
+            return [TensorType((max(ceil_div(stop - start, step), 0),), dtype)]
+        steps = (stop - start) / step
+        require(isfinite(steps) and isfinite(step), f"start, stop and step must be finite; got {start, stop, step}")
+        return [TensorType((max(ceil(steps), 0),), dtype)]
+
+    def forward(self, ctx: Context, *given: Array) -> list[Array]:
+        start, _, step = self.bounds([x.item() for x in given])
+        y = ctx.outputs[0]
+        return [ctx.xp.arange(y.size, dtype=FLOAT64 if y.dtype.kind == "f" else INT64) * step + start]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return []
 
 
 class _GivenFill(Fill):

@@ -4,11 +4,11 @@ from math import prod
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.schema import Backward, Operator
-from minifw.ops.shape_rules import INTEGERS, float_type, integers_in, require_rank, require_single, resolve_axis
+from minifw.ops.schema import Operator
+from minifw.ops.shape_rules import integers_in, require_rank, resolve_axis
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.refusals import Refusal, require
-from minifw.tensor_types import INT64, Array, Shape, TensorType, resized
+from minifw.refusals import require
+from minifw.tensor_types import INT64, Array, Shape, TensorType
 
 
 class _View(Operator, inputs="X", outputs="Y", in_place="X:Y", widens=False):
@@ -33,10 +33,11 @@ class _View(Operator, inputs="X", outputs="Y", in_place="X:Y", widens=False):
 class Reshape(_View, inputs="X shape?", outputs="Y old_shape", shape_inputs="shape", constant_outputs="old_shape"):
     """X in the `shape` of an argument or an input. One size may be -1, for what is left.
 
-    A 0 copies X's size at that position, unless X is empty.
+    A 0 copies X's size at that position, unless X is empty. With `allowzero=0` it always does, and with 1 never.
     """
 
     shape: tuple[int, ...] | None = None
+    allowzero: bool | None = None
 
     def check(self) -> None:
         as_input = self.n_inputs == 2
@@ -46,7 +47,8 @@ class Reshape(_View, inputs="X shape?", outputs="Y old_shape", shape_inputs="sha
         x = inputs[0]
         asked = integers_in("shape", inputs[1]) if self.shape is None else self.shape
         require_rank("the output", asked)
-        shape = tuple(x.shape[i] if size == 0 and x.size and i < x.ndim else size for i, size in enumerate(asked))
+        copies = x.size > 0 if self.allowzero is None else not self.allowzero
+        shape = tuple(x.shape[i] if size == 0 and copies and i < x.ndim else size for i, size in enumerate(asked))
         require(min(shape, default=0) >= -1, f"a size must not be below -1; got {asked}")
         require(shape.count(-1) <= 1, f"only one size may be -1; got {asked}")
         known = -prod(shape)
@@ -81,55 +83,58 @@ class FlattenToVec(_View):
         return (inputs[0].size,)
 
 
-class _UnitAxes(_View):
-    dims: tuple[int, ...]
+class _UnitAxes(_View, inputs="X dims?", shape_inputs="dims"):
+    dims: tuple[int, ...] | None = None
 
-    def unit_axes(self, ndim: int) -> set[int]:
-        if not self.dims or not all(0 <= axis < ndim for axis in self.dims):
-            raise Refusal(f"dims must list axes from 0 to {ndim - 1}; got {self.dims}")
-        return set(self.dims)
+    def check(self) -> None:
+        as_input = self.n_inputs == 2
+        require((self.dims is None) == as_input, "it needs either the argument 'dims' or a second input, not both")
+        require(self.dims != (), "dims must list at least one axis")
+
+    def listed(self, dims: TensorType | None = None) -> Shape:
+        return integers_in("dims", dims) if dims else self.dims or ()
+
+    def undone_by(self, g: GradientMaker, kind: str) -> list[OperatorDef]:
+        return [g.op(kind, [g.dy(), *g.inputs[1:]], [g.dx()])]
 
 
 class Squeeze(_UnitAxes):
-    """X without the axes `dims`, which have the size 1."""
+    """X without the axes `dims`, an argument or an input, which have the size 1. With `all_dims`, without all such."""
+
+    all_dims: bool = False
+
+    def check(self) -> None:
+        if self.all_dims:
+            require(self.dims is None and self.n_inputs == 1, "give dims or all_dims, not both")
+        else:
+            super().check()
 
     def new_shape(self, *inputs: TensorType) -> Shape:
         shape = inputs[0].shape
-        axes = self.unit_axes(inputs[0].ndim)
-        require(all(shape[axis] == 1 for axis in axes), f"the axes {self.dims} of {shape} must have the size 1")
+        if self.all_dims:
+            return tuple(size for size in shape if size != 1)
+        dims = self.listed(*inputs[1:])
+        axes = {resolve_axis(axis, len(shape), "dims") for axis in dims}
+        require(all(shape[axis] == 1 for axis in axes), f"the axes {dims} of {shape} must have the size 1")
         return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return [g.op("ExpandDims", [g.dy()], [g.dx()])]
+        return super().gradient(g) if self.all_dims else self.undone_by(g, "ExpandDims")
 
 
 class ExpandDims(_UnitAxes):
-    """X with new axes of the size 1, at the positions `dims` of the result."""
+    """X with new axes of the size 1, at the positions `dims` of the result, which are an argument or an input."""
 
     def new_shape(self, *inputs: TensorType) -> Shape:
-        ndim = inputs[0].ndim + len(set(self.dims))
+        dims = set(self.listed(*inputs[1:]))
+        ndim = inputs[0].ndim + len(dims)
+        axes = {resolve_axis(axis, ndim, "dims") for axis in dims}
+        require(len(axes) == len(dims), f"dims {sorted(dims)} name one of {ndim} axes twice")
         sizes = iter(inputs[0].shape)
-        axes = self.unit_axes(ndim)
         return tuple(1 if axis in axes else next(sizes) for axis in range(ndim))
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return [g.op("Squeeze", [g.dy()], [g.dx()])]
-
-
-class ShapeOf(Operator, name="Shape", inputs="X", outputs="shape", constant_outputs="shape", tables="X", widens=False):
-    """The sizes of X along `axes`, by default all, as int64."""
-
-    axes: tuple[int, ...] = ()
-
-    def infer(self, x: TensorType) -> list[TensorType]:
-        sizes = tuple(x.shape[resolve_axis(axis, x.ndim, "axes")] for axis in self.axes) or x.shape
-        return [TensorType((len(sizes),), INT64, sizes)]
-
-    def forward(self, ctx: Context, x: Array) -> list[Array]:
-        return []
-
-    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return []
+        return self.undone_by(g, "Squeeze")
 
 
 class _Permutation(Operator, inputs="X", outputs="Y", widens=False):
@@ -179,52 +184,3 @@ class NHWC2NCHW(NCHW2NHWC):
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("NCHW2NHWC", [g.dy()], [g.dx()])]
-
-
-class _Tiling(Operator):
-    tiles: int = 1
-    axis: int = 0
-
-    def settings(self, ndim: int, *given: int) -> tuple[int, int]:
-        """`tiles` and `axis`, from the inputs where there are any."""
-        tiles = given[0] if given else self.tiles
-        axis = given[1] if len(given) > 1 else self.axis
-        require(tiles >= 1, f"tiles must be at least 1; got {tiles}")
-        return tiles, resolve_axis(axis, ndim)
-
-    def typed_settings(self, x: TensorType, *given: TensorType) -> tuple[int, int]:
-        for port, setting in zip(("tiles", "axis"), given, strict=False):
-            require_single(port, setting, INTEGERS)
-        return self.settings(x.ndim, *(setting.elements[0] for setting in given))
-
-
-class Tile(_Tiling, inputs="X tiles? axis?", outputs="Y", shape_inputs="tiles axis", widens=False):
-    """`tiles` copies of X, joined along `axis`. Both are arguments or inputs."""
-
-    def infer(self, x: TensorType, *given: TensorType) -> list[TensorType]:
-        tiles, axis = self.typed_settings(x, *given)
-        return [TensorType(resized(x.shape, axis, tiles * x.shape[axis]), x.dtype)]
-
-    def forward(self, ctx: Context, x: Array, *given: Array) -> list[Array]:
-        tiles, axis = self.settings(x.ndim, *(setting.item() for setting in given))
-        one = resized(x.shape, axis, 1, x.shape[axis])
-        copies = resized(x.shape, axis, tiles if x.size else 1, x.shape[axis])
-        return [ctx.xp.broadcast_to(x.reshape(one), copies).reshape(ctx.outputs[0].shape)]
-
-    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return [g.op("TileGradient", [g.dy(), *g.inputs[1:]], [g.dx()])]
-
-
-class TileGradient(Backward, _Tiling, inputs="dY tiles? axis?", outputs="dX", shape_inputs="tiles axis"):
-    """The sum of the `tiles` equal parts of dY along `axis`."""
-
-    def infer(self, dy: TensorType, *given: TensorType) -> list[TensorType]:
-        tiles, axis = self.typed_settings(dy, *given)
-        require(dy.shape[axis] % tiles == 0, f"tiles={tiles} does not divide axis {axis} of {dy.shape}")
-        return [TensorType(resized(dy.shape, axis, dy.shape[axis] // tiles), float_type(dy))]
-
-    def forward(self, ctx: Context, dy: Array, *given: Array) -> list[Array]:
-        tiles, axis = self.settings(dy.ndim, *(setting.item() for setting in given))
-        if not dy.size:
-            return [dy.reshape(ctx.outputs[0].shape)]
-        return [dy.reshape(resized(dy.shape, axis, tiles, dy.shape[axis] // tiles)).sum(axis=axis)]

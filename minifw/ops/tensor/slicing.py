@@ -2,13 +2,15 @@
 
 from itertools import accumulate, pairwise
 
+from minifw.compiler.rounding import ceil_div
+from minifw.compiler.trace.primitives.indexing import add_at, take
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator, Order
 from minifw.ops.shape_rules import ANYTHING, FLOATS, common_type, integers_in, require_shape, resolve_axis, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import INT32, INT64, Array, Shape, TensorType, along, resized
+from minifw.tensor_types import INT32, INT64, Array, ArrayModule, Shape, TensorType, along, resized
 
 
 class _Joint(Operator, widens=False):
@@ -51,9 +53,13 @@ class Concat(_Joint, inputs="X+", outputs="Y split_info", constant_outputs="spli
 
 
 class Split(_Joint, inputs="X split?", outputs="Y+", shape_inputs="split"):
-    """The inverse of Concat. The parts have the sizes in `split`, an argument or an input, or else equal sizes."""
+    """The inverse of Concat. The parts have the sizes in `split`, an argument or an input, or else equal sizes.
+
+    With `shorter_last`, equal sizes are rounded up, and the last part has what is left.
+    """
 
     split: tuple[int, ...] = ()
+    shorter_last: bool = False
 
     def check(self) -> None:
         require(not self.split or self.n_inputs == 1, "give split as an argument or as an input, not both")
@@ -62,6 +68,9 @@ class Split(_Joint, inputs="X split?", outputs="Y+", shape_inputs="split"):
         axis = self.joint_axis(x.ndim)
         count = self.n_outputs
         equal_sizes = (x.shape[axis] // count,) * count
+        if self.shorter_last:
+            most = ceil_div(x.shape[axis], count)
+            equal_sizes = (most,) * (count - 1) + (x.shape[axis] - most * (count - 1),)
         sizes = integers_in("split", split) if split else (self.split or equal_sizes)
         if len(sizes) != count or sum(sizes) != x.shape[axis] or min(sizes) < 0:
             parts = f"parts of the sizes {sizes}" if split or self.split else "equal parts"
@@ -146,4 +155,69 @@ class SliceGradient(Backward, _Slicing, inputs="X starts? ends? dY", outputs="dX
         *bounds, dy = rest
         ranges = self.array_ranges(x, *bounds)
         pads = [(start, size - end) for (start, end), size in zip(ranges, x.shape, strict=True)]
+        return [ctx.xp.pad(dy, pads) if pads else dy]
+
+
+class _Striding(Operator, shape_inputs="starts ends axes steps"):
+    def kept(self, shape: Shape, starts: Shape, ends: Shape, axes: Shape, steps: Shape) -> dict[int, range]:
+        """The positions along each axis that is cut."""
+        if not len(starts) == len(ends) == len(axes) == len(steps):
+            raise Refusal(f"starts {starts}, ends {ends}, axes {axes} and steps {steps} need the same length")
+        require(0 not in steps, f"a step must not be 0; got {steps}")
+        kept = {}
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            size = shape[axis := resolve_axis(axis, len(shape), "axes")]
+            require(axis not in kept, f"axes {axes} name one axis twice")
+            positions = range(size)[max(start, -size) : end : step]
+            kept[axis] = positions if len(positions) > 1 else range(positions.start, positions.start + len(positions))
+        return {axis: positions for axis, positions in kept.items() if positions != range(shape[axis])}
+
+    def sliced_shape(self, x: TensorType, *bounds: TensorType) -> Shape:
+        kept = self.kept(x.shape, *map(integers_in, ("starts", "ends", "axes", "steps"), bounds))
+        return tuple(len(kept[axis]) if axis in kept else size for axis, size in enumerate(x.shape))
+
+    def kept_of(self, x: Array, *bounds: Array) -> dict[int, range]:
+        return self.kept(x.shape, *(bound.ravel().tolist() for bound in bounds))
+
+
+def _vector(xp: ArrayModule, positions: range) -> Array:
+    return xp.arange(len(positions)) * positions.step + positions.start
+
+
+class StridedSlice(_Striding, inputs="X starts ends axes steps", outputs="Y", tables="X", widens=False):
+    """X sliced along each of `axes`, as Python slices a list, except that a start before the first element is that."""
+
+    def infer(self, x: TensorType, *bounds: TensorType) -> list[TensorType]:
+        return [TensorType(self.sliced_shape(x, *bounds), x.dtype)]
+
+    def forward(self, ctx: Context, x: Array, *bounds: Array) -> list[Array]:
+        for axis, kept in self.kept_of(x, *bounds).items():
+            if kept.step < 0 or (kept.step > 1 and axis == x.ndim - 1):  # no vector loop follows such strides
+                x = take(ctx.xp, x, _vector(ctx.xp, kept), axis)
+            else:
+                x = x[along(axis, slice(kept.start, kept.stop, kept.step))]
+        return [x]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("StridedSliceGradient", [*g.inputs, g.dy()], [g.dx()])]
+
+
+class StridedSliceGradient(Backward, _Striding, inputs="X starts ends axes steps dY", outputs="dX"):
+    """Zeros like X, with dY where StridedSlice took Y from."""
+
+    def infer(self, x: TensorType, *rest: TensorType) -> list[TensorType]:
+        *bounds, dy = rest
+        require_shape("dY", dy, self.sliced_shape(x, *bounds))
+        return [TensorType(x.shape, common_type(FLOATS, x, dy))]
+
+    def forward(self, ctx: Context, x: Array, *rest: Array) -> list[Array]:
+        *bounds, dy = rest
+        if not dy.size:
+            return [ctx.xp.zeros_like(x)]
+        pads = [(0, 0)] * x.ndim
+        for axis, kept in self.kept_of(x, *bounds).items():
+            if kept.step == 1:
+                pads[axis] = kept.start, x.shape[axis] - kept.stop
+            else:
+                dy = add_at(ctx.xp, dy, _vector(ctx.xp, kept), axis, x.shape[axis])
         return [ctx.xp.pad(dy, pads) if pads else dy]

@@ -18,7 +18,8 @@ from minifw.compiler.trace.primitives.primitive import Recorder
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.context import NewRows
 from minifw.runtime.definitions import Definition
-from minifw.runtime.graph import Call, Tensor, infer_node
+from minifw.runtime.graph import Call, Tensor
+from minifw.runtime.inferring import infer_node
 from minifw.system.devices import CPU
 from minifw.tensor_types import TensorType
 

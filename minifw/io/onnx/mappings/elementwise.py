@@ -48,10 +48,8 @@ def _import_binary(kind: str, g: NetBuilder, a: Symbol, b: Symbol) -> Symbol:
     if a.dtype == FLOAT32 and (number := scalar(b)) is not None:
         if kind == "Pow":
             return g.op("Pow", a, exponent=number)
-        if kind == "Mul" or (kind == "Div" and 2**-100 < abs(number) < 2**100):
-            return g.scale(a, number if kind == "Mul" else 1 / number)
-    if kind == "Add" and a.shape == b.shape and a.constant is None and b.constant is None:
-        return g.op("Sum", a, b)
+        if kind == "Mul":
+            return g.scale(a, number)
     return g.op(kind, a, _import_cast_like(g, b, a) if kind == "Pow" else b)
 
 
@@ -118,8 +116,7 @@ def _export_clip(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
 
 
 def _import_broadcast(kind: str, g: NetBuilder, *xs: Symbol) -> Symbol:
-    shape = np.broadcast_shapes(*(x.shape for x in xs))
-    return g.op(kind, *(g.expand(x, shape) for x in xs))
+    return g.op(kind, *xs)
 
 
 for _kind in ("Sum", "Mean", "Max", "Min", "Where"):

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 
 from minifw.io.onnx.graph_builder import GraphBuilder
-from minifw.io.onnx.mappings.movement import cut
 from minifw.io.onnx.mappings.windows import Sizes, spelt
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import Symbol, exports, imports
@@ -30,7 +29,7 @@ def _import_pad(
     sides = np.zeros((2, x.ndim), int)
     sides[:, axes.known() if axes else slice(None)] = np.reshape(given.known() if given else pads, (2, -1))
     for axis, (head, tail) in enumerate(sides.T.clip(None, 0).tolist()):
-        x = cut(g, x, axis, -head, tail or x.shape[axis])
+        x = g.sliced(x, axis, -head, tail or 2**62) if head or tail else x
     if not (sides := sides.clip(0)).any():
         return x
     settings = {"mode": mode, "value": float(np.reshape(fill.known(), ())) if fill else value}

@@ -6,17 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minifw.io.onnx.fusions import spans_rows
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import Symbol, exports, imports
-from minifw.ops.shape_rules import resolve_axis
 from minifw.refusals import require
-from minifw.tensor_types import FLOAT64
-
-
-def _dense(g: NetBuilder, x: Symbol, w: Symbol, b: Symbol | None = None) -> Symbol:
-    b = b or g.constant(np.zeros(w.shape[0], w.dtype), name=f"{g.place}/bias")
-    return g.op("FC", x, w, b, axis=x.ndim - 1 if x.ndim > 2 else None)
+from minifw.tensor_types import FLOAT32, FLOAT64
 
 
 @imports("Gemm")
@@ -31,20 +26,19 @@ def _import_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Symbol:
-    require(a.ndim >= b.ndim == 2, f"it needs matrices; got {a.shape} and {b.shape}")
-    x, w = g.transpose(a, (1, 0)) if transA else a, g.scale(b if transB else g.transpose(b, (1, 0)), alpha)
-    c = c and g.scale(c, beta)
-    if c is None or c.shape in (w.shape[:1], (1, w.shape[0])):
-        return _dense(g, x, w, c and g.reshape(c, w.shape[:1]))
-    return g.op("Add", _dense(g, x, w), c)
+    require(a.dtype.kind == "f", f"it needs floats; got {a.dtype}")
+    if alpha == beta == 1 and not transA and c and b.shape and c.shape == (b.shape[0 if transB else 1],) != (None,):
+        return g.op("FC" if transB else "FCTransposed", a, b, c, axis=None if a.rank == 2 else -1)
+    y = g.scale(g.op("BatchMatMul", a, b, broadcast=1, trans_a=transA or None, trans_b=transB or None), alpha)
+    return g.op("Add", y, g.scale(c, beta)) if c and beta else y
 
 
 @imports("MatMul")
 def _import_matmul(g: NetBuilder, a: Symbol, b: Symbol) -> Symbol:
-    if b.constant is not None and b.ndim == 2 <= a.ndim:
-        return _dense(g, a, g.transpose(b, (1, 0)))
-    y = g.op("BatchMatMul", a, b, broadcast=1)
-    return g.reshape(y, ()) if a.ndim == b.ndim == 1 else y
+    if (step := b.producer) and step.kind == "Transpose" and b.rank == 2 and step.inputs[0] in g.arrays:
+        return g.op("BatchMatMul", a, step.inputs[0], broadcast=1, trans_b=1)
+    may_be_vectors = a.rank in (1, None) and b.rank in (1, None)
+    return g.op("BatchMatMul", a, b, broadcast=1, keepdims=0 if may_be_vectors else None)
 
 
 def _matrix(g: GraphBuilder, x: Symbol, axis: int) -> Symbol:
@@ -82,14 +76,32 @@ def _export_batched(g: GraphBuilder, op: Any, a: Symbol, b: Symbol) -> Symbol:
     y = g.node("MatMul", left, right)
     if min(a.ndim, b.ndim) > 1:
         return y
+    if a.ndim == b.ndim and not op.keepdims:
+        return g.node("Squeeze", y, [0, 1])
     return g.node("Squeeze", y, [-2 if a.ndim == 1 else -1])
 
 
 @imports("BatchNormalization")
 def _import_batch_norm(
-    g: NetBuilder, *inputs: Symbol, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: Literal[0] = 0
-) -> Symbol:
-    return g.op("SpatialBN", *inputs, epsilon=epsilon, momentum=momentum, is_test=1)
+    g: NetBuilder,
+    x: Symbol,
+    scale: Symbol,
+    bias: Symbol,
+    *statistics: Symbol,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: Literal[1] = 1,
+    training_mode: int = 0,
+) -> list[Symbol]:
+    """In training it moves the statistics in place. Those that something else may read are copied first."""
+    settings = {"epsilon": epsilon, "momentum": momentum}
+    if not training_mode and g.output_count == 1:
+        return g.ops("SpatialBN", [x, scale, bias, *statistics], 1, is_test=1, **settings)
+    own = [each if each in g.unshared else g.passed_on("Copy", each, g.new_name(each.name)) for each in statistics]
+    y, *moved, mean, inverse_std = g.in_place(
+        "SpatialBN", [x, scale, bias, *own], [None, *own, None, None], is_test=0, biased_variance=1, **settings
+    )
+    return [y, *(g.op("Copy", each) for each in moved), mean, inverse_std]
 
 
 @exports("SpatialBN")
@@ -151,11 +163,19 @@ def _import_layer_norm(
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> list[Symbol]:
-    row = x.shape[(axis := resolve_axis(axis, x.ndim)) :]
-    affine = g.expand(gamma, row), g.expand(beta or g.constant(np.zeros(row, x.dtype)), row)
-    y, mean, std = g.ops("LayerNorm", [x, *affine], 3, axis=axis, epsilon=epsilon, elementwise_affine=1)
-    kept = x.shape[:axis] + (1,) * len(row)
-    return [y, g.reshape(mean, kept), g.reshape(g.op("Pow", std, exponent=-1.0), kept)]
+    axis = axis if axis < 0 or x.rank is None else axis - x.rank
+    if beta and spans_rows(gamma, axis) and beta.shape == gamma.shape:
+        y, mean, std = g.ops("LayerNorm", [x, gamma, beta], 3, axis=axis, epsilon=epsilon, elementwise_affine=1)
+    else:
+        y, mean, std = g.ops("LayerNorm", [x], 3, axis=axis, epsilon=epsilon)
+        y = g.op("Add", g.op("Mul", y, gamma), beta) if beta else g.op("Mul", y, gamma)
+    if g.output_count == 1:
+        return [y]
+    require(axis < 0, "its statistics need the number of axes")
+    statistics = [mean, g.op("Pow", std, exponent=-1.0)]
+    if axis < -1:
+        statistics = [g.op("ExpandDims", each, dims=range(axis + 1, 0)) for each in statistics]
+    return [y, *(each if x.dtype == FLOAT32 else g.op("Cast", each, to="float") for each in statistics)]
 
 
 @exports("LayerNorm")
@@ -202,10 +222,12 @@ def _per_channel(g: GraphBuilder, op: Any, vector: Symbol, x: Symbol) -> Symbol:
 
 @imports("PRelu")
 def _import_prelu(g: NetBuilder, x: Symbol, slope: Symbol) -> Symbol:
-    count, padded = prod(slope.shape), (1,) * (x.ndim - slope.ndim) + slope.shape
-    if count == 1 or padded[1:2] == (count,):
-        return g.op("PRelu", x, g.reshape(slope, (count,)))
-    return g.op("Sub", g.op("Relu", x), g.op("Mul", g.op("Relu", g.op("Negative", x)), slope))
+    """Ours has one slope, or one for each channel. ONNX's function body takes any other."""
+    require(x.dtype.kind == "f" and slope in g.arrays and slope.ndim <= x.ndim, "it needs a weight of floats")
+    count = prod(slope.shape)
+    padded = (1,) * (x.ndim - slope.ndim) + slope.shape
+    require(count == 1 or padded[1:2] == (count,), "it needs a slope for each channel")
+    return g.op("PRelu", x, g.reshape(slope, (count,)))
 
 
 @exports("PRelu")

@@ -1,26 +1,82 @@
 """Operators that only move elements."""
 
+from functools import partial
 from math import prod
-from typing import Any, Literal
+from typing import Any, cast
 
 import numpy as np
 
 from minifw.io.onnx.graph_builder import END, GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
+from minifw.io.onnx.reading import read_array
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
-from minifw.ops.shape_rules import resolve_axis
+from minifw.ops.shape_rules import MAX_RANK
 from minifw.refusals import require
-from minifw.tensor_types import INT64, resized
+from minifw.tensor_types import FLOAT32, INT64
 
-IMPORTS["Shape"] = lambda g, x, *, start=0, end=None: g.constant(x.shape[start:end], INT64)
-EXPORTS["Shape"] = lambda g, op, x: g.node("Gather", g.node("Shape", x), op.axes) if op.axes else g.node("Shape", x)
-IMPORTS["Size"] = lambda g, x: g.constant(prod(x.shape), INT64)
-IMPORTS["Flatten"] = lambda g, x, *, axis=1: x if (x.ndim, axis) == (2, 1) else g.op("Flatten", x, axis=axis)
+
+@imports("Constant")
+def _import_constant(
+    g: NetBuilder,
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Symbol:
+    choices = [(value_float, FLOAT32), (value_floats, FLOAT32), (value_int, INT64), (value_ints, INT64)]
+    arrays = [np.array(numbers, dtype) for numbers, dtype in choices if numbers is not None]
+    arrays += [] if value is None else [read_array(value)]
+    require(len(arrays) == 1, f"it needs one value; got {len(arrays)}")
+    return g.constant(arrays[0])
+
+
+@imports("ConstantOfShape")
+def _import_fill(g: NetBuilder, shape: Symbol, *, value: Any = None) -> Symbol:
+    element = g.constant(np.float32(0) if value is None else read_array(value).reshape(()))
+    return g.op("ConstantFill", shape, element, input_as_shape=1)
+
+
+def _is_fixed(shape: Any) -> bool:
+    return shape is not None and None not in shape
+
+
+@imports("Shape")
+def _import_shape(g: NetBuilder, x: Symbol, *, start: int = 0, end: int | None = None) -> Symbol:
+    if x.shape is not None and _is_fixed(x.shape[start:end]):
+        return g.constant(x.shape[start:end], INT64)
+    return g.op("Shape", x, start=start or None, end=end)
+
+
+@exports("Shape")
+def _export_shape(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    return g.node("Gather", g.node("Shape", x), op.axes) if op.axes else g.node("Shape", x, start=op.start, end=op.end)
+
+
+@exports("Range")
+def _export_range(g: GraphBuilder, op: Any, *given: Symbol) -> Symbol:
+    scalars = [g.reshape(g.widened(x), ()) for x in given]
+    return g.node("Range", *(np.array(x, scalars[0].dtype) if isinstance(x, int) else x for x in op.bounds(scalars)))
+
+
+@exports("Expand")
+def _export_expand(g: GraphBuilder, op: Any, x: Symbol, shape: Symbol) -> Symbol:
+    sizes = g.integers(shape)
+    return g.node("Expand", x, g.node("Abs", sizes) if sizes.constant is None else abs(sizes.constant))
+
+
+IMPORTS["Size"] = lambda g, x: g.constant(prod(x.shape), INT64) if _is_fixed(x.shape) else g.op("Size", x)
+EXPORTS["Size"] = lambda g, op, x: g.node("Size", x)
+EXPORTS["RequireShape"] = lambda g, op, x: x
+IMPORTS["Range"] = lambda g, start, stop, step, *, stash_type=1: g.op("Range", start, stop, step)
+IMPORTS["Flatten"] = lambda g, x, *, axis=1: x if (x.rank, axis) == (2, 1) else g.op("Flatten", x, axis=axis)
 EXPORTS["Flatten"] = lambda g, op, x: g.node("Flatten", x, axis=op.axis)
 EXPORTS["FlattenToVec"] = lambda g, op, x: g.reshape(x, [-1])
 EXPORTS["ResizeLike"] = lambda g, op, x, like: g.reshape_like(x, like)
-IMPORTS["Transpose"] = lambda g, x, *, perm=None: g.transpose(x, perm or range(x.ndim)[::-1])
-IMPORTS["Expand"] = lambda g, x, shape: g.expand(x, np.broadcast_shapes(x.shape, tuple(shape.known())))
+IMPORTS["Transpose"] = lambda g, x, *, perm=None: g.transpose(x, perm) if perm else g.op("Transpose", x)
+IMPORTS["Expand"] = lambda g, x, shape: g.op("Expand", x, shape)
+IMPORTS["Tile"] = lambda g, x, repeats: g.op("Tile", x, repeats, per_axis=1)
 
 
 @exports("Transpose NCHW2NHWC NHWC2NCHW")
@@ -30,40 +86,46 @@ def _export_transpose(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
 
 @imports("Reshape")
 def _import_reshape(g: NetBuilder, x: Symbol, shape: Symbol, *, allowzero: int = 0) -> Symbol:
-    asked = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(shape.known())]
-    return g.reshape(x, np.broadcast_to(False, x.shape).reshape(asked).shape)
+    if shape.constant is None:
+        require(not _is_fixed(shape.shape) or prod(shape.shape) <= MAX_RANK, f"the limit is {MAX_RANK} dimensions")
+        y = g.op("Reshape", x, shape, allowzero=allowzero)
+        if _is_fixed(shape.shape):  # which ONNX's inference overlooks in older opsets
+            y.shape = (None,) * prod(shape.shape)
+        return y
+    return g.op("Reshape", x, shape=shape.known(), allowzero=allowzero if 0 in shape.known() else None)
 
 
 @exports("Reshape")
 def _export_reshape(g: GraphBuilder, op: Any, x: Symbol, shape: Symbol | None = None) -> list[Symbol]:
     asked = g.integers(shape) if shape else op.shape
+    if op.allowzero is not None:
+        return [g.node("Reshape", x, asked, allowzero=int(op.allowzero)), g.node("Shape", x)]
     if empty := 0 in x.shape:
         require(None not in g.result.shape, f"an empty tensor must have a fixed shape; got {x.shape}")
     return [g.node("Reshape", x, g.result.shape if empty else asked, allowzero=int(empty) or None), g.node("Shape", x)]
 
 
-@imports("Squeeze")
-def _import_squeeze(g: NetBuilder, x: Symbol, given: Symbol | None = None, *, axes: Any = None) -> Symbol:
-    axes = np.ravel(given.known()) if given else axes
-    dims = (
-        [i for i, size in enumerate(x.shape) if size == 1] if axes is None else [resolve_axis(i, x.ndim) for i in axes]
-    )
-    return g.op("Squeeze", x, dims=sorted(dims)) if dims else x
+def _import_unit_axes(kind: str, g: NetBuilder, x: Symbol, given: Symbol | None = None, *, axes: Any = None) -> Symbol:
+    if given and given.constant is None:
+        return g.op(kind, x, given)
+    if given:
+        axes = np.ravel(given.known()).tolist()
+    if axes is None:
+        return g.op(kind, x, all_dims=1)
+    return g.op(kind, x, dims=axes) if axes else x
 
 
-@imports("Unsqueeze")
-def _import_unsqueeze(g: NetBuilder, x: Symbol, given: Symbol | None = None, *, axes: Any = ()) -> Symbol:
-    axes = np.ravel(given.known()) if given else axes
-    return g.op("ExpandDims", x, dims=sorted(resolve_axis(axis, x.ndim + len(axes)) for axis in axes))
+def _export_unit_axes(kind: str, g: GraphBuilder, op: Any, x: Symbol, dims: Symbol | None = None) -> Symbol:
+    if op.dims is None and dims is None:
+        return g.node(kind, x)
+    return g.node(kind, x, g.integers(dims) if dims else sorted({*op.dims}))
 
 
-EXPORTS["Squeeze"] = lambda g, op, x: g.node("Squeeze", x, sorted({*op.dims}))
-EXPORTS["ExpandDims"] = lambda g, op, x: g.unsqueeze(x, sorted({*op.dims}))
+for _ours, _theirs in [("Squeeze", "Squeeze"), ("ExpandDims", "Unsqueeze")]:
+    IMPORTS[_theirs] = partial(_import_unit_axes, _ours)
+    EXPORTS[_ours] = partial(_export_unit_axes, _theirs)
 
-
-@imports("Concat")
-def _import_concat(g: NetBuilder, *xs: Symbol, axis: int) -> Symbol:
-    return g.op("Concat", *xs, axis=resolve_axis(axis, xs[0].ndim)) if xs[1:] else xs[0]
+IMPORTS["Concat"] = lambda g, *xs, axis: g.op("Concat", *xs, axis=axis) if xs[1:] else xs[0]
 
 
 @exports("Concat")
@@ -78,10 +140,10 @@ def _export_concat(g: GraphBuilder, op: Any, *xs: Symbol) -> list[Symbol]:
 def _import_split(
     g: NetBuilder, x: Symbol, given: Symbol | None = None, *, axis: int = 0, split: Any = (), num_outputs: int = 0
 ) -> list[Symbol]:
-    size, count = x.shape[axis := resolve_axis(axis, x.ndim)], g.output_count
-    if not (sizes := given.known() if given else split) and size % count:
-        sizes = [(most := -(-size // count))] * (count - 1) + [size - most * (count - 1)]
-    return g.ops("Split", [x], count, axis=axis, split=sizes or None)
+    if given and given.constant is None:
+        return g.ops("Split", [x, given], g.output_count, axis=axis)
+    sizes = given.known() if given else split
+    return g.ops("Split", [x], g.output_count, axis=axis, split=sizes or None, shorter_last=num_outputs > 0 or None)
 
 
 @exports("Split")
@@ -91,25 +153,19 @@ def _export_split(g: GraphBuilder, op: Any, x: Symbol, split: Symbol | None = No
     return [g.node("Squeeze", part, [axis]) for part in parts] if op.add_axis else parts
 
 
-def cut(g: NetBuilder, x: Symbol, axis: int, start: int, end: int, step: int = 1) -> Symbol:
-    """A slice along one axis. A position that counts from the end still does so in the operator."""
-    size = x.shape[axis]
-    if (kept := range(size)[max(start, -size) : end : step]) == range(size):
-        return x
-    if step != 1:
-        return g.op("Gather", x, g.constant(kept, INT64), axis=axis, dense_gradient=1)
-    stop = max(kept.start, kept.stop)
-    first, last = kept.start - (size + 1) * (start < 0), stop - (size + 1) * (end < 0 or stop == size)
-    return g.op("Slice", x, starts=[0] * axis + [first], ends=[-1] * axis + [last])
-
-
 @imports("Slice")
 def _import_slice(g: NetBuilder, x: Symbol, *given: Any, starts: Any = (), ends: Any = (), axes: Any = None) -> Symbol:
-    lists = [bound and bound.known() for bound in given] or [starts, ends, axes]
-    starts, ends, axes, steps = [*lists, None, None][:4]
-    for axis, *bounds in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True):
-        x = cut(g, x, resolve_axis(axis, x.ndim), *bounds)
-    return x
+    bounds = given or [None if numbers is None else g.constant(numbers, INT64) for numbers in (starts, ends, axes)]
+    first, last, along, steps = cast(list[Any], [*bounds, None, None][:4])
+    if along is None or steps is None:
+        count = next((each.shape[0] for each in bounds if each and each.shape and each.shape[0] is not None), None)
+        length = g.op("Shape", first) if count is None else g.constant([count], INT64)
+        along = along or g.op("Range", length)
+        steps = steps or g.op("ConstantFill", length, input_as_shape=1, value=1)
+    return g.op("StridedSlice", x, first, last, along, steps)
+
+
+EXPORTS["StridedSlice"] = lambda g, op, x, *bounds: g.node("Slice", x, *map(g.integers, bounds))
 
 
 def _positions(g: GraphBuilder, bound: Symbol) -> Symbol:
@@ -127,14 +183,12 @@ def _export_slice(g: GraphBuilder, op: Any, x: Symbol, *given: Symbol) -> Symbol
 
 @imports("Gather")
 def _import_gather(g: NetBuilder, x: Symbol, indices: Symbol, *, axis: int = 0) -> Symbol:
-    size = x.shape[axis := resolve_axis(axis, x.ndim)]
-    if (
-        indices.constant is not None
-        and indices.constant.size == size
-        and (indices.constant.ravel() == range(size)).all()
-    ):
-        return g.reshape(x, resized(x.shape, axis, *indices.shape))  # how PyTorch spells a change of strides
-    return g.op("Gather", x, indices, axis=axis, dense_gradient=x.constant is None or None)
+    """One slice of a larger tensor is only a view. The gradient of a weight is sparse."""
+    if indices.constant is not None and indices.ndim == 0 and (x.rank or 0) > 1:
+        index = indices.known()
+        if (size := x.shape[axis]) is not None and -size <= index < size:
+            return g.op("Squeeze", g.sliced(x, axis, index % size, index % size + 1), dims=[axis])
+    return g.op("Gather", x, indices, axis=axis, dense_gradient=x not in g.arrays or None)
 
 
 @exports("Gather BatchGather")
@@ -145,25 +199,11 @@ def _export_gather(g: GraphBuilder, op: Any, x: Symbol, indices: Symbol) -> Symb
     return g.node("Gather", x, positions, axis=axis)
 
 
-@imports("Tile")
-def _import_tile(g: NetBuilder, x: Symbol, repeats: Symbol) -> Symbol:
-    require(repeats.shape == (x.ndim,), f"it needs {x.ndim} repeats; got {repeats.shape}")
-    for axis, count in enumerate(repeats.known()):
-        x = x if count == 1 else g.op("Tile", x, axis=axis, tiles=count)
-    return x
-
-
 @exports("Tile")
 def _export_tile(g: GraphBuilder, op: Any, x: Symbol, *given: Symbol) -> Symbol:
-    tiles, axis = op.settings(x.ndim, *(np.ravel(setting.known()).item() for setting in given))
-    return g.node("Tile", x, resized((1,) * x.ndim, axis, tiles))
-
-
-@imports("DepthToSpace")
-def _import_depth_to_space(g: NetBuilder, x: Symbol, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Symbol:
-    (n, c, h, w), k = x.shape, blocksize
-    grid, axes = ((k, k, c // k**2), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c // k**2, k, k), (0, 1, 4, 2, 5, 3))
-    return g.reshape(g.transpose(g.reshape(x, (n, *grid, h, w)), axes), (n, c // k**2, h * k, w * k))
+    if op.per_axis:
+        return g.node("Tile", x, g.integers(given[0]))
+    return g.node("Tile", x, op.repeats(x.ndim, *(tuple(np.ravel(setting.known()).tolist()) for setting in given)))
 
 
 @exports("ChannelShuffle")

@@ -1,0 +1,58 @@
+"""Operators that tell or check a tensor's shape."""
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.schema import Operator
+from minifw.ops.shape_rules import resolve_axis
+from minifw.ops.tensor.copies import Alias
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.proto.declarations import FREE
+from minifw.refusals import require
+from minifw.tensor_types import INT64, Array, TensorType
+
+
+class _Measure(Operator, inputs="X", outputs="shape", constant_outputs="shape", tables="X", widens=False):
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        return []
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return []
+
+
+class ShapeOf(_Measure, name="Shape"):
+    """The sizes of X along `axes`, as int64. By default they are all from `start` up to `end`, as in a Python slice."""
+
+    axes: tuple[int, ...] = ()
+    start: int | None = None
+    end: int | None = None
+
+    def check(self) -> None:
+        require(not self.axes or self.start is self.end is None, "give axes, or start and end, not both")
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        sizes = tuple(x.shape[resolve_axis(axis, x.ndim, "axes")] for axis in self.axes)
+        sizes = sizes or x.shape[self.start : self.end]
+        return [TensorType((len(sizes),), INT64, sizes)]
+
+
+class Size(_Measure):
+    """The number of X's elements, as int64."""
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        return [TensorType((), INT64, (x.size,))]
+
+
+class RequireShape(Alias):
+    """Y = X, if X has the `shape`, in which -1 stands for any size. It guards an input of an imported model."""
+
+    shape: tuple[int, ...] = ()
+
+    def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
+        wanted = tuple(None if size == FREE else size for size in self.shape)
+        name = self.definition.input[0]
+        problem = f"the model takes {name!r} in the shape {wanted}; got {x.shape}"
+        require(x.ndim == len(wanted), problem)
+        freed = tuple(size if size == given else None for size, given in zip(wanted, x.shape, strict=True))
+        advice = f"export it with free sizes, or load it with input_shapes={ ({name: freed}) } (or --shape)"
+        require(freed == wanted, f"{problem}. If it is right at other sizes too, {advice}")
+        return [x]

@@ -1,0 +1,98 @@
+"""Cutting a net into segments.
+
+A *setting* is a tensor whose elements a shape rule reads, such as Reshape's shape. If it follows from shapes and
+constants, the operators that lead to it are evaluated as a plan is made. If it follows from data, a new segment starts.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from minifw.ops.errors import OperatorError
+from minifw.ops.schema import REGISTRY
+from minifw.proto.caffe2_pb2 import NetDef
+from minifw.proto.declarations import declared_constants
+from minifw.proto.nets import free_blobs
+from minifw.runtime.graph import Call
+from minifw.runtime.segment import Part, Segment
+from minifw.tensor_types import TensorType
+
+MAX_SMALL_CONSTANT = 64
+"""The most elements of a declared weight that may take part in arithmetic on shapes."""
+
+
+def _find_settings(calls: Sequence[Call], constants: Mapping[str, TensorType]) -> set[int]:
+    """Mark the calls that are evaluated. Returns the positions of those that wait for a setting from data."""
+    known = {name for name, x in constants.items() if x.size <= MAX_SMALL_CONSTANT}
+    computed: set[str] = set()  # since the last cut, with elements that no plan knows
+    derivable = set()
+    cuts = set()
+    for i, call in enumerate(calls):
+        traits = call.op.traits
+        settings = call.shape_inputs
+        if traits.runs_alone or computed.intersection(settings):
+            cuts.add(i)
+            computed.clear()
+        known.update(settings)
+        if call.is_pure and known.issuperset(call.inputs):
+            derivable.add(call)
+        for name, port in zip(call.outputs, call.op.output_ports, strict=True):
+            if call in derivable or port in traits.constant_outputs.split():
+                known.add(name)
+                computed.discard(name)
+            else:
+                known.discard(name)
+                if not traits.runs_alone:
+                    computed.add(name)
+    wanted: set[str] = set()
+    for call in reversed(calls):
+        call.is_evaluated = call in derivable and not wanted.isdisjoint(call.outputs)
+        wanted.difference_update(call.outputs)
+        wanted.update(call.described)
+    return cuts
+
+
+def _runs(calls: Sequence[Call], cuts: Collection[int]) -> Iterator[list[Call] | Call]:
+    """Runs of plannable calls, and between them the calls that run alone."""
+    run: list[Call] = []
+    for i, call in enumerate(calls):
+        if run and i in cuts:
+            yield run
+            run = []
+        if call.op.traits.runs_alone:
+            yield call
+        else:
+            run.append(call)
+    if run:
+        yield run
+
+
+def _mark_followers_of_data(parts: Sequence[Part]) -> None:
+    counted: set[str] = set()
+    for part in parts:
+        follows = not counted.isdisjoint(part.inputs)
+        if isinstance(part, Segment):
+            part.follows_data = follows
+        elif part.op.traits.sized_by_data and not part.op.subnets:
+            follows = True
+        if follows:
+            counted.update(part.outputs)
+
+
+def cut_into_segments(net: NetDef, one_off: bool = False) -> list[Part]:
+    """A net's operators, checked, for any workspace. Those that do not exist are all reported at once."""
+    if len(unknown := sorted({op.type for op in net.op} - REGISTRY.keys())) > 1:
+        raise OperatorError(f"net {net.name!r} uses operators that do not exist: {', '.join(map(repr, unknown))}")
+    calls = [Call(op, net.device_option) for op in net.op]
+    constants = declared_constants(net)
+    cuts = _find_settings(calls, constants)
+    parts = [run if isinstance(run, Call) else Segment(run, i, one_off) for i, run in enumerate(_runs(calls, cuts))]
+    _mark_followers_of_data(parts)
+    writes = {name for call in calls for name in call.outputs}
+    needed = {*net.external_output, *free_blobs(call.definition for call in calls)}
+    for part in reversed(parts):
+        if isinstance(part, Segment):
+            part.needed = needed.intersection(part.outputs)
+            part.net_writes = writes
+            part.constants = constants
+        needed.difference_update(part.outputs)
+        needed.update(part.inputs)
+    return parts
