@@ -47,6 +47,8 @@ class _Path:
     script: Sequence[bool]
     """The first answers to give. Later ones are True."""
     answers: dict[Question, bool] = field(default_factory=dict)
+    zeros: list["FreeSize"] = field(default_factory=list)
+    """What the answers have made 0."""
     is_sound: bool = True
     """False once the rule has been given a plain number in place of a free size."""
     types: Sequence[TensorType] = ()
@@ -119,7 +121,10 @@ def _is_zero(size: Any) -> bool:
         return bool(size == 0)
     if (size - 1).is_never_negative or (-size - 1).is_never_negative:
         return False
-    return _path.get().ask(size.zero_question())
+    path = _path.get()
+    if is_zero := path.ask(size.zero_question()):
+        path.zeros.append(size)
+    return is_zero
 
 
 def _is_at_least(a: Any, b: Any) -> bool:
@@ -283,6 +288,24 @@ def _outcome(paths: Sequence[_Path], index: int, has_sizes: bool, has_rank: bool
     return Outcome(dtype, shape, _in_common(paths, values, any_integer) if has_value else None)
 
 
+def _demanded(paths: Sequence[_Path], size: Any) -> Any:
+    """The least vague of the sizes that every path needs it to equal."""
+    choices = (other for zero in paths[0].zeros for other in (size - zero, size + zero))
+    equal = [other for other in choices if all(path.has_equal(size, other) for path in paths)]
+    return min([size, *equal], key=vagueness)
+
+
+def _narrowed(paths: Sequence[_Path], x: Outcome) -> Outcome:
+    return x if x.shape is None else x._replace(shape=tuple(_demanded(paths, size) for size in x.shape))
+
+
+class Inference(NamedTuple):
+    inputs: Sequence[Outcome]
+    """With the sizes that the operator demands, such as a convolution's channels, fixed."""
+    outputs: Sequence[Outcome] | None = None
+    """None if the shape rule tells nothing."""
+
+
 def _stand_in(x: Outcome, is_setting: bool, rank: int) -> TensorType:
     """An input for a shape rule. `rank` stands in for an unknown rank, or for a setting's unknown length."""
     if not is_setting:
@@ -293,10 +316,10 @@ def _stand_in(x: Outcome, is_setting: bool, rank: int) -> TensorType:
     return TensorType(shape, x.dtype, tuple(any_integer() for _ in range(prod(shape))))
 
 
-def infer_outcomes(op: Operator, inputs: Sequence[Outcome]) -> list[Outcome] | None:
-    """What the shape rule tells of the outputs, or None if it tells nothing. It refuses what no sizes would allow."""
+def infer_outcomes(op: Operator, inputs: Sequence[Outcome]) -> Inference:
+    """What the shape rule tells. It refuses what no sizes would allow."""
     if op.traits.runs_alone:
-        return None
+        return Inference(inputs)
     is_setting = [port in op.traits.shape_inputs.split() for port in op.input_ports]
     open_settings = [x for x in itertools.compress(inputs, is_setting) if x.value is None or not is_fixed(x.value)]
     has_ranks = all(x.shape is not None for x in inputs) and all(is_fixed(x.shape or ()) for x in open_settings)
@@ -307,11 +330,14 @@ def infer_outcomes(op: Operator, inputs: Sequence[Outcome]) -> list[Outcome] | N
         is_sound = is_exact and is_complete
         if accepted := [path for path in paths if not path.problem]:
             has_rank = is_sound or (has_ranks and not open_settings)
-            return [_outcome(accepted, index, is_sound, has_rank) for index in range(op.n_outputs)]
+            outputs = [_outcome(accepted, index, is_sound, has_rank) for index in range(op.n_outputs)]
+            if not is_sound:
+                return Inference(inputs, outputs)
+            return Inference([_narrowed(accepted, x) for x in inputs], [_narrowed(accepted, y) for y in outputs])
         if is_sound:
             furthest = max(paths, key=lambda path: len(path.answers))
             raise OperatorError.of(op.definition, furthest.problem, given)
-    return None
+    return Inference(inputs)
 
 
 def _explore(op: Operator, inputs: Sequence[TensorType]) -> tuple[list[_Path], bool]:

@@ -9,7 +9,7 @@ onnx = pytest.importorskip("onnx")
 
 from minifw.io.free_sizes import FreeSize, Outcome, free_size, infer_outcomes  # noqa: E402
 from minifw.io.mobile_exporter import add_tensor, make_op  # noqa: E402
-from minifw.io.onnx import to_onnx  # noqa: E402
+from minifw.io.onnx import ConversionError, from_onnx, to_onnx  # noqa: E402
 from minifw.io.onnx.rules import EXPORTS, Symbol  # noqa: E402
 from minifw.ops.errors import OperatorError  # noqa: E402
 from minifw.ops.schema import REGISTRY, Operator, instantiate  # noqa: E402
@@ -96,6 +96,29 @@ def test_a_setting_may_be_fed():
         np.testing.assert_allclose(y, powers / powers.sum(axis=1, keepdims=True), rtol=1e-5)
 
 
+def test_fed_bounds_count_from_the_end_as_in_the_operator():
+    ops = [make_op("Slice", ["x", "start", "end"], ["y"])]
+    model = exported(ops, {"x": ("n",), "start": (1,), "end": (1,)}, {"start": np.int32, "end": np.int32})
+    for start, end, kept in [(1, -1, [1, 2, 3]), (-3, -2, [2]), (0, 2, [0, 1])]:
+        assert run(model, x=np.arange(4, dtype="f4"), start=np.int32([start]), end=np.int32([end])).tolist() == kept
+
+
+def test_a_layer_fixes_a_size_that_onnx_cannot_infer():
+    ops = [
+        make_op("Reshape", ["x", "asked"], ["images", "old"]),
+        make_op("Conv", ["images", "w"], ["y"], kernel=1),
+    ]
+    model = exported(ops, {"x": (12,), "asked": (3,)}, {"asked": np.int64}, w=random(5, 2, 1))
+    y = run(model, x=random(12), asked=np.array([2, 2, 3]))
+    np.testing.assert_allclose(y, random(5, 2) @ random(2, 2, 3), atol=1e-5)
+
+
+def test_a_size_that_an_imported_model_fixes_is_not_freed_by_exporting_it():
+    nets = from_onnx(exported([make_op("Reshape", ["x"], ["y", "old"], shape=[3, 4])], {"x": (2, 6)}))
+    with pytest.raises(ConversionError, match=r"axis 1 cannot be free.*only the size 6"):
+        to_onnx(*nets, {"x": (2, None)})
+
+
 def test_an_output_of_unknown_rank():
     ops = [make_op("Reshape", ["x", "asked"], ["grid", "old"]), make_op("Scale", ["grid"], ["y"], scale=2.0)]
     model = exported(ops, {"x": (12,), "asked": (None,)}, {"x": np.float16, "asked": np.int64})
@@ -162,7 +185,7 @@ def test_what_is_inferred_at_free_sizes_holds_at_each_size_that_is_accepted():
         inputs = [f"x{i}" for i in range(len(case.inputs))]
         try:
             op = instantiate(make_op(case.kind, inputs, [f"y{i}" for i in range(case.outputs)], **case.arguments))
-            outcomes = infer_outcomes(op, [Outcome(x.dtype, x.shape, x.value) for x in typed(case, free_size)])
+            outcomes = infer_outcomes(op, [Outcome(x.dtype, x.shape, x.value) for x in typed(case, free_size)]).outputs
         except OperatorError:  # the case is for other types than float32
             continue
         for n, h, w in [(0, 1, 1), (1, 1, 1), (1, 2, 0), (2, 8, 7), (3, 3, 3), (5, 400, 129)]:

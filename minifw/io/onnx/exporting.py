@@ -1,6 +1,6 @@
 """Nets to ONNX."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from numbers import Integral
 from typing import Any
@@ -10,9 +10,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from minifw.core.reference import blob_name
-from minifw.io.free_sizes import Outcome, free_size
+from minifw.io.free_sizes import FreeSize, Outcome, free_size
 from minifw.io.mobile_exporter import fetch_all
-from minifw.io.onnx.graph_builder import GraphBuilder
+from minifw.io.onnx.graph_builder import GraphBuilder, Problem
 from minifw.io.onnx.node_outcomes import OPSET, value_info
 from minifw.io.onnx.rules import ConversionError, Symbol, needed_steps
 from minifw.tensor_types import FLOAT32
@@ -45,6 +45,13 @@ def _read_weights(model: Model) -> dict[str, Symbol]:
     return {name: Symbol(name, x.shape, x.dtype, x) for name, x in arrays.items()}
 
 
+def _sizes_that_are_not_free(asked: Mapping[str, Outcome], fed: Mapping[str, Symbol]) -> Iterator[Problem]:
+    for name, x in asked.items():
+        for axis, (size, demanded) in enumerate(zip(x.shape or (), fed[name].shape, strict=True)):
+            if isinstance(size, FreeSize) and demanded is not None:
+                yield "input", name, f"axis {axis} cannot be free, because the net takes only the size {demanded} there"
+
+
 def to_onnx(
     init_net: Any,
     predict_net: Any,
@@ -59,8 +66,9 @@ def to_onnx(
     inputs = _read_inputs(model, input_shapes, input_types or {})
     known = _read_weights(model)
     g = GraphBuilder({*inputs, *known, *(name for op in model.predict_net.op for name in op.output)})
-    known |= {name: g.describe(Symbol(name), x) for name, x in inputs.items()}
-    problems = list(g.convert(model.predict_net.op, known))
+    fed = {name: g.describe(Symbol(name), x) for name, x in inputs.items()}
+    known |= fed
+    problems = [*g.convert(model.predict_net.op, known), *_sizes_that_are_not_free(inputs, fed)]
     if problems := problems or [("output", x, "it cannot be exported") for x in model.outputs if x not in known]:
         raise ConversionError(f"export {model.label} to ONNX", problems)
     captured = {x for symbols in g.captured.values() for x in symbols}

@@ -14,7 +14,8 @@ from minifw.io.onnx.rules import EXPORTS, Step, Symbol, needed_steps
 from minifw.ops.schema import instantiate
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import FLOAT16, FLOAT32, INT32, INT64, DType
+from minifw.tensor_types import FLOAT16, FLOAT32, INT32, INT64, DType, TensorType
+from minifw.workspace.explaining import infer_types
 
 END = 2**63 - 1
 """How ONNX's Slice spells the end of an axis."""
@@ -36,6 +37,16 @@ def _combined(ours: Outcome, theirs: Outcome) -> Outcome:
     return Outcome(ours.dtype, shape, ours.value or theirs.value)
 
 
+def _evaluated(op: OperatorDef, inputs: Sequence[Outcome]) -> list[Outcome] | None:
+    """The outputs with their elements, if they are small and every element of the inputs is known."""
+    arrays = [*map(elements_of, inputs)]
+    if any(array is None for array in arrays):
+        return None
+    types = infer_types([op], dict(zip(op.input, map(TensorType.holding, arrays), strict=True)))
+    outputs = [Outcome(y.dtype, y.shape, y.value) for y in map(types.get, op.output) if y]
+    return outputs if len(outputs) == len(op.output) else None
+
+
 class GraphBuilder(Builder):
     """Every symbol has an element type. A size in its shape is None unless it is the same for all inputs."""
 
@@ -49,6 +60,8 @@ class GraphBuilder(Builder):
         self.captured: dict[str, list[Symbol]] = {}
         """For the name of each sub-graph, what it reads from outside."""
         self._outcomes: dict[Symbol, Outcome] = {}
+        self._fixed_sizes: set[Symbol] = set()
+        """The constants that follow from fixed sizes. Arithmetic on them is done at once."""
         self._narrow_types: dict[DType, DType] = {}
         """What the current operator's rule has widened each type from."""
 
@@ -92,34 +105,37 @@ class GraphBuilder(Builder):
 
     def _converted(self, definition: OperatorDef, inputs: Sequence[Symbol]) -> list[Symbol]:
         op = instantiate(definition)
-        outcomes = infer_outcomes(op, [*map(self.outcome, inputs)])
         self.place = "".join(definition.output[:1])
+        narrowed, outcomes = infer_outcomes(op, [*map(self.outcome, inputs)])
+        for x, outcome in zip(inputs, narrowed, strict=True):
+            self.describe(x, outcome)
+        if not self._fixed_sizes.isdisjoint(inputs):
+            outcomes = _evaluated(definition, narrowed) or outcomes
         if outcomes and all(elements_of(y) is not None for y in outcomes):
-            return [self.constant(elements_of(y)) for y in outcomes]
-        self.result = self.describe(Symbol(""), outcomes[0]) if outcomes else Symbol("")
+            return [*map(self._fixed, outcomes)]
+        self.result = self.describe(Symbol(""), outcomes[0]) if outcomes else Symbol("", None)
         self._narrow_types = {}
         try:
             given = EXPORTS[definition.type](self, op, *inputs)
         except TypeError:
             unranked = [name for name, x in zip(definition.input, inputs, strict=True) if x.shape is None]
-            require(not unranked, f"it needs the number of dimensions of {unranked}")
+            require(not unranked, f"it needs the number of axes of {unranked}")
             raise
         results = (given if isinstance(given, list) else [given])[: op.n_outputs]
         outcomes = outcomes or [Outcome(self._narrow_types.get(y.dtype, y.dtype)) for y in results]
-        return [self._finished(y, outcome, inputs) for y, outcome in zip(results, outcomes, strict=True)]
+        return [self._finished(y, outcome) for y, outcome in zip(results, outcomes, strict=True)]
 
-    def _finished(self, y: Symbol, inferred: Outcome, inputs: Sequence[Symbol]) -> Symbol:
+    def _fixed(self, outcome: Outcome) -> Symbol:
+        self._fixed_sizes.add(y := self.constant(elements_of(outcome)))
+        return y
+
+    def _finished(self, y: Symbol, inferred: Outcome) -> Symbol:
         """A rule's result as an operator's output."""
         y = self.cast(y, inferred.dtype)
         if y.constant is not None:
             return y
         outcome = _combined(inferred, self.outcome(y))
-        if (array := elements_of(outcome)) is not None:
-            return self.constant(array)
-        if y not in inputs:
-            return self.describe(y, outcome)
-        # What an operator in one branch demands of its input need not hold outside that branch.
-        return y if _plain_shape(outcome) == y.shape else self.describe(self.copy(y), outcome)
+        return self.describe(y, outcome) if elements_of(outcome) is None else self._fixed(outcome)
 
     def graph(self, net: NetDef, inputs: Mapping[str, Symbol], outer: Mapping[str, Symbol]) -> onnx.GraphProto:
         """A sub-net, for an attribute of a node such as If or Loop. Its outputs are the net's external outputs.
@@ -128,9 +144,11 @@ class GraphBuilder(Builder):
         the sizes that hold every time that it runs. `outer` has the other blobs that the net may read.
         """
         suspended = self.steps, self.place, self.result, self._narrow_types
+        outside = {x: self.outcome(x) for x in outer.values()}
         self.steps = []
         try:
             own = {name: Symbol(self.new_name(f"{self.place}/{name}"), x.shape, x.dtype) for name, x in inputs.items()}
+            given = self.ports(own.values())
             outputs = self._graph_outputs(net, {**outer, **own})
             steps = needed_steps(self.steps, outputs)
         finally:
@@ -138,7 +156,9 @@ class GraphBuilder(Builder):
         inside = {*own.values(), *(y for step in steps for y in step.outputs)}
         name = self.new_name(f"{self.place}/{net.name or 'graph'}")
         self.captured[name] = [*dict.fromkeys(x for step in steps for x in step.inputs if x and x not in inside)]
-        return helper.make_graph([*map(self.node_of, steps)], name, self.ports(own.values()), self.ports(outputs))
+        for x, outcome in outside.items():  # what a branch demands of a size need not hold where it is not taken
+            self.describe(x, outcome)
+        return helper.make_graph([*map(self.node_of, steps)], name, given, self.ports(outputs))
 
     def ports(self, symbols: Iterable[Symbol]) -> list[onnx.ValueInfoProto]:
         """As a graph declares its inputs or outputs."""
@@ -193,7 +213,7 @@ class GraphBuilder(Builder):
         """An input that holds sizes or positions, as the vector of int64 that ONNX takes."""
         if x.constant is not None:
             return self.constant(x.constant.ravel(), INT64)
-        return self.cast(x if len(x.shape or ()) == 1 else self.reshape(x, [-1]), INT64)
+        return self.cast(x if x.rank == 1 else self.reshape(x, [-1]), INT64)
 
     def cropped(self, x: Symbol, pads: Sequence[int], axes: Sequence[int]) -> Symbol:
         """x without what the negative pads cut off. The leading pads of all the axes come first."""

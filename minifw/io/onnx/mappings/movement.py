@@ -172,7 +172,9 @@ def _positions(g: GraphBuilder, bound: Symbol) -> Symbol:
     """Slice's positions as ONNX counts them: its -1 is the last element, not the end."""
     if bound.constant is not None:
         return g.constant([p if p >= 0 else p + 1 or END for p in bound.constant.ravel().tolist()], INT64)
-    return g.integers(bound)  # sizes of other tensors, so not negative
+    positions = g.integers(bound)
+    shifted = g.node("Where", g.node("Less", positions, [0]), g.node("Add", positions, [1]), positions)
+    return g.node("Where", g.node("Equal", positions, [-1]), [END], shifted)
 
 
 @exports("Slice")
