@@ -1,4 +1,4 @@
-"""The .npy and .npz files from which `minifw run` takes inputs, and to which it writes outputs."""
+"""The files from which `minifw run` takes inputs, and to which it writes outputs."""
 
 import os
 import zipfile
@@ -14,6 +14,7 @@ from minifw.cli.inputs import by_input
 from minifw.proto.files import FormatError, atomic_write
 from minifw.workspace.model import listed
 
+_SIGNATURES = {"array": (np.lib.format.MAGIC_PREFIX,), "archive": (b"PK",), "image": (b"\x89PNG", b"\xff\xd8\xff")}
 _UNNAMED = "arr_0"
 """What `np.savez` calls the first array that is given without a name."""
 
@@ -35,12 +36,13 @@ def _reading(label: str) -> Iterator[None]:
         raise FormatError(f"cannot read {label}: {problem}") from None
 
 
-def _is_archive(path: str) -> bool:
+def _kind(path: str) -> str:
     with open(path, "rb") as file:
         head = file.read(len(np.lib.format.MAGIC_PREFIX))
-    if not head.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
-        raise FormatError(f"{path} is not an .npy or .npz file")
-    return head.startswith(b"PK")
+    for kind, signatures in _SIGNATURES.items():
+        if head.startswith(signatures):
+            return kind
+    raise FormatError(f"{path} is not an .npy, .npz, PNG or JPEG file")
 
 
 def _keys(path: str) -> list[str]:
@@ -52,12 +54,16 @@ def _keys(path: str) -> list[str]:
     return keys
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     path: str
     key: str | None = None
     """Within an archive."""
 
-    def read(self) -> Any:
+    @property
+    def is_image(self) -> bool:
+        return _kind(self.path) == "image"
+
+    def read_array(self) -> Any:
         with _reading(self.path if self.key is None else f"{self.key!r} in {self.path}"):
             if self.key is None:
                 return np.load(self.path, allow_pickle=False)
@@ -65,26 +71,26 @@ class _Place(NamedTuple):
                 return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def _places(option: str, inputs: Sequence[str]) -> dict[str, _Place]:
+def _places(option: str, inputs: Sequence[str]) -> dict[str, Place]:
     """Where one `--input` has its inputs. The empty name stands for the model's only input."""
     name, path = _split(option)
-    if not _is_archive(path):
-        return {name: _Place(path)}
+    if _kind(path) != "archive":
+        return {name: Place(path)}
     keys = _keys(path)
     if named := [key for key in keys if key in ([name] if name else inputs)]:
-        return {key: _Place(path, key) for key in named}
+        return {key: Place(path, key) for key in named}
     if name and len(keys) == 1:
-        return {name: _Place(path, keys[0])}
+        return {name: Place(path, keys[0])}
     if _UNNAMED in keys and "arr_1" not in keys:
-        return {name: _Place(path, _UNNAMED)}
+        return {name: Place(path, _UNNAMED)}
     if name:
         raise ValueError(f"{path} holds {listed(keys)}, so it cannot be the one input {name!r}")
     return {}
 
 
-def read_arrays(options: Sequence[str], inputs: Sequence[str]) -> dict[str, Any]:
-    """An array for each of a model's inputs. Whatever else the files hold is never read."""
-    places: dict[str, _Place] = {}
+def find_inputs(options: Sequence[str], inputs: Sequence[str]) -> dict[str, Place]:
+    """Where each of a model's inputs is. Whatever else the files hold is never read."""
+    places: dict[str, Place] = {}
     for option in options:
         found = by_input(_places(option, inputs), inputs)
         if twice := places.keys() & found.keys():
@@ -92,9 +98,9 @@ def read_arrays(options: Sequence[str], inputs: Sequence[str]) -> dict[str, Any]
         places |= found
     if lacking := [name for name in inputs if name not in places]:
         paths = [path for _, path in map(_split, options)]
-        held = "".join(f" ({path} holds {listed(_keys(path))})" for path in paths if _is_archive(path))
+        held = "".join(f" ({path} holds {listed(_keys(path))})" for path in paths if _kind(path) == "archive")
         raise ValueError(f"input {lacking[0]!r} is not given{held}; add --input {lacking[0]}=FILE")
-    return {name: places[name].read() for name in inputs}
+    return {name: places[name] for name in inputs}
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

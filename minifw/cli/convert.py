@@ -4,14 +4,13 @@ import importlib.util
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import click
-import numpy as np
 from tqdm import tqdm
 
 from minifw.cli.model_files import MODEL_HELP, MODEL_SUFFIXES, NET_SUFFIXES, Source, model_argument, shape_option
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json
+from minifw.cli.peer import agree, on_onnxruntime
 from minifw.io.mobile_exporter import assemble, fetch_all
 from minifw.io.predictor_exporter import PredictorExportMeta, write_predictor
 from minifw.proto.declarations import FREE, declare_inputs
@@ -19,18 +18,12 @@ from minifw.proto.files import atomic_write
 from minifw.proto.nets import encode_net
 from minifw.tensor_types import TensorType
 
-TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
-"""By the bytes of an output's elements: the largest difference allowed, as a share of its largest element."""
-
 
 def _write(source: Source, paths: list[Path]) -> None:
     model = source.model
     form = paths[0].suffix.lower()
     if form == ".onnx":
-        from minifw.io.onnx import to_onnx
-
-        source.require_shapes(list(source.dims))
-        paths[0].write_bytes(to_onnx(model.init_net, model.predict_net, source.dims).SerializeToString())
+        paths[0].write_bytes(source.exported())
         return
     shapes = {name: tuple(FREE if isinstance(n, str) else n for n in dims) for name, dims in source.dims.items()}
     inputs = {x: TensorType(shapes[x], source.dtype(x)) if x in shapes else None for x in model.inputs}
@@ -44,18 +37,6 @@ def _write(source: Source, paths: list[Path]) -> None:
         path.write_bytes(encode_net(net, path))
 
 
-def _run_onnx(path: Path, inputs: dict[str, Any]) -> list[Any]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return list(session.run(None, inputs))
-    except Exception as problem:  # its errors share no other base
-        raise NotImplementedError(f"onnxruntime cannot run the model: {problem}") from None
-
-
 def _check(source: Source, paths: list[Path]) -> str:
     """Refuse a result that differs from its source, and say how far it was checked."""
     if len(source.input_types()) < len(source.model.inputs):
@@ -65,17 +46,12 @@ def _check(source: Source, paths: list[Path]) -> str:
         return "not checked: install onnxruntime"
     inputs = source.random_inputs()
     try:
-        expected = _run_onnx(source.onnx, inputs) if source.onnx else source.predictor().run(inputs)
-        actual = _run_onnx(paths[0], inputs) if to_onnx else Source(paths).predictor().run(inputs)
+        expected = (on_onnxruntime(source.onnx, source.given) if source.onnx else source.predictor().run)(inputs)
+        actual = (on_onnxruntime(paths[0]) if to_onnx else Source(paths).predictor().run)(inputs)
     except NotImplementedError as problem:
         return f"not checked: {problem}"
     for name, y, wanted in zip(source.model.outputs, actual, expected, strict=True):
-        if wanted.dtype.kind == "f" and y.shape == wanted.shape:
-            scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-            same = np.allclose(y, wanted, rtol=0, atol=TOLERANCE[wanted.itemsize] * scale, equal_nan=True)
-        else:
-            same = np.array_equal(y, wanted)
-        if not same:
+        if not agree(y, wanted):
             raise RuntimeError(f"output {name!r} of the converted model differs on random input; nothing was written")
     return "checked on random input"
 
@@ -102,7 +78,7 @@ def convert(
     targets = [output / name for name in names] if is_folder else [output]
     refuse_overwriting(force, *targets)
     with tempfile.TemporaryDirectory() as scratch, tqdm(total=3, desc="converting", leave=False, disable=None) as bar:
-        (source := Source(paths, shapes)).require_weights()
+        (source := Source(paths, shapes)).require_runnable()
         bar.update()
         _write(source, drafts := [Path(scratch, target.name) for target in targets])
         bar.update()

@@ -13,7 +13,6 @@ from minifw.cli.inputs import Dims, shape_text
 from minifw.proto.files import FormatError
 from minifw.tensor_types import DType
 
-SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 MAX_SIDE = 16384
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_SCALE = (1 / 58.395, 1 / 57.12, 1 / 57.375)
@@ -66,7 +65,7 @@ def _pixels(path: str, channels: int, size: tuple[int | None, int | None]) -> An
         image = ImageOps.fit(image.convert(_MODES[channels]), (width or image.width, height or image.height))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as problem:
         raise FormatError(f"cannot read the image {path}: {problem}") from None
-    return np.atleast_3d(image)
+    return np.atleast_3d(np.asarray(image))
 
 
 def _channel_axis(name: str, wanted: Dims) -> int:

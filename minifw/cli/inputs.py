@@ -90,12 +90,12 @@ def _any_batch(wanted: Dims) -> Dims:
     return ("batch", *wanted[1:]) if wanted else ()
 
 
-def _text(shape: Dims) -> str:
+def shape_text(shape: Dims) -> str:
     return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
 
 
 def _misfit(name: str, shape: Dims, wanted: Dims, detail: object) -> ValueError:
-    return ValueError(f"input {name!r} needs the shape {_text(wanted)}; got {_text(shape)}: {detail}")
+    return ValueError(f"input {name!r} needs the shape {shape_text(wanted)}; got {shape_text(shape)}: {detail}")
 
 
 def _advice(x: _Rearrangement) -> str:

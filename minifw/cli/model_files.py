@@ -1,19 +1,21 @@
 """The forms in which a command takes a model, and the shapes of its inputs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from minifw.cli.array_files import read_arrays
-from minifw.cli.inputs import Dims, InputRules, blame_shapes, by_input, converted, refuse_rearranged
+from minifw.cli.array_files import Place
+from minifw.cli.images import ImageSettings
+from minifw.cli.inputs import Dims, InputRules, by_input, converted, refuse_rearranged
+from minifw.io.layers import Outline, layers
 from minifw.io.predictor_exporter import load_nets
 from minifw.ops.shape_rules import MAX_RANK
 from minifw.proto.caffe2_pb2 import NetDef
-from minifw.proto.declarations import FREE
+from minifw.proto.declarations import FREE, declared_interface
 from minifw.proto.files import FormatError, is_minidb, is_onnx
 from minifw.proto.nets import TEXT_SUFFIXES
 from minifw.tensor_types import FLOAT32, TensorType
@@ -27,10 +29,14 @@ MODEL_SUFFIXES = (".onnx", ".minidb")
 
 model_argument = click.argument("paths", metavar="MODEL", nargs=-1, required=True, type=click.Path(path_type=Path))
 shape_option = click.option(
-    "--shape", "shapes", multiple=True, metavar="[NAME=]1,3,224,224", help="An input's shape, if the model has none."
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="[NAME=]1,3,224,224",
+    help="An input's shape in place of the model's own, or one named size.",
 )
 device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
-MODEL_HELP = "MODEL is a folder, an init net and a predict net, a predictor minidb or an ONNX file."
+MODEL_HELP = "MODEL is an ONNX file, or a Caffe2 model: a folder, an init net and a predict net, or a minidb."
 
 
 def _net_among(files: Sequence[Path], role: str) -> list[Path]:
@@ -63,85 +69,110 @@ def _parse_shape(text: str) -> tuple[str, Dims]:
     return name, tuple(int(word) if word.isdigit() else word for word in words)
 
 
-def _named_dims(name: str, x: TensorType) -> Dims:
-    return tuple(n if n != FREE else f"{name}_{i}" if i else "batch" for i, n in enumerate(x.shape))
+def find_files(paths: Sequence[Path]) -> Sequence[Path]:
+    if len(paths) > 2:
+        raise ValueError(f"a model is one path, or an init net and a predict net; got {len(paths)} paths")
+    if len(paths) == 1 and paths[0].is_dir() and not (paths[0] / "data.mdb").exists():
+        return _in_folder(paths[0])
+    return paths
+
+
+def open_model(*paths: Path, input_shapes: Any = None) -> Model:
+    files = find_files(paths)
+    if len(files) == 2:
+        return Model(files[0], files[1])
+    path = files[0]
+    if path.is_dir() or is_minidb(_head(path)):
+        model = Model(*load_nets(path, "lmdb" if path.is_dir() else "minidb"))
+    elif onnx_file(files):
+        from minifw.io.onnx import from_onnx
+
+        model = Model(*from_onnx(path, input_shapes))
+    else:
+        model = Model(NetDef(), path)
+    model.label = str(path)
+    return model
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(16)
+
+
+def onnx_file(paths: Sequence[Path]) -> Path | None:
+    """The model's file, if that is an ONNX file."""
+    first, *others = find_files(paths)
+    return first if not others and first.is_file() and is_onnx(_head(first)) else None
+
+
+def named_dims(name: str, shape: Iterable[int | str | None]) -> Dims:
+    """With a name for each free size."""
+    return tuple((f"{name}_{i}" if i else "batch") if n in (None, FREE) else n for i, n in enumerate(shape))
+
+
+def _stated_dims(model: Model) -> dict[str, Dims]:
+    shapes: dict[str, Any] = {name: x.shape for name, x in model.input_types.items()}
+    shapes |= {name: x.shape for name, x in declared_interface(model.predict_net).items() if name in shapes and x.shape}
+    return {name: named_dims(name, shape) for name, shape in shapes.items()}
+
+
+def given_dims(options: Sequence[str], inputs: Sequence[str], stated: Mapping[str, Dims]) -> dict[str, Dims]:
+    """The shapes that `--shape` options give. Each names an input, or a free size of the `stated` shapes."""
+    parsed = dict(map(_parse_shape, options))
+    free = {n for dims in stated.values() for n in dims if isinstance(n, str)} - {*inputs}
+    sizes: dict[int | str, int | str] = {name: parsed.pop(name)[0] for name in free if len(parsed.get(name, ())) == 1}
+    given = {name: tuple(sizes.get(n, n) for n in dims) for name, dims in stated.items() if sizes.keys() & {*dims}}
+    given |= by_input(parsed, inputs)
+    refuse_rearranged(given, stated)
+    return given
+
+
+def shape_advice(name: str, dims: Dims | None) -> str:
+    """The option that would settle an input's shape."""
+    free = [n for n in (dims or ())[1:] if isinstance(n, str)]
+    return f"add --shape {free[0]}=128" if len(free) == 1 else f"add --shape {name}=1,3,224,224"
 
 
 class Source:
-    """A model that a command was given, with its `--shape` options, or with the `files` of its `--input` options."""
+    """A model that a command was given, with its `--shape` options."""
 
-    def __init__(self, paths: Sequence[Path], shapes: Sequence[str] = (), files: Sequence[str] | None = None) -> None:
-        if len(paths) > 2:
-            raise ValueError(f"a model is one path, or an init net and a predict net; got {len(paths)} paths")
-        self._shape_options = dict(map(_parse_shape, shapes))
-        self._files = files
-        self._given: dict[str, Dims] = {}
-        self.arrays: dict[str, Any] = {}
-        """The inputs from the files, in the types that the model takes."""
-        self.onnx: Path | None = None
-        self.model = model = self._open(paths)
-        self._rules = InputRules(model)
-        stated = {name: _named_dims(name, x) for name, x in model.input_types.items()}
-        if not self.onnx:  # whose import needs them earlier
-            self._read_inputs(model.inputs, stated)
-        self.dims = stated | self._given
+    def __init__(self, paths: Sequence[Path], shapes: Sequence[str] = ()) -> None:
+        self.onnx = onnx_file(paths)
+        self.model = open_model(*paths)
+        self._stated = _stated_dims(self.model)
+        self.given = given_dims(shapes, self.model.inputs, self._stated)
+        """The shapes from the options."""
+        self.dims = self._stated | self.given
         """The inputs' shapes, where known. A name stands for any size."""
-        if self.arrays:
-            self._fit_arrays(stated)
-        elif self._given:
-            self._fit_shapes(stated)
+        if self.given and self.onnx:
+            self.model = open_model(*paths, input_shapes=self.given)
+        self._rules = InputRules(self.model)
+        if unstated := self.given.keys() - self._stated.keys():
+            self._rules.fit([self.input_types()], {name: self.dims[name] for name in self._stated})
+            with_free_sizes = unstated - self.input_types().keys()
+            refuse_rearranged(self.given, self._rules.first_layer_shapes(with_free_sizes))
 
-    def _read_inputs(self, inputs: Sequence[str], stated: dict[str, Dims]) -> None:
-        if self._files is not None:
-            self.arrays = read_arrays(self._files, inputs)
-        self._given = {name: x.shape for name, x in self.arrays.items()} | by_input(self._shape_options, inputs)
-        refuse_rearranged(self._given, stated)
-
-    def _fit_shapes(self, stated: dict[str, Dims]) -> None:
-        types = self.input_types()
-        self._rules.fit([types], stated)
-        with_free_sizes = self._given.keys() - types.keys()
-        refuse_rearranged(self._given, self._rules.first_layer_shapes(with_free_sizes))
-
-    def _fit_arrays(self, stated: dict[str, Dims]) -> None:
+    def read_inputs(self, places: Mapping[str, Place], images: ImageSettings) -> dict[str, Any]:
+        """The inputs from their files, in the types that the model takes."""
+        wanted = self._rules.first_layer_shapes(places) | self.dims
+        arrays = {
+            name: images.read(x.path, name, wanted.get(name), self.dtype(name)) if x.is_image else x.read_array()
+            for name, x in places.items()
+        }
+        refuse_rearranged({name: x.shape for name, x in arrays.items()}, self.dims)
         choices = [
-            {name: TensorType(x.shape, dtypes[name]) for name, x in self.arrays.items()}
-            for dtypes in self._rules.dtype_choices({name: x.dtype for name, x in self.arrays.items()})
+            {name: TensorType(x.shape, dtypes[name]) for name, x in arrays.items()}
+            for dtypes in self._rules.dtype_choices({name: x.dtype for name, x in arrays.items()})
         ]
-        types = self._rules.fit(choices, stated)
-        self.arrays = {name: converted(name, x, types[name].dtype) for name, x in self.arrays.items()}
+        types = self._rules.fit(choices, self.dims)
+        return {name: converted(name, x, types[name].dtype) for name, x in arrays.items()}
 
-    def _open(self, paths: Sequence[Path]) -> Model:
-        is_lmdb = (paths[0] / "data.mdb").exists()
-        if len(paths) == 1 and paths[0].is_dir() and not is_lmdb:
-            paths = _in_folder(paths[0])
-        if len(paths) == 2:
-            return Model(paths[0], paths[1])
-        path, head = paths[0], b""
-        if not is_lmdb:
-            with path.open("rb") as file:
-                head = file.read(16)
-        if is_lmdb or is_minidb(head):
-            model = Model(*load_nets(path, "lmdb" if is_lmdb else "minidb"))
-        elif is_onnx(head):
-            self.onnx = path
-            model = self._import(path)
-        else:
-            model = Model(NetDef(), path)
-        model.label = str(path)
-        return model
-
-    def _import(self, path: Path) -> Model:
-        from minifw.io.onnx import ConversionError, from_onnx, onnx_inputs
-
-        inputs = onnx_inputs(path)
-        stated = {name: tuple("?" if n is None else n for n in d) for name, d in inputs.items() if d is not None}
-        self._read_inputs(list(inputs), stated)
-        try:
-            return Model(*from_onnx(path, self._given))
-        except ConversionError as failure:
-            blame_shapes(self._given, stated, failure)
-            raise
+    def outline(self) -> Outline:
+        model = self.model
+        types = self._rules.weights | self.input_types()
+        weights = {name: types.get(name) for name in model.needs if name not in model.inputs}
+        found = list(layers(model.predict_net.op, types))
+        return Outline(model.predict_net.name, found, model.inputs, model.outputs, weights)
 
     def dtype(self, name: str) -> np.dtype[Any]:
         return self.model.input_types.get(name, TensorType((), FLOAT32)).dtype
@@ -155,27 +186,36 @@ class Source:
             if not any(isinstance(n, str) for n in shape)
         }
 
-    def known_types(self) -> dict[str, TensorType]:
-        """The types of the weights and the inputs, found without running anything."""
-        return self._rules.weights | self.input_types()
-
     def require_shapes(self, known: Sequence[str]) -> None:
         if unknown := [name for name in self.model.inputs if name not in known]:
-            raise ValueError(f"the shape of {listed(unknown)} is not known; add --shape {unknown[0]}=1,3,224,224")
+            advice = shape_advice(unknown[0], self.dims.get(unknown[0]))
+            raise ValueError(f"the shape of {listed(unknown)} is not known; {advice}")
 
     def random_inputs(self) -> dict[str, Any]:
-        """Uniform in [0, 1) for floats, and zeros otherwise, which are valid as indices."""
+        """Uniform in [0, 1) for floats, and zeros otherwise, which are valid as indices. A mask holds ones."""
         self.require_shapes(list(types := self.input_types()))
         if large := [f"{name} {x.shape}" for name, x in types.items() if x.size > MAX_RANDOM_ELEMENTS]:
             raise ValueError(f"input {large[0]} is too large; the limit is {MAX_RANDOM_ELEMENTS} elements")
         generator = np.random.default_rng(0)
-        return {name: generator.random(x.shape, np.float32).astype(x.dtype) for name, x in types.items()}
+        return {
+            name: np.ones(x.shape, x.dtype) if "mask" in name else generator.random(x.shape, np.float32).astype(x.dtype)
+            for name, x in types.items()
+        }
+
+    def exported(self) -> bytes:
+        """As an ONNX file."""
+        from minifw.io.onnx import to_onnx
+
+        self.require_shapes(list(self.dims))
+        return bytes(to_onnx(self.model.init_net, self.model.predict_net, self.dims).SerializeToString())
 
     def predictor(self, device: str = "cpu") -> Predictor:
-        self.require_weights()
+        self.require_runnable()
         return Predictor(self.model.init_net, self.model.predict_net, device, self.model.inputs, self.model.outputs)
 
-    def require_weights(self) -> None:
+    def require_runnable(self) -> None:
         if self.model.missing and not self.model.init_net.op and self.model.init_label == "the init net":
             raise FormatError(f"{self.model.label} is a net without weights; give its init net before it")
         self.model.refuse_incomplete()
+        if self.given:
+            self._rules.fit([self.input_types()], self._stated)

@@ -1,10 +1,11 @@
 """Pictures of nets, through pydot and Graphviz."""
 
 import itertools
+import re
 import shutil
 import subprocess
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from minifw.io.layers import Outline, layers, sources
@@ -35,6 +36,8 @@ _COLOURS = {
     "port": "#FFFFFF",
     "problem": "#F6C1BD",
 }
+_EXPORTERS_SUFFIX = re.compile(r"(/\w+)?_output_0$")
+_FRAME_STYLE: dict[str, Any] = {"style": '"rounded,dashed"', "fontname": "Helvetica-Bold", "labeljust": "l"}
 
 OpNodeProducer = Callable[[OperatorDef, int], pydot.Node]
 BlobNodeProducer = Callable[[str, str], pydot.Node]
@@ -129,8 +132,7 @@ def _details(step: Step) -> str:
             words.append("global")
         elif max(sizes) > 1:
             words.append(f"{argument.name.removesuffix('_shape').removesuffix('s')} {'x'.join(map(str, sizes))}")
-    matrices = [x for x in step.weights if x.ndim > 1]
-    return ", ".join(words + [f"W {_sizes(x)}" for x in matrices[:1]])
+    return ", ".join(words + ([f"W {_sizes(step.weight)}"] if step.weight else []))
 
 
 def _role(step: Step) -> str:
@@ -146,12 +148,14 @@ def _add_group(graph: pydot.Graph, group: Group, numbers: Iterator[int]) -> None
     for position, box in group.boxes.items():
         first = box[0]
         kinds = " + ".join(step.layer.op.type for step in box)
-        lines = kinds, "".join(first.layer.op.output[:1]), _details(first)
+        name = _EXPORTERS_SUFFIX.sub("", "".join(first.layer.op.output[:1]))
+        lines = kinds, name, _details(first)
         label = _quoted(*filter(None, lines), *textwrap.wrap(first.layer.problem, MAX_LABEL, max_lines=4))
         graph.add_node(pydot.Node(f"op{position}", label=label, fillcolor=_COLOURS[_role(first)]))
     for inner in group.groups:
-        style = {"style": '"rounded,dashed"', "color": "#555555", "fontname": "Helvetica-Bold", "labeljust": "l"}
-        graph.add_subgraph(frame := pydot.Cluster(str(next(numbers)), label=f'"{inner.count} times"', **style))
+        title = f"{inner.count} times" + (", with other sizes" if inner.varies else "")
+        frame = pydot.Subgraph(f"cluster{next(numbers)}", label=_quoted(title), **_FRAME_STYLE)
+        graph.add_subgraph(frame)
         _add_group(frame, inner, numbers)
 
 
@@ -174,8 +178,8 @@ def picture_of(outline: Outline, folds: bool = True, caption: Sequence[str] = ()
     for name, port in ports.items():
         graph.add_node(pydot.Node(port, label=_quoted(name), shape="ellipse", fillcolor=_COLOURS["port"]))
     for tail, head, x in arrows:
-        ends = (ports[end] if isinstance(end, str) else f"op{end}" for end in (tail, head))
-        graph.add_edge(pydot.Edge(*ends, label=_quoted(f"  {_sizes(x)}" if x else " ")))
+        start, end = (ports[end] if isinstance(end, str) else f"op{end}" for end in (tail, head))
+        graph.add_edge(pydot.Edge(start, end, label=_quoted(f"  {_sizes(x)}" if x else " ")))
     return graph
 
 

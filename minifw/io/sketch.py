@@ -8,12 +8,14 @@ from typing import NamedTuple
 from minifw.io.layers import Layer, Outline, sources
 from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.runtime.repeats import find_repeats
+from minifw.runtime.repeats import Repeat, find_repeats, kind_of
 from minifw.tensor_types import TensorType
 
 LEAST_BLOCK = 3
 """Operators. Folding fewer saves no room."""
 MAX_IN_BOX = 5
+COMFORTABLE_BOXES = 60
+"""In a picture with more, blocks count as equal even if their weights have other shapes."""
 TELLING_ARGUMENTS = ("kernel", "stride", "group", "dilation", "global_pooling")
 """How the names start of the arguments that a picture shows."""
 
@@ -36,7 +38,8 @@ class Step(NamedTuple):
     layer: Layer
     arrows: list[Arrow]
     """Those that lead to it."""
-    weights: list[TensorType]
+    weight: TensorType | None
+    """Its first one with several axes."""
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Group:
     """The whole model, or the first of `count` equal blocks."""
 
     count: int = 1
+    varies: bool = False
+    """The weights of its later blocks have other shapes."""
     boxes: dict[int, list[Step]] = field(default_factory=dict)
     """By the position of the first step in each."""
     groups: list["Group"] = field(default_factory=list)
@@ -83,7 +88,8 @@ def _steps(outline: Outline) -> tuple[list[Step], list[Arrow]]:
             origin = arrows[0].tail
         elif (arrows and op.type not in _MEASURES) or _makes_data(op) or is_result or layer.problem:
             origin = len(steps)
-            steps.append(Step(layer, arrows, [x for name, x in typed.items() if x and name not in origins]))
+            matrices = (x for name, x in typed.items() if x and x.ndim > 1 and name in outline.weights)
+            steps.append(Step(layer, arrows, next(matrices, None)))
         for name, y in zip(op.output, layer.outputs, strict=True):
             origins.pop(name, None)
             if origin is not None:
@@ -92,18 +98,20 @@ def _steps(outline: Outline) -> tuple[list[Step], list[Arrow]]:
     return steps, [arrow for arrow in ends if arrow.tail != arrow.head]
 
 
-def _bare(position: int, step: Step) -> OperatorDef:
+def _bare(position: int, step: Step, with_sizes: bool) -> OperatorDef:
     """A step as far as the picture tells it from others."""
     op = step.layer.op
     bare = OperatorDef(type=op.type, input=[repr(arrow.tail) for arrow in step.arrows], output=[repr(position)])
     bare.arg.extend(argument for argument in op.arg if argument.name.startswith(TELLING_ARGUMENTS))
-    bare.engine = step.layer.problem  # so that a step with a problem is never folded away
+    bare.engine = repr((step.layer.problem, with_sizes and step.weight and step.weight.shape))
     return bare
 
 
 class _Folding:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._bare = [_bare(position, step) for position, step in enumerate(steps)]
+    def __init__(self, steps: Sequence[Step], with_sizes: bool) -> None:
+        self._steps = steps
+        self._readers = Counter(arrow.tail for step in steps for arrow in step.arrows)
+        self._bare = [_bare(position, step, with_sizes) for position, step in enumerate(steps)]
         self.whole = Group()
         self.homes = [self.whole] * len(steps)
         """Each step's innermost group."""
@@ -112,12 +120,32 @@ class _Folding:
         self._hidden_in: dict[int, int] = {}
         """For a step of a later block, where the first block starts."""
 
+    def _is_sequel(self, position: int) -> bool:
+        """Whether a step belongs with the one before it, as an activation does."""
+        step = self._steps[position]
+        is_alone = [arrow.tail for arrow in step.arrows] == [position - 1] and self._readers[position - 1] == 1
+        return is_alone and not main_word(step.layer.op)
+
+    def _repeats(self, start: int, stop: int) -> list[Repeat]:
+        """Each is moved on, where it can be, so that its blocks do not start with a sequel."""
+        moved: list[Repeat] = []
+        for found in reversed(find_repeats(self._bare[start:stop], LEAST_BLOCK)):
+            repeat = found._replace(start=start + found.start)
+            while repeat.stop < stop and all(map(self._is_sequel, [*repeat.starts, repeat.stop])):
+                if kind_of(self._bare[repeat.start]) != kind_of(self._bare[repeat.stop]):
+                    break
+                repeat = repeat._replace(start=repeat.start + 1)
+            moved.append(repeat)
+            stop = repeat.start
+        return moved[::-1]
+
     def fold(self, start: int, stop: int, group: Group) -> None:
-        for repeat in find_repeats(self._bare[start:stop], LEAST_BLOCK):
-            first = start + repeat.start
+        for repeat in self._repeats(start, stop):
+            first = repeat.start
             second = first + repeat.length
-            end = start + repeat.stop
-            group.groups.append(inner := Group(repeat.count))
+            end = repeat.stop
+            shapes = [step.weight and step.weight.shape for step in self._steps[first:end]]
+            group.groups.append(inner := Group(repeat.count, shapes != shapes[: repeat.length] * repeat.count))
             self.homes[first:second] = [inner] * repeat.length
             self.fold(first, second, inner)
             self._shown[second:end] = self._shown[first:second] * (repeat.count - 1)
@@ -141,10 +169,9 @@ def _may_join(step: Step, box: Sequence[Step]) -> bool:
     return not main_word(step.layer.op) and not is_marked and len(box) < MAX_IN_BOX
 
 
-def sketch(outline: Outline, folds: bool = True) -> Sketch:
+def _boxed(steps: Sequence[Step], ends: Sequence[Arrow], folds: bool, with_sizes: bool) -> Sketch:
     """A lesser step that alone follows another, such as an activation or a reshape, joins that one's box."""
-    steps, ends = _steps(outline)
-    folding = _Folding(steps)
+    folding = _Folding(steps, with_sizes)
     if folds:
         folding.fold(0, len(steps), folding.whole)
     arrows = folding.arrows([*(arrow for step in steps for arrow in step.arrows), *ends])
@@ -159,3 +186,11 @@ def sketch(outline: Outline, folds: bool = True) -> Sketch:
         boxes.setdefault(box_of[i], []).append(steps[i])
     between = [Arrow(box_of.get(tail, tail), box_of.get(head, head), x) for tail, head, x in arrows]
     return Sketch(folding.whole, [arrow for arrow in between if arrow.tail != arrow.head])
+
+
+def sketch(outline: Outline, folds: bool = True) -> Sketch:
+    steps, ends = _steps(outline)
+    exact = _boxed(steps, ends, folds, with_sizes=True)
+    if exact.whole.size <= COMFORTABLE_BOXES:
+        return exact
+    return min(exact, _boxed(steps, ends, folds, with_sizes=False), key=lambda each: each.whole.size)

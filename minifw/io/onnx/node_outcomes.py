@@ -105,6 +105,16 @@ def _elements(node: onnx.NodeProto, inputs: Mapping[str, Outcome], y: Outcome) -
     return None
 
 
+def _with_uncut_sizes(node: onnx.NodeProto, inputs: Mapping[str, Outcome], y: Outcome) -> Outcome:
+    """ONNX forgets every size if a slice's bounds are computed."""
+    x = inputs[node.input[0]]
+    axes = elements_of(inputs[node.input[3]]) if any(node.input[3:4]) else None
+    if axes is None or not x.shape or not y.shape:
+        return y
+    cut = axes % len(x.shape)
+    return y._replace(shape=tuple((y.shape if axis in cut else x.shape)[axis] for axis in range(len(x.shape))))
+
+
 def node_outcomes(node: onnx.NodeProto, inputs: Mapping[str, Outcome]) -> list[Outcome]:
     """ONNX's schema also refuses the element types that a node does not take."""
     try:
@@ -117,4 +127,6 @@ def node_outcomes(node: onnx.NodeProto, inputs: Mapping[str, Outcome]) -> list[O
         raise Refusal(f"ONNX's {node.op_type} does not take inputs of {names}") from None
     except onnx.shape_inference.InferenceError as problem:
         raise Refusal(f"ONNX refuses its {node.op_type} node: {problem}") from None
+    if node.op_type == "Slice":
+        first = _with_uncut_sizes(node, inputs, first)
     return [first._replace(value=_elements(node, inputs, first)), *others]

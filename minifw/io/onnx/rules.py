@@ -108,8 +108,9 @@ class ConversionError(RuntimeError):
 
     def __init__(self, task: str, problems: Iterable[tuple[str, str, object]]) -> None:
         """A problem is an operator's type, its first output and a reason."""
+        self.problems = list(problems)
         places: dict[tuple[str, str], list[str]] = {}
-        for kind, place, reason in problems:
+        for kind, place, reason in self.problems:
             places.setdefault((kind, str(reason).partition("\n")[0]), []).append(place)
         lines = [
             f"  {kind} at {first!r}{f' and {len(others)} more' if others else ''}: {reason}"

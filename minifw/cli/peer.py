@@ -1,0 +1,65 @@
+"""Running a model in onnxruntime, and comparing results."""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minifw.cli.inputs import Dims
+
+TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
+"""By the bytes of an output's elements: the largest difference allowed, as a share of its largest element."""
+
+
+@contextmanager
+def _attempt() -> Iterator[None]:
+    try:
+        yield
+    except Exception as problem:  # its errors share no other base
+        raise NotImplementedError(f"onnxruntime cannot run the model: {problem}") from None
+
+
+def on_onnxruntime(
+    model: Path | bytes, shapes: Mapping[str, Dims] | None = None, threads: int = 0
+) -> Callable[[Mapping[str, Any]], list[Any]]:
+    """A function from inputs to outputs, on the CPU. `shapes` replaces those that a file states."""
+    if not importlib.util.find_spec("onnxruntime"):
+        raise ModuleNotFoundError("this needs the onnxruntime package: pip install onnxruntime")
+    import onnxruntime
+
+    from minifw.io.onnx.outlining import restate_shapes
+    from minifw.io.onnx.reading import read_model
+
+    if shapes and isinstance(model, Path):
+        restate_shapes(message := read_model(model), shapes)
+        model = message.SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    with _attempt():
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def run(inputs: Mapping[str, Any]) -> list[Any]:
+        with _attempt():
+            return list(session.run(None, inputs))
+
+    return run
+
+
+def difference(y: Any, wanted: Any) -> float:
+    """The largest, as a share of the largest element. Infinite if shapes, integers or special numbers differ."""
+    if wanted.dtype.kind != "f" or y.shape != wanted.shape:
+        return 0.0 if np.array_equal(y, wanted) else np.inf
+    finite = np.isfinite(wanted) & np.isfinite(y)
+    if not np.array_equal(y[~finite], wanted[~finite], equal_nan=True):
+        return np.inf
+    numbers = wanted[finite].astype(np.float64)
+    gap = float(abs(y[finite] - numbers).max(initial=0))
+    return gap and (gap / float(abs(numbers).max()) if numbers.any() else np.inf)
+
+
+def agree(y: Any, wanted: Any) -> bool:
+    return difference(y, wanted) <= TOLERANCE.get(wanted.itemsize, 0)
