@@ -8,7 +8,13 @@ from minifw.aliases import MODULES, add_aliases
 add_aliases({f"minifw.{name}": target for name, target in MODULES.items() if target != f"minifw.{name}"})
 
 
+_NAMES = {"load": "minifw.io.loading", "InferenceSession": "minifw.io.inference_session"}
+"""With the module that defines each, which is imported on first use."""
+
+
 def __getattr__(name: str) -> Any:
+    if name in _NAMES:
+        return getattr(importlib.import_module(_NAMES[name]), name)
     if name not in MODULES:
         raise AttributeError(f"module 'minifw' has no attribute {name!r}")
     return importlib.import_module(MODULES[name])

@@ -21,24 +21,49 @@ F = TypeVar("F", bound=Callable[..., Any])
 Run = Callable[[Sequence[Value]], Sequence[Value]]
 
 
-def with_fixed(run: Run, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
-    """`run` as a function of only the inputs at `varying`."""
+def with_fixed(run: Run, inputs: Sequence[Value], varying: Sequence[int | None]) -> Run:
+    """`run` as a function of only the inputs at `varying`. Where that has None, the function ignores an argument."""
     fixed: list[Any] = [None if i in varying else value for i, value in enumerate(inputs)]
 
     def bound(given: Sequence[Value]) -> Sequence[Value]:
         values = fixed.copy()
         for i, value in zip(varying, given, strict=True):
-            values[i] = value.frozen()
+            if i is not None:
+                values[i] = value.frozen()
         return run(values)
 
     return bound
 
 
-class Executable(Protocol):
+Refuse = Callable[[Mapping[int, Value]], NoReturn]
+
+
+class Saved(NamedTuple):
+    """An executable as plain data, from which its back end can restore it in another process."""
+
+    code: Any
+    checks: int
+
+
+class Runner(Protocol):
     """A function from values to values. It keeps nothing from one run to the next, and threads may share it."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Value]) -> Sequence[Value]: ...
+
+    def bind(self, inputs: Sequence[Value], varying: Sequence[int | None]) -> Run:
+        """`with_fixed`, for which a back end may do once what depends only on the fixed inputs.
+
+        The function may be given `Writable` values, and may return them.
+        """
+        return with_fixed(self.run, inputs, varying)
+
+    def saved(self) -> Saved | None:
+        return None
+
+
+class Executable(Runner, Protocol):
+    """A runner that can say what it does."""
 
     @abstractmethod
     def explain(self) -> list[StageInfo]: ...
@@ -47,20 +72,13 @@ class Executable(Protocol):
     def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
         """Run, and time each stage of `explain`."""
 
-    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
-        """`with_fixed`, for which a back end may do once what depends only on the fixed inputs.
-
-        The function may be given `Writable` values, and may return them.
-        """
-        return with_fixed(self.run, inputs, varying)
-
 
 class Check(NamedTuple):
     """A rule about the data, which compiled code only notes and does not stop for."""
 
     failed: "Expr"
     """A float32 that is 1 if the rule is broken."""
-    refuse: Callable[[Mapping[int, Value]], NoReturn]
+    refuse: Refuse
     """Raises the error. It is given, by position, at least the inputs that `failed` follows from."""
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, assert_never
 
-from minifw.codegen.kernel import Address, Launch
+from minifw.codegen.kernel import Address, Callback, Launch
 from minifw.compiler.ir.expressions import Assemble, Fallback, KernelCall, Reduce, Result, Transpose
-from minifw.compiler.ir.kernel import Callback, Kernel
+from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.sink import Sink
 from minifw.compiler.ir.stage import Phases, Stage
 from minifw.compiler.ir.walks import Dims

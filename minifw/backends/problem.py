@@ -94,7 +94,8 @@ class MatrixProblem(NamedTuple):
         """The layouts choose the kernel, and so the order of its sums. That is why they are settled."""
         a_transposed = a.tape.settle(lambda: a.strides[0] == 1 < a.strides[1])
         b_transposed = a.tape.settle(lambda: b.strides[0] == 1)
-        return cls(len(a), len(b), b.shape[1], a.dtype, a_transposed, b_transposed, b.expr.steady)
+        steady = b.expr.steady or a.tape.hints.is_repeated
+        return cls(len(a), len(b), b.shape[1], a.dtype, a_transposed, b_transposed, steady)
 
     @property
     def work(self) -> int:

@@ -4,7 +4,7 @@ import ctypes
 import signal
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -21,7 +21,8 @@ from minifw.system.locks import compiling
 fault = ctypes.c_int64()
 """Set to 1 by a kernel in checked mode that tries to reach outside a buffer."""
 
-_addresses: dict[str, int] = {}
+addresses: dict[str, int] = {}
+"""Of the machine code under each symbol, which stays for the life of the process."""
 _ELF_SYMBOL_TABLE = 2
 
 
@@ -111,18 +112,39 @@ def assembly(function: Function, full_pipeline: bool = False) -> str:
         return str(machine.emit_assembly(module))
 
 
+def _cache_key(symbol: str) -> str:
+    return f"{symbol}-{llvmlite.__version__}"
+
+
+def _link(objects: Mapping[str, bytes]) -> None:
+    for code in objects.values():
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    addresses.update({symbol: _engine().get_function_address(symbol) for symbol in objects})
+
+
 def address_of(function: Function) -> int:
-    """Compile or load the function and those that it calls. Code stays for the life of the process."""
-    if function.symbol not in _addresses:
+    """Compile or load the function and those that it calls."""
+    if function.symbol not in addresses:
         for callee in function.callees:
             address_of(callee)
         with compiling, _uninterrupted():
-            if function.symbol not in _addresses:
-                key = f"{function.symbol}-{llvmlite.__version__}"
-                if (code := disk_cache.read(key)) is None:
+            if function.symbol not in addresses:
+                if (code := disk_cache.read(key := _cache_key(function.symbol))) is None:
                     code = object_code(function)
                     disk_cache.write(key, code)
-                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-                _engine().finalize_object()
-                _addresses[function.symbol] = _engine().get_function_address(function.symbol)
-    return _addresses[function.symbol]
+                _link({function.symbol: code})
+    return addresses[function.symbol]
+
+
+def load(symbols: Collection[str]) -> bool:
+    """Load functions whose text is not at hand from the cache, with all that they call. It loads all or none."""
+    if all(symbol in addresses for symbol in symbols):
+        return True
+    with compiling, _uninterrupted():
+        missing = [symbol for symbol in symbols if symbol not in addresses]
+        objects = {symbol: code for symbol in missing if (code := disk_cache.read(_cache_key(symbol)))}
+        if len(objects) < len(missing):
+            return False
+        _link(objects)
+    return True

@@ -8,17 +8,20 @@ import hashlib
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, wraps
+from functools import cached_property, lru_cache, wraps
 from typing import Any, NamedTuple, ParamSpec
 
 from minifw import tuning
 from minifw.codegen.builder import builder, building
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.target import Target
-from minifw.codegen.values import Register, as_register
+from minifw.codegen.values import Int, Register, as_register
 from minifw.tensor_types import FLOAT64, INT64, UINT8, DType
 
 P = ParamSpec("P")
+
+Callback = Callable[[Sequence[int]], None]
+"""Python that takes the place of a launch, such as a call of a library. It is given the run's table of bases."""
 
 ARENA_SLOT = 2
 """In a run's table of bases. The slots before it are the back end's own; data, inputs and outputs follow it."""
@@ -101,6 +104,11 @@ class Function:
     callees: tuple["Function", ...]
     target: Target
 
+    @cached_property
+    def symbols(self) -> list[str]:
+        """Of all that it calls, each after its own callees, and lastly its own."""
+        return [*(symbol for callee in self.callees for symbol in callee.symbols), self.symbol]
+
 
 @lru_cache(maxsize=tuning.REMEMBERED_DETAILS)
 def _write(body: Callable[..., None], static: tuple[Any, ...], structure: Any, entry: bool, target: Target) -> Function:
@@ -149,16 +157,18 @@ class Launch:
     tasks: int = 1
     cycles: float = 0
     """A rough estimate for all the tasks on one core of a CPU."""
+    rounds: int = 1
+    """Consecutive launches with several rounds take turns. In each round the tasks go on counting from the last."""
 
     def over(self, tasks: int, cycles: float = 0) -> "Launch":
         return Launch(self.body, self.static, self.structure, self.leaves, tasks, cycles)
 
-    def call(self) -> None:
+    def call(self, task: Int | None = None) -> None:
         """Call it from the kernel that is being written. It is compiled apart, and shared by all its callers."""
         b = builder()
         function = self.function(b.target)
         b.callees[function.symbol] = function
-        arguments = [task_index().typed]
+        arguments = [as_register(task_index() if task is None else task).typed]
         for x in self.leaves:
             if isinstance(x, Pointer):
                 arguments += [("ptr", x.ref), *(bound.typed for bound in x.bounds)]

@@ -57,7 +57,7 @@ class GradientRegistry:
         if function := cls.gradient_registry_.get(op.type):
             ops, gradients = function(op, given)
         else:
-            maker = GradientMaker(op, given)
+            maker = GradientMaker(op, given, cls.GetBackwardPass)
             try:
                 ops = instantiate(op).gradient(maker)
                 gradients = maker.input_gradients

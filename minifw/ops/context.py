@@ -1,7 +1,7 @@
 """What a definition is given besides its inputs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,8 @@ from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal
 from minifw.tensor_types import FLOAT32, INT64, UINT32, Array, ArrayModule, Shape, TensorType
+
+NetRunner = Callable[[int, Sequence[Array]], list[Array]]
 
 
 class Opaque:
@@ -42,11 +44,13 @@ class Context:
     xp: ArrayModule
     definition: OperatorDef
     outputs: Sequence[TensorType] = ()
-    """What the shape rule inferred. Empty for an operator with side effects."""
+    """What the shape rule inferred. Empty for an operator that has none."""
     key: Array = None
     """For a random operator, two uint32 that differ from run to run."""
     blobs: Blobs | None = None
     """Given to operators with side effects only."""
+    run_net: NetRunner = field(init=False)
+    """For an operator with `subnets`: from the number of one and an array for each external input, to its outputs."""
 
     def random_bits(self, shape: Shape, draw: int = 0) -> Array:
         """Uniform uint32, as a hash of (key, draw, position), so that a replay sees the same numbers."""

@@ -1,6 +1,6 @@
 """The helper with which an operator describes its gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from minifw.proto.arguments import make_argument
@@ -18,10 +18,15 @@ class GradientSlice(NamedTuple):
 Gradient = str | GradientSlice | None
 
 
+BackwardPass = Callable[[Sequence[OperatorDef], Mapping[str, str]], tuple[list[OperatorDef], Mapping[Any, Any]]]
+"""From operators and the gradients of some of their blobs, to the operators that give the others', and those blobs."""
+
+
 class GradientMaker:
     """Names the blobs around one forward operator, and records which of them hold its inputs' gradients."""
 
-    def __init__(self, definition: OperatorDef, output_gradients: Sequence[Gradient]) -> None:
+    def __init__(self, definition: OperatorDef, output_gradients: Sequence[Gradient], backward: BackwardPass) -> None:
+        self.backward = backward
         self.definition = definition
         self.inputs = list(definition.input)
         self.outputs = list(definition.output)

@@ -151,6 +151,10 @@ class Operator:
         return Hints(is_gradient="dY" in self.input_ports)
 
     @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("minifw.")
+
+    @property
     def subnets(self) -> Sequence[NetDef]:
         """The nets among its arguments, which it runs through `Context.run_net`."""
         return ()

@@ -1,7 +1,7 @@
 """What a predict net says about its blobs, in arguments of the net that Caffe2 ignores."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,9 @@ FREE = -1
 
 Dims = tuple[int | str | None, ...]
 """A shape in which a name, or None, stands for any size."""
+
+
+InputShapes = Mapping[str, Sequence[int | str | None]]
 
 
 class BlobInfo(NamedTuple):

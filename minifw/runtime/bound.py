@@ -1,31 +1,88 @@
 """A segment with its weights fixed, for serving: it stores only what is asked for, and keeps no recipe."""
 
+import hashlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
+from minifw import tuning
 from minifw.backends.interface import Run
+from minifw.backends.registry import backend_for
 from minifw.backends.values import Value
-from minifw.runtime.plan import Plan
+from minifw.ops.errors import OperatorError
+from minifw.runtime.definitions import known_elements
 from minifw.runtime.random_keys import Draw, Streams, draw_keys, key_value
-from minifw.runtime.segment import PlanCache, Segment, input_tensor
+from minifw.runtime.repeats import kind_of, wiring
+from minifw.runtime.segment import MAX_SHAPE_ELEMENTS, PlanCache, Segment, input_tensor
+from minifw.runtime.shared_plans import SharedPlan, SharedPlans, make_plan
+from minifw.system.devices import CPU
 
 Scope = dict[str, Value]
 """The values of one call, by blob."""
 
 
+def _described(value: Value, with_elements: bool) -> Hashable:
+    """All that a plan depends on, in terms that are the same in every process."""
+    form = value.form
+    kind = form.type
+    elements = _elements(value) if with_elements else None
+    return kind.shape, kind.dtype.str, form.device.kind, form.strides, elements
+
+
+def _elements(value: Value) -> Hashable:
+    kind = value.form.type
+    if value.form.device != CPU or kind.dtype.kind not in "biuf":
+        return input_tensor("", value, with_elements=True).type.value
+    return value.data.tobytes() if kind.size <= MAX_SHAPE_ELEMENTS else None
+
+
+class _Binding(NamedTuple):
+    run: Run
+    computed: list[tuple[int, str]]
+    """The position among its results, and the name, of each wanted blob that a run gives."""
+    known: Scope
+
+
 class BoundSegment:
     def __init__(
-        self, segment: Segment, fixed: Mapping[str, Value], wanted: Sequence[str], for_user: Collection[str]
+        self,
+        segment: Segment,
+        fixed: Mapping[str, Value],
+        wanted: Sequence[str],
+        for_user: Collection[str],
+        shared: dict[bytes, SharedPlans],
     ) -> None:
-        """Inputs that are not `fixed` come from the scope. `for_user` are the `wanted` blobs that leave the net."""
+        """Inputs that are not `fixed` come from the scope. `for_user` are the `wanted` blobs that leave the net.
+
+        `shared` has the plans of the net's segments, by their structure.
+        """
         self.segment = segment
         self._fixed = {name: fixed[name] for name in segment.inputs if name in fixed}
         self._reads = [name for name in segment.inputs if name not in fixed]
-        self._described = [name for name in self._reads if name in segment.shape_inputs]
-        self._writes = list(enumerate(wanted))
+        self._settings = [name for name in self._reads if name in segment.shape_inputs]
+        self._wanted = wanted
         self._for_user = for_user
         self._draws = any(call.op.draws for call in segment.random)
-        self._plans = PlanCache[Run]()
+        self._bindings = PlanCache[_Binding](tuning.MAX_SHARED_PLANS)
+        structure = self._structure()
+        self._plans = shared.setdefault(structure, SharedPlans(structure, segment.calls))
+
+    def _structure(self) -> bytes:
+        """A digest of all that its plans depend on, but for the varying inputs."""
+        segment = self.segment
+        ops = [call.definition for call in segment.calls]
+        calls = [(kind_of(call.definition), call.is_evaluated, call.device) for call in segment.calls]
+        roles = segment.shape_inputs, segment.net_writes, segment.constants
+        inputs = [[name in role for role in roles] for name in segment.inputs]
+        fixed = [
+            (i, _described(self._fixed[name], name in segment.shape_inputs))
+            for i, name in enumerate(segment.inputs)
+            if name in self._fixed
+        ]
+        positions = {name: i for i, name in enumerate(segment.outputs)}
+        outputs = [(positions[name], name in self._for_user) for name in self._wanted]
+        described = calls, wiring(ops), inputs, fixed, outputs, segment.follows_data
+        return hashlib.sha256(repr(described).encode()).digest()
 
     def run(self, scope: Scope, streams: Streams, draws: list[Draw]) -> None:
         """A small net takes microseconds, so this loops where a comprehension or a `zip` would cost a tenth of one."""
@@ -34,23 +91,50 @@ class BoundSegment:
         for name in self._reads:
             given.append(value := scope[name])
             key += (value.form,)
-        for name in self._described:
-            key += (input_tensor(name, scope[name], with_elements=True).type,)
-        plan = self._plans.get(key) or self._plans.add(key, partial(self._bind, scope))
+        for name in self._settings:
+            key += (_elements(scope[name]),)
+        run, computed, known = self._bindings.get(key) or self._bindings.add(key, partial(self._bind, scope))
         if self._draws:
             given += draw_keys(self.segment, streams, draws)
-        results = plan(given)
-        for i, name in self._writes:
+        try:
+            results = run(given)
+        except OperatorError:
+            self._say_why(scope, given)
+            raise
+        for i, name in computed:
             scope[name] = results[i]
+        if known:
+            scope.update(known)
 
-    def _bind(self, scope: Scope) -> Run:
-        segment = self.segment
-        values = [self._fixed.get(name) or scope[name].frozen() for name in segment.inputs]
-        nodes, inputs, last = segment.graph(segment.input_tensors(values))
-        for _, name in self._writes:
-            last[name].row_major = name in self._for_user
-        plan = Plan(nodes, inputs, [last[name] for _, name in self._writes], compiled=True)
-        varying = [i for i, name in enumerate(segment.inputs) if name not in self._fixed]
+    def _inputs(self, scope: Scope) -> list[Value]:
+        return [self._fixed.get(name) or scope[name].frozen() for name in self.segment.inputs]
+
+    def _plan(self, values: Sequence[Value], on_definitions: bool = False) -> SharedPlan:
+        graph = self.segment.graph(self.segment.input_tensors(values))
+        for name in self._wanted:
+            graph.last[name].row_major = name in self._for_user
+        outputs = [graph.last[name] for name in self._wanted]
+        return make_plan(graph, outputs, self.segment.compiles(graph) and not on_definitions)
+
+    def _bound(self, plan: SharedPlan, values: list[Value]) -> Run:
+        keys = [key_value(0)] * len(self.segment.random)
+        varying = [i for i, name in enumerate(self.segment.inputs) if name not in self._fixed]
         if self._draws:
-            varying += range(len(values), len(inputs))
-        return plan.bind(values + [key_value(0)] * len(segment.random), varying)
+            varying += range(len(values), len(values) + len(keys))
+        return plan.bind(values + keys, varying)
+
+    def _bind(self, scope: Scope) -> _Binding:
+        values = self._inputs(scope)
+        sizes = tuple(_described(scope[name], name in self._settings) for name in self._reads)
+        plan = self._plans.get(sizes, partial(self._plan, values))
+        computed = [name for i, name in enumerate(self._wanted) if i not in plan.known]
+        known = {self._wanted[i]: backend_for(CPU).adopt(known_elements(y)) for i, y in plan.known.items()}
+        return _Binding(self._bound(plan, values), list(enumerate(computed)), known)
+
+    def _say_why(self, scope: Scope, given: Sequence[Value]) -> None:
+        """A shared plan has another segment's names, or none. This one's definitions raise the error with its own."""
+        values = self._inputs(scope)
+        try:
+            self._bound(self._plan(values, on_definitions=True), values)(given)
+        except OperatorError as error:
+            raise error from error.__cause__

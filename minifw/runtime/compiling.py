@@ -164,7 +164,7 @@ class _Tracing:
         except Untraceable as what:
             return self._fallback(definition, inputs, f"{node.call.definition.type} has no compiled kernel for {what}")
         except Exception as problem:
-            if type(node.call.op).__module__.startswith("minifw."):
+            if node.call.op.is_built_in:
                 definition.fail(problem)
             # A user's definition may use all of NumPy. If this is a fault, running it says so.
             return self._fallback(definition, inputs, str(problem))

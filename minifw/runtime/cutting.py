@@ -6,12 +6,14 @@ constants, the operators that lead to it are evaluated as a plan is made. If it 
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from minifw import tuning
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.declarations import declared_constants
 from minifw.proto.nets import free_blobs
 from minifw.runtime.graph import Call
+from minifw.runtime.repeats import find_repeats
 from minifw.runtime.segment import Part, Segment
 from minifw.tensor_types import TensorType
 
@@ -50,6 +52,16 @@ def _find_settings(calls: Sequence[Call], constants: Mapping[str, TensorType]) -
     return cuts
 
 
+def _block_edges(calls: Sequence[Call], constants: Mapping[str, TensorType]) -> Iterator[int]:
+    """Of the repeated blocks that are worth a plan of their own. Layers on images gain more from a joint one."""
+    ops = [call.definition for call in calls]
+    for repeat in find_repeats(ops, tuning.LEAST_BLOCK_OPERATORS) if constants else ():
+        block = slice(repeat.start, repeat.start + repeat.length)
+        weight_bytes = sum(constants[name].nbytes for name in free_blobs(ops[block]) if name in constants)
+        if weight_bytes >= tuning.LEAST_BLOCK_BYTES and not any(call.hints.image_layout for call in calls[block]):
+            yield from (*repeat.starts, repeat.stop)
+
+
 def _runs(calls: Sequence[Call], cuts: Collection[int]) -> Iterator[list[Call] | Call]:
     """Runs of plannable calls, and between them the calls that run alone."""
     run: list[Call] = []
@@ -77,13 +89,18 @@ def _mark_followers_of_data(parts: Sequence[Part]) -> None:
             counted.update(part.outputs)
 
 
-def cut_into_segments(net: NetDef, one_off: bool = False) -> list[Part]:
-    """A net's operators, checked, for any workspace. Those that do not exist are all reported at once."""
+def cut_into_segments(net: NetDef, one_off: bool = False, at_repeats: bool = False) -> list[Part]:
+    """A net's operators, checked, for any workspace. Those that do not exist are all reported at once.
+
+    `at_repeats` makes a segment of each repeated block, for a caller that lets equal segments share their plans.
+    """
     if len(unknown := sorted({op.type for op in net.op} - REGISTRY.keys())) > 1:
         raise OperatorError(f"net {net.name!r} uses operators that do not exist: {', '.join(map(repr, unknown))}")
     calls = [Call(op, net.device_option) for op in net.op]
     constants = declared_constants(net)
     cuts = _find_settings(calls, constants)
+    if at_repeats:
+        cuts.update(_block_edges(calls, constants))
     parts = [run if isinstance(run, Call) else Segment(run, i, one_off) for i, run in enumerate(_runs(calls, cuts))]
     _mark_followers_of_data(parts)
     writes = {name for call in calls for name in call.outputs}

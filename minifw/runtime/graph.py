@@ -33,7 +33,7 @@ class Call:
         self.engines = [engine.strip() for engine in definition.engine.split(",")]
         self.is_evaluated = False
         """It leads from shapes and constants to a setting, so it runs as a plan is made."""
-        option = DeviceOption()
+        self.option = option = DeviceOption()
         for layer in (default, definition.device_option):
             if layer is not None:
                 option.MergeFrom(layer)

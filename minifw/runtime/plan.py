@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minifw import tuning
-from minifw.backends.interface import Run, with_fixed
+from minifw.backends.interface import Runner
 from minifw.backends.registry import backend_for
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value
@@ -22,7 +22,7 @@ def deserves_kernels(nodes: Sequence[Node]) -> bool:
     return sum(node.work for node in nodes) >= tuning.LARGE_WORK or any(asks(node.call) for node in nodes)
 
 
-class Plan:
+class Plan(Runner):
     """Unless it is `compiled`, each operator runs its definition."""
 
     def __init__(self, nodes: Sequence[Node], inputs: list[Tensor], outputs: list[Tensor], compiled: bool) -> None:
@@ -39,9 +39,13 @@ class Plan:
         self._frees: list[list[int]] = [[] for _ in wired]
         for x in last_use.keys() - set(outputs):
             self._frees[last_use[x]].append(slots[x])
-        self._is_lone = len(wired) == 1 and not self.updates_rows and wired[0].outputs == outputs
-        if self._is_lone and wired[0].inputs == inputs:  # which saves a small net a tenth of its time
+        is_lone = len(wired) == 1 and not self.updates_rows and wired[0].outputs == outputs
+        if is_lone and wired[0].inputs == inputs:  # which saves a small net a tenth of its time
             self.run = self.executables[0].run  # type: ignore[method-assign, assignment]
+        self.runner: tuple[Runner, list[int]] | None = None
+        """The one executable that does all its work, if there is one, and the inputs that it reads, once each."""
+        if is_lone and len({*self._reads[0]}) == len(self._reads[0]):
+            self.runner = self.executables[0], self._reads[0]
 
     def run(
         self, inputs: Sequence[Value], rows: RowLog | None = None, seconds: list[float] | None = None
@@ -63,13 +67,6 @@ class Plan:
             for i in frees:
                 del slots[i]
         return [slots[i] for i in self._results]
-
-    def bind(self, inputs: Sequence[Value], varying: Sequence[int]) -> Run:
-        """`run` as a function of only the inputs at `varying`. The others stay as they are in `inputs`."""
-        if not self._is_lone or len(self._reads[0]) != len(inputs):  # a definition may take one input twice
-            return with_fixed(self.run, inputs, varying)
-        [reads] = self._reads
-        return self.executables[0].bind([inputs[i] for i in reads], [reads.index(i) for i in varying])
 
     def explain(self) -> list[StageInfo]:
         return [line for executable in self.executables for line in executable.explain()]

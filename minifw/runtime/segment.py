@@ -49,11 +49,14 @@ def _without_collections() -> Iterator[None]:
 class PlanCache(dict[Hashable, T]):
     """The newest plans of one segment."""
 
+    def __init__(self, most: int | None = None) -> None:
+        self._most = most
+
     def add(self, key: Hashable, make: Callable[[], T]) -> T:
         """Threads that meet here make one plan between them."""
         with planning, _without_collections():
             plan = self[key] = self.get(key) or make()
-            while len(self) > tuning.MAX_PLANS:
+            while len(self) > (self._most or tuning.MAX_PLANS):
                 del self[next(iter(self))]
         return plan
 

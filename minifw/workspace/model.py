@@ -5,18 +5,20 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from minifw.backends.registry import backend_for
 from minifw.core.reference import blob_name
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY, instantiate
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
-from minifw.proto.declarations import INPUTS, declared_types
+from minifw.proto.declarations import FREE, INPUTS, BlobInfo, declared_interface, declared_types
 from minifw.proto.files import FormatError
 from minifw.proto.nets import free_blobs, is_path, read_net
 from minifw.refusals import Refusal, suggest
 from minifw.runtime.cutting import cut_into_segments
 from minifw.system.capacity import shortage
-from minifw.tensor_types import TensorType
+from minifw.system.devices import CPU
+from minifw.tensor_types import Array, TensorType
 from minifw.workspace.explaining import infer_types
 from minifw.workspace.running import RunningNet
 from minifw.workspace.workspace import Workspace, as_net
@@ -65,6 +67,17 @@ def declared_inputs(net: NetDef) -> dict[str, TensorType | None]:
     return {name: x for name, x in declared_types(net, INPUTS).items() if name in known}
 
 
+def blob_info(net: NetDef, weights: Mapping[str, TensorType]) -> dict[str, BlobInfo]:
+    """What the net states of its inputs and outputs, and what follows from that at every size."""
+    inputs = {name: x for name, x in declared_inputs(net).items() if x}
+    fixed = {name: x for name, x in inputs.items() if FREE not in x.shape}
+    types = {} if (stated := declared_interface(net)) else infer_types(net.op, {**weights, **fixed})
+    return {
+        name: BlobInfo(name, tuple(None if size == FREE else size for size in x.shape), x.dtype)
+        for name, x in (types | inputs).items()
+    } | stated
+
+
 def _is_placeholder(op: OperatorDef) -> bool:
     """Whether it is the dummy with which Caffe2's exporters make an input exist."""
     if len(op.arg) > 2 or any(len(argument.floats) > 1 for argument in op.arg):
@@ -99,18 +112,26 @@ class Model:
     """Two nets, each a message, a `Net`, bytes or a path. Reading them runs nothing.
 
     Unless they are given or declared, the inputs are the blobs that the predict net needs and the init net does not
-    fill, or else those that it fills with a placeholder, or else the first operator's first input.
+    fill, or else those that it fills with a placeholder, or else the first operator's first input. `arrays` are further
+    weights, which nobody will change.
     """
 
     def __init__(
-        self, init_net: Any, predict_net: Any, inputs: Iterable[Any] | None = None, outputs: Iterable[Any] | None = None
+        self,
+        init_net: Any,
+        predict_net: Any,
+        inputs: Iterable[Any] | None = None,
+        outputs: Iterable[Any] | None = None,
+        arrays: Mapping[str, Array] | None = None,
     ) -> None:
+        self._arrays = arrays or {}
         self.init_label = os.fspath(init_net) if is_path(init_net) else "the init net"
         self.label = os.fspath(predict_net) if is_path(predict_net) else "the predict net"
         self.init_net = read_net(init_net, self.init_label)
         self.predict_net = read_net(predict_net, self.label)
         self.needs = needed_blobs(net := self.predict_net)
         fills = {name: op for op in self.init_net.op for name in op.output}
+        fills |= dict.fromkeys(self._arrays, OperatorDef())
         self._refuse_mix_ups(fills, is_path(predict_net) and outputs is None)
         self.outputs = results(net) if outputs is None else [*map(blob_name, outputs)]
         self.input_types = {name: x for name, x in declared_inputs(net).items() if x}
@@ -174,4 +195,6 @@ class Model:
                 raise FormatError(f"{self.init_label} fills {problem}")
         ws = Workspace()
         RunningNet(net.name, parts, ws, one_off=True).run()
+        for name, array in self._arrays.items():
+            ws.create_blob(name).content = backend_for(CPU).adopt(array)
         return ws

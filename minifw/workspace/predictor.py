@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,17 +12,19 @@ from minifw.backends.values import OPAQUE_FORM, Value, Writable, form_of
 from minifw.core.reference import blob_name
 from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
+from minifw.proto.declarations import BlobInfo
 from minifw.proto.devices import device_of, device_option
-from minifw.runtime.bound import BoundSegment, Scope
+from minifw.runtime.bound import Scope
+from minifw.runtime.bound_net import BoundNet
 from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
 from minifw.runtime.random_keys import Draw, take_back
-from minifw.runtime.segment import PlanCache, Segment, calls_of
+from minifw.runtime.segment import PlanCache, calls_of
 from minifw.runtime.transfer import to_user, to_value
 from minifw.system.devices import CPU, Device
 from minifw.tensor_types import STRING
 from minifw.workspace.effects import run_effect
-from minifw.workspace.model import Model, listed, on_device
+from minifw.workspace.model import Model, blob_info, listed, on_device
 from minifw.workspace.running import RunningNet
 from minifw.workspace.workspace import Workspace, as_net
 
@@ -51,18 +53,16 @@ class _BoundEffect(NamedTuple):
 
     def run(self, scope: Scope, streams: RandomStreams, draws: list[Draw]) -> None:
         ws = _workspace_of(scope, streams)
-        run_effect(self.call, ws)
+        run_effect(self.call, ws, draws)
         scope.update((name, blob.value) for name, blob in ws.blobs.items() if blob.content is not None)
 
 
-class _BoundNet(NamedTuple):
+class _Arrangement(NamedTuple):
     """The net for one choice of the blobs that a caller gives."""
 
     given: list[tuple[int, str, bool]]
     """The position and name of each, and whether its array may be read where it lies."""
-    weights: Scope
-    """Those that the scope must hold, because they are not only read by segments that have them fixed."""
-    parts: list[BoundSegment | _BoundEffect]
+    net: BoundNet
 
 
 class Predictor:
@@ -80,14 +80,22 @@ class Predictor:
         inputs: Iterable[Any] | None = None,
         outputs: Iterable[Any] | None = None,
     ) -> None:
-        model = Model(init_net, predict_net, inputs, outputs)
+        self._load(Model(init_net, predict_net, inputs, outputs), device)
+
+    @classmethod
+    def of(cls, model: Model, device: str | DeviceOption | None = None) -> Self:
+        predictor = cls.__new__(cls)
+        predictor._load(model, device)
+        return predictor
+
+    def _load(self, model: Model, device: str | DeviceOption | None) -> None:
         model.refuse_incomplete()
         self.inputs = tuple(model.inputs)
         self.outputs = tuple(model.outputs)
         net = as_net(model.predict_net) if device is None else on_device(model.predict_net, device_option(device))
         net.external_output[:] = self.outputs
         self._name = net.name
-        self._parts = cut_into_segments(net)
+        self._parts = cut_into_segments(net, at_repeats=True)
         homes = dict.fromkeys(model.needs, device_of(net.device_option))
         for call in reversed(calls_of(self._parts)):
             homes.update(zip(call.inputs, map(call.device_at, call.op.input_ports), strict=True))
@@ -100,32 +108,33 @@ class Predictor:
         blobs = model.load_weights().blobs
         weights = [name for name in model.needs if name not in self.inputs]
         self._weights = {name: _moved(blobs[name].value, homes[name]) for name in weights}
+        self._net = net
         self._random_streams = RandomStreams()
-        self._usual = self._bound_net(self.inputs)
-        self._others = PlanCache[_BoundNet]()
+        self._usual = self._arrangement(self.inputs)
+        self._others = PlanCache[_Arrangement]()
 
-    def _bound_net(self, given: Sequence[str]) -> _BoundNet:
+    @cached_property
+    def _blob_info(self) -> dict[str, BlobInfo]:
+        return blob_info(self._net, {name: value.form.type for name, value in self._weights.items()})
+
+    @property
+    def input_info(self) -> list[BlobInfo]:
+        """The name, shape and element type of each input. A free size is a name or None."""
+        return [self._blob_info.get(name, BlobInfo(name, None, None)) for name in self.inputs]
+
+    @property
+    def output_info(self) -> list[BlobInfo]:
+        """Likewise for each output, as far as that can be told without running the model."""
+        return [self._blob_info.get(name, BlobInfo(name, None, None)) for name in self.outputs]
+
+    def _arrangement(self, given: Sequence[str]) -> _Arrangement:
         weights = {name: value for name, value in self._weights.items() if name not in given}
-        effects = [part for part in self._parts if isinstance(part, Call)]
-        is_exposed = any(call.op.reads_workspace for call in effects)
-        fixed = {} if is_exposed else dict(weights)
-        last_reader = {name: i for i, part in enumerate(self._parts) for name in part.inputs}
-        parts: list[BoundSegment | _BoundEffect] = []
-        for i, part in enumerate(self._parts):
-            if isinstance(part, Segment):
-                wanted = [y for y in part.outputs if is_exposed or y in self.outputs or last_reader.get(y, 0) > i]
-                parts.append(BoundSegment(part, fixed, wanted, self.outputs))
-            else:
-                parts.append(_BoundEffect(part))
-            for name in part.outputs:
-                fixed.pop(name, None)
-        seen = weights if is_exposed else {*self.outputs, *(name for call in effects for name in call.inputs)}
-        in_scope = {name: value for name, value in weights.items() if name in seen}
-        may_be_kept = bool(effects)  # beyond the call, when the caller is free to change the array
+        # Beyond the call, when the caller is free to change the array.
+        may_be_kept = any(isinstance(part, Call) and part.op.traits.effect for part in self._parts)
         slots = [(i, name, self._homes[name] == CPU and not may_be_kept) for i, name in enumerate(given)]
-        return _BoundNet(slots, in_scope, parts)
+        return _Arrangement(slots, BoundNet(self._parts, weights, self.outputs, _BoundEffect))
 
-    def _arranged(self, inputs: Inputs) -> tuple[_BoundNet, Sequence[Any]]:
+    def _arranged(self, inputs: Inputs) -> tuple[_Arrangement, Sequence[Any]]:
         """The net for these inputs, and an array for each blob that it is given."""
         if type(inputs) is dict and tuple(inputs) == self.inputs:
             return self._usual, list(inputs.values())
@@ -133,6 +142,8 @@ class Predictor:
             if len(inputs) != len(self.inputs):
                 raise ValueError(f"the model's inputs are {listed(self.inputs)}; got a list of {len(inputs)}")
             return self._usual, inputs
+        if hasattr(inputs, "shape") and len(self.inputs) == 1:
+            return self._usual, [inputs]
         if not isinstance(inputs, Mapping):
             raise TypeError(f"run takes a list or a dict of {listed(self.inputs)}; got {type(inputs).__name__}")
         named = {blob_name(name): given for name, given in inputs.items()}
@@ -141,17 +152,17 @@ class Predictor:
         if len(named) == len(self.inputs):
             return self._usual, [named[name] for name in self.inputs]
         names = tuple(sorted(named))
-        net = self._others.get(names) or self._others.add(names, partial(self._bound_net, names))
+        net = self._others.get(names) or self._others.add(names, partial(self._arrangement, names))
         return net, [named[name] for name in names]
 
     def run(self, inputs: Any) -> list[Any]:
-        """An array for each of `outputs`, from a list in the order of `inputs` or a dict by name.
+        """An array for each of `outputs`, from a list in the order of `inputs`, a dict by name, or the one input.
 
         A dict may also replace weights. No call sees what another was given or wrote.
         """
-        net, arrays = self._arranged(inputs)
+        (given, net), arrays = self._arranged(inputs)
         scope = net.weights.copy()
-        for i, name, in_place in net.given:
+        for i, name, in_place in given:
             x = arrays[i]
             if in_place and type(x) is np.ndarray and x.flags.c_contiguous and x.dtype in _NUMBERS:
                 scope[name] = Writable(x, form_of(x.shape, x.dtype))
@@ -159,8 +170,7 @@ class Predictor:
                 scope[name] = to_value(name, x, self._homes[name])
         draws: list[Draw] = []
         try:
-            for part in net.parts:
-                part.run(scope, self._random_streams, draws)
+            net.run(scope, self._random_streams, draws)
             results = []
             for name in self.outputs:
                 y = scope[name]

@@ -108,5 +108,5 @@ class Replica:
             raise OperatorError(f"net {self.name!r}: {refusal}") from None
         for option, group in groupby(self.mark.shared, lambda name: device_of_blob(ws, name)):
             names = list(group)
-            run_effect(Call(OperatorDef(type="Broadcast", input=names, output=names, device_option=option)), ws)
+            run_effect(Call(OperatorDef(type="Broadcast", input=names, output=names, device_option=option)), ws, [])
         self._started = not self.one_off

@@ -66,7 +66,7 @@ class RunningNet:
 def _run_effect(call: Call, ws: BlobStore, journal: Journal, profile: list[StageInfo] | None) -> None:
     start = time.perf_counter()
     with journal.watching(call.outputs):
-        run_effect(call, ws)
+        run_effect(call, ws, journal.draws)
     if profile is not None:
         profile.append(describe_effect(call, time.perf_counter() - start))
 

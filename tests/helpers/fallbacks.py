@@ -61,8 +61,7 @@ NO_KERNEL = [
     Fallback("LearningRate", "reading an array's elements in Python"),
     Fallback("Div", "reading an array's elements in Python", lambda node: node.inputs[0].type.dtype.kind != "f"),
     Fallback("Pow|PowGradient", "an exponent that is not .*", lambda node: len(node.inputs) > 1),
-    Fallback("BatchMatMul(Gradient)?", "a batch of matrices .*", lambda node: _types(node)[1].ndim > 2),
-    Fallback("BatchMatMulGradient", "a batch of matrices .*", lambda node: _types(node)[0].ndim > 2),
+    Fallback(".*", "(batched_matmul|recur) on this device", _is_on_gpu),
     Fallback("LT|LE|GT|GE", ".* of bool"),
     Fallback(".*", "(exp|expm1|log|log1p|tanh) of float64", _is_float64),
     Fallback(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from minifw import tuning
 from minifw.backends.cpu.memory import Leased, copied
-from minifw.backends.interface import Executable, Trace
+from minifw.backends.interface import Executable, Refuse, Runner, Saved, Trace
 from minifw.backends.values import Value, form_of
 from minifw.tensor_types import Array, ArrayModule
 
@@ -74,7 +74,25 @@ class CpuBackend:
         return lowering(self)
 
     def compile(self, trace: Trace) -> Executable:
-        from minifw.backends.cpu.executable import CpuExecutable
+        from minifw.backends.cpu.compiling import CompiledTrace
 
         self._has_kernels = True
-        return CpuExecutable(trace)
+        return CompiledTrace(trace)
+
+    def conditions(self) -> str:
+        """What its executables depend on, besides their traces."""
+        from minifw.backends.cpu.threads import get_num_threads
+        from minifw.codegen import target
+
+        processor = target.current()
+        return f"{processor.description} {processor.checked} {get_num_threads()}"
+
+    def restore(self, saved: Saved, refuse: Refuse) -> Runner | None:
+        """None if the cache no longer has all its kernels."""
+        from minifw.backends.cpu.executable import CpuExecutable
+        from minifw.codegen.compiler import load
+
+        if not load({symbol: None for table in saved.code.tables for symbol in table.symbols}):
+            return None
+        self._has_kernels = True
+        return CpuExecutable(saved.code, [refuse] * saved.checks)

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from minifw import tuning
-from minifw.backends.cpu.executable import CpuExecutable
+from minifw.backends.cpu.compiling import CompiledTrace
 from minifw.backends.cpu.memory import Leased
 from minifw.backends.interface import Trace
 from minifw.backends.values import Form, Value, form_of
@@ -18,14 +18,14 @@ from minifw.system.locks import planning
 
 
 @lru_cache(maxsize=tuning.REMEMBERED_COPIERS)
-def _copier(form: Form, _: Target) -> CpuExecutable:
+def _copier(form: Form, _: Target) -> CompiledTrace:
     shape = form.type.shape
     source = Input(form.type.size, np.dtype(f"u{form.type.dtype.itemsize}"))  # so types of one size share their code
     tape = Tape(Lowering(supports=lambda _: True, rules={}))
     turned = Strided(tape, source, shape, form.strides).dense().expr
     copy = copy_of(source.whole) if turned is source else turned
     with planning:
-        return CpuExecutable(Trace([(source, form)], [(copy, form_of(shape, form.type.dtype))]))
+        return CompiledTrace(Trace([(source, form)], [(copy, form_of(shape, form.type.dtype))]))
 
 
 def row_major(value: Value) -> Leased:

@@ -3,46 +3,57 @@
 import time
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from minifw import tuning
 from minifw.backends.cpu import threads
-from minifw.backends.cpu.memory import another_arena, arenas_for
-from minifw.backends.cpu.table import Entry, LaunchTable
+from minifw.backends.cpu.code import Entry, Table
+from minifw.backends.cpu.memory import another_arena, arenas_for, array_address
 from minifw.backends.cpu.threads import SCRATCH_SLOT, TableRows
 from minifw.codegen import compiler
-from minifw.codegen.kernel import ARENA_SLOT
-from minifw.compiler.ir.kernel import Callback
-from minifw.tensor_types import INT64
+from minifw.codegen.kernel import ARENA_SLOT, Callback
+from minifw.tensor_types import INT64, UINT8
 
 _WORD = "Q"
+
+
+class Timing(NamedTuple):
+    ends: Sequence[int]
+    """Of each stage's entries."""
+    seconds: list[float]
+    """To which a run appends the time of each."""
 
 
 def _row(entry: Entry | Callback, words: int) -> Sequence[int]:
     if not isinstance(entry, Entry):
         return [0] * threads.ROW
-    function = compiler.address_of(entry.function)
-    return function, words + INT64.itemsize * entry.first_word, entry.tasks.start, entry.tasks.stop
+    return compiler.addresses[entry.symbol], words + INT64.itemsize * entry.first_word, entry.first, entry.stop
+
+
+def _address(content: bytes) -> int:
+    return array_address(np.frombuffer(content, UINT8))
 
 
 class LinkedTable:
-    def __init__(self, table: LaunchTable) -> None:
+    def __init__(self, table: Table) -> None:
+        """Its functions have been loaded."""
         self.table = table
         self._arena_bytes = table.arena_bytes
-        self._is_checked = table.target.checked
-        self._own_bases = [0, table.scratch_bytes, 0, *(data.ctypes.data for data in table.data)]
+        self._is_checked = table.is_checked
+        self._own_bases = [0, table.scratch_bytes, 0, *map(_address, table.data)]
         self.first_input_slot = len(self._own_bases)
         self._arenas = 0, arenas_for(0)  # with the number of threads that they have scratch memory for
-        self._entries = [entry for of_stage in table.entries for entry in of_stage]
-        self._words = np.array(table.words, np.int64)
-        words = self._words.ctypes.data
-        self._rows = np.array([_row(entry, words) for entry in self._entries], np.int64).reshape(-1, threads.ROW)
+        self._entries = table.entries
+        words = _address(table.words)
+        self._rows = array(_WORD, [word for entry in self._entries for word in _row(entry, words)])
         self._calls = list(self._joined(0, len(self._entries)))
 
     def _table_rows(self, first: int, entries: Sequence[Entry]) -> TableRows:
-        where = array(_WORD, [self._rows[first].ctypes.data, len(entries)])
+        start, _ = self._rows.buffer_info()
+        where = array(_WORD, [start + first * threads.ROW * INT64.itemsize, len(entries)])
         return TableRows(where.tobytes(), any(entry.is_parallel for entry in entries))
 
     def _joined(self, first: int, stop: int) -> Iterator[TableRows | Callback]:
@@ -63,10 +74,9 @@ class LinkedTable:
         if joined:
             yield self._table_rows(stop - len(joined), joined)
 
-    def _timed(self, seconds: list[float]) -> Iterator[TableRows | Callback]:
+    def _timed(self, ends: Sequence[int], seconds: list[float]) -> Iterator[TableRows | Callback]:
         """The calls of each stage apart. Its time is taken when the caller comes back for more."""
-        ends = accumulate(map(len, self.table.entries), initial=0)
-        for calls in [list(self._joined(*pair)) for pair in pairwise(ends)]:
+        for calls in [list(self._joined(*pair)) for pair in pairwise([0, *ends])]:
             start = time.perf_counter()
             yield from calls
             seconds.append(time.perf_counter() - start)
@@ -75,8 +85,8 @@ class LinkedTable:
         """A table of bases for `run`, from the address of each input and then of each output."""
         return array(_WORD, self._own_bases + addresses)
 
-    def run(self, bases: "array[int]", seconds: list[float] | None = None) -> None:
-        """It fills in the slots of the working memory. With a list, append the time of each stage."""
+    def run(self, bases: "array[int]", timing: Timing | None = None) -> None:
+        """It fills in the slots of the working memory."""
         pool = threads.pool()
         room, arenas = self._arenas
         if pool.threads > room:
@@ -88,7 +98,7 @@ class LinkedTable:
             arenas, arena = another_arena(arenas)
         bases[ARENA_SLOT] = arena[0]
         bases[SCRATCH_SLOT] = arena[0] + self._arena_bytes
-        for call in self._calls if seconds is None else self._timed(seconds):
+        for call in self._calls if timing is None else self._timed(*timing):
             if isinstance(call, TableRows):
                 pool.run(call, bases.tobytes())
             else:

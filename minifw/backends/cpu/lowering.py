@@ -10,8 +10,10 @@ from minifw.backends.autotune import Option, fastest
 from minifw.backends.cpu.conv.algorithms import options, planar_options
 from minifw.backends.cpu.conv.unfold import Unfold
 from minifw.backends.cpu.loops.indexed import AddAt, Take
+from minifw.backends.cpu.matmul.batched import multiply_batched
 from minifw.backends.cpu.matmul.product import multiply_rows
 from minifw.backends.cpu.matmul.transposed import multiply_transposed
+from minifw.backends.cpu.recurrence import lower_recurrence
 from minifw.backends.cpu.sliding.lines import Groups, line_sweeps
 from minifw.backends.cpu.sliding.slide import Join, Sliding
 from minifw.backends.indexing import indexed
@@ -29,9 +31,10 @@ from minifw.compiler.trace.primitives.convolution import (
     unfold,
 )
 from minifw.compiler.trace.primitives.indexing import add_at, take
-from minifw.compiler.trace.primitives.matmul import matmul
+from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient, window_sum, window_sum_gradient
 from minifw.compiler.trace.primitives.primitive import Primitive
+from minifw.compiler.trace.primitives.recurrence import recur
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.compiler.trace.tape import Lowering, Untraceable
@@ -145,6 +148,8 @@ def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:
 def lowering(backend: Backend) -> Lowering:
     rules: dict[Primitive[...], Callable[..., Symbolic]] = {
         matmul: _matmul,
+        batched_matmul: multiply_batched,
+        recur: lower_recurrence,
         convolve: partial(_convolution, backend, convolve),
         convolve_data_gradient: partial(_convolution, backend, convolve_data_gradient),
         convolve_filter_gradient: partial(_convolution, backend, convolve_filter_gradient),

@@ -1,11 +1,12 @@
-"""Expressions compiled to a table of launches. It is plain data, with no address of this process in it."""
+"""From expressions to a table of launches, with no address of this process in it."""
 
+from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
+from itertools import groupby
+from typing import NamedTuple, cast
 
 from minifw import tuning
+from minifw.backends.cpu.code import Entry, Table
 from minifw.backends.cpu.loops.fused import loop_launch, sums_at_once
 from minifw.backends.cpu.loops.phases import phases_launch
 from minifw.backends.cpu.loops.transpose import transpose_launch
@@ -13,38 +14,23 @@ from minifw.backends.cpu.memory import LINE, array_at
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.launching import Basics, launches_of
 from minifw.codegen import target
-from minifw.codegen.kernel import Address, Function, Launch
-from minifw.codegen.target import Target
+from minifw.codegen.kernel import Address, Callback, Function, Launch
 from minifw.compiler.ir.expressions import Expr
-from minifw.compiler.ir.kernel import Callback
 from minifw.compiler.ir.stage import Stage
+from minifw.compiler.passes.addresses import Addressed
 from minifw.compiler.passes.arena import place_buffers
 from minifw.compiler.passes.pipeline import Caching, to_stages
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import Array, Shape
 
 
-class Entry(NamedTuple):
-    """Some tasks of one launch."""
-
-    function: Function
-    first_word: int
-    """Where its arguments start among the table's words."""
-    tasks: range
-    cycles: float
-    is_parallel: bool
-
-
-class LaunchTable(NamedTuple):
-    target: Target
+class Assembled(NamedTuple):
+    table: Table
     stages: list[Stage]
-    entries: list[list[Entry | Callback]]
-    """For each stage."""
-    words: list[int]
-    data: list[NDArray[Any]]
-    arena_bytes: int
-    scratch_bytes: int
-    """For each thread."""
+    functions: list[list[Function]]
+    """Of each stage's launches."""
+    ends: list[int]
+    """Of each stage's entries."""
 
 
 def _view(at: Address, bases: Sequence[int], shape: Shape, strides: Shape | None, writable: bool) -> Array:
@@ -64,28 +50,50 @@ def _place_scratch(launch: Launch) -> int:
 
 
 def _entries(launch: Launch, function: Function, first_word: int) -> Iterator[Entry]:
-    """A long launch is cut into several, so that Python can get a turn between them."""
+    """Of one round. A long launch is cut into several, so that Python can get a turn between them."""
     pieces = 1 + int(launch.cycles // tuning.MAX_CALL_CYCLES)
     step = max(ceil_div(launch.tasks, pieces), get_num_threads())
     cycles = launch.cycles * min(step / launch.tasks, 1)
     for first in range(0, launch.tasks, step):
-        yield Entry(function, first_word, range(first, min(first + step, launch.tasks)), cycles, launch.tasks > 1)
+        yield Entry(function.symbol, first_word, first, min(first + step, launch.tasks), cycles, launch.tasks > 1)
 
 
-def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> LaunchTable:
+def _in_rounds(turn: Sequence[tuple[Entry, int]], rounds: int) -> Iterator[Entry]:
+    """From the entries of the first round, each with its launch's number of tasks."""
+    for done in range(rounds):
+        for (symbol, word, first, stop, cycles, is_parallel), tasks in turn:
+            yield Entry(symbol, word, first + done * tasks, stop + done * tasks, cycles, is_parallel)
+
+
+def staged(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> tuple[Addressed, list[list[Launch | Callback]], int]:
+    """The stages, the launches of each, and the size of their arena."""
+    addressed = to_stages(inputs, outputs, Caching(target.current().cache_bytes, sums_at_once))
+    launches = [launches_of(stage, _BASICS) for stage in addressed.stages]
+    return addressed, launches, place_buffers(addressed.stages)
+
+
+def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Assembled:
     processor = target.current()
-    stages, data = to_stages(inputs, outputs, Caching(processor.cache_bytes, sums_at_once))
-    launches = [launches_of(stage, _BASICS) for stage in stages]
-    arena_bytes = place_buffers(stages)
+    (stages, data), launches, arena_bytes = staged(inputs, outputs)
     scratch_bytes = 0
-    words: list[int] = []
-    entries: list[list[Entry | Callback]] = [[] for _ in stages]
-    for own, of_stage in zip(entries, launches, strict=True):
-        for launch in of_stage:
-            if isinstance(launch, Launch):
+    words = array("q")
+    entries: list[Entry | Callback] = []
+    functions: list[list[Function]] = [[] for _ in stages]
+    ends = []
+    for own, of_stage in zip(functions, launches, strict=True):
+        for rounds, group in groupby(of_stage, lambda launch: launch.rounds if isinstance(launch, Launch) else 0):
+            if not rounds:  # callbacks
+                entries += cast(Iterator[Callback], group)
+                continue
+            turn = []
+            for launch in cast(Iterator[Launch], group):
                 scratch_bytes = max(scratch_bytes, _place_scratch(launch))
-                own += _entries(launch, launch.entry(processor), len(words))
-                words += launch.words(processor.checked)
-            else:
-                own.append(launch)
-    return LaunchTable(processor, stages, entries, words, data, arena_bytes, scratch_bytes)
+                own.append(function := launch.entry(processor))
+                turn += [(entry, launch.tasks) for entry in _entries(launch, function, len(words))]
+                words.extend(launch.words(processor.checked))
+            entries += _in_rounds(turn, rounds)
+        ends.append(len(entries))
+    symbols = dict.fromkeys(symbol for own in functions for function in own for symbol in function.symbols)
+    constants = [each.tobytes() for each in data]
+    table = Table(entries, [*symbols], words.tobytes(), constants, arena_bytes, scratch_bytes, processor.checked)
+    return Assembled(table, stages, functions, ends)

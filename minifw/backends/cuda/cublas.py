@@ -16,8 +16,8 @@ from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
 from minifw.backends.cuda.precision import Precision
 from minifw.backends.problem import MatrixProblem
-from minifw.codegen.kernel import Address
-from minifw.compiler.ir.kernel import Callback, Kernel, Summary
+from minifw.codegen.kernel import Address, Callback
+from minifw.compiler.ir.kernel import Kernel, Summary
 from minifw.compiler.ir.sink import Sink
 from minifw.tensor_types import FLOAT16, FLOAT32, FLOAT64
 

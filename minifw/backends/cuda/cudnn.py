@@ -11,8 +11,8 @@ from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
 from minifw.backends.cuda.precision import Precision
 from minifw.backends.problem import Problem
-from minifw.codegen.kernel import Address
-from minifw.compiler.ir.kernel import Callback, Kernel, Summary
+from minifw.codegen.kernel import Address, Callback
+from minifw.compiler.ir.kernel import Kernel, Summary
 from minifw.compiler.ir.sink import Sink
 from minifw.compiler.rounding import round_up
 from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient

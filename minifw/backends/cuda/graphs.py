@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
+from minifw.codegen.kernel import Callback
 from minifw.compiler.ir.expressions import Fallback
-from minifw.compiler.ir.kernel import Callback
 from minifw.compiler.ir.stage import Stage
 
 

@@ -13,8 +13,8 @@ from minifw.backends.cuda.precision import Precision
 from minifw.backends.cuda.windows import Gather
 from minifw.backends.problem import Problem
 from minifw.backends.sweeps import sweeps
-from minifw.codegen.kernel import Address, Launch
-from minifw.compiler.ir.kernel import Callback, Kernel, Summary
+from minifw.codegen.kernel import Address, Callback, Launch
+from minifw.compiler.ir.kernel import Kernel, Summary
 from minifw.compiler.ir.sink import Sink
 
 T = TypeVar("T")

@@ -1,14 +1,11 @@
 """What every kernel of every back end states about itself. The passes know a kernel by nothing else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minifw.codegen.kernel import Address, Launch
+from minifw.codegen.kernel import Address, Callback, Launch
 from minifw.compiler.ir.sink import Sink
-
-Callback = Callable[[Sequence[int]], None]
-"""Python that takes the place of a launch, such as a call of a library. It is given the run's table of bases."""
 
 
 class Summary(NamedTuple):

@@ -16,6 +16,8 @@ class Hints(NamedTuple):
     """Nothing else in the trace slides a window, so no change of layout cancels against another."""
     rectifies: bool = False
     """It applies Relu to the images first, and would like the kernel to do so as it loads them."""
+    is_repeated: bool = False
+    """It is a step of a loop, so a factor that the loop does not change is worth preparing."""
     from_halves: bool = False
     """Its float32 arrays were widened from float16."""
     sums_in_halves: bool = False

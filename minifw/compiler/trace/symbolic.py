@@ -14,7 +14,7 @@ from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.layouts import dense_strides, joint, memory_order, remembered
 from minifw.compiler.ir.operations import Bound, Combiner, Operation, Series, Ufunc
 from minifw.compiler.ir.walks import ReducedAxes, cuts_of
-from minifw.compiler.trace.primitives.matmul import matmul
+from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.strided import Strided
 from minifw.compiler.trace.tape import Tape, Untraceable
 from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Shape
@@ -83,12 +83,15 @@ class Symbolic(Strided):
 
     def __matmul__(self, other: Any) -> "Symbolic":
         b = as_symbolic(self.tape, other)
-        if b.ndim > 2:
-            raise Untraceable("a batch of matrices as the right factor")
-        if self.ndim < 2 or b.ndim < 2 or self.dtype != b.dtype or b.dtype.kind != "f" or self.shape[-1] != len(b):
+        if self.ndim < 2 or b.ndim < 2 or self.dtype != b.dtype or b.dtype.kind != "f" or self.shape[-1] != b.shape[-2]:
             raise Untraceable(f"the product of {self.dtype} {self.shape} and {b.dtype} {b.shape}")
-        y: Symbolic = self.tape.lower(matmul, self.reshape(-1, len(b)), b)
-        return y.reshape(*self.shape[:-1], b.shape[1])
+        y: Symbolic
+        if b.ndim == 2:
+            y = self.tape.lower(matmul, self.reshape(-1, len(b)), b)
+            return y.reshape(*self.shape[:-1], b.shape[1])
+        batch = np.broadcast_shapes(self.shape[:-2], b.shape[:-2])
+        y = self.tape.lower(batched_matmul, *(x.broadcast_to(batch + x.shape[-2:]) for x in (self, b)))
+        return y
 
     def astype(self, dtype: Any, copy: bool = True) -> "Symbolic":
         return self if dtype == self.expr.dtype else _apply("astype", [self], np.dtype(dtype))

@@ -140,7 +140,7 @@ class BatchProof:
             require((axis := self._broadcast(inputs)) < -2 and min(x.ndim, inputs[1].ndim) > 1, "it mixes the examples")
             return y.ndim + axis
         if kind == "Gather" and x not in self._axes:
-            return int(attributes.get("axis", 0)) % x.ndim + self._axes[inputs[1]]
+            return int(attributes.get("axis", 0) % x.ndim) + self._axes[inputs[1]]
         axis = self._axes[x]
         if kind == "Concat":
             require(all(self._axes[part] == axis for part in inputs), "its parts hold the batch differently")

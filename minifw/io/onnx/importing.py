@@ -1,7 +1,6 @@
 """An ONNX model as a predict net and its weights."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -11,11 +10,25 @@ from minifw.io.onnx.reading import label_of, read_inputs, read_model, stated_sha
 from minifw.io.onnx.rules import ConversionError, Symbol
 from minifw.io.onnx.translating import Translator
 from minifw.proto.caffe2_pb2 import NetDef
-from minifw.proto.declarations import FREE, BlobInfo, Dims, declare_inputs, declare_interface, declare_parameters
+from minifw.proto.declarations import (
+    FREE,
+    BlobInfo,
+    Dims,
+    InputShapes,
+    declare_inputs,
+    declare_interface,
+    declare_parameters,
+)
 from minifw.tensor_types import Array, TensorType
 from minifw.workspace.model import declared_inputs
 
-InputShapes = Mapping[str, Sequence[int | str | None]]
+
+class Translation(NamedTuple):
+    net: NetDef
+    weights: dict[str, Array]
+    """Those that the model holds are in its order."""
+    files: list[str]
+    """The model's other files, within its folder."""
 
 
 def _sizes(shape: Dims) -> list[int]:
@@ -36,10 +49,9 @@ def _output(stated: onnx.ValueInfoProto, y: Symbol, is_overridden: bool) -> Blob
     return BlobInfo(y.name, y.shape if shape is None or is_overridden else shape, y.dtype)
 
 
-def translate(source: Any, input_shapes: InputShapes | None = None) -> tuple[NetDef, dict[str, Array]]:
-    """The predict net of `from_onnx`, and its weights by name."""
+def translate(source: Any, input_shapes: InputShapes | None = None) -> Translation:
     label = label_of(source)
-    model = read_model(source)
+    model, files = read_model(source)
     graph = model.graph
     translator = Translator(model, label)
     g = translator.g
@@ -61,7 +73,8 @@ def translate(source: Any, input_shapes: InputShapes | None = None) -> tuple[Net
     declare_parameters(net, [x.name for x in weights if x in g.parameters])
     results = (_output(*pair, bool(input_shapes)) for pair in zip(graph.output, outputs, strict=True))
     declare_interface(net, [*results, *inputs])
-    return net, {x.name: g.arrays[x] for x in weights}
+    needed = set(weights)
+    return Translation(net, {x.name: array for x, array in g.arrays.items() if x in needed}, files)
 
 
 def _declared(x: BlobInfo) -> TensorType | None:
@@ -73,5 +86,5 @@ def from_onnx(model: Any, input_shapes: InputShapes | None = None) -> tuple[NetD
 
     `input_shapes` overrides the shapes that the model states. None or a name in a shape stands for any size.
     """
-    net, weights = translate(model, input_shapes)
+    net, weights, _ = translate(model, input_shapes)
     return assemble(net, weights, declared_inputs(net))

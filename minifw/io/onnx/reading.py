@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from onnx.external_data_helper import load_external_data_for_model, uses_externa
 
 from minifw.io.onnx.nodes import graphs_in, nodes_within, opsets_of
 from minifw.proto.declarations import BlobInfo, Dims
-from minifw.proto.files import FormatError, is_onnx, parse_message, refuse_foreign
+from minifw.proto.files import FilePath, FormatError, is_onnx, parse_message, refuse_foreign
 from minifw.proto.nets import MAX_OPERATORS, is_path
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import Refusal
@@ -33,15 +33,34 @@ def label_of(source: Any) -> str:
     return os.fspath(source) if is_path(source) else "the ONNX model"
 
 
+class FileContent(NamedTuple):
+    """A file that has been read already."""
+
+    path: FilePath
+    content: memoryview
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
 def _parse(source: Any) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         return source
     if not is_path(source) and not isinstance(source, bytes):
         raise TypeError(f"an ONNX model is a ModelProto, bytes or a path; got {type(source).__name__}")
-    if not is_onnx(data := Path(source).read_bytes() if is_path(source) else source):
-        refuse_foreign(data[:256], label_of(source))
+    data = (
+        source.content if isinstance(source, FileContent) else Path(source).read_bytes() if is_path(source) else source
+    )
+    if not is_onnx(head := bytes(data[:256])):
+        refuse_foreign(head, label_of(source))
         raise FormatError(f"{label_of(source)} is not an ONNX model")
-    return parse_message(onnx.ModelProto, data, label_of(source))
+    return parse_message(onnx.ModelProto, cast(bytes, data), label_of(source))
+
+
+def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    nodes = [*nodes_within(model.graph.node), *(node for each in model.functions for node in nodes_within(each.node))]
+    graphs = [model.graph, *(graph for node in nodes for graph in graphs_in(node))]
+    return [x for graph in graphs for x in graph.initializer] + [each.t for node in nodes for each in node.attribute]
 
 
 def _check_inlined_size(model: onnx.ModelProto, label: str) -> None:
@@ -62,8 +81,8 @@ def _check_inlined_size(model: onnx.ModelProto, label: str) -> None:
         raise FormatError(f"{label} has functions that expand to more than {MAX_OPERATORS} nodes")
 
 
-def read_model(source: Any) -> onnx.ModelProto:
-    """A model with its weights in it and its own functions written out."""
+def read_model(source: Any) -> tuple[onnx.ModelProto, list[str]]:
+    """A model with its weights in it and its own functions written out, and the other files that it took."""
     model, label = _parse(source), label_of(source)
     if not model.opset_import or not model.graph.output:
         raise FormatError(f"{label} is truncated or is not a whole model: it has no opset, or no outputs")
@@ -72,26 +91,24 @@ def read_model(source: Any) -> onnx.ModelProto:
         raise FormatError(f"{label} has opset {opset}; those up to {newest} are supported")
     if model.functions:
         _check_inlined_size(model, label)
+    files = [entry.value for x in _tensors(model) for entry in x.external_data if entry.key == "location"]
     try:
-        if is_path(source):  # ONNX refuses a weight file outside the model's folder
+        if is_path(source) and files:  # ONNX refuses a weight file outside the model's folder
             load_external_data_for_model(model, str(Path(source).absolute().parent))
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
     except (onnx.checker.ValidationError, ValueError, OSError, RuntimeError) as problem:
         raise FormatError(f"cannot read {label} with its weight files: {problem}") from None
-    nodes = list(nodes_within(model.graph.node))
-    graphs = [model.graph, *(graph for node in nodes for graph in graphs_in(node))]
-    tensors = [x for graph in graphs for x in graph.initializer] + [each.t for node in nodes for each in node.attribute]
-    if any(map(uses_external_data, tensors)):
+    if files and any(map(uses_external_data, _tensors(model))):
         raise FormatError(f"{label} keeps its weights in other files, so it must be given by its path")
-    if len(nodes) > MAX_OPERATORS:
-        raise FormatError(f"{label} has {len(nodes)} nodes; the limit is {MAX_OPERATORS}")
-    if opset >= OLDEST_OPSET:
-        return model
+    if (count := sum(1 for _ in nodes_within(model.graph.node))) > MAX_OPERATORS:
+        raise FormatError(f"{label} has {count} nodes; the limit is {MAX_OPERATORS}")
     try:
-        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+        if opset < OLDEST_OPSET:
+            model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as problem:
         raise FormatError(f"{label} has opset {opset}, which ONNX cannot bring up to date: {problem}") from None
+    return model, list(dict.fromkeys(files))
 
 
 def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:

@@ -19,7 +19,7 @@ from helpers.whole_nets.intervals import Undecided
 from helpers.whole_nets.models import build, place_of
 from helpers.whole_nets.reference import possible_outputs
 from minifw import core, tuning, workspace
-from minifw.backends.cpu import prepared
+from minifw.backends.cpu import compiling
 from minifw.backends.cpu.table import assemble
 from minifw.codegen import target
 from minifw.compiler.ir.expressions import KernelCall
@@ -147,7 +147,7 @@ class Trial:
             ws.random_streams.update(keys)
             after = after | arrays
             for net, ops, places, outputs in nets:
-                with mock.patch.object(prepared, "assemble", self.noting_winograd):
+                with mock.patch.object(compiling, "assemble", self.noting_winograd):
                     net.run()
                 before = after
                 after = before | {y: ws.fetch(y) for y in outputs}

@@ -45,7 +45,7 @@ class RegisterTile(NamedTuple):
     width: int
     a_row: Size
     a_step: int
-    b_step: int
+    b_step: Size
     ragged: bool
     """The rows are no multiple of the height. The last tile then overlaps the one before, and skips its first rows."""
     bytewise: bool = False
@@ -168,9 +168,11 @@ def product(
     prefetch: Sequence[Ahead] = (),
     count: Int | None = None,
 ) -> None:
-    """A column of tiles. A tile of one vector may have a `count` of columns that is known only as it runs."""
+    """A column of tiles. The `count` of columns in its last vector may be known only as it runs."""
     lanes = builder().target.lanes(m.b.dtype)
-    counts = {j: min(lanes, tile.width - j) if count is None else count for j in range(0, tile.width, lanes)}
+    counts: dict[int, Int] = {j: min(lanes, tile.width - j) for j in range(0, tile.width, lanes)}
+    if count is not None:
+        counts[max(counts)] = count
     pitch = round_up(tile.width, lanes)
     sums = m.sums
     fetches = [(ahead, Variable(ahead.start)) for ahead in prefetch]

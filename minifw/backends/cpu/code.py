@@ -1,0 +1,59 @@
+"""What a trace is compiled to. Without callbacks it is plain data, which another process can link and run."""
+
+from typing import NamedTuple
+
+from minifw.codegen.kernel import Callback
+from minifw.tensor_types import Shape
+
+
+class Entry(NamedTuple):
+    """The tasks from `first` up to `stop` of one launch."""
+
+    symbol: str
+    first_word: int
+    """Where its arguments start among the table's words."""
+    first: int
+    stop: int
+    cycles: float
+    is_parallel: bool
+
+
+class Table(NamedTuple):
+    entries: list[Entry | Callback]
+    symbols: list[str]
+    """Of all the functions that it needs, each after those that it calls."""
+    words: bytes
+    data: list[bytes]
+    arena_bytes: int
+    scratch_bytes: int
+    """For each thread."""
+    is_checked: bool
+
+    @property
+    def is_plain(self) -> bool:
+        return all(isinstance(entry, Entry) for entry in self.entries)
+
+
+class Preparation(NamedTuple):
+    """How to compute an array that follows from weights alone."""
+
+    digest: bytes
+    """Equal in every plan that prepares the same array from such sources."""
+    sources: list[int]
+    """The positions of the inputs that its table takes."""
+    nbytes: int
+    table: Table
+
+
+class Code(NamedTuple):
+    table: Table
+    """It takes the inputs, then the prepared arrays, and then the blocks."""
+    preparations: list[Preparation]
+    blocks: list[tuple[int, int]]
+    """The bytes of each array that a run gives, and how many such it takes or frees at once."""
+    outputs: list[tuple[int, Shape, str, Shape | None]]
+    """The block, shape, element type and strides of each. The flags of the checks come last."""
+
+    @property
+    def tables(self) -> list[Table]:
+        return [self.table, *(each.table for each in self.preparations)]

@@ -1,0 +1,88 @@
+"""From a trace to an executable."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+
+from minifw import tuning
+from minifw.backends.cpu.code import Code, Preparation, Table
+from minifw.backends.cpu.executable import CpuExecutable
+from minifw.backends.cpu.linking import Timing
+from minifw.backends.cpu.prepared import known_table
+from minifw.backends.cpu.table import Assembled, assemble
+from minifw.backends.describing import describe, seconds_by_line
+from minifw.backends.interface import Executable, Trace
+from minifw.backends.stage_info import StageInfo
+from minifw.backends.values import Value, form_of
+from minifw.codegen import compiler, target
+from minifw.compiler.ir.expressions import Expr, Input, KernelCall, reachable
+from minifw.tensor_types import FLOAT32
+
+_kernel_text = lru_cache(maxsize=tuning.REMEMBERED_LAYERS)(repr)
+
+
+def _loaded(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Assembled:
+    assembled = assemble(inputs, outputs)
+    for functions in assembled.functions:
+        for function in functions:
+            compiler.address_of(function)
+    return assembled
+
+
+def _digest(terms: Sequence[Expr]) -> bytes:
+    """Of how the last of the terms follows from the inputs among them."""
+    numbers = {term: i for i, term in enumerate(terms)}
+    described = []
+    for term in terms:
+        settings = _kernel_text(term.kernel) if isinstance(term, KernelCall) else term.settings
+        args = [(numbers[arg.expr], arg.dims, arg.offset) for arg in term.args]
+        described.append((type(term).__name__, term.size, term.dtype.str, settings, args))
+    processor = target.current()
+    return hashlib.sha256(f"{processor.description} {processor.checked} {described}".encode()).digest()
+
+
+def _preparations(exprs: Iterable[Expr], inputs: Sequence[Expr]) -> Iterator[Preparation]:
+    positions = {expr: i for i, expr in enumerate(inputs)}
+    tables: dict[bytes, Table] = {}
+    for expr in exprs:
+        terms = reachable([expr])
+        sources = [term for term in terms if isinstance(term, Input)]
+        if (digest := _digest(terms)) not in tables:
+            tables[digest] = known_table(digest) or _loaded(sources, [expr]).table
+        yield Preparation(digest, [positions[source] for source in sources], expr.nbytes, tables[digest])
+
+
+class CompiledTrace(CpuExecutable, Executable):
+    """It still has its stages, to explain and to time."""
+
+    def __init__(self, trace: Trace) -> None:
+        inputs = [expr for expr, _ in trace.inputs]
+        flags = [(check.failed, form_of((), FLOAT32)) for check in trace.checks]
+        outputs = [*trace.outputs, *flags]
+        results = list(dict.fromkeys(expr for expr, _ in outputs))  # several outputs may be one array
+        numbers = {expr: i for i, expr in enumerate(results)}
+        # The end of a run frees its predecessor's results and inputs at once, and the shelves need room for both.
+        alike = Counter(expr.nbytes for expr in (*results, *inputs) if not expr.steady)
+        outermost = reachable(results, lambda expr: expr.is_prepared)
+        prepared = [expr for expr in outermost if expr.is_prepared and not isinstance(expr, Input)]
+        self._assembled = _loaded([*inputs, *prepared], results)
+        code = Code(
+            self._assembled.table,
+            list(_preparations(prepared, inputs)),
+            [(expr.nbytes, alike[expr.nbytes]) for expr in results],
+            [(numbers[expr], form.type.shape, form.type.dtype.str, form.strides) for expr, form in outputs],
+        )
+        super().__init__(code, [check.refuse for check in trace.checks])
+
+    @cached_property
+    def _lines(self) -> list[StageInfo]:
+        return describe(self._assembled.stages, self._assembled.functions)
+
+    def explain(self) -> list[StageInfo]:
+        return self._lines
+
+    def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
+        timing = Timing(self._assembled.ends, [])
+        outputs = self.run(inputs, timing)
+        return outputs, seconds_by_line(self._assembled.stages, timing.seconds)

@@ -1,0 +1,160 @@
+"""A loop over time in native code. Its step is traced and compiled like any other function.
+
+The step's launches take turns for as many rounds as there are rows, and each round moves their pointers on by a row.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+
+from minifw.backends.cpu.loops.fused import loop_launch
+from minifw.backends.cpu.table import staged
+from minifw.codegen.kernel import ARENA_SLOT, Address, Launch, kernel, task_index
+from minifw.codegen.values import Int
+from minifw.compiler.ir.expressions import Constant, Expr, Input, KernelCall, Place, copy_of, reachable
+from minifw.compiler.ir.formula import Formula, Instruction
+from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.sink import Sink
+from minifw.compiler.ir.walks import in_order
+from minifw.compiler.trace.primitives.recurrence import Step
+from minifw.compiler.trace.symbolic import Symbolic
+from minifw.compiler.trace.tape import Untraceable
+from minifw.compiler.trace.tracer import Tracer
+from minifw.tensor_types import UINT8
+
+MAX_STEPS = 1 << 20
+"""Each has its rows in the table of launches."""
+
+
+class _Home(NamedTuple):
+    """Where one of the step's arrays lies in the first round, and by how many bytes it moves in each."""
+
+    start: Address
+    stride: int = 0
+
+
+@kernel
+def _in_round(
+    body: Callable[..., None],
+    static: tuple[Any, ...],
+    structure: Hashable,
+    *,
+    leaves: Sequence[Any],
+    strides: Sequence[Int | None],
+    tasks: Int,
+) -> None:
+    done = task_index() // tasks
+    moved = [x if stride is None else x + done * stride for x, stride in zip(leaves, strides, strict=True)]
+    Launch(body, static, structure, moved).call(task_index() % tasks)
+
+
+def _repeated(launch: Launch, homes: Mapping[int, _Home], rounds: int) -> Launch:
+    """`homes` stand for the slots of the step's own table of bases."""
+    leaves = []
+    strides = []
+    for x in launch.leaves:
+        stride = None
+        if isinstance(x, Address) and not x.buffer.per_thread:
+            home = homes[x.buffer.slot]
+            stride = home.stride // x.dtype.itemsize
+            x = (home.start.view(UINT8) + x.buffer.start).view(x.dtype) + x.offset
+        leaves.append(x)
+        strides.append(stride)
+    outer = _in_round(launch.body, launch.static, launch.structure, leaves=leaves, strides=strides, tasks=launch.tasks)
+    return replace(outer.over(launch.tasks, launch.cycles), rounds=rounds)
+
+
+def _copy(source: Address, to: Address, size: int) -> Launch:
+    formula = Formula((Instruction("operand", (0,), to.dtype),), stores=(0,))
+    return loop_launch(Sink(formula, size, [in_order(size)] * 2, operands=[source], stores=[to]))
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence(Kernel):
+    """Its inputs are the first states, the sequences, and what the step reads besides.
+
+    The result has `length + 1` rows for each state in turn. The extra one is the first state, where the steps begin.
+    """
+
+    states: Sequence[Input]
+    sequences: Sequence[Input]
+    invariants: Sequence[Expr]
+    results: Sequence[Expr]
+    length: int
+    backwards: bool
+
+    @property
+    def summary(self) -> Summary:
+        inside = reachable(self.results, self.invariants.__contains__)
+        calls = [expr for expr in inside if isinstance(expr, KernelCall) and expr not in self.invariants]
+        return Summary("DIRECT", f"{self.length} steps", self.length * sum(call.kernel.summary.work for call in calls))
+
+    @property
+    def starts(self) -> list[int]:
+        """Of each state's rows, and lastly their end."""
+        return list(accumulate(((self.length + 1) * state.size for state in self.states), initial=0))
+
+    def _walk(self, rows: Address, row: Expr, first: int) -> _Home:
+        return _Home(rows + first * row.size, -row.nbytes if self.backwards else row.nbytes)
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        given = [*self.states, *self.sequences, *self.invariants]
+        (_, data), launches, arena_bytes = staged(given, self.results)
+        histories = [(sink.target + start, state) for start, state in zip(self.starts, self.states, strict=False)]
+        before = [self._walk(*pair, self.length if self.backwards else 0) for pair in histories]
+        after = [self._walk(*pair, self.length - 1 if self.backwards else 1) for pair in histories]
+        rest = iter(inputs[len(self.states) :])
+        rows = [self._walk(next(rest), row, self.length - 1 if self.backwards else 0) for row in self.sequences]
+        homes = dict(enumerate([*before, *rows, *map(_Home, rest), *after], ARENA_SLOT + 1 + len(data)))
+        homes[ARENA_SLOT] = _Home(sink.temporary(UINT8, arena_bytes))
+        for first, home, state in zip(inputs, before, self.states, strict=False):
+            yield _copy(first, home.start, state.size)
+        for launch in chain.from_iterable(launches):
+            assert isinstance(launch, Launch)
+            yield _repeated(launch, homes, self.length)
+
+
+def _separated(outputs: Sequence[Symbolic], given: Collection[Expr]) -> tuple[list[Expr], list[Expr]]:
+    """What the step reads that is the same in every round, and an expression of its own for each new state."""
+    roots = [y.dense().expr for y in outputs]
+    first_serial = min(x.serial for x in given)
+    varying = set(given)
+    for expr in reachable(roots, lambda expr: expr.serial < first_serial):
+        if any(arg.expr in varying for arg in expr.args):
+            varying.add(expr)
+    results: list[Expr] = []
+    for root in roots:
+        is_own = root in varying and root not in given and root not in results
+        results.append(root if is_own else copy_of(root.whole))
+    # A concatenation's parts are written where it lies, so they stay with it.
+    read = reachable(results, lambda expr: expr not in varying and expr not in results and not isinstance(expr, Place))
+    outside = [expr for expr in read if expr not in varying and expr not in results]
+    return [expr for expr in outside if not isinstance(expr, Constant | Place)], results
+
+
+def lower_recurrence(
+    step: Step, first: Sequence[Symbolic], sequences: Sequence[Symbolic], backwards: bool
+) -> list[Symbolic]:
+    tape = first[0].tape
+    if (length := len(sequences[0])) > MAX_STEPS:
+        raise Untraceable(f"more than {MAX_STEPS} steps")
+    states = [Input(x.size, x.dtype) for x in first]
+    rows = [Input(x.size // length, x.dtype) for x in sequences]
+    tape.hints = (hints := tape.hints)._replace(is_repeated=True)
+    try:
+        outputs = step(
+            Tracer(tape),
+            [Symbolic(tape, state, x.shape) for state, x in zip(states, first, strict=True)],
+            [Symbolic(tape, row, x.shape[1:]) for row, x in zip(rows, sequences, strict=True)],
+        )
+    finally:
+        tape.hints = hints
+    invariants, results = _separated(outputs, [*states, *rows])
+    loop = Recurrence(states, rows, invariants, results, length, backwards)
+    args = [*(x.dense().expr for x in (*first, *sequences)), *invariants]
+    call = tape.add(KernelCall(loop, tuple(expr.whole for expr in args), loop.starts[-1], first[0].dtype))
+    return [
+        Symbolic(tape, call, (length, *x.shape), offset=start + (0 if backwards else x.size))
+        for start, x in zip(loop.starts, first, strict=False)
+    ]

@@ -1,0 +1,1 @@
+"""Operators that run nets of their own."""

@@ -1,0 +1,133 @@
+"""One step of an RNN, a GRU or an LSTM, with the way back through it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from minifw.ops.math.unary import Unary
+from minifw.tensor_types import Array, ArrayModule
+
+Slope = Callable[[Array], Array]
+"""From the gradient of a function's result to that of its argument."""
+
+
+class Activation(NamedTuple):
+    op: Unary
+    clip: float | None
+    """The bound on the size of its argument."""
+
+    def __call__(self, xp: ArrayModule, x: Array) -> tuple[Array, Slope]:
+        bounded = x if self.clip is None else xp.minimum(xp.maximum(x, -self.clip), self.clip)
+        y = self.op.f(xp, bounded)
+
+        def slope(dy: Array) -> Array:
+            by_port = {"X": bounded, "Y": y, "dY": dy}
+            dx = self.op.df(xp, *(by_port[port] for port in self.op.reads.split()))
+            return dx if self.clip is None else xp.where(bounded == x, dx, 0)
+
+        return y, slope
+
+
+class Direction(NamedTuple):
+    """What the steps in one direction share."""
+
+    r: Array
+    """The weights on the hidden state, with the rows of each gate in turn."""
+    bias: Array
+    peepholes: Array | None
+    activations: Sequence[Activation]
+
+    def product(self, h: Array, gates: slice = slice(None)) -> Array:
+        return h @ self.r[gates].T + self.bias[gates]
+
+
+class Pulled(NamedTuple):
+    """The gradients that one step gives."""
+
+    states: list[Array]
+    gates: Array
+    """Of its row of X @ W.T."""
+    products: list[tuple[Array, Array]]
+    """For each product with rows of R, in their order: the other factor, and the gradient of the result."""
+    peepholes: Array | None = None
+    """A row for each example."""
+
+
+Stepped = tuple[list[Array], Callable[[list[Array]], Pulled]]
+"""The new states, and the function of their gradients."""
+
+
+def _parts(x: Array, count: int) -> list[Array]:
+    size = x.shape[-1] // count
+    return [x[..., i * size : (i + 1) * size] for i in range(count)]
+
+
+def plain_step(xp: ArrayModule, way: Direction, x: Array, h: Array) -> Stepped:
+    new, slope = way.activations[0](xp, way.product(h) + x)
+
+    def pull(gradients: list[Array]) -> Pulled:
+        dz = slope(gradients[0])
+        return Pulled([dz @ way.r], dz, [(h, dz)])
+
+    return [new], pull
+
+
+def gated_step(xp: ArrayModule, way: Direction, x: Array, h: Array, linear_before_reset: bool) -> Stepped:
+    """A GRU's, with the gates update, reset and candidate."""
+    f, g = way.activations
+    first_two = slice(2 * h.shape[1])
+    third = slice(first_two.stop, None)
+    x_update, x_reset, x_candidate = _parts(x, 3)
+    products = _parts(way.product(h), 3) if linear_before_reset else _parts(way.product(h, first_two), 2)
+    update, update_slope = f(xp, products[0] + x_update)
+    reset, reset_slope = f(xp, products[1] + x_reset)
+    recalled = reset * products[2] if linear_before_reset else way.product(reset * h, third)
+    candidate, candidate_slope = g(xp, recalled + x_candidate)
+
+    def pull(gradients: list[Array]) -> Pulled:
+        [dh] = gradients
+        d_update = update_slope(dh * (h - candidate))
+        d_candidate = candidate_slope(dh * (1 - update))
+        if linear_before_reset:
+            d_reset = reset_slope(d_candidate * products[2])
+            d_products = xp.concatenate([d_update, d_reset, d_candidate * reset], axis=1)
+            through = d_products @ way.r
+            pairs = [(h, d_products)]
+        else:
+            d_factor = d_candidate @ way.r[third]
+            d_reset = reset_slope(d_factor * h)
+            d_products = xp.concatenate([d_update, d_reset], axis=1)
+            through = d_products @ way.r[first_two] + d_factor * reset
+            pairs = [(h, d_products), (reset * h, d_candidate)]
+        return Pulled([through + dh * update], xp.concatenate([d_update, d_reset, d_candidate], axis=1), pairs)
+
+    return [(1 - update) * candidate + update * h], pull
+
+
+def memory_step(xp: ArrayModule, way: Direction, x: Array, h: Array, c: Array, input_forget: bool) -> Stepped:
+    """An LSTM's, with the gates input, output, forget and candidate. The first three may peep at the cell."""
+    f, g, squash = way.activations
+    z_input, z_output, z_forget, z_candidate = _parts(way.product(h) + x, 4)
+
+    def peeping(total: Array, gate: int, seen: Array) -> Array:
+        return total if way.peepholes is None else total + _parts(way.peepholes, 3)[gate] * seen
+
+    admit, input_slope = f(xp, peeping(z_input, 0, c))
+    keep, forget_slope = (1 - admit, xp.zeros_like) if input_forget else f(xp, peeping(z_forget, 2, c))
+    candidate, candidate_slope = g(xp, z_candidate)
+    cell = keep * c + admit * candidate
+    show, output_slope = f(xp, peeping(z_output, 1, cell))
+    squashed, cell_slope = squash._replace(clip=None)(xp, cell)
+
+    def pull(gradients: list[Array]) -> Pulled:
+        dh, dc = gradients
+        d_output = output_slope(dh * squashed)
+        d_cell = peeping(dc + cell_slope(dh * show), 1, d_output)
+        d_input = input_slope(d_cell * (candidate - c if input_forget else candidate))
+        d_forget = forget_slope(d_cell * c)
+        dz = xp.concatenate([d_input, d_output, d_forget, candidate_slope(d_cell * admit)], axis=1)
+        states = [dz @ way.r, peeping(peeping(d_cell * keep, 0, d_input), 2, d_forget)]
+        if way.peepholes is None:
+            return Pulled(states, dz, [(h, dz)])
+        return Pulled(states, dz, [(h, dz)], xp.concatenate([d_input * c, d_output * cell, d_forget * c], axis=1))
+
+    return [show * squashed, cell], pull

@@ -1,0 +1,147 @@
+"""A net as a function of a scope: for a `Predictor`, and for the nets within operators such as If."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from minifw.backends.registry import backend_for
+from minifw.backends.values import OPAQUE_FORM, Value
+from minifw.ops.context import Blobs, Context, NetRunner, Opaque
+from minifw.ops.errors import OperatorError
+from minifw.proto.caffe2_pb2 import NetDef
+from minifw.refusals import Refusal, require
+from minifw.runtime.bound import BoundSegment, Scope
+from minifw.runtime.cutting import cut_into_segments
+from minifw.runtime.graph import Call
+from minifw.runtime.random_keys import Draw, Streams
+from minifw.runtime.segment import Part, Segment
+from minifw.runtime.shared_plans import SharedPlans
+from minifw.tensor_types import Array
+
+
+class BoundPart(Protocol):
+    def run(self, scope: Scope, streams: Any, draws: list[Draw]) -> None: ...
+
+
+class _BoundCall(NamedTuple):
+    """An operator whose shapes depend on data."""
+
+    call: Call
+
+    def run(self, scope: Scope, streams: Streams, draws: list[Draw]) -> None:
+        results = run_alone(self.call, [scope[name].frozen() for name in self.call.inputs], streams, draws)
+        scope.update((name, y) for name, y in zip(self.call.outputs, results, strict=True) if y)
+
+
+class BoundNet:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        weights: Mapping[str, Value],
+        outputs: Sequence[str],
+        bind_effect: Callable[[Call], BoundPart],
+    ) -> None:
+        alone = [part for part in parts if isinstance(part, Call)]
+        is_exposed = any(call.op.reads_workspace for call in alone)
+        fixed = {} if is_exposed else dict(weights)
+        last_reader = {name: i for i, part in enumerate(parts) for name in part.inputs}
+        shared: dict[bytes, SharedPlans] = {}
+        self.steps: list[tuple[BoundPart, list[str]]] = []
+        """Each part, with the blobs that it is the last to read."""
+        for i, part in enumerate(parts):
+            bound: BoundPart
+            if isinstance(part, Segment):
+                wanted = [y for y in part.outputs if is_exposed or y in outputs or last_reader.get(y, 0) > i]
+                bound = BoundSegment(part, fixed, wanted, outputs, shared)
+            else:
+                bound = bind_effect(part) if part.op.traits.effect else _BoundCall(part)
+            spent = [
+                x for x in dict.fromkeys(part.inputs) if last_reader[x] == i and x not in fixed and x not in outputs
+            ]
+            self.steps.append((bound, [] if is_exposed or i == len(parts) - 1 else spent))
+            for name in part.outputs:
+                fixed.pop(name, None)
+        seen = weights if is_exposed else {*outputs, *(name for call in alone for name in call.inputs)}
+        self.weights = {name: value for name, value in weights.items() if name in seen}
+        """Those that the scope must hold, because they are not only read by segments that have them fixed."""
+
+    def run(self, scope: Scope, streams: Streams, draws: list[Draw]) -> None:
+        for part, spent in self.steps:
+            part.run(scope, streams, draws)
+            for name in spent:
+                del scope[name]
+
+
+def _refuse_effect(call: Call) -> NoReturn:
+    raise OperatorError.of(call.definition, "a net within an operator may not have side effects")
+
+
+_subnets = WeakKeyDictionary[Call, dict[int, BoundNet]]()
+
+
+def _subnet(call: Call, number: int) -> BoundNet:
+    known = _subnets.setdefault(call, {})
+    if number not in known:
+        net = NetDef()
+        net.CopyFrom(call.op.subnets[number])
+        net.device_option.CopyFrom(call.option)
+        known[number] = BoundNet(cut_into_segments(net, at_repeats=True), {}, net.external_output, _refuse_effect)
+    return known[number]
+
+
+def _net_runner(call: Call, inputs: Sequence[Value], streams: Streams, draws: list[Draw]) -> NetRunner:
+    """An input goes to the net as the value that it is, on which what was prepared from a weight is kept."""
+    values = {id(x.data): x for x in inputs}
+    adopt = backend_for(call.device).adopt
+
+    def run_net(number: int, arrays: Sequence[Array]) -> list[Array]:
+        net = call.op.subnets[number]
+        scope = {name: values.get(id(x)) or adopt(x) for name, x in zip(net.external_input, arrays, strict=True)}
+        _subnet(call, number).run(scope, streams, draws)
+        return [scope[name].data for name in net.external_output]
+
+    return run_net
+
+
+def _in_private_layout(y: Array, like: Value) -> bool:
+    """Whether a result kept its input's private layout, as a gradient does that is averaged over ranks."""
+    if not (like.form.strides and isinstance(y, np.ndarray) and isinstance(x := like.data, np.ndarray)):
+        return False
+    return (y.shape, y.dtype) == (x.shape, x.dtype) and y.squeeze().strides == x.squeeze().strides
+
+
+def _values(call: Call, results: Sequence[Any], inputs: Sequence[Value]) -> Iterator[Value | None]:
+    require(len(results) >= len(call.outputs), f"it gave {len(results)} outputs; {len(call.outputs)} are named")
+    for i, (port, y) in enumerate(zip(call.op.output_ports, results, strict=False)):
+        if y is None:  # the operator wrote this blob itself
+            yield None
+        elif isinstance(y, Opaque | bytes):
+            yield Value(y, OPAQUE_FORM)
+        elif i < len(inputs) and _in_private_layout(y, inputs[i]):
+            y.setflags(write=False)
+            yield Value(y, inputs[i].form)
+        else:
+            yield backend_for(call.device_at(port)).adopt(y)
+
+
+def run_alone(
+    call: Call, inputs: Sequence[Value], streams: Streams, draws: list[Draw], blobs: Blobs | None = None
+) -> list[Value | None]:
+    """The outputs of an operator that stands between two segments. Their types are whatever its definition gives."""
+    try:
+        backend = backend_for(call.device)
+        call.check_inputs([x.form for x in inputs])
+        context = Context(backend.xp, call.definition, blobs=blobs)
+        if call.op.subnets:
+            context.run_net = _net_runner(call, inputs, streams, draws)
+        with backend.activate():
+            return list(_values(call, call.op.forward(context, *(x.data for x in inputs)), inputs))
+    except Refusal as refusal:
+        raise OperatorError.of(call.definition, refusal, [x.form.type for x in inputs]) from None
+    except Exception as problem:
+        if call.op.subnets and isinstance(problem, OperatorError):  # which names the operator within
+            raise
+        reason = f"{type(problem).__name__}: {problem}"
+        raise OperatorError.of(call.definition, reason, [x.form.type for x in inputs]) from problem
