@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import gcd
 from operator import attrgetter
+from typing import Any
 
 from minifw import tuning
 from minifw.backends.autotune import Option, fastest
@@ -146,7 +147,7 @@ def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:
 
 
 def lowering(backend: Backend) -> Lowering:
-    rules: dict[Primitive[...], Callable[..., Symbolic]] = {
+    rules: dict[Primitive[...], Callable[..., Any]] = {
         matmul: _matmul,
         batched_matmul: multiply_batched,
         recur: lower_recurrence,

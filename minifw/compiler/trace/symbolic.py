@@ -85,12 +85,11 @@ class Symbolic(Strided):
         b = as_symbolic(self.tape, other)
         if self.ndim < 2 or b.ndim < 2 or self.dtype != b.dtype or b.dtype.kind != "f" or self.shape[-1] != b.shape[-2]:
             raise Untraceable(f"the product of {self.dtype} {self.shape} and {b.dtype} {b.shape}")
-        y: Symbolic
         if b.ndim == 2:
-            y = self.tape.lower(matmul, self.reshape(-1, len(b)), b)
-            return y.reshape(*self.shape[:-1], b.shape[1])
+            rows: Symbolic = self.tape.lower(matmul, self.reshape(-1, len(b)), b)
+            return rows.reshape(*self.shape[:-1], b.shape[1])
         batch = np.broadcast_shapes(self.shape[:-2], b.shape[:-2])
-        y = self.tape.lower(batched_matmul, *(x.broadcast_to(batch + x.shape[-2:]) for x in (self, b)))
+        y: Symbolic = self.tape.lower(batched_matmul, *(x.broadcast_to(batch + x.shape[-2:]) for x in (self, b)))
         return y
 
     def astype(self, dtype: Any, copy: bool = True) -> "Symbolic":

@@ -1,6 +1,7 @@
 """Running a net again and again."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -86,7 +87,7 @@ class Loop(_Looping, inputs="trip_count condition X*", outputs="Y+"):
             return []
         inputs = [*map(g.x, range(self.n_inputs)), *map(g.dy, seeded)]
         positions = [_LEADING + i for i in sources]
-        arguments = {"gradient_body": body.net(positions), "seeded": seeded, "sources": sources}
+        arguments: dict[str, Any] = {"gradient_body": body.net(positions), "seeded": seeded, "sources": sources}
         return [g.op("LoopGradient", inputs, [*map(g.dx, positions)], **arguments)]
 
 
