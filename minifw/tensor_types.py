@@ -17,7 +17,7 @@ ArrayModule: TypeAlias = Any
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
-BOOL, INT8, UINT8, INT32, UINT32, INT64 = map(np.dtype, ("?", "i1", "u1", "i4", "u4", "i8"))
+BOOL, INT8, UINT8, INT32, UINT32, INT64, UINT64 = map(np.dtype, ("?", "i1", "u1", "i4", "u4", "i8", "u8"))
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("f2", "f4", "f8"))
 STRING = np.dtype(object)  # elements are bytes
 

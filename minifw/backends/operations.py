@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minifw.codegen import maths
+from minifw.codegen import division, maths, trigonometry
 from minifw.codegen.values import Register, at_least, at_most, constant, equal, intrinsic, multiply_add, where
 from minifw.compiler.ir.operations import Combiner, Operation
 from minifw.tensor_types import DType
@@ -31,6 +31,10 @@ FUNCTIONS: dict[Operation, Callable[..., Register]] = {
     "right_shift": operator.rshift,
     "sqrt": lambda x: intrinsic("sqrt", x),
     "floor": lambda x: intrinsic("floor", x),
+    "ceil": lambda x: intrinsic("ceil", x),
+    "rint": lambda x: intrinsic("roundeven", x),
+    "floor_divide": division.floor_divide,
+    "fmod": division.fmod,
     "copy": lambda x: x,
     "multiply_add": multiply_add,
     "multiply_subtract": lambda a, b, c: multiply_add(a, b, -c),
@@ -46,6 +50,18 @@ FUNCTIONS: dict[Operation, Callable[..., Register]] = {
     "tanh": maths.tanh,
     "log": maths.log,
     "log1p": maths.log1p,
+    "power": maths.power,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "arcsin": trigonometry.arcsin,
+    "arccos": trigonometry.arccos,
+    "arctan": trigonometry.arctan,
+    "sinh": trigonometry.sinh,
+    "cosh": trigonometry.cosh,
+    "arcsinh": trigonometry.arcsinh,
+    "arccosh": trigonometry.arccosh,
+    "arctanh": trigonometry.arctanh,
 }
 """All but `astype` and `position`, which need more than their operands."""
 
@@ -53,4 +69,4 @@ FUNCTIONS: dict[Operation, Callable[..., Register]] = {
 def neutral(combiner: Combiner, dtype: DType, lanes: int = 1) -> Register:
     """What a reduction starts from."""
     least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return constant({"add": 0, "maximum": least, "minimum": most}[combiner], dtype, lanes)
+    return constant({"add": 0, "multiply": 1, "maximum": least, "minimum": most}[combiner], dtype, lanes)

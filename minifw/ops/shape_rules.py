@@ -13,6 +13,7 @@ TRUTHS = "b"
 ANYTHING = "fiubO"
 """Sets of element types, as NumPy's kind letters."""
 _KIND_NAMES = {FLOATS: "floating-point ", INTEGERS: "integer ", NUMBERS: "numeric ", TRUTHS: "boolean "}
+_KIND_NAMES |= {kinds + TRUTHS: f"{_KIND_NAMES[kinds]}or boolean " for kinds in (INTEGERS, NUMBERS)}
 
 
 def common_type(kinds: str, *inputs: TensorType | None) -> DType:

@@ -10,7 +10,8 @@ from minifw.ops.schema import REGISTRY
 
 nan, inf = np.nan, np.inf
 SPECIAL = np.float32([nan, inf, -inf, 0, -0.0, 1, -1, 0.5, -2.5, 1e4, -1e4, 3e38, -3e38, 1e-38, 88.8, -104, 20])
-BINARY = ["Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Mean", "EQ", "NE", "LT", "GE"]
+BINARY = ["Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Mean", "EQ", "NE", "LT", "GE", "Pow", "Mod"]
+UNARY = [kind for kind, op in REGISTRY.items() if issubclass(op, Unary) and "f" in op.kinds]
 every_way = pytest.mark.parametrize("way", WAYS)
 
 
@@ -26,7 +27,7 @@ def check(kind, inputs, expected, way, **arguments):
         assert_matches(got, np.asarray(wanted, got.dtype), kind, 1e-6)
 
 
-@pytest.mark.parametrize("kind", [*BINARY, *(k for k, op in REGISTRY.items() if issubclass(op, Unary) and k != "Not")])
+@pytest.mark.parametrize("kind", [*BINARY, *UNARY])
 def test_elementwise_kernels_agree_with_definitions(kind):
     count = 2 if kind in BINARY else len(REGISTRY[kind].traits.inputs.split())
     inputs = [x.ravel() for x in np.meshgrid(*[SPECIAL] * count)]

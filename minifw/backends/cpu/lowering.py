@@ -9,6 +9,7 @@ from minifw import tuning
 from minifw.backends.autotune import Option, fastest
 from minifw.backends.cpu.conv.algorithms import options, planar_options
 from minifw.backends.cpu.conv.unfold import Unfold
+from minifw.backends.cpu.loops.accumulating import Accumulate
 from minifw.backends.cpu.loops.indexed import AddAt, Take
 from minifw.backends.cpu.matmul.product import multiply_rows
 from minifw.backends.cpu.matmul.transposed import multiply_transposed
@@ -21,6 +22,7 @@ from minifw.backends.sweeps import backward_sweep_count, sweeps
 from minifw.codegen import target
 from minifw.codegen.target import Target
 from minifw.compiler.rounding import ceil_div
+from minifw.compiler.trace.primitives.accumulating import accumulate
 from minifw.compiler.trace.primitives.convolution import (
     convolve,
     convolve_data_gradient,
@@ -156,5 +158,6 @@ def lowering(backend: Backend) -> Lowering:
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
         add_at: partial(indexed, AddAt),
+        accumulate: Accumulate.lower,
     }
     return Lowering(_supports, rules)

@@ -7,6 +7,7 @@ from itertools import islice
 from minifw import tuning
 from minifw.backends.autotune import Option, fastest
 from minifw.backends.cuda import cudnn
+from minifw.backends.cuda.accumulating import Accumulate
 from minifw.backends.cuda.cublas import MatrixProduct
 from minifw.backends.cuda.direct import Direct, DirectFilterGradient
 from minifw.backends.cuda.gpu import Gpu
@@ -21,6 +22,7 @@ from minifw.backends.sweeps import backward_sweep_count
 from minifw.compiler.ir.expressions import Elementwise
 from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.operations import Operation
+from minifw.compiler.trace.primitives.accumulating import accumulate
 from minifw.compiler.trace.primitives.convolution import (
     convolve,
     convolve_data_gradient,
@@ -150,5 +152,6 @@ def lowering(backend: Backend, gpu: Gpu) -> Lowering:
         window_max: partial(_gather, "max"),
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
+        accumulate: Accumulate.lower,
     }
     return Lowering(lambda dtype: dtype.kind in "biuf", rules)

@@ -2,13 +2,17 @@
 
 from typing import Literal
 
-Series = Literal["exp", "expm1", "log", "log1p", "tanh"]
+Circular = Literal["sin", "cos", "tan", "arcsin", "arccos", "arctan"]
+Hyperbolic = Literal["sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"]
+Series = Literal["exp", "expm1", "log", "log1p", Circular, Hyperbolic, "fmod"]
 """Written for float32 alone."""
 
-Arithmetic = Literal["add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "floor"]
+Rounding = Literal["floor", "ceil", "rint"]
+Arithmetic = Literal["add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", Rounding]
 Comparison = Literal["less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isnan"]
 Bitwise = Literal["bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"]
-Ufunc = Literal[Series, Arithmetic, Comparison, Bitwise, "maximum", "minimum"]
+Ufunc = Literal[Series, Arithmetic, Comparison, Bitwise, "maximum", "minimum", "floor_divide", "power"]
+"""`floor_divide` is for integers, and `power` for float32 and unsigned integers."""
 
 Bound = Literal["at_least", "at_most"]
 """`maximum` and `minimum` with a number that is known not to be NaN."""
@@ -19,5 +23,5 @@ MultiplyAdd = Literal["multiply_add", "multiply_subtract", "subtract_product"]
 Operation = Literal[Ufunc, Bound, MultiplyAdd, "where", "copy", "astype", "position"]
 """`position` has no operands, and gives each element its own index."""
 
-Combiner = Literal["add", "maximum", "minimum"]
+Combiner = Literal["add", "multiply", "maximum", "minimum"]
 """What a reduction does with two terms."""

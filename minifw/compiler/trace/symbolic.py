@@ -48,11 +48,6 @@ class Symbolic(Strided):
 
     __bool__ = __float__ = __int__ = item = all = __array__
 
-    def argmax(self, axis: int | None = None) -> NoReturn:
-        raise Untraceable("the position of an extreme")
-
-    argmin = argmax
-
     __add__ = _method("add")
     __radd__ = _reflected("add")
     __sub__ = _method("subtract")
@@ -61,6 +56,8 @@ class Symbolic(Strided):
     __rmul__ = _reflected("multiply")
     __truediv__ = _method("divide")
     __rtruediv__ = _reflected("divide")
+    __floordiv__ = _method("floor_divide")
+    __rfloordiv__ = _reflected("floor_divide")
     __and__ = _method("bitwise_and")
     __rand__ = _reflected("bitwise_and")
     __or__ = _method("bitwise_or")
@@ -95,6 +92,9 @@ class Symbolic(Strided):
 
     def sum(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> "Symbolic":
         return _reduce("add", self.astype(dtype or np.empty(0, self.dtype).sum().dtype), axis, keepdims)
+
+    def prod(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> "Symbolic":
+        return _reduce("multiply", self.astype(dtype or np.empty(0, self.dtype).prod().dtype), axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> "Symbolic":
         return _reduce("maximum", self, axis, keepdims)
@@ -139,13 +139,23 @@ def _apply(operation: Operation, operands: Sequence[Symbolic], dtype: DType) -> 
     return Symbolic(tape, expr, shape, dense_strides(core, order))
 
 
+def _has_code(ufunc: Ufunc, dtype: DType) -> bool:
+    if dtype == BOOL:
+        return ufunc in _ON_BOOLS
+    if ufunc == "floor_divide":
+        return dtype.kind != "f"
+    if ufunc == "power":
+        return dtype == FLOAT32 or dtype.kind == "u"
+    return dtype == FLOAT32 or ufunc not in _SERIES
+
+
 @remembered
 def _types(ufunc: Ufunc, *kinds: type | str) -> tuple[DType, ...]:
     """Of a ufunc's operands and its result. A Python number has a type, and an array the name of a dtype."""
     given = [np.dtype(kind) if isinstance(kind, str) else kind for kind in kinds]
     types: tuple[DType, ...] = getattr(np, ufunc).resolve_dtypes((*given, None))
     first = types[0]
-    if FLOAT16 in types or (ufunc in _SERIES and first != FLOAT32) or (first == BOOL and ufunc not in _ON_BOOLS):
+    if FLOAT16 in types or not _has_code(ufunc, first):
         raise Untraceable(f"{ufunc} of {first}")
     if len(set(types[:-1])) > 1:  # NumPy compares int64 with uint64 as they are
         raise Untraceable(f"{ufunc} of {first} and {types[1]}")
@@ -161,7 +171,7 @@ def elementwise(tape: Tape, ufunc: Ufunc, *given: Any) -> Symbolic:
     if ufunc in _BOUNDS and isinstance(bound := operands[1].expr, Constant) and not np.isnan(bound.number):
         operation = _BOUNDS[ufunc]
     if dtype.kind != "f":
-        return operands[0] if operation == "floor" else _apply(operation, operands, dtype)
+        return operands[0] if operation in ("floor", "ceil") else _apply(operation, operands, dtype)
     result = _apply(*tape.multiply_adds.join(operation, operands), dtype)
     if operation == "multiply":
         tape.multiply_adds.note(result, operands)
@@ -176,10 +186,10 @@ def select(tape: Tape, condition: Any, a: Any, b: Any) -> Symbolic:
 
 
 def power(x: Symbolic, exponent: Any) -> Symbolic:
-    """Whole powers are products, by repeated squaring."""
+    """Whole powers that are fixed are products, by repeated squaring."""
     tape = x.tape
     if type(exponent) not in (int, float) or not np.isfinite(exponent):
-        raise Untraceable("an exponent that is not one fixed, finite number")
+        return elementwise(tape, "power", x, exponent)
     if x.dtype.kind != "f":
         raise Untraceable(f"a power of {x.dtype}")
     if exponent == 0:

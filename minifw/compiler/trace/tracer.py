@@ -26,6 +26,7 @@ _LOGICAL: dict[str, Ufunc] = {
 
 class Tracer(Recorder):
     sum = staticmethod(Symbolic.sum)
+    prod = staticmethod(Symbolic.prod)
     max = staticmethod(Symbolic.max)
     min = staticmethod(Symbolic.min)
     mean = staticmethod(Symbolic.mean)

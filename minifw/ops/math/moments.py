@@ -5,7 +5,7 @@ Along any axis but the last, NumPy keeps one running sum, whose error in float32
 
 import numpy as np
 
-from minifw.tensor_types import FLOAT32, FLOAT64, Array, Shape
+from minifw.tensor_types import FLOAT32, FLOAT64, Array, ArrayModule, Shape
 
 
 def sum_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
@@ -22,3 +22,9 @@ def mean_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
 
 def variance_over(x: Array, axes: Shape, keepdims: bool = False) -> Array:
     return x.var(axis=axes, dtype=FLOAT64, keepdims=keepdims).astype(x.dtype)
+
+
+def euclidean_norm(xp: ArrayModule, x: Array, axes: Shape) -> Array:
+    """In float64, in which no square of a float32 overflows or underflows. The axes stay."""
+    wide = x.astype(FLOAT64)
+    return xp.sqrt((wide * wide).sum(axis=axes, keepdims=True))

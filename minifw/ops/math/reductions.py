@@ -1,7 +1,9 @@
-"""Sums, means and extremes along axes."""
+"""What reductions share, sums and means of whole tensors or of their ends, and the positions of extremes."""
 
 from math import prod
 from typing import ClassVar
+
+import numpy as np
 
 from minifw.ops.context import Context, checked_indices
 from minifw.ops.gradient_maker import GradientMaker
@@ -29,17 +31,23 @@ def positions(xp: ArrayModule, x: Array, axes: Shape) -> Array:
     return xp.arange(prod(shape), dtype=INT32 if prod(shape) < 2**31 else INT64).reshape(shape)
 
 
+def position_of(xp: ArrayModule, x: Array, y: Array, axes: Shape, last: bool = False) -> Array:
+    """Among the `positions` along the axes, that of the first or last element that equals y or is NaN."""
+    numbers = positions(xp, x, axes)
+    found = xp.where((x == y) | xp.isnan(x), numbers, -1 if last else np.iinfo(numbers.dtype).max)
+    return (found.max if last else found.min)(axis=axes, keepdims=True)
+
+
 def to_first_equal(xp: ArrayModule, x: Array, y: Array, dy: Array, axes: Shape) -> Array:
     """dy at the first element along the axes that equals y or is NaN, and 0 elsewhere."""
-    numbers = positions(xp, x, axes)
-    first = xp.where((x == y) | xp.isnan(x), numbers, numbers.size).min(axis=axes, keepdims=True)
-    return xp.where(numbers == first, dy, 0)
+    return xp.where(positions(xp, x, axes) == position_of(xp, x, y, axes), dy, 0)
 
 
-class _Reduction(Operator):
+class Reduction(Operator, abstract=True):
     """Subclasses choose the axes, and what is done along them."""
 
     averages: ClassVar[bool] = False
+    kinds: ClassVar[str] = NUMBERS
 
     def reduced_axes(self, ndim: int) -> Shape:
         return tuple(range(ndim))
@@ -50,7 +58,7 @@ class _Reduction(Operator):
 
     def result_type(self, x: TensorType) -> TensorType:
         shape = self.reduced_shape(x, getattr(self, "keepdims", False))
-        return TensorType(shape, common_type(FLOATS if self.is_mean() else NUMBERS, x))
+        return TensorType(shape, common_type(FLOATS if self.is_mean() else self.kinds, x))
 
     def count(self, x: TensorType | Array) -> int:
         return prod(x.shape[axis] for axis in self.reduced_axes(x.ndim))
@@ -74,81 +82,12 @@ class _Reduction(Operator):
         return TensorType(x.shape, common_type(FLOATS, x, *results))
 
 
-class _Total(_Reduction, inputs="X", outputs="Y"):
+class _Total(Reduction, inputs="X", outputs="Y"):
     def infer(self, x: TensorType) -> list[TensorType]:
         return [self.result_type(x)]
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         return [self.total(ctx, x)]
-
-
-class _OverAxes(_Reduction):
-    axes: tuple[int, ...] = ()
-    keepdims: bool = True
-
-    def reduced_axes(self, ndim: int) -> Shape:
-        return tuple(sorted({resolve_axis(axis, ndim, "axes") for axis in self.axes} or range(ndim)))
-
-
-class ReduceSum(_Total, _OverAxes):
-    """The sum along `axes`, by default all. With `keepdims` they stay, with the size 1."""
-
-    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return [g.op(f"{g.definition.type}Gradient", [g.dy(), g.x(), g.outputs[0]], [g.dx()])]
-
-
-class ReduceMean(ReduceSum):
-    """The mean along `axes`, as in ReduceSum. The mean of nothing is 0."""
-
-    averages = True
-
-
-class ReduceMax(ReduceSum):
-    """The largest element along `axes`, as in ReduceSum."""
-
-    method: ClassVar[str] = "max"
-
-    def infer(self, x: TensorType) -> list[TensorType]:
-        axes = self.reduced_axes(x.ndim)
-        require(self.count(x), f"there is nothing to choose from along the axes {axes} of {x.shape}")
-        return super().infer(x)
-
-    def forward(self, ctx: Context, x: Array) -> list[Array]:
-        return [getattr(x, self.method)(axis=self.reduced_axes(x.ndim), keepdims=self.keepdims)]
-
-
-class ReduceMin(ReduceMax):
-    """The smallest element along `axes`, as in ReduceSum."""
-
-    method = "min"
-
-
-class ReduceSumGradient(Backward, _OverAxes, inputs="dY X Y", outputs="dX"):
-    """dY, repeated along the reduced axes."""
-
-    def infer(self, dy: TensorType, x: TensorType, y: TensorType) -> list[TensorType]:
-        return [self.gradient_type(x, dy, y)]
-
-    def forward(self, ctx: Context, dy: Array, x: Array, y: Array) -> list[Array]:
-        return [self.spread(ctx.xp, dy, x)]
-
-
-class ReduceMeanGradient(ReduceSumGradient):
-    """dY, shared out equally along the reduced axes."""
-
-    averages = True
-
-
-class ReduceMaxGradient(ReduceSumGradient):
-    """dY goes to the first element that equals Y."""
-
-    def forward(self, ctx: Context, dy: Array, x: Array, y: Array) -> list[Array]:
-        y, dy = (array.reshape(self.reduced_shape(x, keepdims=True)) for array in (y, dy))
-        return [to_first_equal(ctx.xp, x, y, dy, self.reduced_axes(x.ndim)) if x.size else x]
-
-
-class ReduceMinGradient(ReduceMaxGradient):
-    """dY goes to the first element that equals Y."""
 
 
 class AveragedLoss(_Total):
@@ -160,7 +99,7 @@ class AveragedLoss(_Total):
         return [g.op(f"{g.definition.type}Gradient", [g.x(), g.dy()], [g.dx()])]
 
 
-class AveragedLossGradient(Backward, _Reduction, inputs="X dY", outputs="dX"):
+class AveragedLossGradient(Backward, Reduction, inputs="X dY", outputs="dX"):
     """dY, shared out equally over the shape of X."""
 
     averages = True
@@ -194,7 +133,7 @@ class SumSqrElements(_Total):
         return [self.total(ctx, x * x)]
 
 
-class _OverEnd(_Reduction):
+class _OverEnd(Reduction):
     """A reduction of the first or last axes. With `lengths`, each result takes only that many leading elements."""
 
     num_reduce_dim: int = 1
@@ -253,12 +192,16 @@ for _end, _axes in (("Front", "first"), ("Back", "last")):
         type(f"{_name}Gradient", (_EndGradient,), {**_namespace, "__doc__": f"The gradient of {_name}."})
 
 
-class ArgMax(_Reduction, inputs="X", outputs="Y"):
-    """The int64 position of the first largest element along `axis`. A NaN counts as the largest."""
+class ArgMax(Reduction, inputs="X", outputs="Y"):
+    """The int64 position of the first largest element along `axis`, or with `select_last_index` of the last.
+
+    A NaN counts as the largest.
+    """
 
     axis: int = -1
     keepdims: bool = True
-    method: ClassVar[str] = "argmax"
+    select_last_index: bool = False
+    method: ClassVar[str] = "max"
 
     def reduced_axes(self, ndim: int) -> Shape:
         return (resolve_axis(self.axis, ndim),)
@@ -268,10 +211,12 @@ class ArgMax(_Reduction, inputs="X", outputs="Y"):
         return [TensorType(self.result_type(x).shape, INT64)]
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
-        return [getattr(x, self.method)(axis=self.axis).reshape(ctx.outputs[0].shape)]
+        axes = self.reduced_axes(x.ndim)
+        extreme = getattr(x, self.method)(axis=axes, keepdims=True)
+        return [position_of(ctx.xp, x, extreme, axes, self.select_last_index).reshape(ctx.outputs[0].shape)]
 
 
 class ArgMin(ArgMax):
-    """The int64 position of the first smallest element along `axis`. A NaN counts as the smallest."""
+    """The position of the smallest element, as in ArgMax. A NaN counts as the smallest."""
 
-    method = "argmin"
+    method = "min"

@@ -1,13 +1,15 @@
-"""Elementwise combinations of any number of tensors of one shape."""
+"""Elementwise combinations of any number of tensors."""
 
 from collections.abc import Iterable
 from functools import reduce
 from operator import add
+from typing import ClassVar
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.math.broadcasting import broadcast_shape, broadcasts_to, require_shape_kept, sum_to
 from minifw.ops.schema import Backward, Operator
-from minifw.ops.shape_rules import FLOATS, NUMBERS, require_single, same_type
+from minifw.ops.shape_rules import FLOATS, NUMBERS, common_type, float_type, require_single, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
 from minifw.tensor_types import Array, TensorType
@@ -22,74 +24,102 @@ def _total(terms: Iterable[Array]) -> Array:
     return reduce(add, terms)
 
 
-class _Combination(Operator, inputs="X+", outputs="Y", in_place="X:Y"):
+class _Combining(Operator):
+    broadcast: bool = False
+
+    def combined_type(self, kinds: str, *xs: TensorType) -> TensorType:
+        if not self.broadcast:
+            return same_type(kinds, *xs)
+        return TensorType(broadcast_shape(*(x.shape for x in xs)), common_type(kinds, *xs))
+
+
+class _Combination(_Combining, inputs="X+", outputs="Y", in_place="X:Y"):
+    kinds: ClassVar[str] = NUMBERS
+
     def infer(self, *xs: TensorType) -> list[TensorType]:
-        return [same_type(NUMBERS, *xs)]
+        y = self.combined_type(self.kinds, *xs)
+        require_shape_kept(self.definition, xs, y.shape)
+        return [y]
+
+    def sharing(self, g: GradientMaker, kind: str, *reads: str) -> list[OperatorDef]:
+        """The gradient operator, which gives each input its share."""
+        return [g.op(kind, reads, [g.dx(i) for i in range(self.n_inputs)])]
 
 
 class Sum(_Combination):
-    """Y = the sum of the inputs."""
+    """Y = the sum of the inputs. They have one shape, or with `broadcast` their shapes broadcast as in NumPy."""
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
         return [_total(xs)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        if self.broadcast:
+            return self.sharing(g, "SumGradient", g.dy(), *g.inputs)
         g.input_gradients = g.output_gradients * self.n_inputs
         return []
 
 
-class Mean(_Combination):
-    """Y = the mean of the inputs."""
+class SumGradient(Backward, inputs="dY X*", outputs="dX+"):
+    """Each dX = dY, summed over the axes along which its X was broadcast. If none was, they may all be left out."""
 
-    def infer(self, *xs: TensorType) -> list[TensorType]:
-        return [same_type(FLOATS, *xs)]
+    def infer(self, dy: TensorType, *xs: TensorType) -> list[TensorType]:
+        float_type(dy, *xs)
+        for x in xs:
+            require(broadcasts_to(x.shape, dy.shape), f"each X must broadcast to dY {dy.shape}; got {x.shape}")
+        return list(xs) or [dy] * self.n_outputs
+
+    def forward(self, ctx: Context, dy: Array, *xs: Array) -> list[Array]:
+        return [sum_to(dy, dx.shape) for dx in ctx.outputs]
+
+
+class Mean(_Combination):
+    """Y = the mean of the inputs, whose shapes are as in Sum."""
+
+    kinds = FLOATS
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
         return [_total(xs) / len(xs)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return [g.op("MeanGradient", [g.dy()], [g.dx(i) for i in range(self.n_inputs)])]
+        return self.sharing(g, "MeanGradient", g.dy(), *(g.inputs if self.broadcast else []))
 
 
-class MeanGradient(Backward, inputs="dY", outputs="dX+"):
-    """Each dX = dY / the number of outputs."""
+class MeanGradient(SumGradient):
+    """Each dX = dY / the number of outputs, summed as in SumGradient."""
 
-    def infer(self, dy: TensorType) -> list[TensorType]:
-        return [same_type(FLOATS, dy)] * self.n_outputs
-
-    def forward(self, ctx: Context, dy: Array) -> list[Array]:
-        return [dy / self.n_outputs] * self.n_outputs
+    def forward(self, ctx: Context, dy: Array, *xs: Array) -> list[Array]:
+        return super().forward(ctx, dy / self.n_outputs)
 
 
 class Max(_Combination):
-    """Y = the largest of the inputs, element by element."""
+    """Y = the largest of the inputs, element by element. Their shapes are as in Sum."""
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
         return [reduce(ctx.xp.maximum, xs)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        each = range(self.n_inputs)
-        return [g.op(f"{g.definition.type}Gradient", [g.outputs[0], g.dy(), *map(g.x, each)], list(map(g.dx, each)))]
+        return self.sharing(g, f"{g.definition.type}Gradient", g.outputs[0], g.dy(), *map(g.x, range(self.n_inputs)))
 
 
 class Min(Max):
-    """Y = the smallest of the inputs, element by element."""
+    """Y = the smallest of the inputs, element by element. Their shapes are as in Sum."""
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
         return [reduce(ctx.xp.minimum, xs)]
 
 
-class MaxGradient(Backward, inputs="Y dY X+", outputs="dX+"):
+class MaxGradient(Backward, _Combining, inputs="Y dY X+", outputs="dX+"):
     """dY goes to the first X that equals Y."""
 
-    def infer(self, *inputs: TensorType) -> list[TensorType]:
-        return [same_type(FLOATS, *inputs)] * (len(inputs) - 2)
+    def infer(self, y: TensorType, dy: TensorType, *xs: TensorType) -> list[TensorType]:
+        same_type(FLOATS, y, dy, self.combined_type(FLOATS, *xs))
+        return list(xs)
 
     def forward(self, ctx: Context, y: Array, dy: Array, *xs: Array) -> list[Array]:
         gradients = []
         for x in xs:
             chosen = (x == y) | ctx.xp.isnan(x)
-            gradients.append(ctx.xp.where(chosen, dy, 0))
+            gradients.append(sum_to(ctx.xp.where(chosen, dy, 0), x.shape))
             dy = ctx.xp.where(chosen, 0, dy)
         return gradients
 

@@ -7,7 +7,7 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_rules import FLOATS, NUMBERS, TRUTHS, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.tensor_types import Array, ArrayModule, TensorType
+from minifw.tensor_types import BOOL, Array, ArrayModule, TensorType
 
 
 class Unary(Operator, abstract=True, inputs="X", outputs="Y", in_place="X:Y"):
@@ -119,6 +119,39 @@ class Log(Unary):
         return [g.op("Div", [g.dy(), g.x()], [g.dx()], inherit=False)]
 
 
+class Expm1(Unary, reads="X dY"):
+    """Y = exp(X) - 1, which keeps its precision near 0."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.expm1(x)
+
+    def df(self, xp: ArrayModule, x: Array, dy: Array) -> Array:
+        """dX = dY * exp(X)."""
+        return dy * xp.exp(x)
+
+
+class Log1p(Unary, reads="X dY"):
+    """Y = log(1 + X), which keeps its precision near 0."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.log1p(x)
+
+    def df(self, xp: ArrayModule, x: Array, dy: Array) -> Array:
+        """dX = dY / (1 + X)."""
+        return dy / (1 + x)
+
+
+class Reciprocal(Unary, reads="Y dY"):
+    """Y = 1 / X."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return 1 / x
+
+    def df(self, xp: ArrayModule, y: Array, dy: Array) -> Array:
+        """dX = -dY * Y * Y."""
+        return -dy * y * y
+
+
 class Sqr(Unary):
     """Y = X * X."""
 
@@ -150,3 +183,51 @@ class Not(Unary):
 
     def f(self, xp: ArrayModule, x: Array) -> Array:
         return ~x
+
+
+class _Rounding(Unary):
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return []
+
+
+class Floor(_Rounding):
+    """Y = the largest whole number that is not above X. It passes no gradient back."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.floor(x)
+
+
+class Ceil(_Rounding):
+    """Y = the smallest whole number that is not below X. It passes no gradient back."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.ceil(x)
+
+
+class Round(_Rounding):
+    """Y = the whole number nearest to X, and of two the even one. It passes no gradient back."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.rint(x)
+
+
+class _Test(Unary, in_place=""):
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        return [TensorType(same_type(FLOATS, *inputs).shape, BOOL)]
+
+
+class IsNaN(_Test):
+    """Y = whether X is NaN."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.isnan(x)
+
+
+class IsInf(_Test):
+    """Y = whether X is an infinity of a sign that is detected."""
+
+    detect_negative: bool = True
+    detect_positive: bool = True
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return ((x == -xp.inf) & self.detect_negative) | ((x == xp.inf) & self.detect_positive)

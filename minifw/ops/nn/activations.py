@@ -2,15 +2,13 @@
 
 import math
 
-from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.math.series import normal_cdf
 from minifw.ops.math.unary import Unary
-from minifw.ops.schema import Backward, Operator
-from minifw.ops.shape_rules import FLOATS, same_type
+from minifw.ops.shape_rules import NUMBERS
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
-from minifw.tensor_types import Array, ArrayModule, TensorType
+from minifw.tensor_types import Array, ArrayModule
 
 
 def sigmoid(xp: ArrayModule, x: Array) -> Array:
@@ -23,6 +21,8 @@ def softplus(xp: ArrayModule, x: Array) -> Array:
 
 class Relu(Unary, reads="Y dY"):
     """Y = max(X, 0)."""
+
+    kinds = NUMBERS
 
     def f(self, xp: ArrayModule, x: Array) -> Array:
         return xp.maximum(x, 0)
@@ -136,6 +136,17 @@ class Softplus(Unary, reads="Y dY"):
         return -dy * xp.expm1(-y)
 
 
+class Softsign(Unary, reads="X dY"):
+    """Y = X / (1 + |X|)."""
+
+    def f(self, xp: ArrayModule, x: Array) -> Array:
+        return x / (1 + xp.abs(x))
+
+    def df(self, xp: ArrayModule, x: Array, dy: Array) -> Array:
+        """dX = dY / (1 + |X|)^2."""
+        return dy / (1 + xp.abs(x)) ** 2
+
+
 class Swish(Unary, reads="X Y dY"):
     """Y = X * sigmoid(X)."""
 
@@ -173,36 +184,3 @@ class Gelu(Unary, reads="dY X"):
 # (1 + tanh(u)) / 2 is sigmoid(2 u), and these are the coefficients of 2 u.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
-
-
-class _Bounds(Operator):
-    min: float | None = None
-    max: float | None = None
-
-    def check(self) -> None:
-        low = -math.inf if self.min is None else self.min
-        high = math.inf if self.max is None else self.max
-        require(low <= high, f"min must not be above max; got {low} and {high}")
-
-
-class Clip(Unary, _Bounds):
-    """Y = X, limited to the bounds `min` and `max` that are given."""
-
-    def f(self, xp: ArrayModule, x: Array) -> Array:
-        x = x if self.min is None else xp.maximum(x, self.min)
-        return x if self.max is None else xp.minimum(x, self.max)
-
-    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
-        return [g.op("ClipGradient", [g.outputs[0], g.dy()], [g.dx()])]
-
-
-class ClipGradient(Backward, _Bounds, inputs="Y dY", outputs="dX"):
-    """dX = dY where min < Y < max, else 0."""
-
-    def infer(self, y: TensorType, dy: TensorType) -> list[TensorType]:
-        return [same_type(FLOATS, y, dy)]
-
-    def forward(self, ctx: Context, y: Array, dy: Array) -> list[Array]:
-        rounded = ctx.outputs[0].dtype.type  # a clipped float16 equals the rounded bound, which may lie inside
-        dy = dy if self.min is None else ctx.xp.where(y > float(rounded(self.min)), dy, 0)
-        return [dy if self.max is None else ctx.xp.where(y < float(rounded(self.max)), dy, 0)]

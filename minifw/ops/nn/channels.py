@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.math.binary import sum_to
+from minifw.ops.math.broadcasting import sum_to
 from minifw.ops.math.moments import sum_over
 from minifw.ops.schema import Backward, Operator, Order
 from minifw.ops.shape_rules import FLOATS, float_type, require_shape, same_type

@@ -2,7 +2,7 @@
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.nn.softmax import Rowwise, Softmax
+from minifw.ops.nn.softmax import Rivals, Softmax
 from minifw.ops.schema import Backward
 from minifw.ops.shape_rules import FLOATS, same_type
 from minifw.proto.caffe2_pb2 import OperatorDef
@@ -27,7 +27,7 @@ class LogSoftmax(Softmax):
         return [g.op("LogSoftmaxGradient", [g.outputs[0], g.dy()], [g.dx()])]
 
 
-class LogSoftmaxGradient(Backward, Rowwise, inputs="Y dY", outputs="dX"):
+class LogSoftmaxGradient(Backward, Rivals, inputs="Y dY", outputs="dX"):
     """dX = dY - exp(Y) * sum(dY)."""
 
     def infer(self, y: TensorType, dy: TensorType) -> list[TensorType]:

@@ -6,7 +6,7 @@ from operator import add
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.math.binary import sum_to
+from minifw.ops.math.broadcasting import sum_to
 from minifw.ops.math.moments import mean_over, sum_over, variance_over
 from minifw.ops.nn.batch_norm import Normalizer
 from minifw.ops.nn.channels import Channelwise, Grouped

@@ -4,6 +4,7 @@ from math import prod
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.math.reductions import to_first_equal
 from minifw.ops.nn.losses import check_labels, chosen, labelled
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_rules import FLOATS, float_type, require_single, resolve_axis, same_type
@@ -20,6 +21,10 @@ def softmax(xp: ArrayModule, x: Array, axes: Shape) -> tuple[Array, Array, Array
     return powers / total, shifted, xp.log(total)
 
 
+def softmax_gradient(y: Array, dy: Array, axes: Shape) -> Array:
+    return y * (dy - (y * dy).sum(axis=axes, keepdims=True))
+
+
 class Rowwise(Operator, abstract=True):
     """An operator that takes all the axes from `axis` on as one row."""
 
@@ -29,8 +34,18 @@ class Rowwise(Operator, abstract=True):
         return tuple(range(resolve_axis(self.axis, x.ndim), x.ndim))
 
 
-class Softmax(Rowwise, inputs="X", outputs="Y", in_place="X:Y"):
-    """Y = exp(X) / sum(exp(X)), with the sum over all the axes from `axis` on."""
+class Rivals(Rowwise, abstract=True):
+    """An operator in which the elements of a row compete. With `single_axis`, a row lies along `axis` alone."""
+
+    single_axis: bool = False
+
+    def row_axes(self, x: TensorType | Array) -> Shape:
+        axes = super().row_axes(x)
+        return axes[:1] if self.single_axis else axes
+
+
+class Softmax(Rivals, inputs="X", outputs="Y", in_place="X:Y"):
+    """Y = exp(X) / sum(exp(X)), with the sum over all the axes from `axis` on, or with `single_axis` over that one."""
 
     def infer(self, x: TensorType) -> list[TensorType]:
         self.row_axes(x)
@@ -43,7 +58,7 @@ class Softmax(Rowwise, inputs="X", outputs="Y", in_place="X:Y"):
         return [g.op("SoftmaxGradient", [g.outputs[0], g.dy()], [g.dx()])]
 
 
-class SoftmaxGradient(Backward, Rowwise, inputs="Y dY", outputs="dX"):
+class SoftmaxGradient(Backward, Rivals, inputs="Y dY", outputs="dX"):
     """dX = Y * (dY - sum(Y * dY))."""
 
     def infer(self, y: TensorType, dy: TensorType) -> list[TensorType]:
@@ -51,7 +66,21 @@ class SoftmaxGradient(Backward, Rowwise, inputs="Y dY", outputs="dX"):
         return [same_type(FLOATS, y, dy)]
 
     def forward(self, ctx: Context, y: Array, dy: Array) -> list[Array]:
-        return [y * (dy - (y * dy).sum(axis=self.row_axes(y), keepdims=True))]
+        return [softmax_gradient(y, dy, self.row_axes(y))]
+
+
+class Hardmax(Softmax):
+    """Y = 1 at the first largest element of each row and 0 elsewhere, with rows as in Softmax.
+
+    It passes no gradient back.
+    """
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        axes = self.row_axes(x)
+        return [to_first_equal(ctx.xp, x, x.max(axis=axes, keepdims=True), x.dtype.type(1), axes) if x.size else x]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return []
 
 
 class _SoftmaxLoss(Rowwise):

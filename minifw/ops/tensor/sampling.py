@@ -1,9 +1,11 @@
 """Operators that draw random numbers. They repeat from the device option's `random_seed`."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from minifw.compiler.trace.primitives.accumulating import accumulate
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.math.series import sine
@@ -22,9 +24,7 @@ from minifw.ops.tensor.element_types import named_type
 from minifw.ops.tensor.fills import Fill
 from minifw.proto.caffe2_pb2 import OperatorDef, TensorProto
 from minifw.refusals import require
-from minifw.tensor_types import BOOL, INT32, INT64, Array, DType, Shape, TensorType
-
-UINT64 = np.dtype("u8")
+from minifw.tensor_types import BOOL, FLOAT64, INT32, INT64, STRING, UINT64, Array, DType, Shape, TensorType
 
 
 def _normal(ctx: Context, shape: Shape) -> Array:
@@ -146,18 +146,83 @@ class UniformIntFill(_Uniform):
         return [((upper + (lower >> 32)) >> 32).astype(INT64) + (low if count else 0)]
 
 
+class Bernoulli(Operator, inputs="P", outputs="Y", random=True):
+    """Y = 1 with the probability P, else 0. It has P's type unless `dtype` is given, and passes no gradient back."""
+
+    dtype: int | None = None
+
+    def infer(self, p: TensorType) -> list[TensorType]:
+        require_kind("P", p, FLOATS)
+        dtype = p.dtype if self.dtype is None else named_type("dtype", self.dtype)
+        require(dtype != STRING, "dtype must be numeric or boolean; got strings")
+        return [TensorType(p.shape, dtype)]
+
+    def forward(self, ctx: Context, p: Array) -> list[Array]:
+        ctx.insist((p >= 0) & (p <= 1), lambda: f"P must be from 0 to 1; got from {p.min()} to {p.max()}")
+        return [ctx.uniform(p.shape) < p]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return []
+
+
+class Multinomial(Operator, inputs="X", outputs="Y", random=True):
+    """For each row of X, `sample_size` independent columns, drawn with the probabilities Softmax(X)."""
+
+    sample_size: int = 1
+    dtype: int = TensorProto.INT32
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        require_kind("X", x, FLOATS)
+        require(x.ndim == 2 and x.shape[1], f"X must be a matrix with at least one column; got {x}")
+        dtype = named_type("dtype", self.dtype)
+        require(dtype in (INT32, INT64), f"dtype must be int32 or int64; got {dtype}")
+        return [TensorType((x.shape[0], self.sample_size), dtype)]
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        """A uniform number falls between two of a row's running sums. It is never as large as the last."""
+        xp = ctx.xp
+        largest = x.max(axis=1, keepdims=True)
+        ctx.insist(xp.abs(largest) < xp.inf, lambda: "the largest number in each row of X must be finite")
+        bounds = accumulate(xp, xp.exp(x - largest).astype(FLOAT64), 1, "add")
+        drawn = ctx.uniform(ctx.outputs[0].shape) * bounds[:, -1:]
+        return [(bounds[:, None, :] <= drawn[:, :, None]).sum(axis=2)]
+
+    def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        return inputs[0].size * max(self.sample_size, 1)
+
+
 class _Dropping(Operator):
     ratio: float = 0.5
 
     def check(self) -> None:
         require(0 <= self.ratio < 1, f"ratio must be at least 0 and below 1; got {self.ratio}")
+        if "ratio" in self.input_ports:
+            require("ratio" not in vars(self), "give ratio as an argument or as an input, not both")
+            require(not getattr(self, "is_test", False), "with is_test it takes no input ratio")
 
-    def masked(self, x: Array, mask: Array) -> Array:
-        return x * (mask.astype(x.dtype) * (1 / (1 - self.ratio)))
+    def check_settings(self, *settings: TensorType) -> None:
+        for port, kinds, setting in zip(("ratio", "training_mode"), (FLOATS, TRUTHS), settings, strict=False):
+            require_single(port, setting, kinds)
+
+    def share(self, ctx: Context, ratio: Array = None, training_mode: Array = None) -> Array:
+        """Of the elements that are dropped."""
+        if ratio is None:
+            return self.ratio
+        ratio = ratio.reshape(())
+        share = ratio if training_mode is None else ctx.xp.where(training_mode.reshape(()), ratio, 0)
+        ctx.insist((share >= 0) & (share < 1), lambda: f"ratio must be at least 0 and below 1; got {share}")
+        return share
 
 
-class Dropout(_Dropping, inputs="X", outputs="Y mask?", in_place="X:Y", random=True):
-    """Zeroes each element with probability `ratio`, and divides the others by 1 - ratio. With `is_test`, Y = X."""
+def _masked(x: Array, mask: Array, share: Array) -> Array:
+    return x * (mask.astype(x.dtype) * (1 / (1 - share)))
+
+
+class Dropout(_Dropping, inputs="X ratio? training_mode?", outputs="Y mask?", in_place="X:Y", random=True):
+    """Zeroes each element with probability `ratio`, and divides the others by 1 - ratio.
+
+    With `is_test`, or if the input training_mode is false, Y = X. The ratio is an argument or an input.
+    """
 
     is_test: bool
 
@@ -166,34 +231,37 @@ class Dropout(_Dropping, inputs="X", outputs="Y mask?", in_place="X:Y", random=T
         if self.is_test:
             self.specialise(random=False)
 
-    def infer(self, x: TensorType) -> list[TensorType]:
+    def infer(self, x: TensorType, *settings: TensorType) -> list[TensorType]:
+        self.check_settings(*settings)
         return [same_type(FLOATS, x), TensorType(x.shape, BOOL)]
 
-    def forward(self, ctx: Context, x: Array) -> list[Array]:
+    def forward(self, ctx: Context, x: Array, *settings: Array) -> list[Array]:
         if self.is_test:
             return [x, *(ctx.xp.full(x.shape, True, BOOL) for _ in ctx.outputs[1:])]
-        mask = ctx.uniform(x.shape) >= self.ratio
-        return [self.masked(x, mask), mask]
+        share = self.share(ctx, *settings)
+        mask = ctx.uniform(x.shape) >= share
+        return [_masked(x, mask, share), mask]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         require(self.is_test or self.n_outputs == 2, "its gradient needs the mask; name a second output")
-        return [g.op("DropoutGrad", [g.dy(), *([] if self.is_test else g.outputs[1:])], [g.dx()])]
+        return [g.op("DropoutGrad", [g.dy(), *([] if self.is_test else g.outputs[1:]), *g.inputs[1:]], [g.dx()])]
 
 
-class DropoutGrad(Backward, _Dropping, inputs="dY mask?", outputs="dX"):
-    """dX = dY * mask / (1 - ratio). With `is_test`, dX = dY."""
+class DropoutGrad(Backward, _Dropping, inputs="dY mask? ratio? training_mode?", outputs="dX"):
+    """dX = dY * mask / (1 - ratio). With `is_test`, or if training_mode is false, dX = dY."""
 
     is_test: bool = False
 
     def check(self) -> None:
         super().check()
-        require(self.is_test or self.n_inputs == 2, "it needs the mask, unless is_test is set")
+        require(self.is_test or self.n_inputs >= 2, "it needs the mask, unless is_test is set")
 
-    def infer(self, dy: TensorType, mask: TensorType | None = None) -> list[TensorType]:
+    def infer(self, dy: TensorType, mask: TensorType | None = None, *settings: TensorType) -> list[TensorType]:
         if mask and not self.is_test:
             require_kind("mask", mask, TRUTHS)
             require_shape("mask", mask, dy.shape)
+        self.check_settings(*settings)
         return [same_type(FLOATS, dy)]
 
-    def forward(self, ctx: Context, dy: Array, mask: Array = None) -> list[Array]:
-        return [dy if self.is_test else self.masked(dy, mask)]
+    def forward(self, ctx: Context, dy: Array, mask: Array = None, *settings: Array) -> list[Array]:
+        return [dy if self.is_test else _masked(dy, mask, self.share(ctx, *settings))]

@@ -24,6 +24,7 @@ ON_DEVICE = """
     put_along_axis ravel reciprocal remainder repeat reshape right_shift rint roll round searchsorted sign signbit sin
     sinh sort split sqrt square squeeze stack std subtract sum swapaxes take take_along_axis tanh tensordot tile
     transpose true_divide trunc unique var where zeros_like
+    arccos arccosh arcsin arcsinh arctan arctanh tan
 """
 AS_IN_NUMPY = """
     bool_ broadcast_shapes dtype finfo float16 float32 float64 iinfo inf int8 int16 int32 int64 nan newaxis pi

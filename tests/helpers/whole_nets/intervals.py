@@ -17,8 +17,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 SERIES_ULPS = 4
-SERIES = {np.exp, np.expm1, np.log, np.log1p, np.tanh}
-RISING = {np.add, np.sqrt, np.maximum, np.minimum, np.floor, np.sign}
+SERIES = {np.exp, np.expm1, np.log, np.log1p, np.tanh, np.sinh, np.arcsin, np.arccos, np.arctan}
+SERIES |= {np.arcsinh, np.arccosh, np.arctanh}
+TURNING_SERIES = {np.sin, np.cos, np.tan, np.cosh}
+"""Their extremes need not lie at the ends, so they take only exact arguments."""
+RISING = {np.add, np.sqrt, np.maximum, np.minimum, np.floor, np.ceil, np.rint, np.sign}
 """In every argument."""
 
 
@@ -98,6 +101,15 @@ class Interval(NDArrayOperatorsMixin):
         if self.dtype.kind != "f":
             return Interval(self.low.sum(axis, dtype, keepdims=keepdims))
         return linear(partial(np.sum, axis=axis, keepdims=keepdims), self.astype(dtype or self.dtype))
+
+    def prod(self, axis=None, dtype=None, keepdims=False):
+        exact = np.asarray(np.asarray(self).prod(axis, dtype, keepdims=keepdims))
+        if exact.dtype.kind != "f":
+            return Interval(exact)
+        with np.errstate(all="ignore"):
+            scales = np.nan_to_num(abs(np.log2(abs(np.asarray(self, "f8")))), posinf=0).sum(axis, keepdims=keepdims)
+        product = widened(exact, exact, ulps=self.size // exact.size)
+        return settled(product.low, product.high, scales > -np.finfo(exact.dtype).minexp)  # some order may overflow
 
     def mean(self, axis=None, dtype=None, keepdims=False):
         total = self.sum(axis, dtype, keepdims)
@@ -260,6 +272,10 @@ def _of_floats(ufunc, a, b=None):
         return settled(result.low, result.high)
     if ufunc in SERIES:
         return _series([ufunc(end.astype("f8")) for end in (a.low, a.high)], a.dtype, SERIES_ULPS)
+    if ufunc in TURNING_SERIES:
+        return _series([ufunc(np.asarray(a, "f8"))], a.dtype, SERIES_ULPS)
+    if ufunc is np.fmod:
+        return Interval(np.fmod(np.asarray(a), np.asarray(b)))
     if ufunc is np.negative:
         return Interval(-a.high, -a.low)
     if ufunc is np.subtract:

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from helpers.whole_nets.intervals import Interval, bilinear, is_whole, linear, magnitudes, on_both_ends, settled
+from minifw.compiler.trace.primitives.accumulating import accumulate
 from minifw.compiler.trace.primitives.convolution import (
     convolve,
     convolve_data_gradient,
@@ -51,7 +52,7 @@ class IntervalModule(Recorder):
 
     def record_primitive(self, primitive, x, *rest):
         function = partial(primitive, np)
-        if primitive in (take, unfold, window_max) or x.dtype.kind != "f":
+        if primitive in (take, unfold, window_max, accumulate) or x.dtype.kind != "f":
             return on_both_ends(function, x, *rest)
         if primitive is window_max_gradient:
             dy, window = rest

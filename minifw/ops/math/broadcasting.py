@@ -1,0 +1,34 @@
+"""NumPy's broadcasting as a shape rule, and its gradient."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from minifw.ops.math.moments import sum_over
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import Refusal
+from minifw.tensor_types import Array, Shape, TensorType
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    stretched = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in stretched):
+        raise Refusal(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in reversed(stretched))
+
+
+def broadcasts_to(shape: Shape, whole: Shape) -> bool:
+    return len(shape) <= len(whole) and all(n in (1, m) for n, m in zip(shape[::-1], whole[::-1], strict=False))
+
+
+def require_shape_kept(definition: OperatorDef, inputs: Sequence[TensorType], shape: Shape) -> None:
+    """An input that is overwritten may not be broadcast, because the gradient reads its shape afterwards."""
+    for name, x in zip(definition.input, inputs, strict=False):
+        if x.shape != shape and name in definition.output:
+            raise Refusal(f"in place it cannot change the shape of {name!r} from {x.shape} to {shape}")
+
+
+def sum_to(x: Array, shape: Shape) -> Array:
+    """The gradient of broadcasting an array of `shape` to x's."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
+    return (sum_over(x, axes, keepdims=True) if axes else x).reshape(shape)
