@@ -6,7 +6,10 @@ from math import prod
 
 import numpy as np
 
-from helpers import recordings
+from helpers import (
+    math_examples,  # noqa: F401, it adds to EXAMPLES
+    recordings,
+)
 from helpers.operator_examples import EXAMPLES
 from minifw.ops.nn.window_arguments import MAX_STEP, WindowOperator
 from minifw.ops.schema import REGISTRY

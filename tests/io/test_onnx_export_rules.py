@@ -10,6 +10,7 @@ from typing import Literal, get_args, get_origin
 import numpy as np
 import pytest
 from helpers.export_cases import CASES, NO_EFFECT, TRANSFERS
+from helpers.math_export_cases import OVERFLOWING
 
 onnxruntime = pytest.importorskip("onnxruntime")
 reference = pytest.importorskip("onnx.reference")
@@ -81,7 +82,8 @@ def by_definition(case, inputs):
 def accepted(case):
     """Each element type that the operator takes, with the inputs and the results."""
     has_shapes = any(isinstance(x, str) for x in case.inputs)
-    for dtype in DTYPES if has_shapes else DTYPES[:1]:
+    dtypes = [dtype for dtype in DTYPES if dtype.kind == "f" or case.kind not in OVERFLOWING]
+    for dtype in dtypes if has_shapes else dtypes[:1]:
         inputs = inputs_of(case, dtype)
         if results := by_definition(case, inputs):
             yield dtype, inputs, results

@@ -76,6 +76,14 @@ for _argument in [("Scale", "x", {"scale": math.sqrt(0.5)}), ("Div", "x", math.s
     _fusion("Mul", ("Scale", "x", {"scale": 0.5}), _twice_cdf)(_gelu)
 
 
+_SHIFTED = ("Sub", "x", ("ReduceMax", "x", {"axes": "axes", "keepdims": 1.0}))
+
+
+@_fusion("Sub", _SHIFTED, ("Log", ("ReduceSum", ("Exp", _SHIFTED), {"axes": "axes", "keepdims": 1.0})))
+def _log_softmax(g: NetBuilder, y: Symbol, x: Symbol, axes: list[int] | None) -> Any:
+    return axes and len(axes) == 1 and g.op("LogSoftmax", x, axis=axes[0], single_axis=1)
+
+
 _MEAN = {"axes": "axes", "keepdims": 1.0}
 _CENTRED = ("Sub", "x", ("ReduceMean", "x", _MEAN))
 

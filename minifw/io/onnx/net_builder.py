@@ -23,7 +23,13 @@ Fusion = Callable[["NetBuilder", Symbol], Symbol | None]
 
 
 def definition(step: Step) -> OperatorDef:
-    return make_op(step.kind, [x.name for x in step.inputs], [y.name for y in step.outputs], **step.arguments)
+    """The argument `random_seed` goes into the device option."""
+    arguments = dict(step.arguments)
+    seed = arguments.pop("random_seed", None)
+    op = make_op(step.kind, [x.name for x in step.inputs], [y.name for y in step.outputs], **arguments)
+    if seed is not None:
+        op.device_option.random_seed = seed
+    return op
 
 
 class NetBuilder(Builder):

@@ -4,21 +4,20 @@ from copy import copy
 from math import prod
 from typing import ClassVar, Self
 
-import numpy as np
-
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.math.division import truncated_quotient
 from minifw.ops.math.moments import euclidean_norm, sum_over
 from minifw.ops.math.reductions import Reduction, to_first_equal
 from minifw.ops.schema import Backward
-from minifw.ops.shape_rules import FLOATS, INTEGERS, NUMBERS, TRUTHS, integers_in, resolve_axis
+from minifw.ops.shape_rules import FLOATS, NUMBERS, TRUTHS, integers_in, resolve_axis
+from minifw.ops.tensor.element_types import limits_of
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
-from minifw.tensor_types import BOOL, FLOAT64, UINT8, Array, ArrayModule, DType, Shape, TensorType
+from minifw.tensor_types import BOOL, FLOAT64, UINT8, Array, ArrayModule, Shape, TensorType
 
 
-class _OverAxes(Reduction, shape_inputs="axes"):
+class _OverAxes(Reduction):
     axes: tuple[int, ...] = ()
     keepdims: bool = True
     noop_with_empty_axes: bool = False
@@ -40,7 +39,7 @@ class _OverAxes(Reduction, shape_inputs="axes"):
         return tuple(sorted({resolve_axis(axis, ndim, "axes") for axis in self.axes}))
 
 
-class _Reduce(_OverAxes, inputs="X axes?", outputs="Y"):
+class _Reduce(_OverAxes, inputs="X axes?", outputs="Y", shape_inputs="axes"):
     def reduce(self, xp: ArrayModule, x: Array, axes: Shape) -> Array:
         """The results, with or without the reduced axes."""
         raise NotImplementedError
@@ -55,7 +54,7 @@ class _Reduce(_OverAxes, inputs="X axes?", outputs="Y"):
         return [g.op(f"{g.definition.type}Gradient", [g.dy(), g.x(), g.outputs[0], *g.inputs[1:]], [g.dx()])]
 
 
-class _ReduceGradient(Backward, _OverAxes, inputs="dY X Y axes?", outputs="dX"):
+class _ReduceGradient(Backward, _OverAxes, inputs="dY X Y axes?", outputs="dX", shape_inputs="axes"):
     def df(self, xp: ArrayModule, dy: Array, x: Array, y: Array, axes: Shape) -> Array:
         """dX, or what broadcasts to it. dy and y have the reduced axes, and x is not empty."""
         raise NotImplementedError
@@ -127,17 +126,11 @@ class ReduceMax(_Reduce):
     def forward(self, ctx: Context, x: Array, *axes: Array) -> list[Array]:
         if x.size:
             return super().forward(ctx, x, *axes)
-        least, most = _limits(x.dtype)
+        least, most = limits_of(x.dtype)
         return [ctx.xp.full(ctx.outputs[0].shape, least if self.method == "max" else most, x.dtype)]
 
     def reduce(self, xp: ArrayModule, x: Array, axes: Shape) -> Array:
         return getattr(x.astype(UINT8) if x.dtype == BOOL else x, self.method)(axis=axes)
-
-
-def _limits(dtype: DType) -> tuple[float, float]:
-    if dtype.kind in INTEGERS:
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype == BOOL else (-np.inf, np.inf)
 
 
 class ReduceMin(ReduceMax):

@@ -11,6 +11,7 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.math.broadcasting import sum_to
 from minifw.ops.schema import Backward, Gapped
 from minifw.ops.shape_rules import FLOATS, NUMBERS, common_type, require_kind, require_single, same_type
+from minifw.ops.tensor.element_types import limits_of
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
 from minifw.tensor_types import Array, DType, TensorType
@@ -44,7 +45,8 @@ class _Bounds(Gapped):
         if dtype.kind == "f":
             with np.errstate(over="ignore"):
                 return float(dtype.type(number))
-        whole = min(max(number, np.iinfo(dtype).min), np.iinfo(dtype).max)
+        least, most = limits_of(dtype)
+        whole = min(max(number, least), most)
         require(whole == int(whole), f"{name} must be a whole number to bound {dtype}; got {number}")
         return int(whole)
 

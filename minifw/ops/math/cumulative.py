@@ -27,7 +27,7 @@ def _sums_from(xp: ArrayModule, x: Array, axis: int) -> Array:
     return _flipped(accumulate(xp, _flipped(x, axis), axis, "add"), axis)
 
 
-class _Cumulative(Operator, shape_inputs="axis"):
+class _Cumulative(Operator):
     axis: int = 0
     exclusive: bool = False
     reverse: bool = False
@@ -49,7 +49,7 @@ class _Cumulative(Operator, shape_inputs="axis"):
         return _flipped(x, axis) if self.reverse else x
 
 
-class CumSum(_Cumulative, inputs="X axis?", outputs="Y"):
+class CumSum(_Cumulative, inputs="X axis?", outputs="Y", shape_inputs="axis"):
     """The sum of each element and those before it along `axis`, which is an argument or an input.
 
     `exclusive` leaves out the element itself, and `reverse` takes those after it.
@@ -83,7 +83,7 @@ class CumProd(CumSum):
         return [g.op("CumProdGradient", [g.dy(), *g.inputs], [g.dx()])]
 
 
-class CumProdGradient(Backward, _Cumulative, inputs="dY X axis?", outputs="dX"):
+class CumProdGradient(Backward, _Cumulative, inputs="dY X axis?", outputs="dX", shape_inputs="axis"):
     """dX = the sum of dY * Y / X over the results that X is a factor of, also where X is 0."""
 
     def infer(self, dy: TensorType, x: TensorType, *axis: TensorType) -> list[TensorType]:

@@ -69,7 +69,7 @@ class EyeLike(Operator, inputs="X", outputs="Y", widens=False):
         return []
 
 
-class _Hot(Operator, shape_inputs="depth"):
+class _Hot(Operator):
     axis: int = -1
     strict: bool = True
 
@@ -98,7 +98,7 @@ class _Hot(Operator, shape_inputs="depth"):
         return (indices == places) | (indices == places - shape[axis])
 
 
-class OneHot(_Hot, inputs="indices depth values?", outputs="Y"):
+class OneHot(_Hot, inputs="indices depth values?", outputs="Y", shape_inputs="depth"):
     """A new `axis` of `depth` elements, with 1 at each index and 0 elsewhere, or else values[1] and values[0].
 
     With `strict=0` an index may be a float, which is truncated, a negative one counts from the end, and one that is out
@@ -116,7 +116,7 @@ class OneHot(_Hot, inputs="indices depth values?", outputs="Y"):
         return [g.op("OneHotGradient", [g.dy(), *g.inputs], [g.dx(2)])] if self.n_inputs == 3 else []
 
 
-class OneHotGradient(Backward, _Hot, inputs="dY indices depth values", outputs="dvalues"):
+class OneHotGradient(Backward, _Hot, inputs="dY indices depth values", outputs="dvalues", shape_inputs="depth"):
     """The sum of dY over the places of each of the two values."""
 
     def infer(self, dy: TensorType, *inputs: TensorType) -> list[TensorType]:

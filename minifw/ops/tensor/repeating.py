@@ -5,7 +5,7 @@ from operator import floordiv, mul
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.math.binary import sum_to
+from minifw.ops.math.broadcasting import sum_to
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_rules import INTEGERS, float_type, integers_in, require_kind, require_rank, resolve_axis
 from minifw.proto.caffe2_pb2 import OperatorDef

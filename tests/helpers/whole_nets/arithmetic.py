@@ -14,7 +14,8 @@ UNARY_ARGUMENTS = {
 
 
 @adds("Abs Sign Negative Scale Exp Log Sqr Sqrt Relu LeakyRelu Elu Selu Sigmoid HardSigmoid Tanh Softplus Swish")
-@adds("Gelu Clip Erf Alias StopGradient EnsureDense Copy")
+@adds("Gelu Clip Erf Alias StopGradient EnsureDense Copy Expm1 Log1p Reciprocal Softsign Floor Ceil Round")
+@adds("Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh")
 def unary(b, kind):
     x = b.x()
     if kind in ("Log", "Sqrt") and b.chance(0.7):
@@ -36,7 +37,7 @@ def operands(b):
     return [x, b.floats(*b.pick(shape[axis:], (1,)))], {}
 
 
-@adds("Add Sub Mul Div Pow")
+@adds("Add Sub Mul Div Pow Mod")
 def binary(b, kind):
     if kind == "Pow" and b.chance(0.4):
         return b.add(kind, [b.x()], exponent=b.pick(2.0, 3.0, -1.0, 0.5, -0.75, 0.0))
@@ -67,6 +68,8 @@ def choice(b, kind):
 def combination(b, kind):
     x = b.x()
     inputs = [x, *(b.like(x) for _ in range(b.pick(1, 1, 2)))]
+    if kind != "WeightedSum" and b.chance(0.3):
+        return b.add(kind, [*inputs, b.floats(*b.shape(x)[-1:])], [b.target(x)], broadcast=1)
     if kind != "WeightedSum":
         return b.add(kind, inputs, [b.target(x)])
     pairs = [blob for given in inputs for blob in (given, b.weight(1))]
@@ -91,7 +94,8 @@ def some_axes(b, x):
     return sorted(b.random.sample(range(rank), b.random.randint(1, rank)))
 
 
-@adds("ReduceSum ReduceMean ReduceMax ReduceMin")
+@adds("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare")
+@adds("ReduceLogSum ReduceLogSumExp")
 def reduction(b, kind):
     x = b.x(1, 2, 3, 4, 5)
     return b.add(kind, [x], axes=some_axes(b, x), keepdims=b.pick(0, 1))
@@ -114,14 +118,14 @@ def end_reduction(b, kind):
 @adds("ArgMax ArgMin")
 def position(b, kind):
     x = b.x(2, 3, 4)
-    positions = b.add(kind, [x], axis=1, keepdims=0)
+    positions = b.add(kind, [x], axis=1, keepdims=0, select_last_index=b.pick(0, 1))
     return b.add("BatchGather", [x, positions], match_outer=1)
 
 
-@adds("Softmax LogSoftmax")
+@adds("Softmax LogSoftmax Hardmax")
 def softmax(b, kind):
     x = b.x(2, 3, 4)
-    return b.add(kind, [x], [b.target(x)], axis=b.pick(1, -1))
+    return b.add(kind, [x], [b.target(x)], axis=b.pick(1, -1), single_axis=b.pick(0, 1))
 
 
 @adds("Accuracy LabelCrossEntropy SoftmaxWithLoss")

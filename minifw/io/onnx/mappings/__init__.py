@@ -1,5 +1,7 @@
 """The rules. Importing this package fills the tables."""
 
-from minifw.io.onnx.mappings import elementwise, images, layers, movement, reductions, windows
+import importlib
+import pkgutil
 
-__all__ = ["elementwise", "images", "layers", "movement", "reductions", "windows"]
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -7,26 +7,26 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.fusions import scalar
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
+from minifw.ops.tensor.element_types import limits_of
 from minifw.proto.tensors import data_type_of
-from minifw.refusals import require
-from minifw.tensor_types import BOOL, FLOAT32
+from minifw.tensor_types import FLOAT32, INT64
 
 _RENAMED: list[tuple[str, str, dict[str, str]]] = [
     # Ours, ONNX's, and our argument for each attribute. Their defaults agree.
     *((name, name, {}) for name in ("Abs", "Erf", "Exp", "Log", "Not", "Relu", "Sigmoid", "Sign", "Softplus")),
-    *((name, name, {}) for name in ("Sqrt", "Tanh")),
+    *((name, name, {}) for name in ("Sqrt", "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh")),
+    *((name, name, {}) for name in ("Asinh", "Acosh", "Atanh", "Floor", "Ceil", "Round", "IsNaN", "Reciprocal")),
+    *((name, name, {}) for name in ("Softsign", "BitwiseNot")),
+    ("IsInf", "IsInf", {"detect_negative": "detect_negative", "detect_positive": "detect_positive"}),
     ("Elu", "Elu", {"alpha": "alpha"}),
     ("LeakyRelu", "LeakyRelu", {"alpha": "alpha"}),
     ("Selu", "Selu", {"alpha": "alpha", "gamma": "scale"}),
     ("HardSigmoid", "HardSigmoid", {"alpha": "alpha", "beta": "beta"}),
 ]
-_BINARY = {name: name for name in ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor")}
-_BINARY |= {"EQ": "Equal", "LT": "Less", "LE": "LessOrEqual", "GT": "Greater", "GE": "GreaterOrEqual"}
 
 
 def _map_unary(ours: str, theirs: str, arguments: Mapping[str, str]) -> None:
@@ -42,36 +42,9 @@ def _map_unary(ours: str, theirs: str, arguments: Mapping[str, str]) -> None:
         return g.node(theirs, x, **{attribute: getattr(op, name) for attribute, name in arguments.items()})
 
 
-def _import_binary(kind: str, g: NetBuilder, a: Symbol, b: Symbol) -> Symbol:
-    if kind == "Mul" and scalar(a) is not None:
-        a, b = b, a
-    if a.dtype == FLOAT32 and (number := scalar(b)) is not None:
-        if kind == "Pow":
-            return g.op("Pow", a, exponent=number)
-        if kind == "Mul":
-            return g.scale(a, number)
-    return g.op(kind, a, _import_cast_like(g, b, a) if kind == "Pow" else b)
-
-
-def _export_binary(kind: str, g: GraphBuilder, op: Any, a: Symbol, b: Symbol | None = None) -> Symbol:
-    if b is None:
-        base = g.widened(a)
-        return g.node(kind, base, np.array(op.exponent, base.dtype))
-    if a.dtype == BOOL and kind.startswith(("Less", "Greater")):
-        a, b = g.widened(a), g.widened(b)
-    if op.broadcast and set(b.shape) <= {1}:
-        b = g.reshape(b, ())
-    elif op.broadcast and op.axis != -1:
-        b = g.unsqueeze(b, range(b.ndim, a.ndim - op.axis))
-    return g.node(kind, a, b)
-
-
 for _row in _RENAMED:
     _map_unary(*_row)
-for _ours, _theirs in _BINARY.items():
-    IMPORTS[_theirs], EXPORTS[_ours] = partial(_import_binary, _ours), partial(_export_binary, _theirs)
 
-EXPORTS["NE"] = lambda g, op, a, b: g.node("Not", _export_binary("Equal", g, op, a, b))
 EXPORTS["Sqr"] = lambda g, op, x: g.node("Mul", x, x)
 EXPORTS["Negative"] = lambda g, op, x: g.node("Neg", g.widened(x) if x.dtype.kind == "u" else x)
 IMPORTS["Neg"] = lambda g, x: g.op("Negative", x)
@@ -79,7 +52,32 @@ EXPORTS["Swish"] = lambda g, op, x: g.node("Mul", x, g.node("Sigmoid", x))
 IMPORTS["Swish"] = lambda g, x, *, alpha=1.0: g.op("Mul", x, g.op("Sigmoid", g.scale(x, alpha)))
 IMPORTS["HardSwish"] = lambda g, x: g.op("Mul", x, g.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 IMPORTS["Mish"] = lambda g, x: g.op("Mul", x, g.op("Tanh", g.op("Softplus", x)))
-IMPORTS["Reciprocal"] = lambda g, x: g.op("Pow", x, exponent=-1.0)
+IMPORTS["Expm1"] = lambda g, x: g.op("Expm1", x)
+IMPORTS["Log1p"] = lambda g, x: g.op("Log1p", x)
+
+
+@exports("Relu")
+def _export_relu(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    return x if x.dtype.kind == "u" else g.node("Relu", x)
+
+
+@exports("Expm1")
+def _export_expm1(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    """tanh(x / 2) * (exp(x) + 1), in which nothing cancels."""
+    x = g.widened(x)
+    tanh = g.node("Tanh", g.node("Mul", x, np.array(0.5, x.dtype)))
+    return g.node("Mul", tanh, g.node("Add", g.node("Exp", x), np.array(1, x.dtype)))
+
+
+@exports("Log1p")
+def _export_log1p(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    """log(u) * x / (u - 1) with u = 1 + x, whose rounding the quotient corrects."""
+    x = g.widened(x)
+    one = np.array(1, x.dtype)
+    u = g.node("Add", x, one)
+    y = g.node("Mul", g.node("Log", u), g.node("Div", x, g.node("Sub", u, one)))
+    is_x = g.node("Or", g.node("Equal", u, one), g.node("Equal", u, np.array(np.inf, x.dtype)))
+    return g.node("Where", is_x, x, y)
 
 
 @exports("Scale")
@@ -101,27 +99,37 @@ def _export_gelu(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
 @imports("Clip")
 def _import_clip(
     g: NetBuilder, x: Symbol, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
-) -> Any:
-    low, high = (old if new is None else float(np.reshape(new.known(), ())) for new, old in [(low, min), (high, max)])
-    return g.op("Clip", x, min=high if None not in (low, high) and low > high else low, max=high)
+) -> Symbol:
+    if all(bound is None or _fits_argument(bound) for bound in (low, high)):
+        low, high = (old if new is None else new.constant.item() for new, old in [(low, min), (high, max)])
+        return g.op("Clip", x, min=high if None not in (low, high) and low > high else low, max=high)
+    return g.gapped("Clip", {"X": x, "min": low, "max": high}, 1)[0]
+
+
+def _fits_argument(x: Symbol) -> bool:
+    """It is one number, which an int64 or a float32 holds exactly."""
+    if x.constant is None or x.constant.size != 1 or np.isnan(x.constant).any():
+        return False
+    return np.can_cast(x.dtype, FLOAT32 if x.dtype.kind == "f" else INT64)
 
 
 @exports("Clip")
-def _export_clip(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+def _export_clip(g: GraphBuilder, op: Any, *inputs: Symbol) -> Symbol:
     """A bound that is left out would be the largest finite number in ONNX, and would clip infinity."""
-    low = -np.inf if op.min is None else op.min
-    high = np.inf if op.max is None else op.max
-    with np.errstate(over="ignore"):
-        return g.node("Clip", x, np.array(low, x.dtype), np.array(high, x.dtype))
+    x, *given = op.with_gaps(inputs)
+    bounds = []
+    for port, bound, limit in zip(("min", "max"), given, limits_of(x.dtype), strict=True):
+        number = op.argument(port, x.dtype)
+        bounds.append(g.reshape(bound, ()) if bound else np.array(limit if number is None else number, x.dtype))
+    return g.node("Clip", x, *bounds)
 
 
 def _import_broadcast(kind: str, g: NetBuilder, *xs: Symbol) -> Symbol:
-    return g.op(kind, *xs)
+    return g.op(kind, *xs, broadcast=1)
 
 
 for _kind in ("Sum", "Mean", "Max", "Min", "Where"):
     IMPORTS[_kind] = partial(_import_broadcast, _kind)
-EXPORTS["Mean"] = lambda g, op, *xs: g.node("Mean", *map(g.widened, xs))
 for _kind in ("Max", "Min"):
     EXPORTS[_kind] = lambda g, op, *xs: g.node(op.definition.type, *xs)
 
@@ -132,6 +140,12 @@ def _export_sum(g: GraphBuilder, op: Any, *xs: Symbol) -> Symbol:
     return reduce(partial(g.node, "Add"), map(g.widened, xs) if len(xs) > 2 else xs)
 
 
+@exports("Mean")
+def _export_mean(g: GraphBuilder, op: Any, *xs: Symbol) -> Symbol:
+    total = _export_sum(g, op, *map(g.widened, xs))
+    return g.node("Div", total, np.array(len(xs), total.dtype))
+
+
 @exports("WeightedSum")
 def _export_weighted_sum(g: GraphBuilder, op: Any, *pairs: Symbol) -> Symbol:
     terms = zip(map(g.widened, pairs[::2]), pairs[1::2], strict=True)
@@ -140,7 +154,7 @@ def _export_weighted_sum(g: GraphBuilder, op: Any, *pairs: Symbol) -> Symbol:
 
 @exports("Where")
 def _export_where(g: GraphBuilder, op: Any, condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
-    return g.node("Where", g.unsqueeze(condition, range(condition.ndim, a.ndim)), a, b)
+    return g.node("Where", g.unsqueeze(condition, range(1, a.ndim)) if op.broadcast_on_rows else condition, a, b)
 
 
 @imports("Cast")
@@ -173,27 +187,18 @@ def _export_identity(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     return x
 
 
-@imports("Dropout")
-def _import_dropout(
-    g: NetBuilder, x: Symbol, rate: Any = None, training: Any = None, *, ratio: float = 0.5, seed: int = 0
-) -> list[Symbol]:
-    require(not (training and training.known()), "training_mode is not supported")
-    return [x, g.op("ConstantFill", x, value=1, dtype=data_type_of(np.dtype(bool)))]
-
-
-@exports("Dropout")
-def _export_dropout(g: GraphBuilder, op: Any, x: Symbol) -> list[Symbol]:
-    require(op.is_test, "it needs is_test=1; got is_test=0")
-    return [x, g.node("Expand", np.array(True), g.node("Shape", x))]
-
-
 @exports("ConstantFill")
 def _export_fill(g: GraphBuilder, op: Any, like: Any = None, value: Any = None) -> Symbol:
     if value is None and None not in g.result.shape:
         return g.constant(np.broadcast_to(op.element(g.result.dtype).reshape(()), g.result.shape))
-    shape = g.integers(like) if op.input_as_shape else g.node("Shape", like)
     value = op.element(g.result.dtype).reshape(()) if value is None else g.reshape(value, ())
-    return g.node("Expand", value, g.node("Concat", shape, op.extra_shape, axis=0) if op.extra_shape else shape)
+    return g.node("Expand", value, filled_shape(g, op, like))
+
+
+def filled_shape(g: GraphBuilder, op: Any, like: Symbol) -> Symbol:
+    """Of a fill that has an input."""
+    shape = g.integers(like) if op.input_as_shape else g.node("Shape", like)
+    return g.node("Concat", shape, op.extra_shape, axis=0) if op.extra_shape else shape
 
 
 for _kind in ("", "Bool", "ByteStringToUInt8", "Double", "Int", "Int64", "String"):

@@ -1,16 +1,23 @@
-"""Reductions, and softmax."""
+"""Reductions, softmax, and dividing by a norm."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
+from minifw.ops.math.broadcasting import broadcasts_to
 from minifw.ops.shape_rules import resolve_axis
+from minifw.ops.tensor.element_types import limits_of
+from minifw.refusals import require
 from minifw.tensor_types import INT64
+
+_ALONG_AXES = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare"
+_ALONG_AXES += " ReduceLogSum ReduceLogSumExp"
+_EXTREMES = ("ReduceMax", "ReduceMin")
 
 
 def _import_reduction(
@@ -23,32 +30,50 @@ def _import_reduction(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Symbol:
-    if not (axes := given.known() if given else axes) and noop_with_empty_axes:
-        return x
-    axes = sorted({resolve_axis(axis, x.ndim) for axis in axes})
-    if kind == "ReduceMean" and x.ndim == 4 and axes == [2, 3]:
+    arguments = {"keepdims": keepdims, "allow_empty": 1 if kind in _EXTREMES else None}
+    arguments["noop_with_empty_axes"] = noop_with_empty_axes or None
+    if given and given.constant is None:
+        return g.op(kind, x, given, **arguments)
+    axes = given.constant.ravel().tolist() if given else axes
+    if x.rank is not None:
+        axes = sorted({resolve_axis(axis, x.ndim) for axis in axes})
+    if kind == "ReduceMean" and x.rank == 4 and axes == [2, 3] and x.dtype.kind == "f":
         y = g.op("AveragePool", x, global_pooling=1)
         return y if keepdims else g.op("Flatten", y)
-    return g.op(kind, x, axes=axes or None, keepdims=keepdims)
+    return g.op(kind, x, axes=axes or None, **arguments)
 
 
 def _import_extreme(
-    kind: str, g: NetBuilder, x: Symbol, *, axis: int = 0, keepdims: int = 1, select_last_index: Literal[0] = 0
+    kind: str, g: NetBuilder, x: Symbol, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Symbol:
-    return g.op(kind, x, axis=axis, keepdims=keepdims)
+    return g.op(kind, x, axis=axis, keepdims=keepdims, select_last_index=select_last_index or None)
 
 
-for _kind in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"):
+for _kind in _ALONG_AXES.split():
     IMPORTS[_kind] = partial(_import_reduction, _kind)
 for _kind in ("ArgMax", "ArgMin"):
     IMPORTS[_kind] = partial(_import_extreme, _kind)
 
 
-@imports("ReduceL2")
-def _import_norm(
-    g: NetBuilder, x: Symbol, *given: Symbol, axes: Any = (), keepdims: int = 1, noop_with_empty_axes: Literal[0] = 0
-) -> Symbol:
-    return g.op("Sqrt", _import_reduction("ReduceSum", g, g.op("Sqr", x), *given, axes=axes, keepdims=keepdims))
+@exports(_ALONG_AXES)
+def _export_along_axes(g: GraphBuilder, op: Any, x: Symbol, given: Symbol | None = None) -> Symbol:
+    kind = op.definition.type
+    terms = g.widened(x)
+    if given and given.constant is None:
+        flags = {"keepdims": int(op.keepdims), "noop_with_empty_axes": int(op.noop_with_empty_axes)}
+        y = g.node(kind, terms, g.integers(given), **flags)
+    elif axes := op.along(given.constant if given else None).reduced_axes(x.ndim):
+        y = g.node(_of_nothing(kind, x, axes), terms, axes, keepdims=int(op.keepdims))
+    else:  # runtimes differ on whether `noop_with_empty_axes` skips a square or a logarithm too
+        y = g.node(kind, g.unsqueeze(terms, [0]), [0], keepdims=0)
+    if kind in _EXTREMES and op.allow_empty and y.dtype != x.dtype:
+        return g.node("Clip", y, *(np.array(limit, y.dtype) for limit in limits_of(x.dtype)))
+    return y
+
+
+def _of_nothing(kind: str, x: Symbol, axes: Sequence[int]) -> str:
+    """The mean of nothing is 0 here, as the sum is, and undefined in ONNX."""
+    return "ReduceSum" if kind == "ReduceMean" and any(x.shape[axis] == 0 for axis in axes) else kind
 
 
 def _reduce_leading(g: GraphBuilder, op: Any, x: Symbol, lengths: Symbol) -> Symbol:
@@ -67,23 +92,21 @@ def _reduce_leading(g: GraphBuilder, op: Any, x: Symbol, lengths: Symbol) -> Sym
     return g.node("Reshape", y, kept, allowzero=1)
 
 
-@exports("ReduceSum ReduceMean ReduceMax ReduceMin SumElements SumSqrElements AveragedLoss")
-@exports("ReduceFrontSum ReduceFrontMean ReduceBackSum ReduceBackMean")
-def _export_reduction(g: GraphBuilder, op: Any, x: Symbol, lengths: Symbol | None = None) -> Symbol:
+@exports("SumElements SumSqrElements AveragedLoss ReduceFrontSum ReduceFrontMean ReduceBackSum ReduceBackMean")
+def _export_total(g: GraphBuilder, op: Any, x: Symbol, lengths: Symbol | None = None) -> Symbol:
     x = g.widened(x)
     if lengths:
         return _reduce_leading(g, op, x, lengths)
-    kind, axes = op.definition.type, op.reduced_axes(x.ndim)
-    terms = g.node("Mul", x, x) if kind == "SumSqrElements" else x
-    if kind not in ("ReduceMax", "ReduceMin"):
-        empty = any(x.shape[axis] == 0 for axis in axes)  # whose mean is 0 here, and undefined in ONNX
-        kind = "ReduceMean" if op.is_mean() and not empty else "ReduceSum"
-    return g.node(kind, terms, axes, keepdims=int(getattr(op, "keepdims", 0))) if axes else terms
+    axes = op.reduced_axes(x.ndim)
+    terms = g.node("Mul", x, x) if op.definition.type == "SumSqrElements" else x
+    kind = _of_nothing("ReduceMean" if op.is_mean() else "ReduceSum", x, axes)
+    return g.node(kind, terms, axes, keepdims=0) if axes else terms
 
 
 @exports("ArgMax ArgMin")
 def _export_extreme(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    return g.node(op.definition.type, x, axis=op.axis, keepdims=int(op.keepdims))
+    flags = {"keepdims": int(op.keepdims), "select_last_index": int(op.select_last_index)}
+    return g.node(op.definition.type, x, axis=op.axis, **flags)
 
 
 @exports("SquaredL2Distance")
@@ -93,19 +116,51 @@ def _export_distance(g: GraphBuilder, op: Any, a: Symbol, b: Symbol) -> Symbol:
 
 
 def _import_softmax(kind: str, g: NetBuilder, x: Symbol, *, axis: int | None = None) -> Symbol:
-    old = g.opset < 13  # when ONNX too took all the axes from `axis` on
-    first = resolve_axis((1 if old else -1) if axis is None else axis, x.ndim)
-    axes = range(first, x.ndim if old or set(x.shape[first + 1 :]) <= {1} else first + 1)
-    order = [*(i for i in range(x.ndim) if i not in axes), *axes]
-    return g.transpose(g.op(kind, g.transpose(x, order), axis=x.ndim - len(axes)), np.argsort(order).tolist())
+    if g.opset < 13:  # when ONNX too took all the axes from `axis` on
+        return g.op(kind, x, axis=1 if axis is None else axis)
+    is_last = axis in (None, -1) or axis == (x.rank or 0) - 1
+    return g.op(kind, x, axis=-1 if axis is None else axis, single_axis=None if is_last else 1)
 
 
-for _kind in ("Softmax", "LogSoftmax"):
+for _kind in ("Softmax", "LogSoftmax", "Hardmax"):
     IMPORTS[_kind] = partial(_import_softmax, _kind)
 
 
-@exports("Softmax LogSoftmax")
+@exports("Softmax LogSoftmax Hardmax")
 def _export_softmax(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    if set(x.shape[(axis := op.axis % x.ndim) + 1 :]) <= {1}:
+    axis = op.axis % x.ndim
+    if op.single_axis or set(x.shape[axis + 1 :]) <= {1}:
         return g.node(op.definition.type, x, axis=axis)
     return g.reshape_like(g.node(op.definition.type, g.node("Flatten", x, axis=axis)), x)
+
+
+@imports("LpNormalization")
+def _import_unit_length(g: NetBuilder, x: Symbol, *, axis: int = -1, p: int = 2) -> Symbol:
+    return g.op("LpNormalization", x, axis=axis, p=p)
+
+
+@exports("LpNormalization")
+def _export_unit_length(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    return g.node("LpNormalization", g.widened(x), axis=op.axis, p=op.p)
+
+
+@imports("RMSNormalization")
+def _import_rms_norm(
+    g: NetBuilder, x: Symbol, scale: Symbol, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Symbol:
+    """The statistics are in float64, whatever `stash_type` asks for."""
+    require(x.dtype == scale.dtype, "it needs X and scale of one type")
+    return g.op("RMSNorm", x, scale, axis=axis, eps=epsilon)
+
+
+@exports("RMSNorm")
+def _export_rms_norm(g: GraphBuilder, op: Any, x: Symbol, *affine: Symbol) -> list[Symbol]:
+    axes = op.row_axes(x)
+    x = g.widened(x)
+    mean = g.node("ReduceMean", g.node("Mul", x, x), axes)
+    rrms = g.node("Reciprocal", g.node("Sqrt", g.node("Add", mean, np.array(op.eps, x.dtype))))
+    y = g.node("Mul", x, rrms)
+    for kind, given in zip(("Mul", "Add"), map(g.widened, affine), strict=False):
+        is_aligned = broadcasts_to(given.shape, x.shape)
+        y = g.node(kind, y, given if is_aligned else g.node("Reshape", given, g.node("Shape", x, start=axes[0])))
+    return [y, g.node("Squeeze", rrms, axes)]
