@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import gcd
 from operator import attrgetter
+from typing import Any
 
 from minifw import tuning
 from minifw.backends.autotune import Option, fastest
 from minifw.backends.cpu.conv.algorithms import options, planar_options
 from minifw.backends.cpu.conv.unfold import Unfold
+from minifw.backends.cpu.loops.accumulating import Accumulate
 from minifw.backends.cpu.loops.indexed import AddAt, Take
+from minifw.backends.cpu.matmul.batched import multiply_batched
 from minifw.backends.cpu.matmul.product import multiply_rows
 from minifw.backends.cpu.matmul.transposed import multiply_transposed
+from minifw.backends.cpu.recurrence import lower_recurrence
 from minifw.backends.cpu.sliding.lines import Groups, line_sweeps
 from minifw.backends.cpu.sliding.slide import Join, Sliding
 from minifw.backends.indexing import indexed
@@ -21,6 +25,7 @@ from minifw.backends.sweeps import backward_sweep_count, sweeps
 from minifw.codegen import target
 from minifw.codegen.target import Target
 from minifw.compiler.rounding import ceil_div
+from minifw.compiler.trace.primitives.accumulating import accumulate
 from minifw.compiler.trace.primitives.convolution import (
     convolve,
     convolve_data_gradient,
@@ -29,9 +34,10 @@ from minifw.compiler.trace.primitives.convolution import (
     unfold,
 )
 from minifw.compiler.trace.primitives.indexing import add_at, take
-from minifw.compiler.trace.primitives.matmul import matmul
+from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient, window_sum, window_sum_gradient
 from minifw.compiler.trace.primitives.primitive import Primitive
+from minifw.compiler.trace.primitives.recurrence import recur
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.compiler.trace.tape import Lowering, Untraceable
@@ -143,8 +149,10 @@ def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:
 
 
 def lowering(backend: Backend) -> Lowering:
-    rules: dict[Primitive[...], Callable[..., Symbolic]] = {
+    rules: dict[Primitive[...], Callable[..., Any]] = {
         matmul: _matmul,
+        batched_matmul: multiply_batched,
+        recur: lower_recurrence,
         convolve: partial(_convolution, backend, convolve),
         convolve_data_gradient: partial(_convolution, backend, convolve_data_gradient),
         convolve_filter_gradient: partial(_convolution, backend, convolve_filter_gradient),
@@ -156,5 +164,6 @@ def lowering(backend: Backend) -> Lowering:
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
         add_at: partial(indexed, AddAt),
+        accumulate: Accumulate.lower,
     }
     return Lowering(_supports, rules)

@@ -14,7 +14,7 @@ from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.layouts import dense_strides, joint, memory_order, remembered
 from minifw.compiler.ir.operations import Bound, Combiner, Operation, Series, Ufunc
 from minifw.compiler.ir.walks import ReducedAxes, cuts_of
-from minifw.compiler.trace.primitives.matmul import matmul
+from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.strided import Strided
 from minifw.compiler.trace.tape import Tape, Untraceable
 from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Shape
@@ -48,11 +48,6 @@ class Symbolic(Strided):
 
     __bool__ = __float__ = __int__ = item = all = __array__
 
-    def argmax(self, axis: int | None = None) -> NoReturn:
-        raise Untraceable("the position of an extreme")
-
-    argmin = argmax
-
     __add__ = _method("add")
     __radd__ = _reflected("add")
     __sub__ = _method("subtract")
@@ -61,6 +56,8 @@ class Symbolic(Strided):
     __rmul__ = _reflected("multiply")
     __truediv__ = _method("divide")
     __rtruediv__ = _reflected("divide")
+    __floordiv__ = _method("floor_divide")
+    __rfloordiv__ = _reflected("floor_divide")
     __and__ = _method("bitwise_and")
     __rand__ = _reflected("bitwise_and")
     __or__ = _method("bitwise_or")
@@ -83,18 +80,23 @@ class Symbolic(Strided):
 
     def __matmul__(self, other: Any) -> "Symbolic":
         b = as_symbolic(self.tape, other)
-        if b.ndim > 2:
-            raise Untraceable("a batch of matrices as the right factor")
-        if self.ndim < 2 or b.ndim < 2 or self.dtype != b.dtype or b.dtype.kind != "f" or self.shape[-1] != len(b):
+        if self.ndim < 2 or b.ndim < 2 or self.dtype != b.dtype or b.dtype.kind != "f" or self.shape[-1] != b.shape[-2]:
             raise Untraceable(f"the product of {self.dtype} {self.shape} and {b.dtype} {b.shape}")
-        y: Symbolic = self.tape.lower(matmul, self.reshape(-1, len(b)), b)
-        return y.reshape(*self.shape[:-1], b.shape[1])
+        if b.ndim == 2:
+            rows: Symbolic = self.tape.lower(matmul, self.reshape(-1, len(b)), b)
+            return rows.reshape(*self.shape[:-1], b.shape[1])
+        batch = np.broadcast_shapes(self.shape[:-2], b.shape[:-2])
+        y: Symbolic = self.tape.lower(batched_matmul, *(x.broadcast_to(batch + x.shape[-2:]) for x in (self, b)))
+        return y
 
     def astype(self, dtype: Any, copy: bool = True) -> "Symbolic":
         return self if dtype == self.expr.dtype else _apply("astype", [self], np.dtype(dtype))
 
     def sum(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> "Symbolic":
         return _reduce("add", self.astype(dtype or np.empty(0, self.dtype).sum().dtype), axis, keepdims)
+
+    def prod(self, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> "Symbolic":
+        return _reduce("multiply", self.astype(dtype or np.empty(0, self.dtype).prod().dtype), axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> "Symbolic":
         return _reduce("maximum", self, axis, keepdims)
@@ -139,13 +141,23 @@ def _apply(operation: Operation, operands: Sequence[Symbolic], dtype: DType) -> 
     return Symbolic(tape, expr, shape, dense_strides(core, order))
 
 
+def _has_code(ufunc: Ufunc, dtype: DType) -> bool:
+    if dtype == BOOL:
+        return ufunc in _ON_BOOLS
+    if ufunc == "floor_divide":
+        return dtype.kind != "f"
+    if ufunc == "power":
+        return dtype == FLOAT32 or dtype.kind == "u"
+    return dtype == FLOAT32 or ufunc not in _SERIES
+
+
 @remembered
 def _types(ufunc: Ufunc, *kinds: type | str) -> tuple[DType, ...]:
     """Of a ufunc's operands and its result. A Python number has a type, and an array the name of a dtype."""
     given = [np.dtype(kind) if isinstance(kind, str) else kind for kind in kinds]
     types: tuple[DType, ...] = getattr(np, ufunc).resolve_dtypes((*given, None))
     first = types[0]
-    if FLOAT16 in types or (ufunc in _SERIES and first != FLOAT32) or (first == BOOL and ufunc not in _ON_BOOLS):
+    if FLOAT16 in types or not _has_code(ufunc, first):
         raise Untraceable(f"{ufunc} of {first}")
     if len(set(types[:-1])) > 1:  # NumPy compares int64 with uint64 as they are
         raise Untraceable(f"{ufunc} of {first} and {types[1]}")
@@ -161,7 +173,7 @@ def elementwise(tape: Tape, ufunc: Ufunc, *given: Any) -> Symbolic:
     if ufunc in _BOUNDS and isinstance(bound := operands[1].expr, Constant) and not np.isnan(bound.number):
         operation = _BOUNDS[ufunc]
     if dtype.kind != "f":
-        return operands[0] if operation == "floor" else _apply(operation, operands, dtype)
+        return operands[0] if operation in ("floor", "ceil") else _apply(operation, operands, dtype)
     result = _apply(*tape.multiply_adds.join(operation, operands), dtype)
     if operation == "multiply":
         tape.multiply_adds.note(result, operands)
@@ -176,10 +188,10 @@ def select(tape: Tape, condition: Any, a: Any, b: Any) -> Symbolic:
 
 
 def power(x: Symbolic, exponent: Any) -> Symbolic:
-    """Whole powers are products, by repeated squaring."""
+    """Whole powers that are fixed are products, by repeated squaring."""
     tape = x.tape
     if type(exponent) not in (int, float) or not np.isfinite(exponent):
-        raise Untraceable("an exponent that is not one fixed, finite number")
+        return elementwise(tape, "power", x, exponent)
     if x.dtype.kind != "f":
         raise Untraceable(f"a power of {x.dtype}")
     if exponent == 0:
