@@ -6,7 +6,6 @@ Every run has the same new head, batches and updates. PyTorch's newer exporter n
 import argparse
 import copy
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -44,29 +43,35 @@ def data(part):
 def in_pytorch(trained, head, batches, test_images):
     model = copy.deepcopy(trained).train()
     model.fc = copy.deepcopy(head)
-    updates = torch.optim.SGD(model.parameters(), RATE, MOMENTUM, nesterov=True)
-    for images, labels in batches:
+    updates = torch.optim.SGD(model.parameters(), 1.0, MOMENTUM, nesterov=True)
+    losses = []
+    for step, (images, labels) in enumerate(batches, 1):
+        # Caffe2's momentum adds up steps, and PyTorch's gradients. They are the same if the rate scales the loss.
+        loss = torch.nn.functional.cross_entropy(model(torch.from_numpy(images)), torch.from_numpy(labels))
         updates.zero_grad()
-        torch.nn.functional.cross_entropy(model(torch.from_numpy(images)), torch.from_numpy(labels)).backward()
+        (loss * RATE * (1 - step / len(batches))).backward()
         updates.step()
+        losses.append(loss.item())
     with torch.no_grad():
-        return model.eval()(torch.from_numpy(test_images)).numpy()
+        return losses, model.eval()(torch.from_numpy(test_images)).numpy()
 
 
 def in_minifw(path, head, batches, test_images):
     workspace.ResetWorkspace()
     model = trainable(path, classes=CLASSES)
     model.AddGradientOperators([model.SoftmaxWithLoss([model.scores, "label"], ["probabilities", "loss"])[1]])
-    optimizer.build_sgd(model, RATE, momentum=MOMENTUM)
+    optimizer.build_sgd(model, RATE, momentum=MOMENTUM, policy="poly", power=1.0, max_iter=len(batches))
     workspace.RunNetOnce(model.param_init_net)
     for name, x in head.state_dict().items():
         workspace.FeedBlob(f"fc.{name}", x.numpy())
     workspace.CreateNet(model.net, input_blobs=["image", "label"])
+    losses = []
     for images, labels in batches:
         workspace.FeedBlob("image", images)
         workspace.FeedBlob("label", labels)
         workspace.RunNet(model.net)
-    return minifw.load(model.to_onnx()).run([test_images])[0]
+        losses.append(workspace.FetchBlob("loss").item())
+    return losses, minifw.load(model.to_onnx()).run([test_images])[0]
 
 
 def main():
@@ -81,19 +86,18 @@ def main():
 
     def report(title, train, source):
         accuracies = []
-        start = time.perf_counter()
         for seed in range(options.seeds):
             torch.manual_seed(seed)
             rng = np.random.default_rng(seed)
             whole = len(labels) // BATCH * BATCH
             order = np.concatenate([rng.permutation(len(labels))[:whole] for _ in range(options.epochs)])
-            batches = ((images[chosen], labels[chosen]) for chosen in order.reshape(-1, BATCH))
-            scores = train(source, torch.nn.Linear(trained.fc.in_features, CLASSES), batches, test_images)
+            batches = [(images[chosen], labels[chosen]) for chosen in order.reshape(-1, BATCH)]
+            losses, scores = train(source, torch.nn.Linear(trained.fc.in_features, CLASSES), batches, test_images)
             accuracies.append(f"{(scores.argmax(axis=1) == test_labels).mean():.1%}")
-        seconds = (time.perf_counter() - start) / options.seeds
-        print(f"| {title} | {', '.join(accuracies)} | {seconds:.0f} |", flush=True)
+        first_losses = ", ".join(f"{loss:.4f}" for loss in losses[:3])
+        print(f"| {title} | {', '.join(accuracies)} | {first_losses} |", flush=True)
 
-    print("| Trained in | Test accuracy | Seconds a run |\n|---|---|---|")
+    print("| Trained in | Test accuracy | The last run's first losses |\n|---|---|---|")
     report("PyTorch", in_pytorch, trained)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "resnet18.onnx")

@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from minifw import workspace
 from minifw.backends.stage_info import StageInfo
-from minifw.cli.model_files import MODEL_HELP, Source, device_option, model_argument, shape_option
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json, say_table
 from minifw.cli.peer import agree, difference, on_onnxruntime
+from minifw.cli.source import MODEL_HELP, Source, device_option, model_argument, shape_option
 from minifw.io.layers import Outline
 from minifw.proto.files import atomic_write
 from minifw.workspace.benchmarking import profile

@@ -8,9 +8,10 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from minifw.cli.model_files import MODEL_HELP, MODEL_SUFFIXES, NET_SUFFIXES, Source, model_argument, shape_option
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json
 from minifw.cli.peer import agree, on_onnxruntime
+from minifw.cli.source import MODEL_HELP, Source, model_argument, shape_option
+from minifw.io.loading import MODEL_SUFFIXES, NET_SUFFIXES
 from minifw.io.mobile_exporter import assemble, fetch_all
 from minifw.io.predictor_exporter import PredictorExportMeta, write_predictor
 from minifw.proto.declarations import FREE, declare_inputs

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from minifw.cli.model_files import MODEL_HELP, model_argument, shape_option
 from minifw.cli.output import force_option, refuse_overwriting, say
+from minifw.cli.source import MODEL_HELP, model_argument, shape_option
 from minifw.cli.survey import survey
 from minifw.proto.files import atomic_write
 

@@ -8,8 +8,8 @@ import click
 
 from minifw.backends.stage_info import StageInfo
 from minifw.cli.inputs import shape_text
-from minifw.cli.model_files import MODEL_HELP, device_option, model_argument, shape_option
 from minifw.cli.output import json_option, say, say_json, say_table
+from minifw.cli.source import MODEL_HELP, device_option, model_argument, shape_option
 from minifw.cli.survey import Survey, survey
 from minifw.io.layers import Outline
 from minifw.ops.schema import REGISTRY

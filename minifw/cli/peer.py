@@ -34,7 +34,8 @@ def on_onnxruntime(
     from minifw.io.onnx.reading import read_model
 
     if shapes and isinstance(model, Path):
-        restate_shapes(message := read_model(model), shapes)
+        message, _ = read_model(model)
+        restate_shapes(message, shapes)
         model = message.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4

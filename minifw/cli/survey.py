@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from minifw.cli.model_files import Source, given_dims, named_dims, onnx_file, shape_advice
+from minifw.cli.source import Source, given_dims, named_dims, onnx_file, shape_advice
 from minifw.io.layers import Outline
 from minifw.ops.schema import REGISTRY
 from minifw.proto.declarations import BlobInfo, declared_interface

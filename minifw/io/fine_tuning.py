@@ -147,7 +147,7 @@ class TrainableModel(ModelHelper):
         """What a loss takes: the first output, or what went into a softmax that gives it."""
 
     def inference_nets(self, workspace: Workspace | None = None) -> tuple[NetDef, NetDef]:
-        """An init net with the weights as they now are in a workspace, by default the current one, and a predict net."""
+        """An init net with the weights that a workspace, by default the current one, now has, and a predict net."""
         inputs = declared_inputs(self._predict_net)
         names = [name for name in needed_blobs(self._predict_net) if name not in inputs]
         return assemble(self._predict_net, fetch_all(workspace or current.ws, names), inputs)

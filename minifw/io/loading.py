@@ -8,7 +8,7 @@ from typing import Any
 from minifw.io.translations import translated
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef
 from minifw.proto.declarations import InputShapes
-from minifw.proto.files import FormatError, is_minidb, is_onnx
+from minifw.proto.files import FormatError, is_minidb, is_onnx, refuse_foreign
 from minifw.proto.nets import TEXT_SUFFIXES, is_path
 from minifw.workspace.model import Model, listed
 from minifw.workspace.predictor import Predictor
@@ -35,6 +35,8 @@ def _in_folder(folder: Path) -> list[Path]:
     if len(nets) == 2 or (nets and not models):
         return nets
     if not models:
+        for weights in (path for path in files if path.suffix.lower() == ".safetensors"):
+            refuse_foreign(_head(weights), weights)
         raise FormatError(f"{folder} holds no model: expected init_net.pb and predict_net.pb, or one model file")
     if len(models) > 1:
         raise FormatError(f"{folder} holds several models ({listed(x.name for x in models)}); name one")
@@ -65,7 +67,7 @@ def model_files(*sources: Any) -> Sequence[Any]:
 
 def is_onnx_model(sources: Sequence[Any]) -> bool:
     """For the result of `model_files`."""
-    return len(sources) == 1 and (hasattr(type(sources[0]), "opset_import") or is_onnx(_head(sources[0])))
+    return len(sources) == 1 and (hasattr(sources[0], "opset_import") or is_onnx(_head(sources[0])))
 
 
 def _nets(sources: Sequence[Any], input_shapes: InputShapes | None) -> Sequence[Any]:

@@ -25,6 +25,7 @@ except ModuleNotFoundError:
 OP_STYLE = {"shape": "box", "color": "#0F9D58", "style": "filled", "fontcolor": "#FFFFFF"}
 BLOB_STYLE = {"shape": "octagon"}
 MAX_LABEL = 80
+BOX_WIDTH = 56
 MAX_BOXES = 5000
 """Graphviz takes minutes beyond this."""
 
@@ -147,9 +148,9 @@ def _role(step: Step) -> str:
 def _add_group(graph: pydot.Graph, group: Group, numbers: Iterator[int]) -> None:
     for position, box in group.boxes.items():
         first = box[0]
-        kinds = " + ".join(step.layer.op.type for step in box)
+        kinds = textwrap.wrap(" + ".join(dict.fromkeys(step.layer.op.type for step in box)), BOX_WIDTH)
         name = _EXPORTERS_SUFFIX.sub("", "".join(first.layer.op.output[:1]))
-        lines = kinds, name, _details(first)
+        lines = *kinds, name, _details(first)
         label = _quoted(*filter(None, lines), *textwrap.wrap(first.layer.problem, MAX_LABEL, max_lines=4))
         graph.add_node(pydot.Node(f"op{position}", label=label, fillcolor=_COLOURS[_role(first)]))
     for inner in group.groups:

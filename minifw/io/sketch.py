@@ -1,6 +1,6 @@
 """What a picture of a model shows: its flow of data, as boxes and arrows, with each repeated block shown once."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from minifw.tensor_types import TensorType
 LEAST_BLOCK = 3
 """Operators. Folding fewer saves no room."""
 MAX_IN_BOX = 5
+"""Steps that do more than move elements."""
 COMFORTABLE_BOXES = 60
 """In a picture with more, blocks count as equal even if their weights have other shapes."""
 TELLING_ARGUMENTS = ("kernel", "stride", "group", "dilation", "global_pooling")
@@ -21,6 +22,7 @@ TELLING_ARGUMENTS = ("kernel", "stride", "group", "dilation", "global_pooling")
 
 _MEASURES = ("Shape", "Size")
 _UNSEEN = ("RequireShape", "Identity")
+_MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "ExpandDims", "Split", "Slice", "StridedSlice", "Concat")
 _MAIN_WORDS = ("Conv", "FC", "MatMul", "Gemm", "Pool", "Attention", "LSTM", "GRU", "RNN")
 
 
@@ -131,6 +133,8 @@ class _Folding:
         moved: list[Repeat] = []
         for found in reversed(find_repeats(self._bare[start:stop], LEAST_BLOCK)):
             repeat = found._replace(start=start + found.start)
+            if all(step.layer.op.type in _MOVES for step in self._steps[repeat.start : repeat.stop]):
+                continue
             while repeat.stop < stop and all(map(self._is_sequel, [*repeat.starts, repeat.stop])):
                 if kind_of(self._bare[repeat.start]) != kind_of(self._bare[repeat.stop]):
                     break
@@ -164,28 +168,34 @@ class _Folding:
         return [Arrow(tail, head, x) for (tail, head), x in kept.items()]
 
 
-def _may_join(step: Step, box: Sequence[Step]) -> bool:
-    is_marked = step.layer.problem or box[-1].layer.problem
-    return not main_word(step.layer.op) and not is_marked and len(box) < MAX_IN_BOX
+def _may_join(step: Step, box: Sequence[Step], is_only_reader: bool) -> bool:
+    """For a step that reads from that box alone."""
+    if step.layer.problem or box[-1].layer.problem or main_word(step.layer.op):
+        return False
+    has_room = sum(other.layer.op.type not in _MOVES for other in box) < MAX_IN_BOX
+    return step.layer.op.type in _MOVES or (is_only_reader and has_room)
 
 
 def _boxed(steps: Sequence[Step], ends: Sequence[Arrow], folds: bool, with_sizes: bool) -> Sketch:
-    """A lesser step that alone follows another, such as an activation or a reshape, joins that one's box."""
+    """A step joins the box before it if it only moves elements, or if it is a lesser one that alone follows."""
     folding = _Folding(steps, with_sizes)
     if folds:
         folding.fold(0, len(steps), folding.whole)
     arrows = folding.arrows([*(arrow for step in steps for arrow in step.arrows), *ends])
     leaving = Counter(arrow.tail for arrow in arrows)
-    arriving = Counter(arrow.head for arrow in arrows)
-    sole_tails = {head: tail for tail, head, _ in arrows if leaving[tail] == arriving[head] == 1}
+    tails = defaultdict[int | str, list[int | str]](list)
+    for arrow in arrows:
+        tails[arrow.head].append(arrow.tail)
     box_of: dict[int | str, int] = {}
     for i in filter(folding.is_shown, range(len(steps))):
         boxes = folding.homes[i].boxes
-        before = box_of.get(sole_tails.get(i, ""), i)
-        box_of[i] = before if before in boxes and _may_join(steps[i], boxes[before]) else i
+        before, *others = {box_of.get(tail, i) for tail in tails[i]} or {i}
+        is_only_reader = [leaving[tail] for tail in tails[i]] == [1]
+        joins = not others and before in boxes and _may_join(steps[i], boxes[before], is_only_reader)
+        box_of[i] = before if joins else i
         boxes.setdefault(box_of[i], []).append(steps[i])
-    between = [Arrow(box_of.get(tail, tail), box_of.get(head, head), x) for tail, head, x in arrows]
-    return Sketch(folding.whole, [arrow for arrow in between if arrow.tail != arrow.head])
+    between = (Arrow(box_of.get(tail, tail), box_of.get(head, head), x) for tail, head, x in arrows)
+    return Sketch(folding.whole, [*dict.fromkeys(arrow for arrow in between if arrow.tail != arrow.head)])
 
 
 def sketch(outline: Outline, folds: bool = True) -> Sketch:

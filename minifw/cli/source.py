@@ -1,4 +1,4 @@
-"""The forms in which a command takes a model, and the shapes of its inputs."""
+"""The model that a command was given, and the shapes of its inputs."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,20 +12,14 @@ from minifw.cli.array_files import Place
 from minifw.cli.images import ImageSettings
 from minifw.cli.inputs import Dims, InputRules, by_input, converted, refuse_rearranged
 from minifw.io.layers import Outline, layers
-from minifw.io.predictor_exporter import load_nets
+from minifw.io.loading import is_onnx_model, model_files, open_model, require_weights
 from minifw.ops.shape_rules import MAX_RANK
-from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.declarations import FREE, declared_interface
-from minifw.proto.files import FormatError, is_minidb, is_onnx
-from minifw.proto.nets import TEXT_SUFFIXES
 from minifw.tensor_types import FLOAT32, TensorType
 from minifw.workspace.model import Model, listed
 from minifw.workspace.predictor import Predictor
 
 MAX_RANDOM_ELEMENTS = 1 << 28
-NET_SUFFIXES = (".pb", *TEXT_SUFFIXES)
-MODEL_SUFFIXES = (".onnx", ".minidb")
-"""Of files that hold a whole model."""
 
 model_argument = click.argument("paths", metavar="MODEL", nargs=-1, required=True, type=click.Path(path_type=Path))
 shape_option = click.option(
@@ -39,28 +33,6 @@ device_option = click.option("--device", default="cpu", show_default=True, help=
 MODEL_HELP = "MODEL is an ONNX file, or a Caffe2 model: a folder, an init net and a predict net, or a minidb."
 
 
-def _net_among(files: Sequence[Path], role: str) -> list[Path]:
-    """The init net or the predict net, if there is one. Its usual name beats others, such as predictions.txt."""
-    nets = [path for path in files if role in path.stem.lower() and path.suffix.lower() in NET_SUFFIXES]
-    nets = [path for path in nets if path.stem.lower() == f"{role}_net"] or nets
-    if len({path.stem for path in nets}) > 1:
-        raise FormatError(f"{nets[0].parent} has several {role} nets ({listed(x.name for x in nets)}); name the files")
-    return sorted(nets, key=lambda path: NET_SUFFIXES.index(path.suffix.lower()))[:1]
-
-
-def _in_folder(folder: Path) -> list[Path]:
-    files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    nets = _net_among(files, "init") + _net_among(files, "predict")
-    models = [path for path in files if path.suffix.lower() in MODEL_SUFFIXES]
-    if len(nets) == 2 or (nets and not models):
-        return nets
-    if not models:
-        raise FormatError(f"{folder} holds no model: expected init_net.pb and predict_net.pb, or one model file")
-    if len(models) > 1:
-        raise FormatError(f"{folder} holds several models ({listed(x.name for x in models)}); name one")
-    return models
-
-
 def _parse_shape(text: str) -> tuple[str, Dims]:
     name, _, dims = text.rpartition("=")
     words = [word for word in re.split(r"[,\s]+|(?<=\d)x(?=\d)", dims.strip("()[] ")) if word]
@@ -69,40 +41,10 @@ def _parse_shape(text: str) -> tuple[str, Dims]:
     return name, tuple(int(word) if word.isdigit() else word for word in words)
 
 
-def find_files(paths: Sequence[Path]) -> Sequence[Path]:
-    if len(paths) > 2:
-        raise ValueError(f"a model is one path, or an init net and a predict net; got {len(paths)} paths")
-    if len(paths) == 1 and paths[0].is_dir() and not (paths[0] / "data.mdb").exists():
-        return _in_folder(paths[0])
-    return paths
-
-
-def open_model(*paths: Path, input_shapes: Any = None) -> Model:
-    files = find_files(paths)
-    if len(files) == 2:
-        return Model(files[0], files[1])
-    path = files[0]
-    if path.is_dir() or is_minidb(_head(path)):
-        model = Model(*load_nets(path, "lmdb" if path.is_dir() else "minidb"))
-    elif onnx_file(files):
-        from minifw.io.onnx import from_onnx
-
-        model = Model(*from_onnx(path, input_shapes))
-    else:
-        model = Model(NetDef(), path)
-    model.label = str(path)
-    return model
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(16)
-
-
 def onnx_file(paths: Sequence[Path]) -> Path | None:
     """The model's file, if that is an ONNX file."""
-    first, *others = find_files(paths)
-    return first if not others and first.is_file() and is_onnx(_head(first)) else None
+    files = model_files(*paths)
+    return files[0] if is_onnx_model(files) else None
 
 
 def named_dims(name: str, shape: Iterable[int | str | None]) -> Dims:
@@ -148,7 +90,7 @@ class Source:
             self.model = open_model(*paths, input_shapes=self.given)
         self._rules = InputRules(self.model)
         if unstated := self.given.keys() - self._stated.keys():
-            self._rules.fit([self.input_types()], {name: self.dims[name] for name in self._stated})
+            self._rules.fit([self.input_types()], self._stated)
             with_free_sizes = unstated - self.input_types().keys()
             refuse_rearranged(self.given, self._rules.first_layer_shapes(with_free_sizes))
 
@@ -211,11 +153,9 @@ class Source:
 
     def predictor(self, device: str = "cpu") -> Predictor:
         self.require_runnable()
-        return Predictor(self.model.init_net, self.model.predict_net, device, self.model.inputs, self.model.outputs)
+        return Predictor.of(self.model, device)
 
     def require_runnable(self) -> None:
-        if self.model.missing and not self.model.init_net.op and self.model.init_label == "the init net":
-            raise FormatError(f"{self.model.label} is a net without weights; give its init net before it")
-        self.model.refuse_incomplete()
+        require_weights(self.model)
         if self.given:
             self._rules.fit([self.input_types()], self._stated)
