@@ -10,6 +10,7 @@ from helpers.extras import marked, needs_onnx
 SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("examples/*.py"))}
 ANSWERS = {
     "basics": "[[-2.0, 4.0, -6.0], [8.0, -10.0, 12.0]]",
+    "fine_tune_onnx": "accuracy of tuned.onnx: 8",
     "lenet": "the saved model sees: [0, 1, 2, 3]",
     "pretrained_model": "green with probability 0.86",
     "python_operator": "2.00 1.00",

@@ -16,8 +16,8 @@ from minifw.tensor_types import DType
 MAX_SIDE = 16384
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_SCALE = (1 / 58.395, 1 / 57.12, 1 / 57.375)
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-"""Pillow's, by the number of channels."""
+_MODES = {3: "RGB", 1: "L", 4: "RGBA"}
+"""Pillow's, by the number of channels, with the likeliest first."""
 
 
 def _numbers(text: str) -> tuple[float, ...]:
@@ -69,7 +69,7 @@ def _pixels(path: str, channels: int, size: tuple[int | None, int | None]) -> An
 
 
 def _channel_axis(name: str, wanted: Dims) -> int:
-    axes = [axis for axis in (1, 3) if len(wanted) == 4 and wanted[axis] in _MODES]
+    axes = [axis for channels in _MODES for axis in (1, 3) if len(wanted) == 4 and wanted[axis] == channels]
     if not axes and not (len(wanted) == 4 and isinstance(wanted[1], str)):
         raise ValueError(f"input {name!r} needs the shape {shape_text(wanted)}, which is not that of a batch of images")
     return axes[0] if axes else 1

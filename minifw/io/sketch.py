@@ -144,7 +144,8 @@ class _Folding:
         return moved[::-1]
 
     def fold(self, start: int, stop: int, group: Group) -> None:
-        for repeat in self._repeats(start, stop):
+        repeats = self._repeats(start, stop)
+        for repeat in repeats:
             first = repeat.start
             second = first + repeat.length
             end = repeat.stop
@@ -154,6 +155,10 @@ class _Folding:
             self.fold(first, second, inner)
             self._shown[second:end] = self._shown[first:second] * (repeat.count - 1)
             self._hidden_in.update(dict.fromkeys(range(second, end), first))
+        if repeats:  # a lesser repeat that overlapped one of these may still fit beside it
+            bounds = [start, *(bound for repeat in repeats for bound in (repeat.start, repeat.stop)), stop]
+            for gap_start, gap_stop in zip(bounds[::2], bounds[1::2], strict=True):
+                self.fold(gap_start, gap_stop, group)
 
     def is_shown(self, position: int) -> bool:
         return position not in self._hidden_in

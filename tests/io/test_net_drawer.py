@@ -71,3 +71,39 @@ def test_without_graphviz(net, monkeypatch):
     assert net._repr_svg_() is None
     with pytest.raises(RuntimeError, match="graphviz"):
         net_drawer.render(net_drawer.picture(net))
+
+
+def residual_blocks(widths):
+    """With arithmetic on shapes in each, and a mask that all of them read."""
+    ops, types, x = [], {"x": TensorType((2, widths[0]), FLOAT32)}, "x"
+    for i, width in enumerate(widths):
+        types |= {f"w{i}": TensorType((width, widths[0]), FLOAT32), f"v{i}": TensorType((width, widths[0]), FLOAT32)}
+        ops += [
+            make_op("MatMul", [x, f"w{i}"], [f"h{i}"], trans_b=1),
+            make_op("Shape", [f"h{i}"], [f"shape{i}"]),
+            make_op("Abs", [f"shape{i}"], [f"asked{i}"]),
+            make_op("Reshape", [f"h{i}", f"asked{i}"], [f"r{i}", f"old{i}"]),
+            make_op("MatMul", [f"r{i}", f"v{i}"], [f"g{i}"]),
+            make_op("Sum", [f"g{i}", x, "mask"], [f"s{i}"]),
+            make_op("Relu", [f"s{i}"], [x := f"y{i}"]),
+        ]
+    return net_drawer.picture(NetDef(op=ops, external_output=[x]), types, ["x", "mask"])
+
+
+def frames(graph):
+    return [(frame.get("label").strip('"'), len(frame.get_nodes())) for frame in graph.get_subgraphs()]
+
+
+@needs_graphviz
+def test_repeated_blocks_are_drawn_once_and_without_their_arithmetic_on_shapes():
+    graph = residual_blocks([4] * 12)
+    shown = texts(net_drawer.render(graph))
+    assert frames(graph) == [("12 times", 3)]
+    assert {"MatMul + Reshape", "Sum + Relu", "h0", "x", "mask", "y11"} <= {*shown}
+    assert not any(word in text for text in shown for word in ("Shape", "Abs", "h1"))
+    assert len(graph.get_edges()) == 6
+
+
+def test_blocks_of_other_sizes_are_folded_together_only_in_a_large_picture():
+    assert frames(residual_blocks([4, 4, 4, 8, 8])) == [("3 times", 3), ("2 times", 3)]
+    assert frames(residual_blocks(range(4, 34))) == [("30 times, with other sizes", 3)]
