@@ -34,7 +34,7 @@ def on_onnxruntime(
     from minifw.io.onnx.reading import read_model
 
     if shapes and isinstance(model, Path):
-        restate_shapes(message := read_model(model), shapes)
+        restate_shapes(message := read_model(model)[0], shapes)
         model = message.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4

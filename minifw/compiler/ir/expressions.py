@@ -196,6 +196,11 @@ class Place(_Expr):
     def settings(self) -> Hashable:
         return self.dims, self.offset
 
+    @property
+    def is_prepared(self) -> bool:
+        """It has no memory of its own."""
+        return False
+
 
 @final
 class Assemble(_Expr):

@@ -57,7 +57,8 @@ class Translator:
             raise FormatError(f"{label} is damaged: it has names that are not UTF-8")
         readers = (node for node in nodes_within(graph.node) if node.op_type != "Identity")
         self._readings = Counter(name for node in readers for name in node.input)
-        self._marks_constants = any(node.op_type == "Constant" for node in graph.node)
+        self._has_constant_nodes = any(node.op_type == "Constant" for node in graph.node)
+        self._marked = {x.name for x in graph.value_info for entry in x.metadata_props if entry.value == "PARAMETER"}
         self.g = NetBuilder(self._names, fuse)
         self.problems: list[tuple[str, str, object]] = []
         self.batch = BatchProof(self.g)
@@ -69,12 +70,13 @@ class Translator:
         return x
 
     def _initializer(self, tensor: onnx.TensorProto, name: str) -> Symbol:
-        """An exporter that has no Constant nodes keeps its plain numbers among the weights."""
+        """An exporter without Constant nodes keeps plain numbers among the weights. PyTorch's marks its parameters."""
         try:
             array = read_array(tensor)
         except (ValueError, TypeError, KeyError) as problem:
             raise FormatError(f"{self._label} has a damaged weight: {problem}") from None
-        return self._weight(name, array, array.dtype.kind == "f" and (array.ndim > 0 or self._marks_constants))
+        may_be_trained = array.ndim > 0 or self._has_constant_nodes or tensor.name in self._marked
+        return self._weight(name, array, array.dtype.kind == "f" and may_be_trained)
 
     def graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Symbol]) -> list[Symbol]:
         """The outputs of a model's graph, under its own names. They are incomplete if there are `problems`."""
