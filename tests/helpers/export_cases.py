@@ -296,3 +296,36 @@ case("Gather", "h 3", np.array(2), match_outer=1)
 case("Tile", "n 3", tiles=2, axis=-1)
 case("Tile", "n 3", ints(3), axis=1)
 case("Tile", "n 3", ints(3), np.array(1))
+case("Tile", "n 3", ints(2, 3), per_axis=1)
+case("Shape", "n 3 h w", start=1, end=-1)
+case("Size", "n 3 h")
+case("RequireShape", "n 3", shape=[-1, 3])
+case("Reshape", "3 0", outputs=2, shape=[0, 0, 2], allowzero=0)
+case("Reshape", "3 0", outputs=2, shape=[0, 5], allowzero=1)
+case("Squeeze ExpandDims", "1 n 1", ints(-1, 0))
+case("Squeeze", "1 3 1", all_dims=1)
+case("Split", "n 7", outputs=3, shorter_last=1)
+case("StridedSlice", "n h w", ints(1, -1), ints(99, -99), ints(1, -1), ints(2, -1))
+case("Expand", "n 1 h", ints(2, -1, 3, 1))
+case("Range", np.array(5))
+case("Range", np.array(2, "i2"), np.array(5, "i2"))
+case("Range", floats(1), floats(-1), floats(-0.25))
+case("BatchMatMul", "4", "4", keepdims=0)
+
+# Sequences
+for kind, gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
+    count = {"RNN": 1, "GRU": 2, "LSTM": 3}[kind]
+    one_way = "h 2 3", f"1 {2 * gates} 3", f"1 {2 * gates} 2"
+    both_ways = "4 2 3", f"2 {2 * gates} 3", f"2 {2 * gates} 2", f"2 {4 * gates}", ints(4, 2), "2 2 2"
+    cell = ["2 2 2", "2 6"] * (kind == "LSTM")
+    case(kind, *both_ways, *cell, outputs=2 + (kind == "LSTM"), direction="bidirectional")
+    case(kind, *one_way, "1 2 2", given=["initial_h"], direction="reverse", clip=0.5)
+    case(
+        kind,
+        *one_way,
+        activations=["HardSigmoid", "Tanh", "Tanh"][:count],
+        activation_alpha=[0.3],
+        activation_beta=[0.4],
+    )
+case("GRU", "h n 3", "1 6 3", "1 6 2", "1 12", linear_before_reset=1)
+case("LSTM", "h n 3", "1 8 3", "1 8 2", input_forget=1)

@@ -9,6 +9,8 @@ from test_onnx_export import random, run_onnx  # noqa: E402
 
 from minifw import core  # noqa: E402
 from minifw.io.onnx import ConversionError, from_onnx  # noqa: E402
+from minifw.io.onnx.rules import IMPORTS  # noqa: E402
+from minifw.ops import OperatorError  # noqa: E402
 from minifw.proto.files import FormatError  # noqa: E402
 from minifw.workspace import Predictor, Workspace  # noqa: E402
 
@@ -24,12 +26,12 @@ def model_of(body, shape="n,4,6,6", opset=13, **weights):
 
 
 def check(model, *shapes, **options):
-    """The types of the imported operators."""
+    """The types of the imported operators, after the one that checks the input."""
     predictor = Predictor(*(nets := from_onnx(model, **options)))
     for shape in shapes or [(1, 4, 6, 6), (3, 4, 6, 6)]:
         x = random(*shape)
         np.testing.assert_allclose(predictor.run([x]), run_onnx(model, {"x": x}), rtol=1e-4, atol=1e-5, strict=True)
-    return " ".join(op.type for op in nets[1].op)
+    return " ".join(op.type for op in nets[1].op[1:])
 
 
 SHUFFLE = """
@@ -46,7 +48,6 @@ POSITIONS = {"zero": [0], "one": [1], "two": [2], "four": [4]}
 @pytest.mark.parametrize(
     ("expected", "body", "weights"),
     [
-        ("ChannelShuffle", SHUFFLE, POSITIONS),
         ("LayerNorm", LAYER_NORM, {"two": 2.0, "eps": 1e-6, "gamma": (6,), "beta": (6,)}),
         ("LayerNorm Mul Add", LAYER_NORM, {"two": 2.0, "eps": 1e-6, "gamma": (6, 1), "beta": (6,)}),
         ("Swish", "s = Sigmoid(x)  y = Mul(s, x)", {}),
@@ -56,10 +57,10 @@ POSITIONS = {"zero": [0], "one": [1], "two": [2], "four": [4]}
             "a = Div(x, r)  e = Erf(a)  b = Add(e, i)  c = Mul(x, b)  y = Mul(c, h)",
             {"r": 2**0.5, "i": 1.0, "h": 0.5},
         ),
-        ("FC", "p = MatMul(x, w)  y = Add(b, p)", {"w": (6, 5), "b": (5,)}),
-        ("Conv Sum", "c = Conv<pads=[1,1,1,1]>(x, w)  y = Add(c, x)", {"w": (4, 4, 3, 3)}),
+        ("FCTransposed", "p = MatMul(x, w)  y = Add(b, p)", {"w": (6, 5), "b": (5,)}),
+        ("Conv Add", "c = Conv<pads=[1,1,1,1]>(x, w)  y = Add(c, x)", {"w": (4, 4, 3, 3)}),
         (
-            "AveragePool FC",
+            "AveragePool Reshape FC",
             "m = ReduceMean<axes=[-1,-2]>(x)  f = Reshape(m, s)  y = Gemm<transB=1>(f, w, b)",
             {"s": [-1, 4], "w": (5, 4), "b": (5,)},
         ),
@@ -71,18 +72,35 @@ def test_plain_operators(expected, body, weights):
     assert check(model_of(body, **weights)) == expected
 
 
-def test_free_image_sizes():
-    assert check(model_of(SHUFFLE, "n,4,h,w", **POSITIONS), (2, 4, 5, 9), (1, 4, 8, 3)) == "ChannelShuffle"
-    body = 'p = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)  y = Conv<auto_pad="SAME_UPPER">(p, w)'
-    assert check(model_of(body, "n,4,h,w", w=(2, 4, 2, 2)), (1, 4, 8, 9), (1, 4, 11, 6)) == "MaxPool Conv"
+def test_nodes_in_any_order():
+    model = model_of(SHUFFLE, "n,4,h,w", **POSITIONS)
+    x = random(2, 4, 3, 5)
+    expected = run_onnx(model, {"x": x})
+    for seed in range(5):
+        nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in model.graph.node]
+        model.graph.ClearField("node")
+        model.graph.node.extend(nodes[i] for i in np.random.default_rng(seed).permutation(len(nodes)))
+        np.testing.assert_array_equal(Predictor(*from_onnx(model)).run([x]), expected)
+    with pytest.raises(ConversionError, match="Relu at 'a': nothing gives its input 'y'"):
+        from_onnx(model_of("a = Relu(y)  y = Relu(a)"))
 
 
-def test_a_pad_that_depends_on_a_free_size_needs_that_size():
-    body = "s = Shape(x)  odd = Mod(s, moduli)  pads = Concat<axis=0>(none, odd)  p = Pad(x, pads)  y = Relu(p)"
-    model = model_of(body, "n,4,h,w", moduli=[1, 1, 2, 2], none=[0] * 4)
-    with pytest.raises(ConversionError, match=r"free dimension.*input_shapes"):
-        from_onnx(model)
-    assert check(model, (2, 4, 5, 6), input_shapes={"x": ("n", 4, 5, 6)}) == "PadImage Relu"
+def test_an_operator_without_a_rule_comes_from_its_function_body():
+    assert "Shrink" not in IMPORTS
+    check(model_of("y = Shrink<lambd=0.3, bias=0.1>(x)", opset=18))
+    check(model_of("y = MeanVarianceNormalization(x)", opset=18))
+
+
+def test_a_division_stays_one():
+    x = np.arange(41, 41 * 200, 41, dtype="f")
+    [y] = Predictor(*from_onnx(model_of("y = Div(x, d)", "n", d=41.0))).run(x)
+    np.testing.assert_array_equal(y, np.arange(1, 200))
+
+
+def test_weights_of_a_type_that_blobs_lack_may_be_cast():
+    model = model_of("v = Cast<to=1>(w)  y = Mul(x, v)", "n,2")
+    model.graph.initializer.append(onnx.helper.make_tensor("w", onnx.TensorProto.BFLOAT16, [2], [1.5, -2]))
+    np.testing.assert_array_equal(Predictor(*from_onnx(model)).run(np.ones((1, 2), "f")), [[[1.5, -2]]])
 
 
 def test_a_fixed_batch_is_left_open_and_equal_weights_stay_apart():
@@ -93,19 +111,19 @@ def test_a_fixed_batch_is_left_open_and_equal_weights_stay_apart():
     (ws := Workspace()).run(init_net)
     ws.feed("x", x := random(5, 4, 6))
     ws.run(net)
-    first, second = (op.input[1] for op in predict_net.op if op.type == "FC")
-    hidden = x.reshape(-1, 3) @ ws.fetch(first).T
-    np.testing.assert_allclose(ws.fetch(gradients[second]), [hidden.sum(axis=0)] * 3, atol=1e-4)
+    first, second = (op.input[1] for op in predict_net.op if op.type == "BatchMatMul")
+    hidden = x.reshape(-1, 3) @ ws.fetch(first)
+    np.testing.assert_allclose(ws.fetch(gradients[second]).T, [hidden.sum(axis=0)] * 3, atol=1e-4)
 
 
 def test_everything_unsupported_is_listed_at_once():
-    body = 'a = Sin(x)  b = Sin(a)  c = Resize<mode="cubic">(b, , s)  d = Relu<slope=2>(c)  y = custom.Thing(d)'
+    body = 'a = Det(x)  b = Det(a)  c = Resize<mode="best">(b, , s)  d = Exp<base=2>(c)  y = custom.Thing(d)'
     with pytest.raises(ConversionError) as error:
         from_onnx(model_of(body, s=(4,)))
     assert str(error.value).splitlines()[1:] == [
-        "  Sin at 'a' and 1 more: the operator is not supported",
-        "  Resize at 'c': mode='cubic' is not supported",
-        "  Relu at 'd': the attribute 'slope' is not supported",
+        "  Det at 'a' and 1 more: the operator is not supported",
+        "  Resize at 'c': mode='best' is not supported",
+        "  Exp at 'd': the attribute 'base' is not supported",
         "  Thing at 'y': the operator is not supported (domain custom)",
     ]
 
@@ -129,8 +147,8 @@ def test_external_weights(tmp_path):
 @pytest.mark.parametrize("node", ["ConstantOfShape(s)", "Expand(f, s)", "Range(f, big, f)", "Tile(unit, s)"])
 def test_a_tiny_file_cannot_ask_for_terabytes(node):
     model = model_of(f"c = {node}  y = Add(x, c)", s=[1 << 20] * 2, f=1.0, big=1e12, unit=(1, 1))
-    with pytest.raises(ConversionError, match="constants would grow"):
-        from_onnx(model)
+    with pytest.raises(OperatorError, match="the limit is 256 GiB"):
+        Predictor(*from_onnx(model)).run(random(1, 4, 6, 6))
 
 
 def test_damaged_files_get_a_clear_error():
@@ -145,5 +163,5 @@ def test_damaged_files_get_a_clear_error():
         except (FormatError, ConversionError):
             refused += 1
     assert refused > 75
-    with pytest.raises(FormatError, match="opset 8"):
-        from_onnx(model_of("y = Relu(x)", opset=8))
+    with pytest.raises(FormatError, match="opset 1000"):
+        from_onnx(model_of("y = Relu(x)", opset=1000))

@@ -10,7 +10,9 @@ from minifw.proto.files import FormatError
 pytest.importorskip("onnx")
 from onnx import helper, numpy_helper
 
-from minifw.io.onnx import ConversionError, folding, from_onnx
+from minifw.io.onnx import from_onnx, translating
+from minifw.ops import OperatorError
+from minifw.workspace import Predictor
 
 OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
 SIZE = 1 << 16
@@ -24,20 +26,32 @@ def model(nodes, functions=(), size=SIZE):
 
 
 def test_one_constant_of_terabytes():
-    with pytest.raises(ConversionError, match=r"at 'y': its constants would grow by more than \d+ MiB"):
-        from_onnx(model([node("ConstantOfShape", ["size"], ["y"])], size=1 << 40))
+    predictor = Predictor(*from_onnx(model([node("ConstantOfShape", ["size"], ["y"])], size=1 << 40)))
+    with pytest.raises(OperatorError, match=r"'y' would be float32 \(1099511627776,\); the limit is"):
+        predictor.run(np.ones(SIZE, "f"))
 
 
-@pytest.mark.parametrize("kind", ["Neg", "Identity"])
-def test_many_copies_of_a_constant(kind, monkeypatch):
-    def copies(count):
-        nodes = [node("ConstantOfShape", ["size"], ["c"]), *(node(kind, ["c"], [f"c{i}"]) for i in range(count))]
-        return model([*nodes, node("Sum", ["x", *(f"c{i}" for i in range(count))], ["y"])])
+def test_many_copies_of_a_weight(monkeypatch):
+    copies = [f"c{i}" for i in range(100)]
+    many = model([*(node("Identity", ["w"], [name]) for name in copies), node("Sum", ["x", *copies], ["y"])])
+    many.graph.initializer.append(numpy_helper.from_array(np.ones(SIZE, "f"), "w"))
+    monkeypatch.setattr(translating, "COPIED_BYTES", 0)
+    init_net, predict_net = from_onnx(many)
+    assert init_net.ByteSize() < 8 * many.ByteSize()
+    assert (Predictor(init_net, predict_net).run(np.ones(SIZE, "f"))[0] == 101).all()
 
-    monkeypatch.setattr(folding, "MAX_GROWTH_BYTES", 1 << 20)
-    from_onnx(copies(2))
-    with pytest.raises(ConversionError, match="would grow by more than 1 MiB"):
-        from_onnx(copies(5))
+
+def test_loops_in_loops(monkeypatch):
+    """Each body lengthens what it carries, so its first translation, at a fixed length, has to be done again."""
+    inner = []
+    for level in range(25):
+        ports = [helper.make_empty_tensor_value_info(f"{name}{level}") for name in "icvw"]
+        longer = node("Concat", [f"v{level}"] * 2, [f"w{level}"], axis=0)
+        body = helper.make_graph([*inner, longer], "body", ports[:3], ports[1::2])
+        inner = [node("Loop", ["size", "", "size"], [f"r{level}"], body=body)]
+    monkeypatch.setattr(translating, "INNER_NODES", 100)
+    with pytest.raises(FormatError, match="nested too deeply"):
+        from_onnx(model([*inner, node("Relu", ["x"], ["y"])]))
 
 
 def doubling(depth, innermost="Relu"):
@@ -55,7 +69,7 @@ def doubling(depth, innermost="Relu"):
 
 
 def test_functions_that_call_functions():
-    assert [op.type for op in from_onnx(doubling(3))[1].op] == ["Relu"] * 8
+    assert [op.type for op in from_onnx(doubling(3))[1].op] == ["RequireShape"] + ["Relu"] * 8
     with pytest.raises(FormatError, match="expand to more than 1000000 nodes"):
         from_onnx(doubling(40))
     with pytest.raises(FormatError, match="calls itself"):

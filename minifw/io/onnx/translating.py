@@ -4,6 +4,7 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
+from math import prod
 from typing import Any
 
 import onnx
@@ -29,6 +30,13 @@ from minifw.proto.files import FormatError
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import Array, DType
+
+COPIES = 16
+"""Of a model's own weights and nodes, to which a small file may grow, beside the two allowances below."""
+COPIED_BYTES = 1 << 26
+"""Of weights that Identity nodes copy. Further ones are shared."""
+INNER_NODES = 20_000
+"""Of loops' bodies, which are translated again when an iteration turns out to change a shape."""
 
 Scope = ChainMap[str, Symbol | None]
 """The tensor under each name. It is None if its node could not be translated."""
@@ -59,6 +67,9 @@ class Translator:
         self._readings = Counter(name for node in readers for name in node.input)
         self._has_constant_nodes = any(node.op_type == "Constant" for node in graph.node)
         self._marked = {x.name for x in graph.value_info for entry in x.metadata_props if entry.value == "PARAMETER"}
+        self._copied_bytes_left = COPIED_BYTES + COPIES * sum(prod(x.dims) for x in graph.initializer)
+        self._inner_nodes_left = INNER_NODES + COPIES * sum(1 for _ in nodes_within(graph.node))
+        self._conversions: dict[tuple[Symbol, DType], Symbol] = {}
         self.g = NetBuilder(self._names, fuse)
         self.problems: list[tuple[str, str, object]] = []
         self.batch = BatchProof(self.g)
@@ -116,6 +127,9 @@ class Translator:
 
     def _subgraph(self, outer: Scope, opsets: Opsets, graph: onnx.GraphProto, inputs: Sequence[Symbol]) -> list[Symbol]:
         require(len(graph.input) == len(inputs), f"its graph must take {len(inputs)} inputs; got {len(graph.input)}")
+        self._inner_nodes_left -= len(graph.node)
+        if self._inner_nodes_left < 0:
+            raise FormatError(f"{self._label} has loops that are nested too deeply")
         scope = outer.new_child({x.name: self._initializer(x, self.g.new_name(x.name)) for x in graph.initializer})
         scope.update(zip((x.name for x in graph.input), inputs, strict=True))
         return self._inner(graph.node, scope, opsets, [y.name for y in graph.output])
@@ -141,6 +155,12 @@ class Translator:
             raise Refusal(f"its output {extra[0]!r} is not supported")
         return results
 
+    def _converted(self, x: Symbol, dtype: DType) -> Symbol:
+        """A constant of a type that no blob can hold, such as bfloat16, in one that it can."""
+        if (x, dtype) not in self._conversions:
+            self._conversions[x, dtype] = self.g.constant(self.g.arrays[x], dtype)
+        return self._conversions[x, dtype]
+
     def _outputs(
         self, node: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any], opsets: Opsets
     ) -> list[Any]:
@@ -151,7 +171,7 @@ class Translator:
             is_converted = node.op_type == "Cast" and x in self.g.arrays
             require(_is_supported(x.dtype) or is_converted, f"the element type {x.dtype} is not supported")
         if not all(_is_supported(x.dtype) for x in filter(None, inputs)):
-            return [self.g.constant(self.g.arrays[inputs[0]], types[node.output[0]].dtype)]
+            return [self._converted(inputs[0], types[node.output[0]].dtype)]
         try:
             require(node.op_type in IMPORTS and not domain_of(node), "the operator is not supported")
             results = self._by_rule(node, inputs, attributes)
@@ -210,6 +230,8 @@ class Translator:
         """A node's result under ONNX's name for it, unless it is an older tensor that was passed on."""
         if name and y.name not in self._names:
             y.name = name
-        elif name and y in self.g.arrays:  # a copy, because exporters spell equal but separate weights as Identity
-            return self._weight(name, self.g.arrays[y], y in self.g.parameters)
+        elif name and y in self.g.parameters and self._copied_bytes_left > 0:
+            # A copy, because exporters spell equal but separate weights as Identity.
+            self._copied_bytes_left -= self.g.arrays[y].nbytes
+            return self._weight(name, self.g.arrays[y], is_parameter=True)
         return y

@@ -16,6 +16,7 @@ from minifw.compiler.trace.primitives.convolution import (
 from minifw.compiler.trace.primitives.indexing import take
 from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient
 from minifw.compiler.trace.primitives.primitive import Recorder
+from minifw.compiler.trace.primitives.recurrence import recur
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.context import NewRows
 from minifw.runtime.definitions import Definition
@@ -53,6 +54,8 @@ class IntervalModule(Recorder):
 
     def record_primitive(self, primitive, x, *rest):
         function = partial(primitive, np)
+        if primitive is recur:
+            return self._recurrence(x, *rest)
         if primitive in (take, unfold, window_max, accumulate) or x.dtype.kind != "f":
             return on_both_ends(function, x, *rest)
         if primitive is window_max_gradient:
@@ -62,6 +65,11 @@ class IntervalModule(Recorder):
             return self._convolution(primitive, function, x, *rest)
         rest = [np.asarray(given) if isinstance(given, Interval) else given for given in rest]
         return linear(lambda x: function(x, *rest), x)
+
+    def _recurrence(self, step, states, sequences, backwards):
+        order = slice(None, None, -1 if backwards else 1)
+        history = [states := step(self, states, [x[t] for x in sequences]) for t in range(len(sequences[0]))[order]]
+        return [self.stack(rows) for rows in zip(*history[order], strict=True)]
 
     def _convolution(self, primitive, function, a, b, window, group):
         extra = self._winograd_allowance(primitive, a, b) if self.winograd else 0

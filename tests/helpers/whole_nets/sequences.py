@@ -1,0 +1,46 @@
+"""Operators with settings from shapes, recurrent ones, and those that hold nets."""
+
+from helpers.whole_nets.families import adds
+from helpers.whole_nets.movement import any_axis, mixed_in
+from minifw.core import CreateOperator
+from minifw.proto.caffe2_pb2 import NetDef
+
+
+@adds("StridedSlice Expand Range Size RequireShape")
+def from_shapes(b, kind):
+    x = b.x(2, 3, 4)
+    if kind == "StridedSlice":
+        start, end, step = b.pick((0, 99, 2), (-1, -99, -1), (-2, 99, 1))
+        return b.add(kind, [x, *(b.constant([n], "i8") for n in (start, end, any_axis(b, x), step))])
+    if kind == "Expand":
+        return b.add(kind, [b.floats(b.shape(x)[-1]), b.add("Shape", [x])])
+    if kind == "RequireShape":
+        return b.add(kind, [x], shape=[-1, *b.shape(x)[1:]])
+    return mixed_in(b, x, b.add(kind, [b.add("Shape", [x], start=-1) if kind == "Range" else x]))
+
+
+@adds("RNN GRU LSTM")
+def recurrent(b, kind):
+    x = b.x(3)
+    length, batch, features = b.shape(x)
+    count = b.pick(1, 2)
+    hidden = 4
+    rows = {"RNN": 1, "GRU": 3, "LSTM": 4}[kind] * hidden
+    inputs = [x, b.weight(count, rows, features), b.weight(count, rows, hidden), b.weight(count, 2 * rows)]
+    if b.chance(0.5):
+        inputs += [b.indices(length + 1, batch), b.floats(count, batch, hidden)]
+    return b.add(kind, inputs, 2, direction=b.pick("forward", "reverse") if count == 1 else "bidirectional")
+
+
+def net_of(inputs, outputs, *ops):
+    return NetDef(external_input=inputs, external_output=outputs, op=[CreateOperator(*op) for op in ops])
+
+
+@adds("If Loop")
+def control(b, kind):
+    x = b.x()
+    if kind == "If":
+        then_net, else_net = (net_of(["x"], ["y"], (each, "x", "y")) for each in ("Negative", "Abs"))
+        return b.add(kind, [b.constant(b.chance(0.5), "?"), x], then_net=then_net, else_net=else_net)
+    body = net_of(["i", "c", "h"], ["c", "g"], ("Negative", "h", "g"))
+    return b.add(kind, [b.constant(3, "i8"), b.constant(True, "?"), x], body=body, carried=1)
