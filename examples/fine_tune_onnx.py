@@ -1,8 +1,8 @@
 """Fine-tune a trained image classifier on a sample of Fashion-MNIST, and write it out as ONNX again.
 
-    python fine_tune_onnx.py                   a small stand-in, which needs nothing else
-    python fine_tune_onnx.py resnet18.a1_in1k  a model of timm's; it needs torch, timm and onnxscript
-    python fine_tune_onnx.py model.onnx        your own export, with a free batch, for images of IMAGE's shape
+python fine_tune_onnx.py                   a small stand-in, which needs nothing else
+python fine_tune_onnx.py resnet18.a1_in1k  a model of timm's; it needs torch, timm and onnxscript
+python fine_tune_onnx.py model.onnx        your own export, with a free batch, for images of IMAGE's shape
 """
 
 import sys

@@ -65,7 +65,7 @@ def model_files(*sources: Any) -> Sequence[Any]:
 
 def is_onnx_model(sources: Sequence[Any]) -> bool:
     """For the result of `model_files`."""
-    return len(sources) == 1 and (hasattr(type(sources[0]), "opset_import") or is_onnx(_head(sources[0])))
+    return len(sources) == 1 and (type(sources[0]).__name__ == "ModelProto" or is_onnx(_head(sources[0])))
 
 
 def _nets(sources: Sequence[Any], input_shapes: InputShapes | None) -> Sequence[Any]:

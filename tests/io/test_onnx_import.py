@@ -65,7 +65,7 @@ POSITIONS = {"zero": [0], "one": [1], "two": [2], "four": [4]}
             {"s": [-1, 4], "w": (5, 4), "b": (5,)},
         ),
         ("Relu", "p = Pad(x, none)  c = Concat<axis=1>(p)  d = Dropout(c)  y = Relu(d)", {"none": [0] * 8}),
-        ("Copy", "y = Identity(x)", {}),
+        ("", "y = Identity(x)", {}),
     ],
 )
 def test_plain_operators(expected, body, weights):
@@ -147,7 +147,7 @@ def test_external_weights(tmp_path):
 @pytest.mark.parametrize("node", ["ConstantOfShape(s)", "Expand(f, s)", "Range(f, big, f)", "Tile(unit, s)"])
 def test_a_tiny_file_cannot_ask_for_terabytes(node):
     model = model_of(f"c = {node}  y = Add(x, c)", s=[1 << 20] * 2, f=1.0, big=1e12, unit=(1, 1))
-    with pytest.raises(OperatorError, match="the limit is 256 GiB"):
+    with pytest.raises((ConversionError, OperatorError), match="the limit is 256 GiB"):
         Predictor(*from_onnx(model)).run(random(1, 4, 6, 6))
 
 

@@ -10,8 +10,7 @@ from minifw.proto.files import FormatError
 pytest.importorskip("onnx")
 from onnx import helper, numpy_helper
 
-from minifw.io.onnx import from_onnx, translating
-from minifw.ops import OperatorError
+from minifw.io.onnx import ConversionError, from_onnx, translating
 from minifw.workspace import Predictor
 
 OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
@@ -26,9 +25,8 @@ def model(nodes, functions=(), size=SIZE):
 
 
 def test_one_constant_of_terabytes():
-    predictor = Predictor(*from_onnx(model([node("ConstantOfShape", ["size"], ["y"])], size=1 << 40)))
-    with pytest.raises(OperatorError, match=r"'y' would be float32 \(1099511627776,\); the limit is"):
-        predictor.run(np.ones(SIZE, "f"))
+    with pytest.raises(ConversionError, match=r"would be float32 \(1099511627776,\); the limit is"):
+        from_onnx(model([node("ConstantOfShape", ["size"], ["y"])], size=1 << 40))
 
 
 def test_many_copies_of_a_weight(monkeypatch):

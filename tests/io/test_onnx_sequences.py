@@ -146,7 +146,8 @@ CONTROL = {
     "a counted loop": """
         s = Shape(x)  n = Gather(s, zero)
         last, rows = Loop<body = b (int64 i, bool c, float[] h) => (bool d, float[] g, float[] r) {
-            d = Identity(c)  row = Gather(x, i)  m = MatMul(h, w)  a = Add(m, row)  g = Tanh(a)  r = Mul(g, h) }>(n, , x)
+            d = Identity(c)  row = Gather(x, i)  m = MatMul(h, w)  a = Add(m, row)  g = Tanh(a)
+            r = Mul(g, h) }>(n, , x)
         y = Add(rows, last)""",
     "a loop that grows until it stops": """
         y = Loop<body = b (int64 i, bool c, float[] h) => (bool d, float[] g) {
@@ -156,7 +157,8 @@ CONTROL = {
             d = Identity(c)  q2 = Sin(p)  p2 = Mul(q, q) }>(three, yes, x, x)""",
     "a scan from the end": """
         first = ReduceMean<axes=[0], keepdims=0>(x)
-        last, rows = Scan<num_scan_inputs=2, scan_input_directions=[1,0], scan_output_axes=[1], scan_output_directions=[1],
+        last, rows = Scan<num_scan_inputs=2, scan_input_directions=[1,0], scan_output_axes=[1],
+            scan_output_directions=[1],
             body = b (float[4] h, float[4] u, float[4] v) => (float[4] g, float[4] r) {
                 m = MatMul(h, w)  p = Mul(u, v)  a = Add(m, p)  g = Tanh(a)  r = Sub(g, u) }>(first, x, x)
         t = Transpose(rows)  y = Mul(t, last)""",

@@ -103,7 +103,8 @@ APART = {
         {"zero": 0, "front": [0], "rest": [-1]},
     ),
     "attention": (
-        "t = Transpose<perm=[1,0,2,3]>(x)  q = Gather(t, zero)  k = Transpose<perm=[0,2,1]>(q)  a = MatMul(q, k)  y = Softmax(a)",
+        "t = Transpose<perm=[1,0,2,3]>(x)  q = Gather(t, zero)  k = Transpose<perm=[0,2,1]>(q)"
+        "  a = MatMul(q, k)  y = Softmax(a)",
         {"zero": 0},
     ),
     "parts": ("a, b = Split<axis=1>(x)  m = ReduceMean<axes=[2]>(a)  p = Mul(b, m)  y = Concat<axis=1>(p, a)", {}),
