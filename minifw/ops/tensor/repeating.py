@@ -13,7 +13,7 @@ from minifw.refusals import require
 from minifw.tensor_types import Array, Shape, TensorType, resized
 
 
-class _Tiling(Operator, shape_inputs="tiles axis"):
+class _Tiling(Operator):
     tiles: int = 1
     axis: int = 0
     per_axis: bool = False
@@ -46,7 +46,7 @@ def _apart(one: Shape, whole: Shape) -> tuple[Shape, Shape]:
     return single, tuple(n for size, total in zip(one, whole, strict=True) for n in (total // size, size))
 
 
-class Tile(_Tiling, inputs="X tiles? axis?", outputs="Y", widens=False):
+class Tile(_Tiling, inputs="X tiles? axis?", outputs="Y", shape_inputs="tiles axis", widens=False):
     """`tiles` copies of X, joined along `axis`. Both are arguments or inputs.
 
     With `per_axis`, the input `tiles` has a number for each axis.
@@ -66,7 +66,7 @@ class Tile(_Tiling, inputs="X tiles? axis?", outputs="Y", widens=False):
         return [g.op("TileGradient", [g.dy(), *g.inputs[1:]], [g.dx()])]
 
 
-class TileGradient(Backward, _Tiling, inputs="dY tiles? axis?", outputs="dX"):
+class TileGradient(Backward, _Tiling, inputs="dY tiles? axis?", outputs="dX", shape_inputs="tiles axis"):
     """The sum of the equal parts of dY that Tile made."""
 
     def infer(self, dy: TensorType, *given: TensorType) -> list[TensorType]:

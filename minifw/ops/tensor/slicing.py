@@ -158,7 +158,10 @@ class SliceGradient(Backward, _Slicing, inputs="X starts? ends? dY", outputs="dX
         return [ctx.xp.pad(dy, pads) if pads else dy]
 
 
-class _Striding(Operator, shape_inputs="starts ends axes steps"):
+_BOUNDS = "starts ends axes steps"
+
+
+class _Striding(Operator):
     def kept(self, shape: Shape, starts: Shape, ends: Shape, axes: Shape, steps: Shape) -> dict[int, range]:
         """The positions along each axis that is cut."""
         if not len(starts) == len(ends) == len(axes) == len(steps):
@@ -173,7 +176,7 @@ class _Striding(Operator, shape_inputs="starts ends axes steps"):
         return {axis: positions for axis, positions in kept.items() if positions != range(shape[axis])}
 
     def sliced_shape(self, x: TensorType, *bounds: TensorType) -> Shape:
-        kept = self.kept(x.shape, *map(integers_in, ("starts", "ends", "axes", "steps"), bounds))
+        kept = self.kept(x.shape, *map(integers_in, _BOUNDS.split(), bounds))
         return tuple(len(kept[axis]) if axis in kept else size for axis, size in enumerate(x.shape))
 
     def kept_of(self, x: Array, *bounds: Array) -> dict[int, range]:
@@ -184,7 +187,7 @@ def _vector(xp: ArrayModule, positions: range) -> Array:
     return xp.arange(len(positions)) * positions.step + positions.start
 
 
-class StridedSlice(_Striding, inputs="X starts ends axes steps", outputs="Y", tables="X", widens=False):
+class StridedSlice(_Striding, inputs=f"X {_BOUNDS}", outputs="Y", shape_inputs=_BOUNDS, tables="X", widens=False):
     """X sliced along each of `axes`, as Python slices a list, except that a start before the first element is that."""
 
     def infer(self, x: TensorType, *bounds: TensorType) -> list[TensorType]:
@@ -202,7 +205,7 @@ class StridedSlice(_Striding, inputs="X starts ends axes steps", outputs="Y", ta
         return [g.op("StridedSliceGradient", [*g.inputs, g.dy()], [g.dx()])]
 
 
-class StridedSliceGradient(Backward, _Striding, inputs="X starts ends axes steps dY", outputs="dX"):
+class StridedSliceGradient(Backward, _Striding, inputs=f"X {_BOUNDS} dY", outputs="dX", shape_inputs=_BOUNDS):
     """Zeros like X, with dY where StridedSlice took Y from."""
 
     def infer(self, x: TensorType, *rest: TensorType) -> list[TensorType]:
