@@ -27,6 +27,7 @@ REPEAT_PERIODS = 32  # lengths of a block that are tried. A net has a few kinds 
 MAX_SHARED_PLANS = 512  # for one segment of a Predictor, which covers a text's lengths. Each is about 30 KB (manual)
 LEAST_BLOCK_OPERATORS = 12  # in a repeated block that is planned only once. Fewer are as quickly planned as found
 LEAST_BLOCK_BYTES = 1 << 20  # of its weights, beside whose reading the microseconds of one more native call are little
+RELEASED_BYTES = 1 << 17  # from which a packed weight gives up its memory. The allocator keeps smaller blocks anyway
 MAX_REPLAYS = 32  # for one plan, likewise
 MAX_ONE_OFF_NETS = 128  # whose plans are kept, which covers a script that calls RunOperatorOnce in a loop (manual)
 MAX_ONE_OFF_BYTES = 1 << 18  # a one-off net that is larger holds weights, which should not outlive it
@@ -121,6 +122,8 @@ SCRATCH_GAP_BYTES = 3 * 64  # between a task's scratch arrays, for the same reas
 # The most rows for each number of vectors, by the number of registers, from the best width on. The sums, one row of B
 # and one element of A must fit. Eight sums keep two multiply-add units with a latency of four busy, and more save loads
 TILE_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {2: 6, 3: 4, 1: 12}}
+OWN_HEIGHT_GAIN = 1.04  # from which a lower tile is worth compiling for some number of rows (order)
+RAGGED_DEPTH = 128  # from which the tests for a last, overlapping tile cost nothing, so that all sizes share that code
 TILE_WINDOWS = 8  # rows that start where a table says. Each takes an address register
 TILE_VECTORS = 5  # across a tile at most
 WINOGRAD_TILE_VECTORS = 4  # in Winograd's products, whose many planes of sums must stay in the cache

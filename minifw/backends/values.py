@@ -1,7 +1,8 @@
 """A tensor in a device's memory: an immutable value, and the form by which plans are looked up."""
 
 import itertools
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from minifw import tuning
 from minifw.system.devices import CPU, Device
+from minifw.system.locks import planning
 from minifw.tensor_types import OPAQUE, Array, DType, Shape, TensorType
 
 
@@ -63,3 +65,33 @@ class Writable(Value):
         view = self.data.view()
         view.setflags(write=False)
         return Value(view, self.form)
+
+
+class Releasable(Value):
+    """A `Predictor`'s weight. Once it is packed for a kernel it needs no memory of its own, for it can be unpacked.
+
+    Whoever asks for its `data` keeps that in memory for good. `borrowed` does not.
+    """
+
+    __slots__ = ("_source",)
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(None, value.form)
+        del self.data
+        array = value.data
+        self._source: Callable[[], Array] = lambda: array
+
+    def borrowed(self) -> Array:
+        with suppress(AttributeError):
+            return object.__getattribute__(self, "data")
+        return self._source()
+
+    def release(self, unpack: Callable[[], Array]) -> None:
+        self._source = unpack
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "data":
+            raise AttributeError(name)
+        with planning:  # so that there is one array, whose address may be remembered
+            self.data = self.borrowed()
+        return self.data

@@ -6,8 +6,10 @@ An entry is found by the digest of the file. It holds the predict net, and for e
 import hashlib
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
@@ -18,7 +20,10 @@ from minifw.proto.files import FilePath
 from minifw.proto.nets import is_path
 from minifw.runtime.cutting import MAX_SMALL_CONSTANT
 from minifw.runtime.shared_plans import source_digest
-from minifw.tensor_types import UINT8, Array, Shape
+from minifw.tensor_types import Array, Shape
+
+if TYPE_CHECKING:
+    from minifw.io.onnx.importing import Translation
 
 
 class _Stored(NamedTuple):
@@ -38,27 +43,20 @@ class _Entry(NamedTuple):
     """Of the other files, by their paths within the model's folder."""
 
 
-def _content(path: FilePath) -> Array:
-    """A private copy. Mapping the file would let a later write to it change the weights, or crash the process."""
-    with open(path, "rb", buffering=0) as file:
-        return np.fromfile(file, UINT8)
-
-
-def _digest(content: Array) -> bytes:
-    return hashlib.sha256(content).digest()
-
-
-def _other_files(path: FilePath, names: Iterable[str]) -> dict[str, Array]:
+def _other_paths(path: FilePath, names: Iterable[str]) -> dict[str, Path]:
     """Those that ONNX would read too: ordinary files within the folder."""
     folder = Path(path).absolute().parent
     inside = [name for name in names if (folder / name).resolve().is_relative_to(folder.resolve())]
-    return {name: _content(folder / name) for name in inside if (folder / name).is_file()}
+    return {name: folder / name for name in inside if (folder / name).is_file()}
 
 
-def _located(net: NetDef, weights: Mapping[str, Array], contents: Sequence[Array]) -> dict[str, _Stored | Array] | None:
+def _digest(file: BinaryIO) -> bytes:
+    return hashlib.file_digest(cast(Any, file), "sha256").digest()
+
+
+def _located(net: NetDef, weights: Mapping[str, Array], files: Sequence[bytes]) -> dict[str, _Stored | Array] | None:
     """None if a weight is not there as it is in memory, as when its numbers are written one by one."""
     parameters = set(declared_parameters(net))
-    files = [content.tobytes() for content in contents]
     ends = [0] * len(files)  # of the last match in each, since the next is likely to follow it
     found: dict[str, _Stored | Array] = {}
     for name, array in weights.items():
@@ -76,35 +74,53 @@ def _located(net: NetDef, weights: Mapping[str, Array], contents: Sequence[Array
     return found
 
 
-def _arrays(weights: Mapping[str, _Stored | Array], contents: Sequence[Array]) -> dict[str, Array]:
-    return {
-        name: np.ndarray(x.shape, x.dtype, contents[x.file], x.offset) if isinstance(x, _Stored) else x
-        for name, x in weights.items()
-    }
+def _read(x: _Stored, files: Sequence[BinaryIO]) -> Array:
+    """A private copy. Mapping the file would let a later write to it change the weights, or crash the process."""
+    files[x.file].seek(x.offset)
+    return np.fromfile(files[x.file], x.dtype, prod(x.shape)).reshape(x.shape)
 
 
-def translated(path: Any, input_shapes: InputShapes) -> tuple[NetDef, dict[str, Array]]:
-    """The predict net for an ONNX model, and its weights. Only that of a file is kept."""
-    if not is_path(path):
-        from minifw.io.onnx.importing import translate
+def _restored(entry: _Entry, path: FilePath, main: BinaryIO) -> tuple[NetDef, dict[str, Array]] | None:
+    """None if one of the other files has changed."""
+    with ExitStack() as stack:
+        paths = _other_paths(path, entry.digests)
+        others = {name: stack.enter_context(other.open("rb", buffering=0)) for name, other in paths.items()}
+        if {name: _digest(file) for name, file in others.items()} != entry.digests:
+            return None
+        files = [main, *others.values()]
+        weights = {name: _read(x, files) if isinstance(x, _Stored) else x for name, x in entry.weights.items()}
+    return NetDef.FromString(entry.net), weights
 
-        return translate(path, input_shapes)[:2]
-    content = _content(path)
-    shapes = sorted((name, tuple(shape)) for name, shape in input_shapes.items())
-    key = "model-" + hashlib.sha256(_digest(content) + f"{source_digest()} {shapes}".encode()).hexdigest()
-    if cached := disk_cache.read(key):
-        entry: _Entry = pickle.loads(cached)  # from the user's own folder, like the kernels' machine code
-        others = _other_files(path, entry.digests)
-        if {name: _digest(other) for name, other in others.items()} == entry.digests:
-            return NetDef.FromString(entry.net), _arrays(entry.weights, [content, *others.values()])
+
+def _entry(path: FilePath, digest: bytes, net: NetDef, weights: Mapping[str, Array], names: list[str]) -> _Entry | None:
+    """None if the file no longer has the digest, and so may not be what was translated."""
+    others = {name: other.read_bytes() for name, other in _other_paths(path, names).items()}
+    content = Path(path).read_bytes()
+    if len(others) < len(names) or hashlib.sha256(content).digest() != digest:
+        return None
+    if (places := _located(net, weights, [content, *others.values()])) is None:
+        return None
+    return _Entry(net.SerializeToString(), places, {name: hashlib.sha256(x).digest() for name, x in others.items()})
+
+
+def _translate(model: Any, input_shapes: InputShapes) -> "Translation":
     from minifw.io.onnx.importing import translate
-    from minifw.io.onnx.reading import FileContent
 
-    net, weights, files = translate(FileContent(path, content.data), input_shapes)
-    others = _other_files(path, files)
-    contents = [content, *others.values()]
-    if len(others) < len(files) or (places := _located(net, weights, contents)) is None:
-        return net, weights
-    digests = {name: _digest(other) for name, other in others.items()}
-    disk_cache.write(key, pickle.dumps(_Entry(net.SerializeToString(), places, digests)))
-    return net, _arrays(places, contents)
+    return translate(model, input_shapes)
+
+
+def translated(model: Any, input_shapes: InputShapes) -> tuple[NetDef, dict[str, Array]]:
+    """The predict net for an ONNX model, and its weights. Only that of a file is kept."""
+    if not is_path(model):
+        return _translate(model, input_shapes)[:2]
+    shapes = sorted((name, tuple(shape)) for name, shape in input_shapes.items())
+    with open(model, "rb", buffering=0) as file:
+        digest = _digest(file)
+        key = "model-" + hashlib.sha256(digest + f"{source_digest()} {shapes}".encode()).hexdigest()
+        # The entry is from the user's own folder, like the kernels' machine code.
+        if (cached := disk_cache.read(key)) and (found := _restored(pickle.loads(cached), model, file)):
+            return found
+    net, weights, others = _translate(model, input_shapes)
+    if entry := _entry(model, digest, net, weights, others):
+        disk_cache.write(key, pickle.dumps(entry))
+    return net, weights

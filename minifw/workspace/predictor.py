@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from minifw import tuning
 from minifw.backends.registry import backend_for
-from minifw.backends.values import OPAQUE_FORM, Value, Writable, form_of
+from minifw.backends.values import OPAQUE_FORM, Releasable, Value, Writable, form_of
 from minifw.core.reference import blob_name
 from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
@@ -34,6 +35,8 @@ _NUMBERS = {np.dtype(code) for code in "?bBhHiIlLqQefd"}
 
 
 def _moved(value: Value, device: Device) -> Value:
+    if value.form.device == device == CPU and value.form.type.nbytes >= tuning.RELEASED_BYTES:
+        return Releasable(value)
     stays = value.form.device == device or value.form is OPAQUE_FORM or value.form.type.dtype == STRING
     return value if stays else backend_for(device).upload(value.data)
 
@@ -174,7 +177,8 @@ class Predictor:
             results = []
             for name in self.outputs:
                 y = scope[name]
-                is_unshared = type(y) is Writable and sys.getrefcount(y.data) == 2  # the value, and the argument
+                # The references are the value's and the argument's.
+                is_unshared = type(y) is Writable and not y.form.strides and sys.getrefcount(y.data) == 2
                 results.append(y.data if is_unshared else to_user(y))
         except BaseException:
             take_back(self._random_streams, draws)

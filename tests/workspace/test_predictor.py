@@ -61,7 +61,7 @@ def test_a_dict_may_replace_a_weight_for_one_call():
     close(predictor.run({"x": X}), [Y])
 
 
-@pytest.mark.parametrize("inputs", [[], [X, X], {}, {"x": X, "z": X}, {"w": W}, X])
+@pytest.mark.parametrize("inputs", [[], [X, X], {}, {"x": X, "z": X}, {"w": W}, "x"])
 def test_wrong_inputs_are_refused_by_name(inputs):
     with pytest.raises((ValueError, TypeError), match="'x'"):
         Predictor(*nets()).run(inputs)

@@ -43,11 +43,15 @@ class Preparation(NamedTuple):
     """The positions of the inputs that its table takes."""
     nbytes: int
     table: Table
+    is_rearrangement: bool
+    """It holds each float32 of its one source once, with maybe gaps between them."""
 
 
 class Code(NamedTuple):
     table: Table
     """It takes the inputs, then the prepared arrays, and then the blocks."""
+    reads: frozenset[int]
+    """The inputs that the table reads, and not only the preparations."""
     preparations: list[Preparation]
     blocks: list[tuple[int, int]]
     """The bytes of each array that a run gives, and how many such it takes or frees at once."""

@@ -16,7 +16,8 @@ from minifw.backends.interface import Executable, Trace
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value, form_of
 from minifw.codegen import compiler, target
-from minifw.compiler.ir.expressions import Expr, Input, KernelCall, reachable
+from minifw.compiler.ir.expressions import Elementwise, Expr, Input, KernelCall, Transpose, reachable
+from minifw.compiler.ir.walks import in_order, merged
 from minifw.tensor_types import FLOAT32
 
 _kernel_text = lru_cache(maxsize=tuning.REMEMBERED_LAYERS)(repr)
@@ -42,6 +43,17 @@ def _digest(terms: Sequence[Expr]) -> bytes:
     return hashlib.sha256(f"{processor.description} {processor.checked} {described}".encode()).digest()
 
 
+def _rearranges(term: Expr) -> bool:
+    """Whether it has each element of its one argument once."""
+    if len(term.args) != 1 or term.dtype != FLOAT32 or term.args[0].expr.dtype != FLOAT32:
+        return False
+    [view] = term.args
+    if isinstance(term, KernelCall):
+        return term.kernel.moved == view.expr.size
+    is_copy = isinstance(term, Transpose) or (isinstance(term, Elementwise) and term.operation == "copy")
+    return is_copy and merged(sorted(view.dims, key=lambda dim: -dim[1])) == in_order(view.expr.size)
+
+
 def _preparations(exprs: Iterable[Expr], inputs: Sequence[Expr]) -> Iterator[Preparation]:
     positions = {expr: i for i, expr in enumerate(inputs)}
     tables: dict[bytes, Table] = {}
@@ -50,7 +62,8 @@ def _preparations(exprs: Iterable[Expr], inputs: Sequence[Expr]) -> Iterator[Pre
         sources = [term for term in terms if isinstance(term, Input)]
         if (digest := _digest(terms)) not in tables:
             tables[digest] = known_table(digest) or _loaded(sources, [expr]).table
-        yield Preparation(digest, [positions[source] for source in sources], expr.nbytes, tables[digest])
+        is_rearrangement = all(map(_rearranges, terms[1:]))
+        yield Preparation(digest, [positions[x] for x in sources], expr.nbytes, tables[digest], is_rearrangement)
 
 
 class CompiledTrace(CpuExecutable, Executable):
@@ -66,9 +79,11 @@ class CompiledTrace(CpuExecutable, Executable):
         alike = Counter(expr.nbytes for expr in (*results, *inputs) if not expr.steady)
         outermost = reachable(results, lambda expr: expr.is_prepared)
         prepared = [expr for expr in outermost if expr.is_prepared and not isinstance(expr, Input)]
+        read = set(outermost)
         self._assembled = _loaded([*inputs, *prepared], results)
         code = Code(
             self._assembled.table,
+            frozenset(i for i, expr in enumerate(inputs) if expr in read),
             list(_preparations(prepared, inputs)),
             [(expr.nbytes, alike[expr.nbytes]) for expr in results],
             [(numbers[expr], form.type.shape, form.type.dtype.str, form.strides) for expr, form in outputs],

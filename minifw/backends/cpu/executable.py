@@ -1,6 +1,7 @@
 """Linked code as a function from values to values."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from minifw.backends.cpu.prepared import Prepared
 from minifw.backends.interface import Refuse, Run, Runner, Saved, with_fixed
 from minifw.backends.values import Value, Writable, form_of
 from minifw.system.devices import CPU
+
+V = TypeVar("V", bound=Value)
 
 
 class CpuExecutable(Runner):
@@ -29,7 +32,7 @@ class CpuExecutable(Runner):
 
     def run(self, inputs: Sequence[Value], timing: Timing | None = None) -> list[Leased]:
         addresses = [value.address or address_of(value) for value in inputs]
-        prepared = self._prepared.arrays(inputs, addresses)
+        prepared = self._prepared.arrays(inputs)
         leases = [Lease(shelf_for(size, alike)) for size, alike in self._blocks]
         addresses += prepared.addresses
         addresses += [lease.block[0] for lease in leases]
@@ -37,25 +40,27 @@ class CpuExecutable(Runner):
         outputs = [Leased(leases[i], form) for i, form in self._outputs]
         return self._checked(outputs, inputs) if self._refusals else outputs
 
-    def _checked(self, outputs: list[Leased], inputs: Sequence[Value]) -> list[Leased]:
+    def _checked(self, outputs: list[V], inputs: Sequence[Value]) -> list[V]:
         """The outputs without the flags at their end, unless one of those is set."""
         count = len(outputs) - len(self._refusals)
         for refuse, failed in zip(self._refusals, outputs[count:], strict=True):
-            if failed.view():
+            if failed.view() if isinstance(failed, Leased) else failed.data:
                 refuse(dict(enumerate(inputs)))
         return outputs[:count]
 
     def bind(self, inputs: Sequence[Value], varying: Sequence[int | None]) -> Run:
         """The addresses of the fixed inputs and of the prepared arrays are found once."""
         forms = [form for _, form in self._outputs]
-        are_plain = len(forms) == len(self._blocks) and all(form.type.size and not form.strides for form in forms)
-        if self._refusals or not are_plain or not set(varying).isdisjoint(self._prepared.weights):
+        are_plain = len(forms) == len(self._blocks) and all(form.type.size for form in forms)
+        if not are_plain or not set(varying).isdisjoint(self._prepared.weights):
             return with_fixed(self.run, inputs, varying)
-        addresses = [value.address or address_of(value) for value in inputs]
-        prepared = self._prepared.arrays(inputs, addresses)
+        fixed = {i: value for i, value in enumerate(inputs) if i not in varying}
+        read = self._code.reads.intersection(fixed)
+        addresses = [value.address or address_of(value) if i in read else 0 for i, value in enumerate(inputs)]
+        prepared = self._prepared.arrays(inputs)
         known = self._linked.bases(addresses + prepared.addresses + [0] * len(forms))
         # Other plans find the prepared arrays only for as long as some `Prepared` that names them lives.
-        alive = [self._prepared, prepared, *(value for i, value in enumerate(inputs) if i not in varying)]
+        alive = self._prepared, prepared, fixed
         slots = [(k, self._linked.first_input_slot + i) for k, i in enumerate(varying) if i is not None]
         makers = [(i - len(forms), array_maker(form, len(forms)), form) for i, form in enumerate(forms)]
         execute = self._linked.run
@@ -72,4 +77,8 @@ class CpuExecutable(Runner):
             execute(bases)
             return outputs
 
-        return run
+        def run_and_check(given: Sequence[Value]) -> list[Value]:
+            values = fixed | {i: value for i, value in zip(varying, given, strict=True) if i is not None}
+            return self._checked(run(given), [values[i] for i in range(len(values))])
+
+        return run_and_check if self._refusals else run

@@ -161,8 +161,8 @@ class Leased(Value):
 
 
 def array_maker(form: Form, most: int) -> Callable[[], NDArray[Any]]:
-    """Makes row-major arrays for a user, who takes so many at a time."""
-    if (nbytes := form.type.nbytes) < tuning.LEASED_BYTES:
+    """Makes arrays for a user, who takes so many at a time."""
+    if (nbytes := form.type.nbytes) < tuning.LEASED_BYTES and not form.strides:
         return partial(np.empty, form.type.shape, form.type.dtype)
     shelf = shelf_for(_size_class(nbytes), most)
     return lambda: Lease(shelf).array(form, writable=True)

@@ -1,13 +1,18 @@
 """What follows from the weights alone, such as packed filters. It is computed once, and kept on the weights' values."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
+
 from minifw.backends.cpu.code import Preparation, Table
 from minifw.backends.cpu.linking import LinkedTable
-from minifw.backends.cpu.memory import lease_together
-from minifw.backends.values import Value
+from minifw.backends.cpu.memory import Lease, array_address, array_at, lease_together
+from minifw.backends.values import Releasable, Value
+from minifw.tensor_types import FLOAT32, UINT32, Array, Shape
 
 
 class _Key:
@@ -56,30 +61,50 @@ def _find(inputs: Sequence[Value], sources: Sequence[int], key: _Key) -> Kept | 
     return kept if kept and kept.serials == [inputs[i].serial for i in sources] else None
 
 
+def _unpacked(key: _Key, kept: Kept, nbytes: int, shape: Shape) -> Array:
+    """A weight from its rearrangement. Rearranging the numbers from 1 up shows where each element went."""
+    numbers = np.arange(1, prod(shape) + 1, dtype=UINT32)
+    origins = np.zeros(nbytes // UINT32.itemsize, UINT32)
+    key.linked.run(key.linked.bases([array_address(numbers), array_address(origins)]))
+    weight = np.empty(1 + numbers.size, FLOAT32)  # the first takes the gaps
+    weight[origins] = array_at(kept.addresses[0], origins.shape, FLOAT32, None, writable=False)
+    weight.setflags(write=False)
+    return weight[1:].reshape(shape)
+
+
 class Prepared:
     def __init__(self, preparations: Sequence[Preparation]) -> None:
-        self._each = [(each.sources, each.nbytes, _key_of(each)) for each in preparations]
+        self._each = [(each, _key_of(each)) for each in preparations]
         self.weights = sorted({i for each in preparations for i in each.sources})
         self._key = _keys.setdefault(tuple((each.digest, *each.sources) for each in preparations), _Key())
 
-    def arrays(self, inputs: Sequence[Value], addresses: list[int]) -> Kept:
-        """One for each preparation. `addresses` are those of the inputs."""
+    def arrays(self, inputs: Sequence[Value]) -> Kept:
+        """One for each preparation."""
         if not self.weights:
             return _NOTHING
-        return _find(inputs, self.weights, self._key) or self._gather(inputs, addresses)
+        return _find(inputs, self.weights, self._key) or self._gather(inputs)
 
-    def _gather(self, inputs: Sequence[Value], addresses: list[int]) -> Kept:
+    def _gather(self, inputs: Sequence[Value]) -> Kept:
         """Another plan may have prepared some, and after a feed only those of that weight are outdated."""
-        found = {i: kept for i, (sources, _, key) in enumerate(self._each) if (kept := _find(inputs, sources, key))}
-        if missing := {i: each for i, each in enumerate(self._each) if i not in found}:
-            places, memory = lease_together([nbytes for _, nbytes, _ in missing.values()])
-            for (i, (sources, _, key)), place in zip(missing.items(), places, strict=True):
-                key.linked.run(key.linked.bases([*(addresses[source] for source in sources), place]))
-                kept = Kept([inputs[source].serial for source in sources], [place], memory)
-                found[i] = _keep(inputs[sources[0]], key, kept)
+        found = {i: kept for i, (each, key) in enumerate(self._each) if (kept := _find(inputs, each.sources, key))}
+        if missing := [i for i in range(len(self._each)) if i not in found]:
+            missing.sort(key=lambda i: self._each[i][0].is_rearrangement)  # after those, a weight is gone
+            places, memory = lease_together([self._each[i][0].nbytes for i in missing])
+            for i, place in zip(missing, places, strict=True):
+                found[i] = _prepare(*self._each[i], inputs, place, memory)
         places = [found[i].addresses[0] for i in range(len(self._each))]
         together = Kept([inputs[i].serial for i in self.weights], places, list(found.values()))
         return _keep(inputs[self.weights[0]], self._key, together)
+
+
+def _prepare(preparation: Preparation, key: _Key, inputs: Sequence[Value], place: int, memory: Lease) -> Kept:
+    sources = [inputs[i] for i in preparation.sources]
+    arrays = [x.borrowed() if isinstance(x, Releasable) else x.data for x in sources]
+    key.linked.run(key.linked.bases([*map(array_address, arrays), place]))
+    kept = _keep(sources[0], key, Kept([x.serial for x in sources], [place], memory))
+    if preparation.is_rearrangement and isinstance(weight := sources[0], Releasable):
+        weight.release(partial(_unpacked, key, kept, preparation.nbytes, weight.form.type.shape))
+    return kept
 
 
 _NOTHING = Kept([], [], None)

@@ -52,6 +52,11 @@ class Kernel(ABC):
         raise NotImplementedError
 
     @property
+    def moved(self) -> int:
+        """If all that it does is to copy elements of its one input, each at most once: how many."""
+        return 0
+
+    @property
     def images(self) -> int:
         """Into how many equal regions the result falls, each of which needs only that region of the first input.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from onnx.external_data_helper import load_external_data_for_model, uses_externa
 
 from minifw.io.onnx.nodes import graphs_in, nodes_within, opsets_of
 from minifw.proto.declarations import BlobInfo, Dims
-from minifw.proto.files import FilePath, FormatError, is_onnx, parse_message, refuse_foreign
+from minifw.proto.files import FormatError, is_onnx, parse_message, refuse_foreign
 from minifw.proto.nets import MAX_OPERATORS, is_path
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import Refusal
@@ -33,28 +33,15 @@ def label_of(source: Any) -> str:
     return os.fspath(source) if is_path(source) else "the ONNX model"
 
 
-class FileContent(NamedTuple):
-    """A file that has been read already."""
-
-    path: FilePath
-    content: memoryview
-
-    def __fspath__(self) -> str:
-        return os.fspath(self.path)
-
-
 def _parse(source: Any) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         return source
     if not is_path(source) and not isinstance(source, bytes):
         raise TypeError(f"an ONNX model is a ModelProto, bytes or a path; got {type(source).__name__}")
-    data = (
-        source.content if isinstance(source, FileContent) else Path(source).read_bytes() if is_path(source) else source
-    )
-    if not is_onnx(head := bytes(data[:256])):
-        refuse_foreign(head, label_of(source))
+    if not is_onnx(data := Path(source).read_bytes() if is_path(source) else source):
+        refuse_foreign(data[:256], label_of(source))
         raise FormatError(f"{label_of(source)} is not an ONNX model")
-    return parse_message(onnx.ModelProto, cast(bytes, data), label_of(source))
+    return parse_message(onnx.ModelProto, data, label_of(source))
 
 
 def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:

@@ -93,7 +93,8 @@ class Blocking:
         return Planes(scratch(self.dtype, copies * self.panels.planes * stride), stride)
 
     def design(self, epilogue: Epilogue, bytewise: bool = False) -> Design:
-        return Design(self.panels, self.height, self.rows % self.height > 0, bytewise, epilogue)
+        is_deep = self.panels.depth >= tuning.RAGGED_DEPTH and self.rows > self.height
+        return Design(self.panels, self.height, is_deep or self.rows % self.height > 0, bytewise, epilogue)
 
     def operands(self, b: Pointer, is_packed: bool, arrays: Arrays) -> Operands:
         kept = self._kept_blocks(self.cuts[2])

@@ -136,6 +136,13 @@ class Pack(Kernel):
         return Summary("PACK", "filter")
 
     @property
+    def moved(self) -> int:
+        every = [panels for panels, _ in self.products]
+        if any(panels.packed_size != panels.gathered_size for panels in every):  # it transforms them
+            return 0
+        return sum(each.groups * each.slabs * (each.gathered_size // each.width) * each.columns for each in every)
+
+    @property
     def starts(self) -> list[int]:
         """Of each product's panels, and lastly their end."""
         return list(accumulate((prod(panels.counts) * panels.packed_size for panels, _ in self.products), initial=0))

@@ -26,7 +26,7 @@ def tile_width(columns: int, dtype: DType, most_vectors: int = tuning.TILE_VECTO
 
 
 def tile_height(rows: int, width: int, dtype: DType, windows: bool = False) -> int:
-    """The rows of a tile: many, but with little waste in the last one."""
+    """The rows of a tile: the most, whose code all sizes share, unless fewer waste much less in the last one."""
     vectors = ceil_div(width, target.current().lanes(dtype))
     most = min(tuning.TILE_ROWS[target.current().registers][vectors], rows, tuning.TILE_WINDOWS if windows else rows)
 
@@ -35,7 +35,8 @@ def tile_height(rows: int, width: int, dtype: DType, windows: bool = False) -> i
         loads = height + vectors + tuning.TILE_LOAD_SLOTS
         return ceil_div(rows, height) * max(multiply_adds, loads, tuning.TILE_LATENCY_SLOTS)
 
-    return min(range(most, 0, -1), key=slots)
+    best = min(range(most, 0, -1), key=slots)
+    return best if slots(most) > tuning.OWN_HEIGHT_GAIN * slots(best) else most
 
 
 class RegisterTile(NamedTuple):

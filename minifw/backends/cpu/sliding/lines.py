@@ -80,13 +80,34 @@ def _line(stencil: Stencil, size: int, outputs: int, pad: int, pixels: int) -> L
     return Line(tuple(found for found, _ in runs), tuple(end for _, end in runs))
 
 
+def _long_line(stencil: Stencil, size: int, outputs: int, pad: int, pixels: int) -> Line:
+    """What whole blocks leave over goes in blocks of powers of two, so that lines of all lengths have the same kinds."""
+    inner = min(outputs, (size + pad - stencil.reach(1)) // stencil.stride + 1)  # short of the right padding
+    end = inner - inner % pixels
+    if outputs % pixels == 0 or outputs - inner > pixels or end * stencil.stride < pad + pixels * stencil.stride:
+        return _line(stencil, size, outputs, pad, pixels)
+    whole = _line(stencil, size, end, pad, pixels)
+    kinds = list(whole.blocks)
+    ends = list(whole.ends)
+    for power in reversed(range((pixels - 1).bit_length())):
+        count = 1 << power
+        kinds += _line(stencil, stencil.reach(count), count, 0, count).blocks
+        ends.append(end := end + (inner % pixels & count))
+    if edge := outputs - inner:
+        kinds += _line(stencil, size + pad - inner * stencil.stride, edge, 0, edge).blocks
+        ends.append(outputs)
+    return Line(tuple(kinds), tuple(ends))
+
+
 def line_of(sweep: Sweep, most: int, inputs: int) -> Line:
     """In blocks of at most so many pixels, and of fewer where that leaves no short one or keeps the code small."""
     stencil = sweep.stencils[-1]
     size, outputs, pad, *_ = sweep.spans[-1]
     most = min(most, max((tuning.LINE_TERMS - 1) // max(stencil.taps * inputs, 1), 1))
     blocks = ceil_div(outputs, most)
-    return _line(stencil, size, outputs, pad, most if blocks > tuning.SHORT_LINE_BLOCKS else ceil_div(outputs, blocks))
+    if blocks > tuning.SHORT_LINE_BLOCKS:
+        return _long_line(stencil, size, outputs, pad, most)
+    return _line(stencil, size, outputs, pad, ceil_div(outputs, blocks))
 
 
 def blocks(

@@ -138,7 +138,7 @@ def _finish_alone(design: Design, panels: WinogradPanels, *, spans: Sequence[Spa
 
 @dataclass(frozen=True)
 class WinogradConvolution(Kernel):
-    """Its inputs are the images, the filter or its `Pack`, the guard's gains, and the filter as it lies.
+    """Its inputs are the images, the filter or its `Pack`, the guard's gains, and the filter for the guard.
 
     If it `has_tiles`, the transformed tiles of the whole batch follow.
     """
@@ -225,8 +225,10 @@ def convolve_by_winograd(p: Problem, f: Winograd, fine: Window, is_late: bool, x
     is_packed = p.steady or not is_late
     pack = Pack(((panels, sweep.first_tap * panels.tap_stride),), p.dtype)
     limit = None if p.is_gradient else widest_range(f, panels.depth, p.groups)
-    guard = Guard(Rule(f, limit, tuple(map(Coarsening.of, fine))), Weights.of(p, w))
-    inputs = [x, pack.of(w) if is_packed else w, gains(p, w), as_it_lies(w)]
+    operand = pack.of(w) if is_packed else w
+    keeps_taps = is_packed and is_late  # so the guard needs no other copy of the filter
+    guard = Guard(Rule(f, limit, tuple(map(Coarsening.of, fine))), None if keeps_taps else Weights.of(p, w))
+    inputs = [x, operand, gains(p, w), operand if keeps_taps else as_it_lies(w)]
     has_tiles = is_late and panels.blocks > tuning.FEW_BLOCKS
     if has_tiles:
         transform = Transform(f.input_matrix, f.outputs, panels.pixel, panels.depth, panels.lanes)

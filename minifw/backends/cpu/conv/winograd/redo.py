@@ -8,7 +8,7 @@ from minifw.backends.cpu.conv.winograd.transforms import Grid, Redone, Winograd
 from minifw.backends.cpu.matmul.register_tile import Matrices, RegisterTile, Sums, product, tile_height
 from minifw.backends.cpu.matmul.task import Planes
 from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, grid, loop, ravel, vectors, when
+from minifw.codegen.control import Variable, grid, loop, ravel, unravel, vectors, when
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, as_register, constant, multiply_add, where, within
@@ -40,6 +40,9 @@ class Sources(NamedTuple):
     channels: Int
     w: Pointer
     weights: Weights
+    slab_channels: Int
+    slab_stride: Int
+    """A filter in panels has its channels in slabs, of which `weights` describes the first."""
 
 
 class Spare(NamedTuple):
@@ -61,8 +64,10 @@ def _gather(f: Winograd, axes: Sequence[Coarsening], sources: Sources, to: Spare
         pixel = channel * (down.pixels * across.pixels) // sources.channels
         is_read = down.is_read(row_tap, pixel // across.pixels) & across.is_read(column_tap, pixel % across.pixels)
         (to.is_read + k).store(as_register(is_read, BOOL))
+        slab, within_slab = unravel(channel, (0, sources.slab_channels))
+        row = sources.w + slab * sources.slab_stride + sources.weights.offset(0, 0, row_tap, column_tap, within_slab)
         for column in loop(width):
-            weight = (sources.w + sources.weights.offset(0, 0, *position) + column * sources.weights.column).load()
+            weight = (row + column * sources.weights.column).load()
             (to.panel + k * pitch + column).store(weight)
 
 
