@@ -6,7 +6,7 @@ from math import factorial, log, pi, sqrt
 from operator import add
 
 from minifw.codegen.maths import exp, expm1, log1p, polynomial, with_sign_of
-from minifw.codegen.values import Register, at_most, constant, equal, intrinsic, multiply_add, where
+from minifw.codegen.values import Register, constant, equal, intrinsic, multiply_add, where
 from minifw.tensor_types import FLOAT32, FLOAT64
 
 _TURNS_PER_RADIAN = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB
@@ -24,25 +24,25 @@ def _fraction(x: Register) -> Register:
     return x - intrinsic("roundeven", x)
 
 
-def _turns(x: Register) -> Register:
-    """An angle as float64 turns from -1/2 to 1/2. Whole turns leave each exact product, so no angle is too large."""
+def _sine(x: Register, phase: float) -> Register:
+    """Of x radians and `phase` turns. Whole turns leave each exact product, so no angle is too large.
+
+    The nearest half turn is taken off before the small parts are added, so that they keep their digits.
+    """
     wide = x.astype(FLOAT64)
-    return _fraction(reduce(add, (_fraction(wide * piece) for piece in _PIECES)))
-
-
-def _sine_of_turns(turns: Register) -> Register:
-    """Within a quarter of a turn from 0."""
-    return (turns * polynomial(turns * turns, _SINE_SERIES)).astype(FLOAT32)
+    parts = [_fraction(wide * piece) for piece in _PIECES]
+    nearest = intrinsic("roundeven", (reduce(add, parts) + phase) * 2.0) * 0.5
+    rest = reduce(add, parts, phase - nearest)
+    sine = rest * polynomial(rest * rest, _SINE_SERIES)
+    return where(equal(_fraction(nearest), 0.0), sine, -sine).astype(FLOAT32)
 
 
 def sin(x: Register) -> Register:
-    turns = _turns(x)
-    mirrored = with_sign_of(turns, at_most(abs(turns), 0.5 - abs(turns)))
-    return where(equal(x, 0.0), x, _sine_of_turns(mirrored))
+    return where(equal(x, 0.0), x, _sine(x, 0.0))
 
 
 def cos(x: Register) -> Register:
-    return _sine_of_turns(0.25 - abs(_turns(x)))
+    return _sine(x, 0.25)
 
 
 def tan(x: Register) -> Register:

@@ -40,7 +40,7 @@ def operands(b):
 @adds("Add Sub Mul Div Pow Mod")
 def binary(b, kind):
     if kind == "Pow" and b.chance(0.4):
-        return b.add(kind, [b.x()], exponent=b.pick(2.0, 3.0, -1.0, 0.5, -0.75, 0.0))
+        b.add(kind, [b.x()], exponent=b.pick(2.0, 3.0, -1.0, 0.5, -0.75, 0.0))
     inputs, arguments = operands(b)
     if kind != "Pow" and b.chance(0.1):
         shape = b.shape(inputs[0])

@@ -238,7 +238,7 @@ def _power(x, exponent):
 
 
 def _apply(ufunc, given):
-    kinds = [type(x) if type(x) in (int, float) else x.dtype for x in given]
+    kinds = [type(x) if type(x) in (int, float) else np.result_type(getattr(x, "dtype", x)) for x in given]
     *types, result_type = ufunc.resolve_dtypes((*kinds, None))
     if types[0].kind != "f":
         return Interval(ufunc(*(x if np.isscalar(x) else np.asarray(x) for x in given)))
