@@ -58,12 +58,10 @@ NO_KERNEL = [
     Fallback(".*", "blobs of float16", _lacks_float16),
     Fallback(".*", NOT_TRACED, _has_no_numbers),
     Fallback("LearningRate", "reading an array's elements in Python"),
+    Fallback(".*", "(batched_matmul|recur) on this device", _is_on_gpu),
     Fallback("Pow|PowGradient", "(power|log) of float64"),
     Fallback("Einsum", "the product of u?int.*"),
-    Fallback("(Attention|Einsum)(Gradient)?", "a batch of matrices .*"),
     Fallback("RotaryEmbeddingGradient", "add_at on this device", _is_on_gpu),
-    Fallback("BatchMatMul(Gradient)?", "a batch of matrices .*", lambda node: _types(node)[1].ndim > 2),
-    Fallback("BatchMatMulGradient", "a batch of matrices .*", lambda node: _types(node)[0].ndim > 2),
     Fallback("LT|LE|GT|GE", ".* of bool"),
     Fallback(".*", "(exp|expm1|log|log1p|(arc)?(sin|cos|tan)h?|fmod) of float64", _is_float64),
     Fallback(
