@@ -111,11 +111,20 @@ def refuse_rearranged(shapes: Mapping[str, Dims], wanted: Mapping[str, Dims]) ->
                     raise _misfit(name, shape, wanted[name], _advice(x))
 
 
-def blame_shapes(shapes: Mapping[str, Dims], wanted: Mapping[str, Dims], failure: Exception) -> None:
+def blame_shapes(shapes: Mapping[str, Dims], wanted: Mapping[str, Dims], failure: object) -> None:
     """Put a failure down to a shape that is not the wanted one, if there is any. Many nets take other sizes too."""
     for name, shape in shapes.items():
         if name in wanted and not _matches(shape, wanted[name]):
             raise _misfit(name, shape, wanted[name], failure)
+
+
+def _reason(failure: OperatorError, shapes: Mapping[str, Dims]) -> object:
+    """For a size that an ONNX model fixes, the option that frees it."""
+    for name, shape in shapes.items():
+        if str(failure).startswith(f"RequireShape({name})"):
+            option = f"--shape {name}={','.join(map(str, shape))}"
+            return f"the ONNX model fixes it. If the model is right at this size too, give it {option}"
+    return failure
 
 
 def _as_fed(dtype: DType) -> DType:
@@ -163,7 +172,7 @@ class InputRules:
             if not (failure := self._failure(types)):
                 return types
             failures.append(failure)
-        blame_shapes(shapes, stated, failures[0])
+        blame_shapes(shapes, stated, _reason(failures[0], shapes))
         for name in [name for name in shapes if name not in stated]:
             self._blame_unstated(name, choices, failures[0])
         return choices[0]

@@ -55,7 +55,7 @@ def test_the_help_says_that_onnx_models_run():
 def test_only_the_shape_option_frees_a_fixed_size():
     np.save("x.npy", np.ones((1, 5, 3)))
     message = minifw("run fixed.onnx -i x.npy", fails=True)
-    assert "(1, 2, 3); got (1, 5, 3)" in message and "--shape" in message
+    assert "(1, 2, 3); got (1, 5, 3)" in message and "--shape x=1,5,3" in message
     for shape in "1,5,3", "x=1,rows,3":
         assert minifw(f"run fixed.onnx -i x.npy --shape {shape} --json") == {"y": [[[9, 12]] * 5]}
 

@@ -214,6 +214,9 @@ class Translator:
             g.inline = partial(self._subgraph, scope, opsets)
             if is_outermost:
                 inputs = self.batch.opened(node.op_type, inputs, attributes)
+                if len(attributes) < len(node.attribute):  # ONNX's inference must not see the one that was dropped
+                    kept = [attribute for attribute in node.attribute if attribute.name in attributes]
+                    node = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=kept)
             results = self._outputs(node, inputs, attributes, opsets)
             if is_outermost:
                 results = [y and self._named(y, name) for name, y in zip(node.output, results, strict=False)]
