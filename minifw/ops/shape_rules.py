@@ -1,5 +1,7 @@
 """The checks that shape rules share."""
 
+from collections.abc import Iterable
+
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import DType, Shape, TensorType
 
@@ -45,6 +47,13 @@ def require_single(port: str, x: TensorType, kinds: str = FLOATS) -> None:
     """The rule for a rate, a weight or a counter: one element in any shape, and of any width."""
     require_kind(port, x, kinds)
     require(x.size == 1, f"{port} must have one element; got {x}")
+
+
+def distinct_axes(axes: Iterable[int], ndim: int) -> Shape:
+    """`axes` counted from the front, in their own order."""
+    resolved = tuple(resolve_axis(axis, ndim) for axis in axes)
+    require(len({*resolved}) == len(resolved), f"an axis is named twice in {resolved}")
+    return resolved
 
 
 def require_rank(name: str, shape: Shape) -> Shape:

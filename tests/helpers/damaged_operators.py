@@ -9,6 +9,7 @@ import numpy as np
 from helpers import (
     math_examples,  # noqa: F401, it adds to EXAMPLES
     recordings,
+    vision_examples,  # noqa: F401, it adds to EXAMPLES
 )
 from helpers.operator_examples import EXAMPLES
 from minifw.ops.nn.window_arguments import MAX_STEP, WindowOperator
@@ -106,7 +107,7 @@ def _extreme_window(rng, kind):
             rng.choice(far if rng.random() < 0.2 else [least, least + 1]) for least in (1, 1, 0, 0)
         )
         if "Pool" in kind:
-            dilation, head, tail = 1, min(head, taps - 1), min(tail, taps - 1)
+            head, tail = min(head, taps - 1), min(tail, taps - 1)
         lacking = max(dilation * (taps - 1) + 1 - size - head - tail, 0)
         if "Transpose" not in kind:
             head, tail = head + lacking // 2, tail + lacking - lacking // 2

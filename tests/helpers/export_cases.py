@@ -62,8 +62,8 @@ NO_EFFECT = {
     "SpatialBN": {"momentum": 0.5, "num_batches": 2},
     "ConvTranspose": {"fuse_relu_before_depthwise_conv": 1, "legacy_pad": 2},
     "DepthwiseConv": {"group": 4},
-    f"{POOLS} PadImage": {"dilation": 2, "dilations": [2, 2], "dilation_h": 2, "dilation_w": 2},
-    "PadImage": {"legacy_pad": 2, "kernel": 2, "kernels": [2, 2], "kernel_h": 2, "kernel_w": 2}
+    "PadImage": {"dilation": 2, "dilations": [2, 2], "dilation_h": 2, "dilation_w": 2}
+    | {"legacy_pad": 2, "kernel": 2, "kernels": [2, 2], "kernel_h": 2, "kernel_w": 2}
     | {"stride": 2, "strides": [2, 2], "stride_h": 2, "stride_w": 2},
     "UpsampleBilinear": {"sizes": [3, 3]},
 }
@@ -200,7 +200,7 @@ case("PadImage", "n 2 h w", pad_t=1, pad_l=-2, pad_b=-1, pad_r=2)
 case("ResizeNearest UpsampleBilinear", "n 2 h w", height_scale=2.0, width_scale=1.5)
 case("ResizeNearest", "n h w 2", height_scale=0.5, width_scale=3.0, order="NHWC")
 case("ResizeNearest", "n 2 h w", floats(2, 0.75))
-for coordinates in get_args(Coordinates):
+for coordinates in [name for name in get_args(Coordinates) if not name.startswith("tf_")]:
     case("Resize UpsampleBilinear", "n 2 h w", scales=[1.75, 0.875], coordinates=coordinates)
     case("Resize", "n 2 h w", sizes=[1, 9], coordinates=coordinates)
 for rounding in get_args(Rounding):

@@ -9,6 +9,7 @@ from typing import Literal, get_args, get_origin
 
 import numpy as np
 import pytest
+from helpers import vision_export_cases  # noqa: F401, it adds to the cases
 from helpers.export_cases import CASES, NO_EFFECT, TRANSFERS
 from helpers.math_export_cases import OVERFLOWING
 

@@ -129,9 +129,15 @@ def softmax_loss(x, labels):
     return -np.log(np.exp(x)[range(len(x)), labels] / np.exp(x).sum(axis=1)).mean()
 
 
+def correlation(x, w):
+    return np.einsum("nchwij,mcij->nmhw", np.lib.stride_tricks.sliding_window_view(x, w.shape[2:], (2, 3)), w)
+
+
 ACCEPTED = {
     "float64 input": lambda X: np.where(X > 0, X, 0),
     "an integer where a float is wanted": lambda X: X + X,
+    "dilated pooling": lambda X: np.max([X[..., :-2, :-2], X[..., :-2, 2:], X[..., 2:, :-2], X[..., 2:, 2:]], axis=0),
+    "no kernel": lambda X, W, b: correlation(X, W) + b[:, None, None],
     "int64 labels": lambda X, T: softmax_loss(X, T),
 }
 """What Caffe2 refuses and minifw computes, with the last output's value."""

@@ -35,7 +35,13 @@ from minifw.compiler.trace.primitives.convolution import (
 )
 from minifw.compiler.trace.primitives.indexing import add_at, take
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
-from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient, window_sum, window_sum_gradient
+from minifw.compiler.trace.primitives.pooling import (
+    window_argmax,
+    window_max,
+    window_max_gradient,
+    window_sum,
+    window_sum_gradient,
+)
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.recurrence import recur
 from minifw.compiler.trace.primitives.window import Axis, Window
@@ -72,8 +78,7 @@ def _unfold(x: Symbolic, window: Window) -> Symbolic:
 
 
 def _window_sum_gradient(dy: Symbolic, window: Window) -> Symbolic:
-    is_global = all((axis.outputs, axis.taps, axis.pad) == (1, axis.size, 0) for axis in window)
-    if is_global:
+    if window.is_whole:
         return dy.broadcast_to((len(dy), *window.input_shape, dy.shape[-1]))
     return _slide("sum", [dy], window, dy.dtype, backward=True)
 
@@ -161,6 +166,7 @@ def lowering(backend: Backend) -> Lowering:
         window_sum: lambda x, window: _slide("sum", [x], window, x.dtype),
         window_sum_gradient: _window_sum_gradient,
         window_max: lambda x, window: _slide("max", [x], window, x.dtype),
+        window_argmax: lambda x, window: _slide("argmax", [x], window, INT32),
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
         add_at: partial(indexed, AddAt),

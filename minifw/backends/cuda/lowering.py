@@ -32,7 +32,13 @@ from minifw.compiler.trace.primitives.convolution import (
 )
 from minifw.compiler.trace.primitives.indexing import take
 from minifw.compiler.trace.primitives.matmul import matmul
-from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient, window_sum, window_sum_gradient
+from minifw.compiler.trace.primitives.pooling import (
+    window_argmax,
+    window_max,
+    window_max_gradient,
+    window_sum,
+    window_sum_gradient,
+)
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel, elementwise
@@ -150,6 +156,7 @@ def lowering(backend: Backend, gpu: Gpu) -> Lowering:
         window_sum: partial(_gather, "sum"),
         window_sum_gradient: partial(_gather, "spread"),
         window_max: partial(_gather, "max"),
+        window_argmax: partial(_gather, "argmax"),
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
         accumulate: Accumulate.lower,

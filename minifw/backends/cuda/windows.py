@@ -24,10 +24,12 @@ Join = Literal["unfold", "fold", "sum", "spread", "max", "argmax", "route"]
 
 
 def _positions(axis: Axis, output: Int) -> Iterator[tuple[Int, Int]]:
-    """The positions inside one window, with their taps. Pooling has no dilation."""
+    """The positions inside one window, with their taps."""
     start = output * axis.stride - axis.pad
-    for position in loop(at_most(start + axis.taps, axis.size), at_least(start, 0)):
-        yield position, position - start
+    first = (at_least(-start, 0) + axis.dilation - 1) // axis.dilation
+    stop = (axis.size - start + axis.dilation - 1) // axis.dilation
+    for tap in loop(at_most(stop, axis.taps), first):
+        yield start + tap * axis.dilation, tap
 
 
 def _windows(axis: Axis, position: Int) -> Iterator[tuple[Int, Int]]:

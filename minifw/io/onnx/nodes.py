@@ -83,6 +83,9 @@ def output_types(
 ) -> dict[str, Symbol]:
     """By ONNX's inference, which also checks the node. It leaves out the outputs of which it knows nothing."""
     named = {name: x for name, x in zip(node.input, inputs, strict=True) if x}
+    if node.op_type == "Resize" and any(x and x.shape in (None, (None,)) for x in inputs[2:]):
+        x = named[node.input[0]]  # the inference would take a setting of unknown length for an empty one, and refuse
+        return {name: Symbol(name, x.shape and (None,) * x.ndim, x.dtype) for name in node.output}
     types = {name: _type_message(x.dtype, x.shape) for name, x in named.items()}
     settings = {name: x.constant for name, x in named.items() if x.constant is not None and x.dtype.kind == "i"}
     data = {name: numpy_helper.from_array(array) for name, array in settings.items()}

@@ -9,7 +9,7 @@ from minifw.compiler.trace.primitives.window import Window
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.math.moments import sum_over
-from minifw.ops.nn.window_arguments import WindowOperator, register_ranks
+from minifw.ops.nn.window_arguments import AutoPadded, register_ranks
 from minifw.ops.shape_rules import float_type, require_shape
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
@@ -19,7 +19,7 @@ MAX_INT8_TERMS = (2**31 - 1) // 128**2
 """The longest sum of int8 products that always fits int32."""
 
 
-class Convolution(WindowOperator, abstract=True):
+class Convolution(AutoPadded, abstract=True):
     """The shape rule and the three linear maps of a convolution. Their arrays are channels-last."""
 
     group: int = 1
@@ -36,44 +36,49 @@ class Convolution(WindowOperator, abstract=True):
             rectifies=self.fuse_relu_before_depthwise_conv,
         )
 
+    def check_kernel(self) -> None:
+        if self.values("kernel"):
+            super().check_kernel()
+
     def groups(self, channels: int) -> int:
         require(self.group > 0 and channels % self.group == 0, f"group={self.group} must divide {channels} channels")
         return self.group
 
-    def filter_counts(self, w: TensorType, rank: int) -> tuple[int, int]:
-        """The sizes of W's first axis and of its channel axis."""
+    def split_filters(self, w: TensorType, rank: int) -> tuple[int, Shape, int]:
+        """The size of W's first axis, its kernel, and the size of its channel axis."""
         count, kernel, channels = self.split(w, "W")
-        wanted = self.per_axis("kernel", rank)
+        require(len(kernel) == rank, f"{rank}-D images need a W of {rank + 2} dimensions; got {w.shape}")
+        wanted = self.per_axis("kernel", rank) if self.values("kernel") else kernel
         require(kernel == wanted, f"W {w.shape} in the order {self.order} has the kernel {kernel}, not {wanted}")
         require(w.size, f"W is empty: {w.shape}")
-        return count, channels
+        return count, kernel, channels
 
     def output_shape(self, x: TensorType, w: TensorType) -> Shape:
         batch, sizes, channels = self.split(x)
-        filters, depth = self.filter_counts(w, len(sizes))
+        filters, kernel, depth = self.split_filters(w, len(sizes))
         group = self.groups(channels)
         require(depth * group == channels, f"X has {channels} channels, but W reads {depth} in each of {group} groups")
         require(filters % group == 0, f"group={group} must divide the {filters} filters of W")
-        return self.join(batch, self.window(sizes).output_shape, filters)
+        return self.join(batch, self.window(sizes, kernel).output_shape, filters)
 
     def multiply_adds(self, x: TensorType, w: TensorType) -> int:
         return prod(self.output_shape(x, w)) * w.size // w.shape[0]
 
-    def geometry(self, x: Array) -> tuple[Window, int]:
-        return self.window(x.shape[1:-1]), self.groups(x.shape[-1])
+    def window_and_groups(self, x: Array, w: Array) -> tuple[Window, int]:
+        return self.window(x.shape[1:-1], w.shape[1:-1]), self.groups(x.shape[-1])
 
     def activated(self, ctx: Context, x: Array) -> Array:
         return ctx.xp.maximum(x, 0) if self.fuse_relu_before_depthwise_conv else x
 
     def output(self, ctx: Context, x: Array, w: Array) -> Array:
-        return convolve(ctx.xp, self.activated(ctx, x), w, *self.geometry(x))
+        return convolve(ctx.xp, self.activated(ctx, x), w, *self.window_and_groups(x, w))
 
     def data_gradient(self, ctx: Context, x: Array, w: Array, dy: Array) -> Array:
-        dx = convolve_data_gradient(ctx.xp, dy, w, *self.geometry(x))
+        dx = convolve_data_gradient(ctx.xp, dy, w, *self.window_and_groups(x, w))
         return ctx.xp.where(x > 0, dx, 0) if self.fuse_relu_before_depthwise_conv else dx
 
-    def filter_gradient(self, ctx: Context, x: Array, dy: Array) -> Array:
-        return convolve_filter_gradient(ctx.xp, self.activated(ctx, x), dy, *self.geometry(x))
+    def filter_gradient(self, ctx: Context, x: Array, w: Array, dy: Array) -> Array:
+        return convolve_filter_gradient(ctx.xp, self.activated(ctx, x), dy, *self.window_and_groups(x, w))
 
 
 class Conv(Convolution, inputs="X W b?", outputs="Y", weights="W b"):
@@ -81,7 +86,8 @@ class Conv(Convolution, inputs="X W b?", outputs="Y", weights="W b"):
 
     W is (M, C / group, *kernel) in the order NCHW, and (M, *kernel, C / group) in NHWC. int8 X and W, with an int32 b,
     give int32. `fuse_relu_before_depthwise_conv` applies Relu to X first. `exhaustive_search` times the algorithms
-    that apply, except PLANAR, and keeps the fastest.
+    that apply, except PLANAR, and keeps the fastest. Without a kernel among the arguments, it is W's. `auto_pad` pads
+    as in ONNX.
     """
 
     def infer(self, x: TensorType, w: TensorType, b: TensorType | None = None) -> list[TensorType]:
@@ -136,7 +142,7 @@ class ConvGradient(_Backward, outputs="dW db? dX?"):
 
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
         x, w, dy = (self.channels_last(ctx, array) for array in inputs)
-        outputs = [self.in_order(ctx, self.filter_gradient(ctx, x, dy))]
+        outputs = [self.in_order(ctx, self.filter_gradient(ctx, x, w, dy))]
         if not self.no_bias:
             outputs.append(sum_over(dy, tuple(range(dy.ndim - 1))))
         if len(outputs) < self.n_outputs:
@@ -177,8 +183,9 @@ class ConvBackwardFilter(_Backward, outputs="dW"):
         self.check_inputs(x, w, dy)
         return [w]
 
-    def forward(self, ctx: Context, x: Array, w: Array, dy: Array) -> list[Array]:
-        return [self.in_order(ctx, self.filter_gradient(ctx, self.channels_last(ctx, x), self.channels_last(ctx, dy)))]
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        x, w, dy = (self.channels_last(ctx, array) for array in inputs)
+        return [self.in_order(ctx, self.filter_gradient(ctx, x, w, dy))]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         x, _, dy = g.inputs

@@ -1,12 +1,15 @@
 """Padding and resizing images."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from operator import mul
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from minifw.compiler.trace.primitives.indexing import add_at, take
 from minifw.compiler.trace.primitives.pooling import window_sum, window_sum_gradient
+from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
@@ -14,6 +17,7 @@ from minifw.ops.nn.channels import Channelwise
 from minifw.ops.nn.window_arguments import WindowOperator
 from minifw.ops.schema import Backward
 from minifw.ops.shape_rules import FLOATS, float_type, require_kind, require_shape
+from minifw.ops.tensor.padding import cropped, padded, padded_gradient
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT32, INT64, Array, ArrayModule, Shape, TensorType, resized
@@ -54,21 +58,6 @@ class _Padding(WindowOperator):
             require(side >= least, f"{self.mode} pads {self.values('pad')} need a side of {least} or more; got {side}")
         return shape
 
-    def cut(self, x: Array, sign: int) -> Array:
-        pairs = zip(self.widths(x.ndim, sign), x.shape, strict=True)
-        return x[tuple(slice(head, size - tail) for (head, tail), size in pairs)]
-
-    def sources(self, xp: ArrayModule, shape: Shape) -> Array:
-        """The number of the pixel that each pixel of a padded image repeats."""
-        spatial = self.spatial(len(shape))
-        pixels = np.arange(math.prod(shape[spatial]), dtype=INT64).reshape(shape[spatial])
-        return xp.asarray(np.pad(pixels, self.widths(len(shape))[spatial], self.mode).ravel())
-
-
-def _as_pixels(x: Array, spatial: slice) -> Array:
-    """With the spatial axes as one."""
-    return x.reshape(*x.shape[: spatial.start], math.prod(x.shape[spatial]), *x.shape[spatial.stop :])
-
 
 class PadImage(_Padding, inputs="X", outputs="Y"):
     """Pads images, with pads given as in Conv. By `mode` a pad holds `value`, a reflection or the edge's pixel.
@@ -82,13 +71,7 @@ class PadImage(_Padding, inputs="X", outputs="Y"):
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         if not x.size:
             return [ctx.xp.zeros(ctx.outputs[0].shape, x.dtype)]
-        widths = self.widths(x.ndim)
-        spatial = self.spatial(x.ndim)
-        if self.mode == "constant":
-            return [self.cut(ctx.xp.pad(x, widths, constant_values=self.value), -1)]
-        padded = take(ctx.xp, _as_pixels(x, spatial), self.sources(ctx.xp, x.shape), spatial.start)
-        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
-        return [self.cut(padded.reshape(shape), -1)]
+        return [cropped(padded(ctx.xp, x, self.widths(x.ndim), self.mode, self.value), self.widths(x.ndim, -1))]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op("PadImageGradient", [g.dy()], [g.dx()])]
@@ -104,13 +87,27 @@ class PadImageGradient(Backward, _Padding, inputs="dY", outputs="dX"):
         if not dy.size:
             return [ctx.xp.zeros(ctx.outputs[0].shape, dy.dtype)]
         dy = ctx.xp.pad(dy, self.widths(dy.ndim, -1))
-        shape = ctx.outputs[0].shape
-        if self.mode == "constant":
-            return [self.cut(dy, 1)]
-        spatial = self.spatial(dy.ndim)
-        sources = self.sources(ctx.xp, shape)
-        dx = add_at(ctx.xp, _as_pixels(dy, spatial), sources, spatial.start, math.prod(shape[spatial]))
-        return [dx.reshape(shape)]
+        return [padded_gradient(ctx.xp, dy, self.widths(dy.ndim), self.mode)]
+
+
+class Copies(NamedTuple):
+    """Resizing by whole numbers, as the gradient of a sum over the windows that each hold the copies of one pixel."""
+
+    factors: Sequence[int]
+    """For every axis. Those of the batch and the channels are 1."""
+    channel_axis: int
+
+    def _slide(self, xp: ArrayModule, primitive: Primitive[...], x: Array, shape: Shape) -> Array:
+        """`shape` is that of the larger images."""
+        sides = (axis for axis in range(1, x.ndim) if axis != self.channel_axis)
+        window = Window(Axis(shape[i], shape[i] // self.factors[i], self.factors[i], self.factors[i]) for i in sides)
+        return xp.moveaxis(primitive(xp, xp.moveaxis(x, self.channel_axis, -1), window), -1, self.channel_axis)
+
+    def made(self, xp: ArrayModule, x: Array) -> Array:
+        return self._slide(xp, window_sum_gradient, x, tuple(map(mul, x.shape, self.factors)))
+
+    def summed(self, xp: ArrayModule, dy: Array) -> Array:
+        return self._slide(xp, window_sum, dy, dy.shape)
 
 
 class _Resizing(Channelwise):
@@ -132,15 +129,9 @@ class _Resizing(Channelwise):
         sizes = (size * int(k) if k == int(k) else math.floor(np.float32(size) * np.float32(k)) for size, k in pairs)
         return TensorType(tuple(sizes), float_type(x))
 
-    def copies(self, x: Array, factors: list[float]) -> Window | None:
-        """The windows of Y that each hold the copies of one pixel, or None unless the scales are whole numbers.
-
-        Resizing is then the gradient of a sum over those windows.
-        """
-        if any(k != int(k) for k in factors):
-            return None
-        sides = [(x.shape[axis], int(factors[axis])) for axis in self.spatial_axes(x)]
-        return Window(Axis(size * k, size, k, k) for size, k in sides)
+    def copies(self, x: Array, factors: list[float]) -> Copies | None:
+        whole = [int(k) for k in factors]
+        return Copies(whole, self.channel_axis(x)) if whole == factors else None
 
     def sources(self, xp: ArrayModule, size: int, outputs: int, factor: float) -> Array:
         return xp.minimum((xp.arange(outputs).astype(FLOAT32) / np.float32(factor)).astype(INT64), size - 1)
@@ -157,9 +148,8 @@ class ResizeNearest(_Resizing, inputs="X scales?", outputs="Y", shape_inputs="sc
         shape = ctx.outputs[0].shape
         if not math.prod(shape):
             return [ctx.xp.zeros(shape, x.dtype)]
-        if window := self.copies(x, factors):
-            axis = 1 if self.order == "NCHW" else -1
-            return [ctx.xp.moveaxis(window_sum_gradient(ctx.xp, ctx.xp.moveaxis(x, axis, -1), window), -1, axis)]
+        if copies := self.copies(x, factors):
+            return [copies.made(ctx.xp, x)]
         for axis in sorted(self.spatial_axes(x), key=factors.__getitem__):  # shrink first
             x = take(ctx.xp, x, self.sources(ctx.xp, x.shape[axis], shape[axis], factors[axis]), axis)
         return [x]
@@ -180,9 +170,8 @@ class ResizeNearestGradient(Backward, _Resizing, inputs="dY X scales?", outputs=
         factors = self.factors(x, scales)
         if not dy.size:
             return [xp.zeros_like(x)]
-        if window := self.copies(x, factors):
-            axis = 1 if self.order == "NCHW" else -1
-            return [xp.moveaxis(window_sum(xp, xp.moveaxis(dy, axis, -1), window), -1, axis)]
+        if copies := self.copies(x, factors):
+            return [copies.summed(xp, dy)]
         for axis in sorted(self.spatial_axes(x), key=factors.__getitem__, reverse=True):
             dy = add_at(xp, dy, self.sources(xp, x.shape[axis], dy.shape[axis], factors[axis]), axis, x.shape[axis])
         return [dy]

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
+from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.hints import Hints
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.context import Context
@@ -29,6 +30,24 @@ Listed = int | tuple[int, ...]
 @cache
 def _spellings(family: str) -> tuple[str, ...]:
     return family, f"{family}s", *(f"{family}_{side}" for side in _SIDES[family])
+
+
+class Geometry(NamedTuple):
+    """What the arguments say of one axis."""
+
+    taps: int
+    stride: int
+    dilation: int
+    head: int
+    tail: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    def reach(self, windows: int) -> int:
+        """The pixels from the first to the last that so many windows cover."""
+        return (windows - 1) * self.stride + self.span
 
 
 class WindowOperator(Operator, abstract=True):
@@ -98,10 +117,13 @@ class WindowOperator(Operator, abstract=True):
             least = 1 if family in ("stride", "dilation") else 0
             if not all(least <= n <= MAX_STEP for n in self.values(family)):
                 raise Refusal(f"{family} must be from {least} to {MAX_STEP}; got {self._resolve(family, vars(self))}")
-        pads = [name for name in _spellings("pad") if name in vars(self)]
-        if pads and self.legacy_pad in (VALID, SAME):
-            raise Refusal(f"legacy_pad={self.legacy_pad} chooses the padding, so {pads[0]!r} cannot be given")
+        if self.legacy_pad in (VALID, SAME):
+            self.refuse_pads(f"legacy_pad={self.legacy_pad}")
         self.check_kernel()
+
+    def refuse_pads(self, chooser: str) -> None:
+        for name in _spellings("pad"):
+            require(name not in vars(self), f"{chooser} chooses the padding, so {name!r} cannot be given")
 
     @property
     def hints(self) -> Hints:
@@ -127,29 +149,35 @@ class WindowOperator(Operator, abstract=True):
         require(len(value) == count, f"{rank}-D images need {count} values of {family}; got {value}")
         return value
 
-    def axis_arguments(self, rank: int) -> list[tuple[int, ...]]:
-        """For each axis: taps, stride, dilation, leading pad, trailing pad."""
+    def geometries(self, rank: int, kernel: Shape = ()) -> list[Geometry]:
+        """Of each axis. A kernel that is given takes the place of the arguments'."""
         pads = self.per_axis("pad", rank)
-        others = (self.per_axis(family, rank) for family in ("kernel", "stride", "dilation"))
-        return list(zip(*others, pads[:rank], pads[rank:], strict=True))
+        kernel = kernel or self.per_axis("kernel", rank)
+        steps = (self.per_axis(family, rank) for family in ("stride", "dilation"))
+        return list(map(Geometry, kernel, *steps, pads[:rank], pads[rank:]))
 
-    def window(self, image: Shape) -> Window:
+    def placement(self, size: int, geometry: Geometry) -> tuple[int, int]:
+        """The number of windows along a side, and the pad before the first."""
+        _, stride, _, head, tail = geometry
+        span = geometry.span
+        if self.legacy_pad == SAME:
+            outputs = ceil_div(size, stride)
+            return outputs, int((geometry.reach(outputs) - size) / 2)  # below 0 if the stride far exceeds the span
+        if self.legacy_pad == CAFFE_POOLING:
+            outputs = ceil_div(size + 2 * head - span, stride) + 1
+            last_start = (outputs - 1) * stride - head
+            return outputs - (head > 0 and last_start >= size), head
+        return (size + head + tail - span) // stride + 1, head
+
+    def window(self, image: Shape, kernel: Shape = ()) -> Window:
         """The windows over an image of these spatial sizes."""
         axes = []
-        for size, (taps, stride, dilation, head, tail) in zip(image, self.axis_arguments(len(image)), strict=True):
-            span = dilation * (taps - 1) + 1
-            if self.legacy_pad == SAME:
-                outputs = -(-size // stride)
-                head = int(((outputs - 1) * stride + span - size) / 2)  # below 0 if the stride far exceeds the span
-            elif self.legacy_pad == CAFFE_POOLING:
-                outputs = -((span - size - 2 * head) // stride) + 1
-                last_start = (outputs - 1) * stride - head
-                if head > 0 and last_start >= size:
-                    outputs -= 1
-            else:
-                outputs = (size + head + tail - span) // stride + 1
-            require(outputs > 0, f"a window of {span} does not fit a side of {size} with pads {head} and {tail}")
-            axes.append(Axis(size, outputs, taps, stride, dilation, head))
+        for size, geometry in zip(image, self.geometries(len(image), kernel), strict=True):
+            taps, stride, dilation, head, tail = geometry
+            outputs, pad = self.placement(size, geometry)
+            if outputs <= 0:
+                raise Refusal(f"a window of {geometry.span} does not fit a side of {size} with pads {head} and {tail}")
+            axes.append(Axis(size, outputs, taps, stride, dilation, pad))
         return Window(axes)
 
     def split(self, x: TensorType, name: str = "X") -> tuple[int, Shape, int]:
@@ -169,6 +197,32 @@ class WindowOperator(Operator, abstract=True):
     def in_order(self, ctx: Context, x: Array) -> Array:
         """The inverse of `channels_last`."""
         return ctx.xp.moveaxis(x, -1, 1) if self.order == "NCHW" else x
+
+
+class AutoPadded(WindowOperator, abstract=True):
+    """With `auto_pad`, the least padding that gives size / stride windows, rounded up.
+
+    An odd pixel of it goes at the end for SAME_UPPER, and at the start for SAME_LOWER. Unlike `legacy_pad=2`, it never
+    crops.
+    """
+
+    auto_pad: Literal["NOTSET", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"
+
+    def check(self) -> None:
+        super().check()
+        if self.auto_pad != "NOTSET":
+            self.refuse_pads("auto_pad")
+            require(not self.legacy_pad, "it takes either auto_pad or legacy_pad, but not both")
+
+    def leading_share(self, total: int) -> int:
+        """How much of a side's padding goes at its start."""
+        return max(total // 2 if self.auto_pad == "SAME_UPPER" else ceil_div(total, 2), 0)
+
+    def placement(self, size: int, geometry: Geometry) -> tuple[int, int]:
+        if self.auto_pad == "NOTSET":
+            return super().placement(size, geometry)
+        outputs = ceil_div(size, geometry.stride)
+        return outputs, self.leading_share(geometry.reach(outputs) - size)
 
 
 def register_ranks(operator: type[Operator], gradient: type[Operator]) -> None:

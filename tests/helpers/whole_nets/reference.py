@@ -14,7 +14,7 @@ from minifw.compiler.trace.primitives.convolution import (
     unfold,
 )
 from minifw.compiler.trace.primitives.indexing import take
-from minifw.compiler.trace.primitives.pooling import window_max, window_max_gradient
+from minifw.compiler.trace.primitives.pooling import window_argmax, window_max, window_max_gradient
 from minifw.compiler.trace.primitives.primitive import Recorder
 from minifw.compiler.trace.primitives.recurrence import recur
 from minifw.compiler.trace.primitives.window import Axis, Window
@@ -58,6 +58,8 @@ class IntervalModule(Recorder):
             return self._recurrence(x, *rest)
         if primitive in (take, unfold, window_max, accumulate) or x.dtype.kind != "f":
             return on_both_ends(function, x, *rest)
+        if primitive is window_argmax:
+            return Interval(function(np.asarray(x), *rest))
         if primitive is window_max_gradient:
             dy, window = rest
             return linear(lambda dy: function(np.asarray(x, "f8"), dy, window), dy)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from math import inf
 
 from minifw.compiler.trace.primitives.primitive import Primitive
-from minifw.compiler.trace.primitives.window import Axis, Window, axis_overlaps
-from minifw.tensor_types import Array, ArrayModule, along, resized
+from minifw.compiler.trace.primitives.window import Axis, Window, axis_overlaps, overlaps
+from minifw.tensor_types import INT32, Array, ArrayModule, along, resized
 
 
 def _taps_along(dim: int, axis: Axis) -> Iterator[tuple[object, object]]:
@@ -47,6 +47,17 @@ def window_sum_gradient(xp: ArrayModule, dy: Array, window: Window) -> Array:
 def window_max(xp: ArrayModule, x: Array, window: Window) -> Array:
     """The largest element of each window, or NaN if it holds one. The padding takes no part."""
     return _by_axis(xp, x, window, xp.maximum, -inf)[-1]
+
+
+@Primitive
+def window_argmax(xp: ArrayModule, x: Array, window: Window) -> Array:
+    """The number of the tap that holds each window's first maximum, as int32."""
+    y = window_max(xp, x, window)
+    winners = xp.zeros(y.shape, INT32)
+    for tap, windows, positions in reversed(list(overlaps(window))):
+        wins = (x[positions] == y[windows]) | xp.isnan(x[positions])
+        winners[windows] = xp.where(wins, tap, winners[windows])
+    return winners
 
 
 @Primitive

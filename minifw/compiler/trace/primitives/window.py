@@ -43,6 +43,11 @@ class Window(tuple[Axis, ...]):
     def taps(self) -> int:
         return prod(self.kernel)
 
+    @property
+    def is_whole(self) -> bool:
+        """There is one window, and it is the image."""
+        return all((axis.outputs, axis.taps, axis.dilation, axis.pad) == (1, axis.size, 1, 0) for axis in self)
+
 
 def axis_overlaps(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
     """Each tap that is ever inside the input, with the windows in which it is and its positions there."""

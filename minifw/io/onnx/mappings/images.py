@@ -1,17 +1,41 @@
 """Padding and resizing."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from math import prod
+from typing import Any
 
 import numpy as np
 
 from minifw.io.onnx.graph_builder import GraphBuilder
-from minifw.io.onnx.mappings.windows import Sizes, spelt
+from minifw.io.onnx.mappings.windows import Sizes
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import Symbol, exports, imports
-from minifw.ops.nn.interpolation import Coordinates, Mode, Rounding
-from minifw.ops.shape_rules import resolve_axis
+from minifw.ops.nn.interpolation import Coordinates, Mode, Policy, Rounding
+from minifw.ops.tensor import padding
 from minifw.refusals import require
+from minifw.tensor_types import FLOAT32, Array
+
+
+def _with_settings(g: NetBuilder, kind: str, x: Symbol, settings: dict[str, Symbol | None], **arguments: Any) -> Symbol:
+    """An operator whose optional inputs are also arguments. Constants that an argument holds exactly become one."""
+    inputs = {"X": x}
+    for port, setting in settings.items():
+        if setting is None:
+            continue
+        if not _fits_argument(setting.constant):
+            inputs[port] = setting
+        elif port == "value":
+            arguments[port] = float(setting.constant.flat[0]) or None
+        else:
+            arguments[port] = setting.constant.ravel().tolist() or None
+    return g.gapped(kind, inputs, 1, **arguments)[0]
+
+
+def _fits_argument(constant: Array) -> bool:
+    if constant is None or constant.dtype.kind not in "biuf":
+        return False
+    with np.errstate(over="ignore"):
+        return bool(constant.astype(FLOAT32).tolist() == constant.tolist())
 
 
 @imports("Pad")
@@ -22,49 +46,50 @@ def _import_pad(
     fill: Symbol | None = None,
     axes: Symbol | None = None,
     *,
-    mode: Literal["constant", "reflect", "edge"] = "constant",
-    pads: Sizes = (),
-    value: float = 0.0,
+    mode: padding.Mode = "constant",
+    pads: Sizes | None = None,
+    value: float | None = None,
 ) -> Symbol:
-    sides = np.zeros((2, x.ndim), int)
-    sides[:, axes.known() if axes else slice(None)] = np.reshape(given.known() if given else pads, (2, -1))
-    for axis, (head, tail) in enumerate(sides.T.clip(None, 0).tolist()):
-        x = g.sliced(x, axis, -head, tail or 2**62) if head or tail else x
-    if not (sides := sides.clip(0)).any():
+    if mode != "constant" or (fill and fill.shape and 0 in fill.shape):
+        fill = None
+    if given and given.constant is not None and not given.constant.any():
         return x
-    settings = {"mode": mode, "value": float(np.reshape(fill.known(), ())) if fill else value}
-    if not sides[:, :2].any():
-        return g.op("PadImage", x, **spelt(pad=sides[:, 2:].ravel().tolist()), **settings)
-    images = g.op("PadImage", g.op("ExpandDims", x, dims=[0, 1]), pads=sides.ravel(), **settings)
-    return g.op("Squeeze", images, dims=[0, 1])
+    settings = {"pads": given, "value": fill, "axes": axes}
+    return _with_settings(g, "Pad", x, settings, pads=pads, value=value, mode=mode)
+
+
+@exports("Pad")
+def _export_pad(g: GraphBuilder, op: Any, *inputs: Symbol) -> Symbol:
+    x, pads, value, axes = op.with_gaps(inputs)
+    fill = g.reshape(value, []) if value else op.filling(x.dtype)
+    chosen = g.integers(axes) if axes else op.axes or None
+    return g.node("Pad", x, g.integers(pads) if pads else op.pads, fill, chosen, mode=op.mode)
 
 
 @exports("PadImage")
-def _export_pad(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+def _export_pad_image(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     axes = range(x.ndim)[op.spatial(x.ndim)]
     return g.padded(x, op.per_axis("pad", len(axes)), axes, op.value, op.mode)
 
 
-def _resize(g: NetBuilder, x: Symbol, scales: Sequence[float], sizes: Sizes, **settings: str) -> Symbol:
-    """From a scale or a size for every axis."""
-    if sizes and all(new % old == 0 for new, old in zip(sizes, x.shape, strict=True)):  # scales fit any image
-        scales, sizes = [new / old for new, old in zip(sizes, x.shape, strict=True)], ()
-    unchanged = [new == old for new, old in zip(sizes or scales, x.shape if sizes else [1] * x.ndim, strict=True)]
-    if all(unchanged):
-        return x
-    first = min(unchanged.index(False), 2)
-    if scales and (x.ndim, first) == (4, 2):
-        both = {"height_scale": float(scales[2]), "width_scale": float(scales[3])}
-        if [*settings.values()] == ["nearest", "asymmetric", "floor"]:
-            return g.op("ResizeNearest", x, **both)
-        if [*settings.values()][:2] == ["linear", "align_corners"] and min(scales) >= 1:
-            return g.op("UpsampleBilinear", x, **both)
-    return g.op("Resize", x, scales=[*map(float, scales[first:])] or None, sizes=sizes[first:] or None, **settings)
+def _upsampled(g: NetBuilder, x: Symbol, scales: Symbol, mode: Mode, rounding: Rounding = "floor") -> Symbol:
+    """What resizing meant before opset 11."""
+    return _with_settings(g, "Resize", x, {"scales": scales}, mode=mode, coordinates="asymmetric", rounding=rounding)
 
 
 @imports("Upsample")
-def _import_upsample(g: NetBuilder, x: Symbol, scales: Symbol, *, mode: Mode = "nearest") -> Symbol:
-    return _resize(g, x, scales.known(), (), mode=mode, coordinates="asymmetric", rounding="floor")
+def _import_upsample(
+    g: NetBuilder, x: Symbol, given: Symbol | None = None, *, mode: Mode = "nearest", scales: Sequence[float] = ()
+) -> Symbol:
+    return _upsampled(g, x, given or g.constant(scales, FLOAT32), mode)
+
+
+def _import_first_resize(g: NetBuilder, x: Symbol, scales: Symbol, mode: Mode) -> Symbol:
+    """Opset 10 does not say how "nearest" rounds. onnxruntime rounds up where an axis shrinks, and otherwise down."""
+    if mode != "nearest" or (scales.constant is not None and scales.constant.min() >= 1):
+        return _upsampled(g, x, scales, mode)
+    shrunk = _upsampled(g, x, g.op("Clip", scales, max=1.0), mode, "ceil")
+    return _upsampled(g, shrunk, g.op("Clip", scales, min=1.0), mode)
 
 
 @imports("Resize")
@@ -75,25 +100,34 @@ def _import_resize(
     scales: Symbol | None = None,
     sizes: Symbol | None = None,
     *,
-    antialias: Literal[0] = 0,
-    axes: Sizes = (),
+    antialias: int = 0,
+    axes: Sizes | None = None,
     coordinate_transformation_mode: Coordinates = "half_pixel",
-    cubic_coeff_a: float = 0,  # this and the next two, like `roi`, matter only to modes that are refused
+    cubic_coeff_a: float | None = None,
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: Literal["stretch"] = "stretch",
+    keep_aspect_ratio_policy: Policy = "stretch",
     mode: Mode = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
 ) -> Symbol:
     if g.opset == 10:
-        require(mode == "linear" or min(roi.known()) >= 1, "opset 10 does not say how 'nearest' shrinks an image")
-        return _import_upsample(g, x, roi, mode=mode)
-    by_size = bool(sizes and sizes.known())
-    values, given = list(x.shape) if by_size else [1] * x.ndim, sizes if by_size else scales
-    for axis, value in zip(axes or range(x.ndim), given.known() if given else (), strict=True):
-        values[resolve_axis(axis, x.ndim)] = value
-    settings = {"mode": mode, "coordinates": coordinate_transformation_mode, "rounding": nearest_mode}
-    return _resize(g, x, () if by_size else values, values if by_size else (), **settings)
+        return _import_first_resize(g, x, roi, mode)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    return _with_settings(
+        g,
+        "Resize",
+        x,
+        {"roi": roi if crops else None, "scales": scales, "sizes": sizes},
+        axes=axes,
+        mode=mode,
+        coordinates=coordinate_transformation_mode,
+        rounding=nearest_mode if mode == "nearest" else None,
+        keep_aspect_ratio_policy=None if keep_aspect_ratio_policy == "stretch" else keep_aspect_ratio_policy,
+        antialias=antialias or None,
+        exclude_outside=exclude_outside or None,
+        cubic_coeff_a=cubic_coeff_a if mode == "cubic" else None,
+        extrapolation_value=extrapolation_value or None,
+    )
 
 
 @exports("ResizeNearest")
@@ -102,10 +136,32 @@ def _export_nearest(g: GraphBuilder, op: Any, x: Symbol, scales: Symbol | None =
     return g.node("Resize", x, None, factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
+def _floats(g: GraphBuilder, setting: Symbol | None, argument: Sequence[float]) -> Symbol | None:
+    if setting is None:
+        return g.constant(argument, FLOAT32) if argument else None
+    return g.cast(setting if setting.ndim == 1 else g.reshape(setting, [-1]), FLOAT32)
+
+
 @exports("Resize UpsampleBilinear")
-def _export_resize(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
-    kept = x.ndim - len(op.scales or op.sizes)
-    sizes = g.node("Concat", g.node("Shape", x, end=kept), op.sizes, axis=0) if op.sizes else None
-    scales = None if sizes else np.array([1] * kept + [*op.scales], np.float32)
-    settings = {"mode": op.mode, "coordinate_transformation_mode": op.coordinates, "nearest_mode": op.rounding}
-    return g.node("Resize", x, None, scales, sizes, **settings)
+def _export_resize(g: GraphBuilder, op: Any, x: Symbol, *given: Symbol) -> Symbol:
+    require(op.coordinates != "tf_half_pixel_for_nn", "ONNX has dropped tf_half_pixel_for_nn")
+    roi, scales, sizes = (None if s is None or 0 in s.shape else s for s in op.with_gaps([x, *given])[1:])
+    count = prod(target.shape) if (target := scales or sizes) else len(op.scales or op.sizes)
+    crops = op.coordinates == "tf_crop_and_resize"
+    antialias = op.antialias and op.mode != "nearest"
+    return g.node(
+        "Resize",
+        x,
+        _floats(g, roi, op.roi or [0] * count + [1] * count) if crops else None,
+        _floats(g, scales, () if target else op.scales),
+        g.integers(sizes) if sizes else None if target else op.sizes or None,
+        axes=[axis % x.ndim for axis in op.axes or range(-count, 0)],
+        mode=op.mode,
+        coordinate_transformation_mode=op.coordinates,
+        nearest_mode=op.rounding,
+        keep_aspect_ratio_policy=op.keep_aspect_ratio_policy if sizes or op.sizes else None,
+        antialias=int(antialias),
+        exclude_outside=int(op.exclude_outside and (antialias or op.mode == "cubic")),  # elsewhere it changes nothing
+        cubic_coeff_a=op.cubic_coeff_a,
+        extrapolation_value=op.extrapolation_value,
+    )

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from math import prod
 from typing import Any, Literal
-
-import numpy as np
 
 from minifw.io.onnx.graph_builder import END, GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
-from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME
+from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME, Geometry
+from minifw.proto.tensors import data_type_of
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import INT8
+from minifw.tensor_types import FLOAT32, INT8
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int]
@@ -31,79 +30,88 @@ def spelt(**families: Sizes) -> dict[str, Any]:
     return arguments
 
 
-def _spans(kernel: Sizes, dilations: Sizes) -> list[int]:
-    return [d * (k - 1) + 1 for k, d in zip(kernel, dilations or [1] * len(kernel), strict=True)]
+def _padding(auto_pad: AutoPad, pads: Sizes) -> dict[str, Any]:
+    if auto_pad.startswith("SAME"):
+        return {"auto_pad": auto_pad}
+    return spelt(pad=pads if auto_pad == "NOTSET" else ())
 
 
-def _halves(totals: Sizes, auto_pad: AutoPad) -> list[int]:
-    """Pads that add up to each total. An odd one goes at the end for SAME_UPPER, and otherwise at the start."""
-    heads = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
-    return heads + [total - head for total, head in zip(totals, heads, strict=True)]
-
-
-def _window(x: Symbol, kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes, auto_pad: AutoPad) -> Any:
-    arguments = spelt(kernel=kernel, stride=strides, dilation=dilations)
-    if not auto_pad.startswith("SAME"):
-        return arguments | spelt(pad=pads if auto_pad == "NOTSET" else ())
-    axes = list(zip(x.shape[2:], strides or [1] * len(kernel), _spans(kernel, dilations), strict=True))
-    if auto_pad == "SAME_UPPER" and all(stride <= span + 1 for _, stride, span in axes):
-        return arguments | {"legacy_pad": SAME}  # which fits images of any size
-    totals = [max((size - 1) // stride * stride + span - size, 0) for size, stride, span in axes]
-    return arguments | spelt(pad=_halves(totals, auto_pad))
+def _kernel(kernel_shape: Sizes, w: Symbol) -> Sizes:
+    """Nothing, if only the operator can know it."""
+    sides = w.shape[2:] if w.shape else ()
+    return kernel_shape or (() if None in sides else sides)
 
 
 def _spatial_axes(op: Any, x: Symbol) -> range:
     return range(2, x.ndim) if op.order == "NCHW" else range(1, x.ndim - 1)
 
 
-def _unpadded(op: Any, x: Symbol) -> dict[str, Any]:
-    """ONNX's attributes for an operator's window, apart from its padding."""
-    kernel, strides, dilations = (list(op.per_axis(family, x.ndim - 2)) for family in ("kernel", "stride", "dilation"))
+def _geometries(op: Any, x: Symbol, w: Symbol | None = None) -> list[Geometry]:
+    kernel = tuple(w.shape[axis] for axis in _spatial_axes(op, w)) if w and not op.values("kernel") else ()
+    require(None not in kernel, f"the kernel must have a fixed size; got {kernel}")
+    geometries: list[Geometry] = op.geometries(x.ndim - 2, kernel)
+    return geometries
+
+
+def _unpadded(geometries: Sequence[Geometry]) -> dict[str, Any]:
+    """ONNX's attributes for a window, apart from its padding."""
+    kernel, strides, dilations, _, _ = map(list, zip(*geometries, strict=True))
     return {"kernel_shape": kernel, "strides": strides, "dilations": dilations if max(dilations) > 1 else None}
 
 
-def _rounding_tail(op: Any, head: int, stride: int, span: int) -> int:
+def _same(op: Any) -> str | None:
+    """ONNX's name for an operator's padding, if that follows from the size of the images."""
+    auto_pad = getattr(op, "auto_pad", "NOTSET")
+    return "SAME_UPPER" if op.legacy_pad == SAME else None if auto_pad == "NOTSET" else auto_pad
+
+
+def _rounding_tail(op: Any, geometry: Geometry) -> int:
     """The trailing pad that gives CAFFE_POOLING's windows at every size.
 
     Rounding up is the same as padding by `stride - 1` more. If there are pads, a last window that would start past the
     image is left out, as it is with a pad of `span - 1`. Pooling never has such a window.
     """
+    _, stride, _, head, _ = geometry
     if not head and "Pool" not in op.definition.type:
         return stride - 1
-    return max(head - 1, min(head + stride - 1, span - 1))
+    return max(head - 1, min(head + stride - 1, geometry.span - 1))
 
 
-def _pads(op: Any, x: Symbol) -> list[int]:
-    """Plain pads, also for legacy padding. With large strides SAME has negative ones, which crop."""
-    if op.legacy_pad not in (SAME, CAFFE_POOLING):
-        return list(op.per_axis("pad", x.ndim - 2))
-    sizes = [x.shape[axis] for axis in _spatial_axes(op, x)]
-    strides = op.per_axis("stride", len(sizes))
-    spans = _spans(op.per_axis("kernel", len(sizes)), op.per_axis("dilation", len(sizes)))
-    if op.legacy_pad == SAME and max(strides) == 1:
-        return _halves([span - 1 for span in spans], "SAME_UPPER")
-    if op.legacy_pad == CAFFE_POOLING and None in sizes:
-        heads = op.per_axis("pad", len(sizes))[: len(sizes)]
-        return [*heads, *map(partial(_rounding_tail, op), heads, strides, spans)]
-    require(None not in sizes, f"with strides {strides}, legacy_pad={SAME} needs images of a fixed size")
-    window = op.window(sizes)
-    tails = [(a.outputs - 1) * a.stride + span - a.size - a.pad for a, span in zip(window, spans, strict=True)]
-    return [axis.pad for axis in window] + [max(tail, 0) for tail in tails]
+def _fitted_pads(op: Any, size: int | None, geometry: Geometry) -> tuple[int, int]:
+    """Plain pads for one side. With large strides `legacy_pad=2` has negative ones, which crop."""
+    if not _same(op) and op.legacy_pad != CAFFE_POOLING:
+        return geometry.head, geometry.tail
+    if size is None and not _same(op):
+        return geometry.head, _rounding_tail(op, geometry)
+    if size is None:
+        chooser = f"legacy_pad={SAME}" if op.legacy_pad else "auto_pad"
+        require(geometry.stride == 1, f"with a stride of {geometry.stride}, {chooser} needs images of a fixed size")
+        size = geometry.span  # all sizes have the same pads
+    outputs, head = op.placement(size, geometry)
+    return head, max(geometry.reach(outputs) - size - head, 0)
 
 
-def _fits_auto_pad(op: Any, rank: int) -> bool:
-    """Whether ONNX's SAME_UPPER is this operator's padding. Runtimes refuse it with dilations, and it never crops."""
-    widest_gap = max(s - k for s, k in zip(op.per_axis("stride", rank), op.per_axis("kernel", rank), strict=True))
+def _pads(op: Any, x: Symbol, geometries: Sequence[Geometry]) -> list[int]:
+    pairs = zip(_spatial_axes(op, x), geometries, strict=True)
+    heads, tails = zip(*(_fitted_pads(op, x.shape[axis], geometry) for axis, geometry in pairs), strict=True)
+    return [*heads, *tails]
+
+
+def _fits_auto_pad(op: Any, geometries: Sequence[Geometry]) -> bool:
+    """Whether runtimes agree on ONNX's `auto_pad` here. They do not with dilations, or with gaps between windows."""
     allowed_gap = 0 if op.definition.type.startswith("MaxPool") else 1  # a gap of 1 leaves only a last pixel out
-    return bool(op.legacy_pad == SAME and max(op.per_axis("dilation", rank)) == 1 and widest_gap <= allowed_gap)
+    return all(dilation == 1 and stride - taps <= allowed_gap for taps, stride, dilation, _, _ in geometries)
 
 
-def _windowed(g: GraphBuilder, op: Any, x: Symbol) -> tuple[Symbol, dict[str, Any]]:
+def _windowed(g: GraphBuilder, op: Any, x: Symbol, w: Symbol | None = None) -> tuple[Symbol, dict[str, Any]]:
     """The images and the attributes for ONNX's Conv and pools."""
-    images, attributes = g.channels_first(op, x), _unpadded(op, x)
-    if any(x.shape[axis] is None for axis in _spatial_axes(op, x)) and _fits_auto_pad(op, x.ndim - 2):
-        return images, attributes | {"auto_pad": "SAME_UPPER"}
-    pads = _pads(op, x)
+    images = g.channels_first(op, x)
+    geometries = _geometries(op, x, w)
+    attributes = _unpadded(geometries)
+    is_free = any(x.shape[axis] is None for axis in _spatial_axes(op, x))
+    if is_free and _same(op) and _fits_auto_pad(op, geometries):
+        return images, attributes | {"auto_pad": _same(op)}
+    pads = _pads(op, x, geometries)
     return g.cropped(images, pads, range(2, x.ndim)), attributes | {"pads": [max(pad, 0) for pad in pads]}
 
 
@@ -128,7 +136,7 @@ def _import_conv(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Symbol:
-    window = _window(x, kernel_shape or w.shape[2:], strides, dilations, pads, auto_pad)
+    window = spelt(kernel=_kernel(kernel_shape, w), stride=strides, dilation=dilations) | _padding(auto_pad, pads)
     return g.op("Conv", x, w, *filter(None, [b]), group=group if group != 1 else None, **window)
 
 
@@ -148,29 +156,36 @@ def _import_transposed(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Symbol:
-    kernel, sizes = kernel_shape or w.shape[2:], np.array(x.shape[2:])
-    if output_shape or auto_pad.startswith("SAME"):
-        stride, adj = np.array(strides or 1), np.array(output_padding or 0)
-        wanted = np.array(output_shape[-len(sizes) :]) if output_shape else sizes * stride
-        excess = (sizes - 1) * stride + _spans(kernel, dilations) + adj - wanted
-        pads, output_padding = _halves(excess.clip(0).tolist(), auto_pad), (adj - excess.clip(None, 0)).tolist()
-    window = spelt(kernel=kernel, stride=strides, dilation=dilations, pad=pads, adj=output_padding)
+    window = spelt(kernel=_kernel(kernel_shape, w), stride=strides, dilation=dilations, adj=output_padding)
+    window |= _padding(auto_pad, () if output_shape else pads)
+    if output_shape:  # some exporters include the batch and the channels
+        window["output_sides"] = output_shape[-(len(kernel_shape or strides) or w.ndim - 2) :]
     return g.op("ConvTranspose", x, w, *filter(None, [b]), group=group if group != 1 else None, **window)
+
+
+def _transposed_crops(op: Any, x: Symbol, geometries: Sequence[Geometry]) -> tuple[list[int], list[int]]:
+    """What is cut off the start and the end of all that the filters reach. Below 0, it is added."""
+    sides = [x.shape[axis] for axis in _spatial_axes(op, x)]
+    require(not op.output_sides or None not in sides, "output_sides needs images of a fixed size")
+    roomy = [side or 1 + geometry.head + geometry.tail for side, geometry in zip(sides, geometries, strict=True)]
+    window = op.window(roomy, tuple(geometry.taps for geometry in geometries))  # the crops are the same at all sizes
+    tails = [geometry.reach(a.outputs) - a.size - a.pad for a, geometry in zip(window, geometries, strict=True)]
+    return [axis.pad for axis in window], tails
 
 
 @exports("ConvTranspose")
 def _export_transposed(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, *b: Symbol) -> Symbol:
-    rank = x.ndim - 2
     inputs = g.channels_first(op, x), g.channels_first(op, w)
-    attributes = _unpadded(op, x) | {"group": op.group}
-    pads, adjs = op.per_axis("pad", rank), op.per_axis("adj", rank)
-    if all(adj < stride for adj, stride in zip(adjs, attributes["strides"], strict=True)):
-        return g.in_order(op, g.node("ConvTranspose", *inputs, *b, pads=pads, output_padding=adjs, **attributes))
+    geometries = _geometries(op, x, w)
+    attributes = _unpadded(geometries) | {"group": op.group}
+    heads, tails = _transposed_crops(op, x, geometries)
+    if all(-tail < geometry.stride for tail, geometry in zip(tails, geometries, strict=True)):
+        attributes["pads"] = heads + [max(tail, 0) for tail in tails]
+        attributes["output_padding"] = [max(-tail, 0) for tail in tails]
+        return g.in_order(op, g.node("ConvTranspose", *inputs, *b, **attributes))
     # ONNX's output_padding must be less than the stride.
-    heads = [-head for head in pads[:rank]]
-    tails = [adj - tail for adj, tail in zip(adjs, pads[rank:], strict=True)]
-    y = g.padded(g.node("ConvTranspose", *inputs, **attributes), heads + tails, range(2, x.ndim))
-    return g.in_order(op, _with_bias(g, y, rank, *b))
+    y = g.padded(g.node("ConvTranspose", *inputs, **attributes), [-crop for crop in heads + tails], range(2, x.ndim))
+    return g.in_order(op, _with_bias(g, y, x.ndim - 2, *b))
 
 
 def _with_bias(g: GraphBuilder, images: Symbol, rank: int, b: Symbol | None = None) -> Symbol:
@@ -179,7 +194,7 @@ def _with_bias(g: GraphBuilder, images: Symbol, rank: int, b: Symbol | None = No
 
 @exports("Conv Conv1D Conv2D Conv3D DepthwiseConv")
 def _export_conv(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, *b: Symbol) -> Symbol:
-    images, attributes = _windowed(g, op, x)
+    images, attributes = _windowed(g, op, x, w)
     attributes["group"] = op.groups(_channels(op, x))
     filters = g.channels_first(op, w)
     images = g.node("Relu", images) if op.fuse_relu_before_depthwise_conv else images
@@ -187,6 +202,13 @@ def _export_conv(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, *b: Symbol) -> 
         return g.in_order(op, g.node("Conv", images, filters, *b, **attributes))
     y = g.node("ConvInteger", images, filters, **attributes)
     return g.in_order(op, _with_bias(g, y, x.ndim - 2, *b))
+
+
+def _pooled(g: NetBuilder, kind: str, x: Symbol, **arguments: Any) -> list[Symbol]:
+    if x.dtype.kind == "f":
+        return g.ops(kind, [x], g.output_count, **arguments)
+    y, *indices = g.ops(kind, [g.op("Cast", x, to=data_type_of(FLOAT32))], g.output_count, **arguments)
+    return [g.op("Cast", y, to=data_type_of(x.dtype)), *indices]  # ONNX pools integers of 8 bits only
 
 
 def _import_pool(
@@ -199,51 +221,61 @@ def _import_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     dilations: Sizes = (),
+    p: float | None = None,
     pads: Sizes = (),
-    storage_order: int = 0,  # of MaxPool's indices, which are refused
+    storage_order: int = 0,
     strides: Sizes = (),
-) -> Symbol:
-    rank, counted = len(kernel_shape), bool(count_include_pad)
-    if not ceil_mode or auto_pad != "NOTSET":
-        window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-        return g.op(kind, x, count_include_pad=counted or None, **window)
-    pads, strides = pads or [0] * 2 * rank, strides or [1] * rank
-    window, counted = spelt(kernel=kernel_shape, stride=strides, dilation=dilations), counted and any(pads)
-    heads, tails, kernel, stride, sizes = map(np.array, (pads[:rank], pads[rank:], kernel_shape, strides, x.shape[2:]))
-    if (heads == tails).all() and (stride <= kernel).all() and not counted:
-        return g.op(kind, x, legacy_pad=CAFFE_POOLING, **window, **spelt(pad=pads))
-    # The last window may reach past the pads, and must start before the trailing one.
-    last = np.minimum(-((kernel - sizes - heads - tails) // stride), (sizes + heads - 1) // stride) * stride
-    if counted:  # the pads count in a mean, but what lies past them does not
-        x, sizes, heads = g.op("PadImage", x, pads=pads), sizes + heads + tails, heads * 0
-    return g.op(kind, x, **window, **spelt(pad=[*heads.tolist(), *(last + kernel - sizes - heads).clip(0).tolist()]))
+) -> list[Symbol]:
+    window = spelt(kernel=kernel_shape, stride=strides, dilation=dilations) | _padding(auto_pad, pads)
+    flags = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "storage_order": storage_order}
+    return _pooled(g, kind, x, p=p, **window, **{name: 1 for name, flag in flags.items() if flag})
 
 
-for _kind in ("MaxPool", "AveragePool"):
+def _import_global_pool(kind: str, g: NetBuilder, x: Symbol, *, p: float | None = None) -> Symbol:
+    return g.op(kind, x, global_pooling=1, p=p)
+
+
+for _kind in ("MaxPool", "AveragePool", "LpPool"):
     IMPORTS[_kind] = partial(_import_pool, _kind)
-    IMPORTS[f"Global{_kind}"] = partial(lambda kind, g, x: g.op(kind, x, global_pooling=1), _kind)
+    IMPORTS[f"Global{_kind}"] = partial(_import_global_pool, _kind)
 
 
-@exports("MaxPool MaxPool1D MaxPool2D MaxPool3D AveragePool AveragePool1D AveragePool2D AveragePool3D")
-def _export_pool(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+def _pool_attributes(op: Any) -> dict[str, Any]:
+    """Those that are not about the window."""
+    if (p := getattr(op, "p", None)) is not None:
+        require(p == int(p), f"ONNX takes only a whole number for p; got {p}")
+        return {"p": int(p)}
+    return {name: 1 for name in ("count_include_pad", "storage_order") if getattr(op, name, False)}
+
+
+@exports("MaxPool MaxPool1D MaxPool2D MaxPool3D AveragePool AveragePool1D AveragePool2D AveragePool3D LpPool")
+def _export_pool(g: GraphBuilder, op: Any, x: Symbol) -> list[Symbol]:
     kind = op.definition.type.rstrip("123D")
+    others = _pool_attributes(op)
     if op.global_pooling:
-        return g.in_order(op, g.node(f"Global{kind}", g.channels_first(op, x)))
+        require(op.n_outputs == 1, "ONNX's GlobalMaxPool gives no indices")
+        return [g.in_order(op, g.node(f"Global{kind}", g.channels_first(op, x), p=others.get("p")))]
     images, attributes = _windowed(g, op, x)
-    counted = int(getattr(op, "count_include_pad", False)) or None
-    return g.in_order(op, g.node(kind, images, count_include_pad=counted, **attributes))
+    pads = attributes.get("pads", [])
+    fits = all(pad < taps for pad, taps in zip(pads, cycle(attributes["kernel_shape"])))
+    require(fits, f"runtimes need pads that are smaller than the kernel without its dilation; got {pads}")
+    require(op.n_outputs == 1 or op.legacy_pad != SAME, f"with legacy_pad={SAME}, ONNX has other indices")
+    ceil_mode = int(op.ceil_mode and not _same(op)) or None
+    return [
+        g.in_order(op, y) for y in g.nodes(kind, [images], op.n_outputs, ceil_mode=ceil_mode, **attributes, **others)
+    ]
 
 
 @exports("Im2Col")
 def _export_im2col(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     """A strided slice of the padded images for each tap."""
     axes = _spatial_axes(op, x)
-    kernel, strides, dilations = (op.per_axis(family, len(axes)) for family in ("kernel", "stride", "dilation"))
-    spans = _spans(kernel, dilations)
-    padded = g.padded(x, _pads(op, x), axes)
+    geometries = _geometries(op, x)
+    strides = [geometry.stride for geometry in geometries]
+    padded = g.padded(x, _pads(op, x, geometries), axes)
     taps = []
-    for starts in product(*(range(0, span, d) for span, d in zip(spans, dilations, strict=True))):
-        ends = [start + 1 - span or END for start, span in zip(starts, spans, strict=True)]
+    for starts in product(*(range(0, geometry.span, geometry.dilation) for geometry in geometries)):
+        ends = [start + 1 - geometry.span or END for start, geometry in zip(starts, geometries, strict=True)]
         taps.append(g.node("Slice", padded, starts, ends, axes, strides))
     if op.order == "NHWC":
         return g.node("Concat", *taps, axis=-1)
@@ -253,7 +285,10 @@ def _export_im2col(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
 
 @exports("Col2Im")
 def _export_col2im(g: GraphBuilder, op: Any, columns: Symbol, x: Symbol) -> Symbol:
-    axes, attributes, pads = _spatial_axes(op, x), _unpadded(op, x), _pads(op, x)
+    axes = _spatial_axes(op, x)
+    geometries = _geometries(op, x)
+    attributes = _unpadded(geometries)
+    pads = _pads(op, x, geometries)
     kernel = attributes.pop("kernel_shape")
     matrix = g.reshape(g.channels_first(op, columns), [0, 0, -1])
     if op.order == "NHWC":  # ONNX has the channels outside the taps
