@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. The cache only saves time: whatever is wrong with it counts as a miss."""
+"""Compiled kernels and plans on disk. The cache only saves time: whatever is wrong with it counts as a miss."""
 
 import hashlib
 import os
@@ -6,9 +6,13 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 MAX_BYTES = 128 << 20
-_SUFFIX = ".minifw"  # of kernels and their drafts. No other file in the folder is ever deleted
+"""Of each shelf."""
+Shelf = Literal["kernels", "plans"]
+"""Plans are many and quickly made, so they lie apart, where they push no kernel out."""
+_SUFFIX = ".minifw"  # of entries and their drafts. No other file in the folder is ever deleted
 
 
 def _require_private(status: os.stat_result) -> None:
@@ -16,12 +20,12 @@ def _require_private(status: os.stat_result) -> None:
         raise PermissionError("others can write to code that we would run")
 
 
-def _folder() -> Path:
+def _folder(shelf: Shelf) -> Path:
     if not (cache_path := os.environ.get("MINIFW_CACHE")):
         import platformdirs  # only here, so that a checkout with a cache of its own runs without it
 
         cache_path = platformdirs.user_cache_dir("minifw")
-    folder = Path(cache_path, "kernels")
+    folder = Path(cache_path, shelf)
     folder.mkdir(0o700, parents=True, exist_ok=True)
     _require_private(folder.stat())
     return folder
@@ -31,8 +35,8 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-def read(key: str) -> bytes | None:
-    with suppress(OSError), (_folder() / (key + _SUFFIX)).open("rb") as file:
+def read(key: str, shelf: Shelf = "kernels") -> bytes | None:
+    with suppress(OSError), (_folder(shelf) / (key + _SUFFIX)).open("rb") as file:
         _require_private(os.fstat(file.fileno()))
         checksum = file.read(32)
         code = file.read(MAX_BYTES // 16)
@@ -48,22 +52,22 @@ def _room(folder: Path) -> list[int]:
     That is an eighth of the other half, because other processes may be writing too.
     """
     files = []
-    for path in folder.glob("*" + _SUFFIX):
+    for path in (entry for entry in os.scandir(folder) if entry.name.endswith(_SUFFIX)):
         with suppress(OSError):  # another process may have just renamed or deleted it
             status = path.stat()
-            files.append((status.st_mtime, status.st_size, path))
+            files.append((status.st_mtime, status.st_size, path.path))
     total = 0
-    for _, size, path in sorted(files, reverse=True):
+    for _, size, name in sorted(files, reverse=True):
         total += size
         if total > MAX_BYTES // 2:
             with suppress(OSError):
-                path.unlink()
+                os.unlink(name)
     return [MAX_BYTES // 16]
 
 
-def write(key: str, code: bytes) -> None:
+def write(key: str, code: bytes, shelf: Shelf = "kernels") -> None:
     with suppress(OSError):
-        folder = _folder()
+        folder = _folder(shelf)
         room = _room(folder)
         content = _checksum(key, code) + code
         room[0] -= len(content)

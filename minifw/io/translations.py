@@ -118,9 +118,9 @@ def translated(model: Any, input_shapes: InputShapes) -> tuple[NetDef, dict[str,
         digest = _digest(file)
         key = "model-" + hashlib.sha256(digest + f"{source_digest()} {shapes}".encode()).hexdigest()
         # The entry is from the user's own folder, like the kernels' machine code.
-        if (cached := disk_cache.read(key)) and (found := _restored(pickle.loads(cached), model, file)):
+        if (cached := disk_cache.read(key, "plans")) and (found := _restored(pickle.loads(cached), model, file)):
             return found
     net, weights, others = _translate(model, input_shapes)
     if entry := _entry(model, digest, net, weights, others):
-        disk_cache.write(key, pickle.dumps(entry))
+        disk_cache.write(key, pickle.dumps(entry), "plans")
     return net, weights

@@ -84,12 +84,12 @@ class SharedPlans:
         if not self._may_be_stored:
             return make()
         name = "plan-" + hashlib.sha256(self._structure + f"{source_digest()} {key}".encode()).hexdigest()
-        if content := disk_cache.read(name):
+        if content := disk_cache.read(name, "plans"):
             saved, reads, known = pickle.loads(content)  # from the user's own folder, like the kernels' machine code
             if runner := _cpu().restore(saved, _refuse):
                 return SharedPlan(runner, reads, known)
         plan = make()
         if not (saved := plan.runner.saved()):
             return plan
-        disk_cache.write(name, pickle.dumps((saved, plan.reads, plan.known)))
+        disk_cache.write(name, pickle.dumps((saved, plan.reads, plan.known)), "plans")
         return plan._replace(runner=_cpu().restore(saved, _refuse) or plan.runner)  # which frees the expressions

@@ -12,7 +12,6 @@ from helpers.extras import needs_graphviz
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 
-import onnx.parser  # noqa: E402
 
 import minifw as package  # noqa: E402
 from minifw import workspace  # noqa: E402

@@ -8,7 +8,6 @@ import pytest
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-import onnx.parser  # noqa: E402
 
 from minifw import brew, mobile_exporter, model_helper, optimizer, workspace  # noqa: E402
 from minifw.io.fine_tuning import trainable  # noqa: E402

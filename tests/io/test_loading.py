@@ -40,7 +40,7 @@ def transformer(layers=3, **changes):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MINIFW_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "kernels"
+    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_a_second_process_neither_translates_nor_plans(tmp_path, cache, external
     second, work = in_a_new_process(path, x)
     assert work == ["False", "False"]
     np.testing.assert_array_equal(first, second)
-    assert not any(weight[3, :4].tobytes() in file.read_bytes() for file in cache.iterdir())
+    assert not any(weight[3, :4].tobytes() in file.read_bytes() for file in cache.glob("*/*"))
 
     expected = run_onnx(changed := transformer(w1=-weight), {"x": x})
     save(changed)
@@ -165,7 +165,7 @@ def test_a_damaged_cache_only_costs_time(tmp_path, cache):
     x = random(1, 5, WIDTH)
     first, _ = in_a_new_process(path, x)
     for prefix, work in [("product", ["False", "True"]), ("plan", ["False", "True"]), ("model", ["True", "False"])]:
-        for file in cache.glob(prefix + "*"):
+        for file in cache.glob(f"*/{prefix}*"):
             file.write_bytes(file.read_bytes()[:-5])
         again, done = in_a_new_process(path, x)
         assert done == work

@@ -81,8 +81,8 @@ def _line(stencil: Stencil, size: int, outputs: int, pad: int, pixels: int) -> L
 
 
 def _long_line(stencil: Stencil, size: int, outputs: int, pad: int, pixels: int) -> Line:
-    """What whole blocks leave over goes in blocks of powers of two, so that lines of all lengths have the same kinds."""
-    inner = min(outputs, (size + pad - stencil.reach(1)) // stencil.stride + 1)  # short of the right padding
+    """What whole blocks leave over goes in blocks of powers of two, so that all lengths have the same kinds."""
+    inner = min(outputs, (size + pad - stencil.reach(1)) // stencil.stride + 1)
     end = inner - inner % pixels
     if outputs % pixels == 0 or outputs - inner > pixels or end * stencil.stride < pad + pixels * stencil.stride:
         return _line(stencil, size, outputs, pad, pixels)
