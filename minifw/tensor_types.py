@@ -60,6 +60,13 @@ OPAQUE = TensorType((), np.dtype("V0"))
 """The type of every blob that is not a tensor, such as a mutex or a plain string."""
 
 
+def limits_of(dtype: DType) -> tuple[float, float]:
+    """The least and the largest value of a type."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
     """`shape` with `sizes` in place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])

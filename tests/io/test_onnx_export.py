@@ -147,10 +147,10 @@ def test_other_element_types():
 def test_everything_that_cannot_be_exported_is_listed():
     ops = [
         make_op("Dropout", ["x"], ["a", "mask"], is_test=0),
-        make_op("GaussianFill", ["a"], ["b"]),
+        make_op("XavierFill", ["a"], ["b"]),
         make_op("MaxPool", ["x"], ["c"], kernel=1, stride=4, legacy_pad=2),
     ]
-    with pytest.raises(ConversionError, match=r"(?s)Dropout.*is_test=1.*GaussianFill.*MaxPool at 'c'"):
+    with pytest.raises(ConversionError, match=r"(?s)Dropout.*is_test=1.*XavierFill.*MaxPool at 'c'"):
         to_onnx(*nets(ops, {}), {"x": (1, 3, "h", 4)})
     with pytest.raises(ValueError, match="no shape for 'x'"):
         to_onnx(*nets(ops, {}), {})

@@ -11,10 +11,9 @@ from minifw.ops.math.moments import euclidean_norm, sum_over
 from minifw.ops.math.reductions import Reduction, to_first_equal
 from minifw.ops.schema import Backward
 from minifw.ops.shape_rules import FLOATS, NUMBERS, TRUTHS, integers_in, resolve_axis
-from minifw.ops.tensor.element_types import limits_of
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
-from minifw.tensor_types import BOOL, FLOAT64, UINT8, Array, ArrayModule, Shape, TensorType
+from minifw.tensor_types import BOOL, FLOAT64, UINT8, Array, ArrayModule, Shape, TensorType, limits_of
 
 
 class _OverAxes(Reduction):

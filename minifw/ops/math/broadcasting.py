@@ -10,10 +10,14 @@ from minifw.tensor_types import Array, Shape, TensorType
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    stretched = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(sizes) > 1 for sizes in stretched):
-        raise Refusal(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
-    return tuple(max(sizes, default=1) for sizes in reversed(stretched))
+    result = []
+    for size, *others in zip_longest(*map(reversed, shapes), fillvalue=1):
+        for other in others:
+            if not (size == other or 1 in (size, other)):
+                raise Refusal(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+            size = other if size == 1 else size
+        result.append(size)
+    return tuple(reversed(result))
 
 
 def broadcasts_to(shape: Shape, whole: Shape) -> bool:

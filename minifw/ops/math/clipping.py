@@ -11,10 +11,9 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.math.broadcasting import sum_to
 from minifw.ops.schema import Backward, Gapped
 from minifw.ops.shape_rules import FLOATS, NUMBERS, common_type, require_kind, require_single, same_type
-from minifw.ops.tensor.element_types import limits_of
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
-from minifw.tensor_types import Array, DType, TensorType
+from minifw.tensor_types import Array, DType, TensorType, limits_of
 
 
 class _Bounds(Gapped):

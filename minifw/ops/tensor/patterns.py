@@ -79,10 +79,9 @@ class _Hot(Operator):
         [size] = depth.elements
         require(0 <= size < 2**63, f"depth must be a size; got {size}")
         require(not values or values.size == 2, f"values must have 2 elements; got {values}")
+        size = int(size) if depth.dtype.kind == "f" else size
         axis = resolve_axis(self.axis, indices.ndim + 1)
-        return TensorType(
-            (*indices.shape[:axis], int(size), *indices.shape[axis:]), values.dtype if values else FLOAT32
-        )
+        return TensorType((*indices.shape[:axis], size, *indices.shape[axis:]), values.dtype if values else FLOAT32)
 
     def is_hot(self, ctx: Context, indices: Array, shape: Shape) -> Array:
         xp = ctx.xp

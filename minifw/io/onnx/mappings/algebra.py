@@ -7,15 +7,16 @@ from string import ascii_letters
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
+from minifw.io.mobile_exporter import make_op
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
+from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import require
-from minifw.tensor_types import BOOL, FLOAT32, INT64
+from minifw.tensor_types import BOOL, FLOAT32, INT64, resized
 
 
 @imports("Einsum")
@@ -66,15 +67,10 @@ def _export_running_product(g: GraphBuilder, op: Any, x: Symbol, given: Symbol |
     """As a Scan, because the exported opset has no CumProd."""
     axis = op.running_axis(x, np.array(given.known()) if given else None)
     x = g.widened(x)
-    before, factor, after, result = (
-        g.new_name(f"{g.place}/{name}") for name in ("before", "factor", "after", "result")
-    )
-    nodes = [
-        helper.make_node("Mul", [before, factor], [after]),
-        helper.make_node("Identity", [before if op.exclusive else after], [result]),
-    ]
-    typed = partial(helper.make_tensor_value_info, elem_type=helper.np_dtype_to_tensor_dtype(x.dtype), shape=None)
-    body = helper.make_graph(nodes, "step", [typed(before), typed(factor)], [typed(after), typed(result)])
+    row = Symbol("", resized(x.shape, axis), x.dtype)
+    step = NetDef(op=[make_op("Mul", ["before", "factor"], ["after"])])
+    step.external_output.extend(["after", "before" if op.exclusive else "after"])
+    body = g.graph(step, {"before": row, "factor": row}, {})
     shape = g.node("Concat", g.node("Shape", x, end=axis), g.node("Shape", x, start=axis + 1), axis=0)
     ones = g.node("Expand", np.array(1, x.dtype), shape)
     axes = {"scan_input_axes": [axis], "scan_output_axes": [axis]}

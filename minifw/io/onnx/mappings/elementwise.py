@@ -11,9 +11,8 @@ from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
-from minifw.ops.tensor.element_types import limits_of
 from minifw.proto.tensors import data_type_of
-from minifw.tensor_types import FLOAT32, INT64
+from minifw.tensor_types import FLOAT32, INT64, limits_of
 
 _RENAMED: list[tuple[str, str, dict[str, str]]] = [
     # Ours, ONNX's, and our argument for each attribute. Their defaults agree.

@@ -11,9 +11,8 @@ from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
 from minifw.ops.math.broadcasting import broadcasts_to
 from minifw.ops.shape_rules import resolve_axis
-from minifw.ops.tensor.element_types import limits_of
 from minifw.refusals import require
-from minifw.tensor_types import INT64
+from minifw.tensor_types import INT64, limits_of
 
 _ALONG_AXES = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare"
 _ALONG_AXES += " ReduceLogSum ReduceLogSumExp"
