@@ -12,6 +12,7 @@ from helpers.extras import needs_graphviz
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 
+
 import minifw as package  # noqa: E402
 from minifw import workspace  # noqa: E402
 from minifw.cli import main  # noqa: E402

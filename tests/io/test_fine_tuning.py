@@ -8,6 +8,7 @@ import pytest
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
+
 from minifw import brew, mobile_exporter, model_helper, optimizer, workspace  # noqa: E402
 from minifw.io.fine_tuning import trainable  # noqa: E402
 
