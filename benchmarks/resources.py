@@ -1,9 +1,7 @@
-"""Start-up time, changing shapes, the extras of a training loop, and memory. Each figure comes from a new process."""
+"""The time to import, the extras of a training loop, and memory. Each figure comes from a new process."""
 
-import os
 import tempfile
 import time
-from pathlib import Path
 
 from processes import in_new_process, status
 
@@ -20,16 +18,6 @@ def image(size=224, batch=1):
     return np.random.default_rng(0).standard_normal((batch, 3, size, size), "f")
 
 
-def write_models(folder):
-    import runtimes
-    from models import MODELS, build
-
-    model = build(MODELS["ResNet-50"]).eval()
-    Path(folder, "model.onnx").write_bytes(runtimes.exported(model, image()))
-    for name, net in zip(("init", "predict"), runtimes.nets(model), strict=True):
-        Path(folder, f"{name}.pb").write_bytes(net.SerializeToString())
-
-
 def importing():
     return seconds(lambda: exec("from minifw import core, workspace"))
 
@@ -42,39 +30,6 @@ def one_operator():
     workspace.FeedBlob("x", [1.0, -2.0])
     op = core.CreateOperator("Relu", "x", "y")
     return min(timeit.repeat(lambda: workspace.RunOperatorOnce(op), number=2000)) / 2000
-
-
-def serving(folder, runtime, cache=None):
-    """Seconds from before the import to ResNet-50's first result, and the peak memory after ten."""
-    start = time.perf_counter()
-    if runtime == "minifw":
-        from minifw import workspace
-
-        predictor = workspace.Predictor(Path(folder, "init.pb"), Path(folder, "predict.pb"))
-        run = lambda x: predictor.run([x])  # noqa: E731
-    else:
-        from peers import on_openvino
-
-        run = on_openvino(Path(folder, "model.onnx"), len(os.sched_getaffinity(0)), cache=cache)
-    run(x := image())
-    first = time.perf_counter() - start
-    for _ in range(10):
-        run(x)
-    return first, status("VmHWM")
-
-
-def many_sizes(runtime):
-    """Seconds for 200 sizes through one ResNet-18, and the memory after the first 100 and after all."""
-    import numpy as np
-    import runtimes
-    from models import MODELS, build
-
-    model, total, memory = build(MODELS["ResNet-18"]).eval(), 0, []
-    run = runtimes.on_minifw(model) if runtime == "minifw" else runtimes.on_pytorch(model)
-    for sizes in np.random.default_rng(0).permutation(np.arange(125, 325)).reshape(2, -1):
-        total += sum(seconds(lambda x=image(size): run(x)) for size in sizes)  # noqa: B008
-        memory.append(status("VmRSS"))
-    return total, *memory
 
 
 def training_memory(runtime, name, batch, size, steps):
@@ -186,17 +141,9 @@ def imported_from_onnx(name):
 def table():
     with tempfile.TemporaryDirectory() as folder:
 
-        def fresh(function, *arguments, cache="kernels"):
-            return in_new_process(function, *arguments, MINIFW_CACHE=f"{folder}/{cache}")
+        def fresh(function, *arguments):
+            return in_new_process(function, *arguments, MINIFW_CACHE=folder)
 
-        fresh(write_models, folder)
-        (cold, _), (warm, peak), peer = (
-            fresh(serving, folder, runtime) for runtime in ("minifw", "minifw", "OpenVINO")
-        )
-        _, cached_peer = (fresh(serving, folder, "OpenVINO", f"{folder}/compiled") for _ in range(2))
-        sizes, again, torch_sizes = (
-            fresh(many_sizes, runtime, cache="sizes") for runtime in ("minifw", "minifw", "PyTorch")
-        )
         ours, *theirs = (
             fresh(training_memory, mode, "ResNet-18", 32, 224, 10)[0] for mode in ("minifw", "eager", "channels-last")
         )
@@ -205,26 +152,6 @@ def table():
         rows = [
             ("`from minifw import core, workspace`", f"{min(fresh(importing) for _ in range(5)):.2f} s", ""),
             ("`RunOperatorOnce` on a tiny input, repeated", f"{fresh(one_operator) * 1e6:.1f} us", ""),
-            (
-                "ResNet-50, from the import to its first result",
-                f"{cold:.2f} s; {warm:.2f} s with cached kernels",
-                f"OpenVINO {peer[0]:.2f} s; {cached_peer[0]:.2f} s with its cache",
-            ),
-            (
-                "ResNet-50, peak memory of the process",
-                f"{peak:.0f} MB",
-                f"OpenVINO {min(peer[1], cached_peer[1]):.0f} MB",
-            ),
-            (
-                "200 image sizes through ResNet-18",
-                f"{sizes[0]:.1f} s; {again[0]:.1f} s with cached kernels",
-                f"PyTorch {torch_sizes[0]:.1f} s",
-            ),
-            (
-                "Memory after 100 and after 200 of them",
-                f"{again[1]:.0f} MB, {again[2]:.0f} MB",
-                f"PyTorch {torch_sizes[1]:.0f} MB, {torch_sizes[2]:.0f} MB",
-            ),
             ("Peak memory of training ResNet-18 on 32x3x224x224", f"{ours:.0f} MB", f"PyTorch {min(theirs):.0f} MB"),
             ("Memory after 300 and after 3,000 LeNet steps", f"{early:.0f} MB, {late:.0f} MB", ""),
             (

@@ -10,7 +10,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from minifw import tuning
-from minifw.system.capacity import return_free_memory
 from minifw.system.devices import CPU, Device
 from minifw.system.locks import planning
 from minifw.tensor_types import OPAQUE, Array, DType, Shape, TensorType
@@ -89,7 +88,6 @@ class Releasable(Value):
 
     def release(self, unpack: Callable[[], Array]) -> None:
         self._source = unpack
-        return_free_memory()
 
     def __getattr__(self, name: str) -> Any:
         if name != "data":

@@ -1,8 +1,6 @@
 """How much memory this process can have, so that a request for more is refused before any of it is touched."""
 
-import ctypes
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,9 +30,3 @@ def shortage(nbytes: int) -> str:
     if nbytes <= usable:
         return ""
     return f"{nbytes / 2**30:.1f} GiB, but this process can have only {usable / 2**30:.1f} GiB of memory"
-
-
-def return_free_memory() -> None:
-    """glibc keeps freed blocks that lie between used ones, unless it is asked."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

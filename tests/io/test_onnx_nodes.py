@@ -1,5 +1,6 @@
 """ONNX's own node tests, unchanged. Each gives the right result or is refused."""
 
+import os
 import warnings
 from collections import Counter
 from functools import cache
@@ -10,13 +11,18 @@ import pytest
 onnx = pytest.importorskip("onnx")
 
 from onnx.backend.test.case.node import collect_testcases  # noqa: E402
+from onnx.reference import ReferenceEvaluator  # noqa: E402
 
+import minifw  # noqa: E402
 from minifw.io.onnx import ConversionError, from_onnx  # noqa: E402
 from minifw.ops import OperatorError  # noqa: E402
 from minifw.proto.files import FormatError  # noqa: E402
 from minifw.workspace import Workspace  # noqa: E402
 
 LEAST_PASSED = 1600
+ROUNDED_EARLY = {"test_attention_4d_causal_fp16_expanded"}
+"""Its expected values come from a softmax that rounds each step to float16, and it allows less than one such rounding.
+It does not count as passed, and must be at least as near the result in float64 as they are."""
 
 
 @cache
@@ -45,13 +51,22 @@ def on_definitions(model, fed):
     return [ws.fetch(name) for name in net.external_output]
 
 
+def in_float64(model, fed):
+    """The first output by ONNX's reference evaluator, with every float16 of the graph widened."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for attribute in (attribute for node in model.graph.node if node.op_type == "Cast" for attribute in node.attribute):
+        if (attribute.name, attribute.i) == ("to", onnx.TensorProto.FLOAT16):
+            attribute.i = onnx.TensorProto.DOUBLE
+    return ReferenceEvaluator(model).run(None, {name: x.astype("f8") for name, x in fed.items()})[0]
+
+
 def outcome(case, run=on_definitions):
-    """ "passed", "random", or why it was refused. A wrong result fails."""
+    """In a word or two, or why it was refused. A wrong result fails."""
     [(inputs, expected)] = case.data_sets
-    names = [x.name for x in case.model.graph.input]
     try:
         from_onnx(case.model)
-        results = run(case.model, dict(zip(names, map(as_array, inputs), strict=True)))
+        fed = {x.name: as_array(given) for x, given in zip(case.model.graph.input, inputs, strict=True)}
+        results = run(case.model, fed)
     except (ConversionError, FormatError, OperatorError) as problem:
         return f"refused: {problem}"
     for actual, y in zip(results, map(as_array, expected), strict=True):
@@ -60,6 +75,10 @@ def outcome(case, run=on_definitions):
             assert [text.decode() for text in actual.flat] == [*y.flat], case.name
         elif is_random(case.model) and not np.allclose(actual, y, case.rtol, case.atol):
             return "random"
+        elif case.name in ROUNDED_EARLY and not np.allclose(actual, y, case.rtol, case.atol):
+            exact = in_float64(case.model, fed)
+            assert abs(actual - exact).max() <= abs(y - exact).max()
+            return "nearer the exact result"
         else:
             np.testing.assert_allclose(actual, y, rtol=case.rtol, atol=case.atol, err_msg=case.name)
     return "passed"
@@ -69,3 +88,12 @@ def test_node_cases():
     counts = Counter(outcome(case).partition(":")[0] for case in node_cases())
     print(f"onnx {onnx.__version__}: {dict(counts)}")
     assert counts["passed"] >= LEAST_PASSED
+
+
+@pytest.mark.falls_back(".*")
+def test_node_cases_on_kernels():
+    """A sample, since each compiles kernels. MINIFW_ALL_NODES=1 takes them all."""
+    cases = node_cases()[:: 1 if os.environ.get("MINIFW_ALL_NODES") else 8]
+    counts = Counter(outcome(case, lambda model, fed: minifw.load(model).run(fed)).partition(":")[0] for case in cases)
+    print(dict(counts))
+    assert counts["passed"] >= 0.7 * len(cases)

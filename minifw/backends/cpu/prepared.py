@@ -101,7 +101,6 @@ def _prepare(preparation: Preparation, key: _Key, inputs: Sequence[Value], place
     sources = [inputs[i] for i in preparation.sources]
     arrays = [x.borrowed() if isinstance(x, Releasable) else x.data for x in sources]
     key.linked.run(key.linked.bases([*map(array_address, arrays), place]))
-    del arrays
     kept = _keep(sources[0], key, Kept([x.serial for x in sources], [place], memory))
     if preparation.is_rearrangement and isinstance(weight := sources[0], Releasable):
         weight.release(partial(_unpacked, key, kept, preparation.nbytes, weight.form.type.shape))

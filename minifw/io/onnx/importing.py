@@ -74,7 +74,9 @@ def translate(source: Any, input_shapes: InputShapes | None = None) -> Translati
     results = (_output(*pair, bool(input_shapes)) for pair in zip(graph.output, outputs, strict=True))
     declare_interface(net, [*results, *inputs])
     needed = set(weights)
-    return Translation(net, {x.name: array for x, array in g.arrays.items() if x in needed}, files)
+    arrays = {x.name: array for x, array in g.arrays.items() if x in needed}
+    g.arrays.clear()  # the builder is in a cycle, and would hold the weights until a collection
+    return Translation(net, arrays, files)
 
 
 def _declared(x: BlobInfo) -> TensorType | None:
