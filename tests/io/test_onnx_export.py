@@ -79,8 +79,8 @@ def check_both_ways(init_net, net, shapes, *samples, reimport=True):
 def test_the_zoo(shared, name, image):
     path = shared / "caffe2/zoo" / name / "predict_net.pbtxt"
     model = check_both_ways(random_init_net(path, image), path, {image: ("n", *IMAGE[1:])}, {image: random(*IMAGE)})
-    by_hand = [op.type for op in read_net(path).op if op.type != "Dropout"]
-    assert [op.type for op in from_onnx(model)[1].op] == by_hand
+    by_hand = ["Add" if op.type == "Sum" else op.type for op in read_net(path).op if op.type != "Dropout"]
+    assert [op.type for op in from_onnx(model)[1].op] == ["RequireShape", *by_hand]
 
 
 def test_style_crayon(shared):
