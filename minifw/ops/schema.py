@@ -56,6 +56,8 @@ class Traits:
     """Inputs that seldom change, so that a kernel may prepare them once."""
     tables: str = ""
     """Inputs of which it may read only a few rows. They are not widened."""
+    joined: str = ""
+    """Inputs that it only concatenates, so that it is compiled even if some are empty, as a key cache is at first."""
     shape_inputs: str = ""
     """Inputs whose elements the shape rule reads. The definition gets them as NumPy arrays."""
     constant_outputs: str = ""

@@ -155,7 +155,10 @@ class _Tracing:
         if DEFINITION in node.call.engines:
             return self._fallback(definition, inputs, "")
         try:
-            for x in (*node.inputs, *node.outputs):
+            traits = node.call.op.traits
+            spare = node.call.inputs_in(f"{traits.joined} {traits.shape_inputs}")
+            needed = [x for x, is_spare in zip(node.inputs, spare, strict=True) if x.type.size or not is_spare]
+            for x in (*needed, *node.outputs):
                 if not self._has_kernels(x.type):
                     raise Untraceable(f"blobs of {x.type.dtype}" if x.type.size else "an empty blob")
             return self._expand(definition, inputs)

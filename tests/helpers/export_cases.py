@@ -11,7 +11,7 @@ from typing import get_args
 import numpy as np
 
 from minifw.ops.nn.interpolation import Coordinates, Rounding
-from minifw.proto.caffe2_pb2 import TensorProto
+from minifw.proto.caffe2_pb2 import NetDef, OperatorDef, TensorProto
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ def floats(*elements, dtype="f4"):
     return np.array(elements, dtype)
 
 
+def net_of(inputs, outputs, *ops):
+    ops = [OperatorDef(type=kind, input=reads, output=writes) for kind, reads, writes in ops]
+    return NetDef(external_input=inputs.split(), external_output=outputs.split(), op=ops)
+
+
 CONVS = "Conv Conv1D Conv2D Conv3D"
 MAX_POOLS = "MaxPool MaxPool1D MaxPool2D MaxPool3D"
 AVERAGE_POOLS = "AveragePool AveragePool1D AveragePool2D AveragePool3D"
@@ -59,7 +64,8 @@ NO_EFFECT = {
     "BatchMatMul": {"broadcast": 1},
     "Cast": {"from_type": 1},
     "Dropout": {"ratio": 0.25},
-    "SpatialBN": {"momentum": 0.5, "num_batches": 2},
+    "SpatialBN": {"momentum": 0.5, "num_batches": 2, "biased_variance": 1},
+    "Loop": {"empty": net_of("", "rows", ("GivenTensorIntFill", [], ["rows"]))},
     "ConvTranspose": {"fuse_relu_before_depthwise_conv": 1, "legacy_pad": 2},
     "DepthwiseConv": {"group": 4},
     "PadImage": {"dilation": 2, "dilations": [2, 2], "dilation_h": 2, "dilation_w": 2}
@@ -329,3 +335,8 @@ for kind, gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
     )
 case("GRU", "h n 3", "1 6 3", "1 6 2", "1 12", linear_before_reset=1)
 case("LSTM", "h n 3", "1 8 3", "1 8 2", input_forget=1)
+BRANCHES = {"then_net": net_of("a b", "y a", ("Sub", "ab", "y")), "else_net": net_of("a b", "b y", ("Add", "ab", "y"))}
+for condition in (np.array(True), np.array([False])):
+    case("If", condition, "n 3", "n 3", outputs=2, **BRANCHES)
+BODY = net_of("i c h x", "c g h", ("Sub", "xh", "g"))
+case("Loop", np.array(3), np.array(True), "n 3", "n 3", outputs=2, body=BODY, carried=1)

@@ -84,6 +84,8 @@ def accepted(case):
     """Each element type that the operator takes, with the inputs and the results."""
     has_shapes = any(isinstance(x, str) for x in case.inputs)
     dtypes = [dtype for dtype in DTYPES if dtype.kind == "f" or case.kind not in OVERFLOWING]
+    if case.kind in ("RNN", "GRU", "LSTM"):  # onnxruntime has no float64, and ONNX's evaluator ignores their settings
+        dtypes.remove(np.dtype("f8"))
     for dtype in dtypes if has_shapes else dtypes[:1]:
         inputs = inputs_of(case, dtype)
         if results := by_definition(case, inputs):

@@ -107,6 +107,7 @@ APART = {
         "  a = MatMul(q, k)  y = Softmax(a)",
         {"zero": 0},
     ),
+    "a view that allows zeros": ("y = Reshape<allowzero=1>(x, s)", {"s": [1, 24, 6]}),
     "parts": ("a, b = Split<axis=1>(x)  m = ReduceMean<axes=[2]>(a)  p = Mul(b, m)  y = Concat<axis=1>(p, a)", {}),
 }
 MIXED = {
@@ -152,3 +153,13 @@ def test_batch_norm_in_training_mode_moves_its_own_statistics():
     np.testing.assert_allclose(ws.fetch("m"), 0.1 * x.mean((0, 2, 3)), atol=1e-6)
     np.testing.assert_allclose(ws.fetch("v"), 0.9 + 0.1 * x.var((0, 2, 3)), atol=1e-6)
     np.testing.assert_allclose(ws.fetch(gradients["b"]), 3 * 36)
+
+
+def test_an_empty_key_cache_is_joined_by_kernels():
+    model = model_of("y = Concat<axis=1>(x, new)", "1,past,4", new=(1, 2, 4))
+    check(model, (1, 0, 4), (1, 3, 4))
+    ws, net = minifw.load(model).bind(random(1, 0, 4))
+    with minifw.workspace.WorkspaceGuard(ws):
+        assert "Concat" in [
+            stage.operators[0] for stage in minifw.workspace.Explain(net.name) if stage.algorithm == "FUSED"
+        ]

@@ -137,7 +137,12 @@ class _Attending(Gapped):
         return batch * heads * length * keys * (size + value_size)
 
 
-class Attention(_Attending, inputs="Q K V mask? bias? past_key? past_value?", outputs="Y present_key? present_value?"):
+class Attention(
+    _Attending,
+    inputs="Q K V mask? bias? past_key? past_value?",
+    outputs="Y present_key? present_value?",
+    joined="past_key past_value",
+):
     """Y = Softmax(scale * Q @ K^T + bias) @ V for each head. The default scale is 1 / sqrt(a head's size).
 
     Q, K and V are (batch, heads, length, size), or (batch, length, heads * size) with `q_num_heads` and `kv_num_heads`.

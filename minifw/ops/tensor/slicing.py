@@ -23,7 +23,7 @@ class _Joint(Operator, widens=False):
         return resolve_axis(self.order.index("C") if self.axis is None else self.axis, ndim)
 
 
-class Concat(_Joint, inputs="X+", outputs="Y split_info", constant_outputs="split_info", host="split_info"):
+class Concat(_Joint, inputs="X+", outputs="Y split_info", joined="X", constant_outputs="split_info", host="split_info"):
     """Joins the inputs along `axis`, by default the channels of `order`, or with `add_axis` along a new axis there.
 
     `split_info` holds each input's size along that axis, as int32 if that holds them and otherwise as int64.

@@ -1,9 +1,8 @@
 """Operators with settings from shapes, recurrent ones, and those that hold nets."""
 
+from helpers.export_cases import net_of
 from helpers.whole_nets.families import adds
 from helpers.whole_nets.movement import any_axis, mixed_in
-from minifw.core import CreateOperator
-from minifw.proto.caffe2_pb2 import NetDef
 
 
 @adds("StridedSlice Expand Range Size RequireShape")
@@ -32,15 +31,11 @@ def recurrent(b, kind):
     return b.add(kind, inputs, 2, direction=b.pick("forward", "reverse") if count == 1 else "bidirectional")
 
 
-def net_of(inputs, outputs, *ops):
-    return NetDef(external_input=inputs, external_output=outputs, op=[CreateOperator(*op) for op in ops])
-
-
 @adds("If Loop")
 def control(b, kind):
     x = b.x()
     if kind == "If":
-        then_net, else_net = (net_of(["x"], ["y"], (each, "x", "y")) for each in ("Negative", "Abs"))
+        then_net, else_net = (net_of("x", "y", (each, "x", "y")) for each in ("Negative", "Abs"))
         return b.add(kind, [b.constant(b.chance(0.5), "?"), x], then_net=then_net, else_net=else_net)
-    body = net_of(["i", "c", "h"], ["c", "g"], ("Negative", "h", "g"))
+    body = net_of("i c h", "c g", ("Negative", "h", "g"))
     return b.add(kind, [b.constant(3, "i8"), b.constant(True, "?"), x], body=body, carried=1)
