@@ -65,6 +65,6 @@ def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def along(axis: int, index: int | slice) -> tuple[int | slice, ...]:
+def along(axis: int, index: Any) -> tuple[Any, ...]:
     """The index that applies to one axis only."""
     return (*[slice(None)] * axis, index)

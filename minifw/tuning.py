@@ -254,3 +254,6 @@ TAKEN_ELEMENT_CYCLES = 1 / 4  # to move an element of its slice
 CLEARED_ELEMENT_CYCLES = 1 / 8  # to write a zero
 INDEXED_ROWS = 64  # that share the look at one vector of indices
 UNFOLDED_WINDOW_CYCLES = 8  # to start one of Im2Col's windows
+HEAP_LEVEL_CYCLES = 20  # for each of TopK's results and each doubling of its row: mostly mispredicted branches
+REGION_ELEMENT_CYCLES = 2  # for an element of RoIAlign's result, at the usual four samples
+SUPPRESSED_BLOCK = 128  # boxes that are compared all with all. Fewer take more calls of NumPy, and more waste pairs

@@ -8,7 +8,10 @@ from minifw.compiler.trace import primitives
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.proto.devices import device_of
 
-WITHOUT_A_KERNEL = {"cpu": set(), "cuda": {"add_at"}}
+WITHOUT_A_KERNEL = {
+    "cpu": {"pool_regions_gradient"},
+    "cuda": {"add_at", "put", "top_positions", "pool_regions", "pool_regions_gradient"},
+}
 
 
 def test_the_table_of_lowerings_is_whole(device):

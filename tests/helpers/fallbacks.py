@@ -69,6 +69,11 @@ NO_KERNEL = [
         "add_at on this device",
         _is_on_gpu,
     ),
+    Fallback(
+        "(GatherElements|GatherND|GridSample|ScatterElements|ScatterND)Gradient", "add_at on this device", _is_on_gpu
+    ),
+    Fallback(".*", "(put|top_positions|pool_regions) on this device", _is_on_gpu),
+    Fallback("RoIAlignGradient", "pool_regions_gradient on this device"),
     Fallback("Iter|LearningRate|CopyFromCPUInput|EnsureCPUOutput|Copy.PUTo.PU", NOT_TRACED, _is_on_gpu),
 ]
 """What has no kernel, whatever its sizes. A test that expects another fallback is marked with `falls_back`."""

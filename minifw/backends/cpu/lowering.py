@@ -11,7 +11,9 @@ from minifw.backends.autotune import Option, fastest
 from minifw.backends.cpu.conv.algorithms import options, planar_options
 from minifw.backends.cpu.conv.unfold import Unfold
 from minifw.backends.cpu.loops.accumulating import Accumulate
-from minifw.backends.cpu.loops.indexed import AddAt, Take
+from minifw.backends.cpu.loops.indexed import JoinAt, Take
+from minifw.backends.cpu.loops.ranking import TopPositions
+from minifw.backends.cpu.loops.regions import PoolRegions
 from minifw.backends.cpu.matmul.batched import multiply_batched
 from minifw.backends.cpu.matmul.product import multiply_rows
 from minifw.backends.cpu.matmul.transposed import multiply_transposed
@@ -33,7 +35,7 @@ from minifw.compiler.trace.primitives.convolution import (
     fold,
     unfold,
 )
-from minifw.compiler.trace.primitives.indexing import add_at, take
+from minifw.compiler.trace.primitives.indexing import add_at, put, take
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.primitives.pooling import (
     window_argmax,
@@ -43,7 +45,9 @@ from minifw.compiler.trace.primitives.pooling import (
     window_sum_gradient,
 )
 from minifw.compiler.trace.primitives.primitive import Primitive
+from minifw.compiler.trace.primitives.ranking import top_positions
 from minifw.compiler.trace.primitives.recurrence import recur
+from minifw.compiler.trace.primitives.regions import pool_regions
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.compiler.trace.tape import Lowering, Untraceable
@@ -169,7 +173,10 @@ def lowering(backend: Backend) -> Lowering:
         window_argmax: lambda x, window: _slide("argmax", [x], window, INT32),
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
-        add_at: partial(indexed, AddAt),
+        add_at: partial(indexed, JoinAt),
+        put: JoinAt.lower_put,
+        top_positions: TopPositions.lower,
+        pool_regions: PoolRegions.lower,
         accumulate: Accumulate.lower,
     }
     return Lowering(_supports, rules)

@@ -45,6 +45,10 @@ class Geometry(NamedTuple):
     def span(self) -> int:
         return self.dilation * (self.taps - 1) + 1
 
+    def windows(self, size: int) -> int:
+        """That fit into a padded side."""
+        return (size + self.head + self.tail - self.span) // self.stride + 1
+
     def reach(self, windows: int) -> int:
         """The pixels from the first to the last that so many windows cover."""
         return (windows - 1) * self.stride + self.span
@@ -158,7 +162,7 @@ class WindowOperator(Operator, abstract=True):
 
     def placement(self, size: int, geometry: Geometry) -> tuple[int, int]:
         """The number of windows along a side, and the pad before the first."""
-        _, stride, _, head, tail = geometry
+        _, stride, _, head, _ = geometry
         span = geometry.span
         if self.legacy_pad == SAME:
             outputs = ceil_div(size, stride)
@@ -167,7 +171,7 @@ class WindowOperator(Operator, abstract=True):
             outputs = ceil_div(size + 2 * head - span, stride) + 1
             last_start = (outputs - 1) * stride - head
             return outputs - (head > 0 and last_start >= size), head
-        return (size + head + tail - span) // stride + 1, head
+        return geometry.windows(size), head
 
     def window(self, image: Shape, kernel: Shape = ()) -> Window:
         """The windows over an image of these spatial sizes."""

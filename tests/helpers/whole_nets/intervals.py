@@ -191,6 +191,7 @@ def _bracket(p, q):
     else:
         is_scaling = (abs(np.frexp(p)[0]) == 0.5) | (abs(np.frexp(q)[0]) == 0.5)
         is_exact = (is_scaling & np.isfinite(rounded)) | (p == 0) | (q == 0) | np.isinf(p) | np.isinf(q)
+        is_exact |= (p % 1 == 0) & (q % 1 == 0) & (abs(rounded) < 2.0**53)
         too_high = ~is_exact & ((rounded != 0) | np.signbit(rounded))
         too_low = ~is_exact & ((rounded != 0) | ~np.signbit(rounded))
     below = np.where(too_high, np.nextafter(rounded, -np.inf), rounded)

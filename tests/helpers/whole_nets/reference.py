@@ -5,7 +5,16 @@ from math import prod
 
 import numpy as np
 
-from helpers.whole_nets.intervals import Interval, bilinear, is_whole, linear, magnitudes, on_both_ends, settled
+from helpers.whole_nets.intervals import (
+    Interval,
+    Undecided,
+    bilinear,
+    is_whole,
+    linear,
+    magnitudes,
+    on_both_ends,
+    settled,
+)
 from minifw.compiler.trace.primitives.accumulating import accumulate
 from minifw.compiler.trace.primitives.convolution import (
     convolve,
@@ -13,10 +22,12 @@ from minifw.compiler.trace.primitives.convolution import (
     convolve_filter_gradient,
     unfold,
 )
-from minifw.compiler.trace.primitives.indexing import take
+from minifw.compiler.trace.primitives.indexing import add_at, put, take
 from minifw.compiler.trace.primitives.pooling import window_argmax, window_max, window_max_gradient
 from minifw.compiler.trace.primitives.primitive import Recorder
+from minifw.compiler.trace.primitives.ranking import top_positions
 from minifw.compiler.trace.primitives.recurrence import recur
+from minifw.compiler.trace.primitives.regions import pool_regions, pool_regions_gradient
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.context import NewRows
 from minifw.runtime.definitions import Definition
@@ -27,6 +38,7 @@ from minifw.tensor_types import TensorType
 
 WINOGRAD_ROUNDINGS = 64
 """Winograd's transforms mix a tile, so each product is rounded as if it were the largest, and magnified."""
+SAMPLING_ROUNDINGS = 32
 ORDINARY_RANGE = 16
 """In the forward pass, a pixel that exceeds nearly all others by more than this disturbs only its own windows."""
 
@@ -58,7 +70,11 @@ class IntervalModule(Recorder):
             return self._recurrence(x, *rest)
         if primitive in (take, unfold, window_max, accumulate) or x.dtype.kind != "f":
             return on_both_ends(function, x, *rest)
-        if primitive is window_argmax:
+        if primitive is put:
+            return _put(x, *rest)
+        if primitive in (pool_regions, pool_regions_gradient):
+            return _sampled(function, x, *rest)
+        if primitive in (window_argmax, top_positions):
             return Interval(function(np.asarray(x), *rest))
         if primitive is window_max_gradient:
             dy, window = rest
@@ -93,6 +109,24 @@ class IntervalModule(Recorder):
             peak = min(peak, ORDINARY_RANGE * np.quantile(magnitudes(a), 0.99)) or peak
         terms = prod(b.shape[:-1]) if primitive is not convolve else prod(b.shape[1:])
         return WINOGRAD_ROUNDINGS * float(np.finfo(a.dtype).eps) / 2 * terms * peak * magnitudes(b).max()
+
+
+def _put(table, indices, rows, combiner):
+    if combiner == "add":
+        targets = np.r_[: len(table), np.asarray(indices)]
+        return linear(lambda terms: add_at(np, terms, targets, 0, len(table)), on_both_ends(np.vstack, [table, rows]))
+    if combiner == "multiply":
+        raise Undecided  # the order of the factors is free
+    result = on_both_ends(partial(put, np), table, indices, rows, combiner)
+    return settled(result.low, result.high)
+
+
+def _sampled(function, x, *rest):
+    """Weights are products of two rounded factors, and a bin of these nets sums a few dozen terms."""
+    rest = [np.asarray(given) if isinstance(given, Interval) else given for given in rest]
+    y = function(np.asarray(x), *rest)
+    slack = SAMPLING_ROUNDINGS * np.finfo(x.dtype).eps * function(magnitudes(x).astype(x.dtype), *rest)
+    return settled(y - slack, y + slack, ~np.isfinite(slack))
 
 
 def possible_outputs(op, inputs, key=None, winograd=None):

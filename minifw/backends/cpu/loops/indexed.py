@@ -1,4 +1,4 @@
-"""Kernels that take slices of an (outer, axis, inner) array at given indices, or add them there."""
+"""Kernels that take slices of an (outer, axis, inner) array at given indices, or join them there."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from minifw import tuning
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.indexing import Sizes
+from minifw.backends.operations import FUNCTIONS
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, vectors, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer, lanes_below
 from minifw.codegen.values import Int, Register, at_least, at_most, constant, fold_lanes, permuted, where, within
 from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.operations import Combiner
 from minifw.compiler.ir.sink import Sink
+from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.tensor_types import INT32
 
 
@@ -62,23 +65,37 @@ def _take_elements(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence
 
 
 @kernel
-def _add_at(single: bool, *, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
-    """A task owns rows of the result and goes through all the indices, so the order of each sum is fixed."""
+def _join_at(
+    combiner: Combiner | None,
+    single: bool,
+    *,
+    table: Pointer | None,
+    x: Pointer,
+    indices: Pointer,
+    to: Pointer,
+    sizes: Sequence[Int],
+    cut: Cut,
+) -> None:
+    """The result starts as the table, or as zeros.
+
+    A task owns rows of the result and goes through all the indices, so the order of each sum is fixed.
+    """
     size = sizes[0]
     count = sizes[1]
     inner = 1 if single else sizes[2]
     lanes = builder().target.lanes(x.dtype)
     for outer, first, stop in _ranges(cut, size):
-        rows = to + outer * size * inner
+        start = outer * size * inner
         width = 1 if single else lanes
         for i, n in vectors(stop * inner, first * inner, lanes):
-            (rows + i).store(constant(0, x.dtype, lanes), n)
+            (to + start + i).store((table + start + i).load(lanes, n) if table else constant(0, x.dtype, lanes), n)
         for k in loop(count):
             index = (indices + k).load()
             with when(within(index - first, stop - first)):
                 for i, n in [(0, 1)] if single else vectors(inner, 0, lanes):
-                    at = rows + index * inner + i
-                    at.store(at.load(width, n) + (x + (outer * count + k) * inner + i).load(width, n), n)
+                    at = to + start + index * inner + i
+                    given = (x + (outer * count + k) * inner + i).load(width, n)
+                    at.store(FUNCTIONS[combiner](at.load(width, n), given) if combiner else given, n)
 
 
 def _cycles(outer: int, sizes: Sizes) -> float:
@@ -103,18 +120,31 @@ class Take(Kernel):
 
 
 @dataclass(frozen=True)
-class AddAt(Kernel):
+class JoinAt(Kernel):
+    """`add_at`, or with a table as a third input `put`."""
+
     outer: int
     sizes: Sizes
+    combiner: Combiner | None = "add"
+
+    @classmethod
+    def lower_put(cls, table: Symbolic, indices: Symbolic, rows: Symbolic, combiner: Combiner | None) -> Symbolic:
+        sizes = Sizes(len(table), len(indices), table.shape[1])
+        return call_kernel(cls(1, sizes, combiner), [rows, indices, table], table.shape, table.dtype)
 
     @property
     def summary(self) -> Summary:
-        return Summary("FUSED", "add at indices", self.outer * self.sizes.indices * self.sizes.inner)
+        detail = f"{self.combiner or 'put'} at indices"
+        return Summary("FUSED", detail, self.outer * self.sizes.indices * self.sizes.inner)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        x, indices = inputs
+        x, indices, *rest = inputs
+        table = rest[0] if rest else None
         rows = self.outer * self.sizes.axis
         cycles = _cycles(self.outer, self.sizes) + rows * self.sizes.inner * tuning.CLEARED_ELEMENT_CYCLES
         cut = Cut.into(rows, task_count(cycles, per_thread=1))
-        launch = _add_at(self.sizes.inner == 1, x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut)
+        single = self.sizes.inner == 1
+        launch = _join_at(
+            self.combiner, single, table=table, x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut
+        )
         yield launch.over(cut.parts, cycles)

@@ -1,10 +1,11 @@
-"""Reading and adding slices at positions that come from an array.
+"""Reading, adding and writing slices at positions that come from an array.
 
 `indices` is a vector of int64 within the axis. Kernels stay inside their arrays whatever it holds.
 """
 
 from math import prod
 
+from minifw.compiler.ir.operations import Combiner
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.tensor_types import Array, ArrayModule, resized
 
@@ -24,3 +25,23 @@ def add_at(xp: ArrayModule, slices: Array, indices: Array, axis: int, size: int)
     positions = rows * inner + xp.arange(inner)
     xp.add.at(total, positions.reshape(slices.size), slices.reshape(slices.size))  # it is quick only on vectors
     return total.reshape(resized(slices.shape, axis, size))
+
+
+@Primitive
+def put(xp: ArrayModule, table: Array, indices: Array, rows: Array, combiner: Combiner | None) -> Array:
+    """A matrix with each of the rows joined to the one at its index. Without a combiner, the last takes its place.
+
+    CuPy's `ufunc.at` has few types. So rows with the same index are brought together, and joined in runs that double.
+    """
+    order = xp.argsort(indices, kind="stable")
+    indices = indices[order]
+    rows = rows[order]
+    step = 1
+    while combiner and (together := indices[step:] == indices[:-step]).any():
+        rows[step:] = xp.where(together[:, None], getattr(xp, combiner)(rows[:-step], rows[step:]), rows[step:])
+        step *= 2
+    is_last = xp.concatenate([indices[1:] != indices[:-1], xp.ones(1, bool)])
+    indices = indices[is_last]
+    table = table.copy()
+    table[indices] = getattr(xp, combiner)(table[indices], rows[is_last]) if combiner else rows[is_last]
+    return table

@@ -1,15 +1,16 @@
 """Padding and resizing."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.mappings.windows import Sizes
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import Symbol, exports, imports
+from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
 from minifw.ops.nn.interpolation import Coordinates, Mode, Policy, Rounding
 from minifw.ops.tensor import padding
 from minifw.refusals import require
@@ -165,3 +166,32 @@ def _export_resize(g: GraphBuilder, op: Any, x: Symbol, *given: Symbol) -> Symbo
         cubic_coeff_a=op.cubic_coeff_a,
         extrapolation_value=op.extrapolation_value,
     )
+
+
+def _import_blocks(
+    kind: str, g: NetBuilder, x: Symbol, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Symbol:
+    return g.op(kind, x, blocksize=blocksize, mode=mode)
+
+
+for _kind in ("DepthToSpace", "SpaceToDepth"):
+    IMPORTS[_kind] = partial(_import_blocks, _kind)
+
+EXPORTS["DepthToSpace"] = lambda g, op, x: g.node("DepthToSpace", x, blocksize=op.blocksize, mode=op.mode)
+
+
+@exports("SpaceToDepth")
+def _export_space_to_depth(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    """The opset of exported models has only the mode "DCR", so the channels are reordered for the other."""
+    y = g.node("SpaceToDepth", x, blocksize=op.blocksize)
+    if op.mode == "DCR":
+        return y
+    shape = g.node(
+        "Concat",
+        g.node("Shape", y, end=1),
+        [op.blocksize**2],
+        g.node("Shape", x, start=1, end=2),
+        g.node("Shape", y, start=2),
+        axis=0,
+    )
+    return g.reshape_like(g.transpose(g.node("Reshape", y, shape, allowzero=1), (0, 2, 1, 3, 4)), y)

@@ -12,7 +12,7 @@ from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
 from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME, Geometry
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import FLOAT32, INT8
+from minifw.tensor_types import FLOAT32, INT8, INT64
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int]
@@ -298,3 +298,33 @@ def _export_col2im(g: GraphBuilder, op: Any, columns: Symbol, x: Symbol) -> Symb
     sizes = g.node("Sub", g.node("Shape", x, start=axes.start, end=axes.stop), cuts[: len(axes)])
     y = g.node("Col2Im", matrix, sizes, kernel, pads=[max(pad, 0) for pad in pads], **attributes)
     return g.in_order(op, g.padded(y, cuts, range(2, x.ndim)))
+
+
+@imports("Col2Im")
+def _import_col2im(
+    g: NetBuilder,
+    *inputs: Symbol,
+    dilations: Sizes | None = None,
+    pads: Sizes | None = None,
+    strides: Sizes | None = None,
+) -> Symbol:
+    return g.op("Fold", *inputs, dilations=dilations, pads=pads, strides=strides)
+
+
+@exports("Fold")
+def _export_fold(g: GraphBuilder, op: Any, columns: Symbol, *settings: Symbol) -> Symbol:
+    window = {name: getattr(op, name) or None for name in ("dilations", "pads", "strides")}
+    return g.node("Col2Im", columns, *map(g.integers, settings), **window)
+
+
+@imports("MaxUnpool")
+def _import_unpool(
+    g: NetBuilder, *inputs: Symbol | None, kernel_shape: Sizes, pads: Sizes | None = None, strides: Sizes | None = None
+) -> Symbol:
+    return g.op("MaxUnpool", *filter(None, inputs), kernels=kernel_shape, strides=strides, pads=pads)
+
+
+@exports("MaxUnpool")
+def _export_unpool(g: GraphBuilder, op: Any, x: Symbol, indices: Symbol, shape: Symbol | None = None) -> Symbol:
+    window = {"kernel_shape": op.kernels, "strides": op.strides or None, "pads": op.pads or None}
+    return g.node("MaxUnpool", x, g.cast(indices, INT64), *([g.integers(shape)] if shape else []), **window)

@@ -1,0 +1,88 @@
+"""Operators that keep as many elements as the data says."""
+
+from math import prod
+
+from minifw.ops.context import Context
+from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.schema import Operator
+from minifw.ops.shape_rules import TRUTHS, float_type, require_kind, require_shape, resolve_axis
+from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.refusals import require
+from minifw.tensor_types import INT64, STRING, Array, ArrayModule, TensorType, along, resized
+
+
+def type_of(x: Array) -> TensorType:
+    """For the checks that a shape rule would have made."""
+    return TensorType(x.shape, x.dtype)
+
+
+class NonZero(Operator, inputs="X", outputs="coordinates", sized_by_data=True):
+    """The coordinates of the elements that are not 0, in row-major order: a row for each axis, a column for each."""
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        present = x != (b"" if x.dtype == STRING else 0)
+        if not x.ndim:
+            return [ctx.xp.zeros((0, int(present)), INT64)]
+        return [ctx.xp.stack(ctx.xp.nonzero(present))]
+
+
+class _AlongAxis(Operator, sized_by_data=True):
+    axis: int | None = None
+
+    def sliced(self, x: Array) -> tuple[Array, int]:
+        """x, which is flattened if there is no `axis`, and the axis."""
+        return (x.ravel(), 0) if self.axis is None else (x, resolve_axis(self.axis, x.ndim))
+
+
+def _chosen(xp: ArrayModule, condition: Array, size: int) -> Array:
+    require_kind("condition", type_of(condition), TRUTHS)
+    require(condition.ndim == 1, f"condition must be a vector; got {type_of(condition)}")
+    require(not condition[size:].any(), f"condition holds beyond the {size} slices of X")
+    return xp.flatnonzero(condition)
+
+
+class Compress(_AlongAxis, inputs="X condition", outputs="Y"):
+    """The slices along `axis`, or without one the elements, for which a vector is true. It may end early."""
+
+    def forward(self, ctx: Context, x: Array, condition: Array) -> list[Array]:
+        x, axis = self.sliced(x)
+        return [x[along(axis, _chosen(ctx.xp, condition, x.shape[axis]))]]
+
+    def gradient(self, g: GradientMaker) -> list[OperatorDef]:
+        return [g.op("CompressGradient", [*g.inputs, g.dy()], [g.dx()])]
+
+
+class CompressGradient(_AlongAxis, inputs="X condition dY", outputs="dX"):
+    """Zeros like X, with dY where Compress took Y from."""
+
+    def forward(self, ctx: Context, x: Array, condition: Array, dy: Array) -> list[Array]:
+        dx, axis = self.sliced(ctx.xp.zeros(x.shape, float_type(type_of(x), type_of(dy))))
+        chosen = _chosen(ctx.xp, condition, dx.shape[axis])
+        require_shape("dY", type_of(dy), resized(dx.shape, axis, len(chosen)))
+        dx[along(axis, chosen)] = dy
+        return [dx.reshape(x.shape)]
+
+
+class Unique(_AlongAxis, inputs="X", outputs="Y remapping? firsts? counts?"):
+    """The distinct slices along `axis`, or without one the elements: `sorted`, or else as they first occur.
+
+    `remapping` is the place in Y of each slice of X, and `firsts` where in X each of Y first occurs.
+    """
+
+    sorted: bool = True
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        xp = ctx.xp
+        x, axis = self.sliced(x)
+        if x.ndim > 1:
+            require(x.dtype != STRING, f"it compares strings one by one, and not in slices of {x.shape}")
+            require(prod(resized(x.shape, axis)), f"the slices of X {x.shape} are empty")
+        extras = {"return_index": True, "return_inverse": True, "return_counts": True}
+        _, firsts, remapping, counts = xp.unique(x, axis=axis if x.ndim > 1 else None, **extras)
+        remapping = remapping.ravel()
+        if not self.sorted:
+            order = xp.argsort(firsts)
+            firsts = firsts[order]
+            counts = counts[order]
+            remapping = xp.argsort(order)[remapping]
+        return [x[along(axis, firsts)], remapping, firsts, counts]
