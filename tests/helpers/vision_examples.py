@@ -141,6 +141,16 @@ for reduction, join in JOINS.items():
     example("ScatterND", [real(4, 3) > 0, repeated, real(4, 3) > 0], by_rows, reduction=reduction)
     inputs = [real(3, 4), ints([0, 2, 0], [-1, 3, 3]), real(2, 3)]
     example("ScatterElements", inputs, by_elements, [0, 2], axis=1, reduction=reduction)
+thrice = ints(0, 0, 2)
+example(
+    "ScatterElements",
+    [real(3), thrice, real(3)],
+    lambda x, _, u: (x + [u[0] + u[1], 0, u[2]]) / [3, 1, 2],
+    [0, 2],
+    reduction="mean",
+)
+bytes_ = [ints(-100, 5, 8, dtype="i1"), thrice, ints(-100, -99, 5, dtype="i1")]
+example("ScatterElements", bytes_, lambda *_: ints(-100, 5, 6, dtype="i1"), reduction="mean")
 with_zeros = [np.array([[0.0], [2], [3]]), ints([0], [1], [1], [2], [2]), np.array([[5.0], [0], [7], [0], [0]])]
 example("ScatterND", with_zeros, lambda *inputs: by_rows(*inputs, np.multiply), [0, 2], reduction="mul")
 

@@ -1,8 +1,11 @@
 """More export cases: automatic padding, Pad, Resize, indexing by tensors, and the operators of detectors."""
 
+from typing import get_args
+
 import numpy as np
 
 from helpers.export_cases import AVERAGE_POOLS, CONVS, DILATED, MAX_POOLS, NO_EFFECT, POOLS, WINDOWS, case, floats, ints
+from minifw.ops.tensor.scattering import Reduction
 
 FLOAT32_IMAGES = np.random.default_rng(0).standard_normal((2, 2, 8, 7)).astype("f4")
 """For what ONNX's reference evaluator, which would check the other types, gets wrong."""
@@ -58,7 +61,7 @@ case("MaxUnpool", "1 2 2 3", PLACES, ints(1, 2, 4, 7), kernels=[2, 2], strides=[
 case("GatherElements", "h w", ints([0, -1, 2], [1, 1, 0]), axis=1)
 case("GatherND", "h w 2", ints([0, -1], [3, 2], [0, -1]))
 case("GatherND", "2 w 3", ints([[1], [-2]], [[0], [0]]), batch_dims=1)
-for reduction in ("none", "add", "mul", "max", "min"):
+for reduction in get_args(Reduction):
     case("ScatterElements", "h w", ints([0, -1, 2], [1, 3, 0]), "2 3", axis=1, reduction=reduction)
     case("ScatterND", "h 3", ints([4], [-1]), "2 3", reduction=reduction)
 case("TensorScatter", "n 2 h 3", "n 2 4 3")

@@ -131,6 +131,7 @@ def test_roi_align(mode, ratio, coordinates):
     runs = []
     for shape, count in [((2, 19, 9, 13), 40), ((2, 3, 1, 6), 7)]:
         [rois], _ = boxes_and_scores(1, 1, count)
+        rois = np.sort(rois.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
         runs.append([normal(*shape), rois - 8, integers(0, 2, count)])
     bins = {"output_height": 3, "output_width": 2, "spatial_scale": 0.5, "sampling_ratio": ratio}
     check_node("RoiAlign", *runs, opset=16, mode=mode, coordinate_transformation_mode=coordinates, **bins)

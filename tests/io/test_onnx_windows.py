@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers.onnx_nodes import Node, check_node, normal, onnx
 
-from minifw.io.onnx import from_onnx
+from minifw.io.onnx import ConversionError, from_onnx
 from minifw.ops import OperatorError
 from minifw.ops.nn.interpolation import Coordinates, Rounding
 from minifw.workspace import Predictor, Workspace
@@ -85,7 +85,11 @@ POOLINGS = [
     ],
 )
 def test_pooling(kind, others, window):
-    check_node(kind, *with_images(), **window, **others)
+    if "count_include_pad" in others and {"ceil_mode", "dilations"} <= window.keys():
+        with pytest.raises(ConversionError, match="runtimes disagree"):
+            Node(kind, IMAGES[:1], **window, **others)
+    else:
+        check_node(kind, *with_images(), **window, **others)
 
 
 def test_a_dilated_window_as_large_as_the_image_is_not_the_image():

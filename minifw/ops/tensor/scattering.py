@@ -11,6 +11,7 @@ from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import (
     ANYTHING,
     INTEGERS,
+    NUMBERS,
     common_type,
     float_type,
     require_kind,
@@ -20,17 +21,32 @@ from minifw.ops.shape_rules import (
 from minifw.ops.tensor.gathering import Addressing, ByElements, ByTuples, Rows
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import BOOL, INT64, STRING, Array, ArrayModule, Shape, TensorType, resized
+from minifw.tensor_types import BOOL, INT64, STRING, Array, ArrayModule, DType, Shape, TensorType, resized
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 _COMBINERS: dict[Reduction, Combiner] = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _OF_TRUTHS: dict[Reduction, Combiner] = {**_COMBINERS, "add": "maximum", "mul": "minimum"}
 
 
+def _terms_of_means(xp: ArrayModule, rows: Rows, dtype: DType) -> Array:
+    """A column with 1 for X's own element, and 1 more for each update."""
+    return add_at(xp, xp.full((len(rows.numbers), 1), 1, dtype), rows.numbers, 0, rows.height) + 1
+
+
+def _means(xp: ArrayModule, x: Array, rows: Rows, updates: Array) -> Array:
+    """Integers are summed in 64 bits, and rounded down."""
+    dtype = x.dtype if x.dtype.kind == "f" else INT64
+    sums = put(xp, rows.table(x).astype(dtype), rows.numbers, rows.listed(updates).astype(dtype), "add")
+    divide = xp.divide if dtype.kind == "f" else xp.floor_divide
+    return divide(sums, _terms_of_means(xp, rows, dtype)).reshape(x.shape)
+
+
 def scattered(xp: ArrayModule, x: Array, rows: Rows, updates: Array, reduction: Reduction = "none") -> Array:
     if not updates.size:
         return x
+    if reduction == "mean":
+        return _means(xp, x, rows, updates)
     combiner = (_OF_TRUTHS if x.dtype == BOOL else _COMBINERS).get(reduction)
     return put(xp, rows.table(x), rows.numbers, rows.listed(updates), combiner).reshape(x.shape)
 
@@ -62,8 +78,9 @@ def scatter_gradients(
     if not updates.size:
         return [dy, updates]
     dy, table, listed = rows.table(dy), rows.table(x), rows.listed(updates)
-    if reduction == "add":
-        gradients = [dy, take(xp, dy, rows.numbers, 0)]
+    if reduction in ("add", "mean"):
+        shares = dy if reduction == "add" else dy / _terms_of_means(xp, rows, dy.dtype)
+        gradients = [shares, take(xp, shares, rows.numbers, 0)]
     elif reduction == "mul":
         gradients = _product_gradients(xp, rows, dy, table, listed)
     elif reduction == "none":
@@ -78,7 +95,7 @@ class _Scattering(Addressing):
     reduction: Reduction = "none"
 
     def check_updates(self, x: TensorType, indices: TensorType, updates: TensorType) -> None:
-        common_type(ANYTHING, x, updates)
+        common_type(NUMBERS if self.reduction == "mean" else ANYTHING, x, updates)
         require_shape("updates", updates, self.addressed_shape(x, indices))
         require(x.dtype != STRING or self.reduction == "none", f"strings have no reduction; got {self.reduction!r}")
 

@@ -65,7 +65,7 @@ def addressing(b, kind):
         indices = b.indices(shape[axis], *addressed, least=-shape[axis])
     if kind.startswith("Gather"):
         return b.add(kind, [x, indices], **arguments)
-    reduction = b.pick("none", "none", "add", "mul", "max", "min")
+    reduction = b.pick("none", "none", "add", "mul", "max", "min", "mean")
     return b.add(kind, [x, indices, b.floats(*addressed)], reduction=reduction, **arguments)
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+import numpy as np
+
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
@@ -31,10 +33,21 @@ def _import_scatter_nd(g: NetBuilder, *inputs: Symbol, reduction: Reduction = "n
 
 @exports("ScatterElements ScatterND")
 def _export_scatter(g: GraphBuilder, op: Any, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
-    if op.reduction != "none":
-        x, updates = g.widened(x), g.widened(updates)
-    attributes = {"axis": getattr(op, "axis", None), "reduction": op.reduction}
-    return g.node(op.definition.type, x, g.cast(indices, INT64), updates, **attributes)
+    positions = g.cast(indices, INT64)
+
+    def scattered(x: Symbol, updates: Symbol, reduction: Reduction) -> Symbol:
+        return g.node(op.definition.type, x, positions, updates, axis=getattr(op, "axis", None), reduction=reduction)
+
+    if op.reduction == "none":
+        return scattered(x, updates, "none")
+    x, updates = g.widened(x), g.widened(updates)
+    if op.reduction != "mean":
+        return scattered(x, updates, op.reduction)
+    # The opset of exported models has no means, and its division of integers rounds towards 0.
+    x_ones, update_ones = (g.node("Expand", np.ones((), x.dtype), g.node("Shape", like)) for like in (x, updates))
+    counts = scattered(x_ones, update_ones, "add")
+    sums = scattered(x, updates, "add")
+    return g.node("Div", sums if x.dtype.kind == "f" else g.node("Sub", sums, g.node("Mod", sums, counts)), counts)
 
 
 @imports("TensorScatter")

@@ -226,6 +226,9 @@ def _import_pool(
     storage_order: int = 0,
     strides: Sizes = (),
 ) -> list[Symbol]:
+    # ONNX's own tests count what lies past the pads, and onnxruntime does not. Nor does PyTorch, without dilations.
+    is_disputed = ceil_mode and count_include_pad and max(dilations, default=1) > 1
+    require(not is_disputed, "runtimes disagree on count_include_pad together with ceil_mode and dilations")
     window = spelt(kernel=kernel_shape, stride=strides, dilation=dilations) | _padding(auto_pad, pads)
     flags = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "storage_order": storage_order}
     return _pooled(g, kind, x, p=p, **window, **{name: 1 for name, flag in flags.items() if flag})
