@@ -65,7 +65,7 @@ NO_KERNEL = [
     Fallback("LT|LE|GT|GE", ".* of bool"),
     Fallback(".*", "(exp|expm1|log|log1p|(arc)?(sin|cos|tan)h?|fmod) of float64", _is_float64),
     Fallback(
-        "SparseToDense|ScatterWeightedSum|(BatchGather|Pad|PadImage|Resize|ResizeNearest)Gradient",
+        "SparseToDense|ScatterWeightedSum|(BatchGather|StridedSlice|Pad|PadImage|Resize|ResizeNearest)Gradient",
         "add_at on this device",
         _is_on_gpu,
     ),

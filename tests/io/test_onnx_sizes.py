@@ -37,6 +37,10 @@ SIZED = {
         "s = Shape(x)  n = Gather(s, last)  r = Range(zero, n, one)  f = Cast<to=1>(r)  y = Add(x, f)",
         {"last": -1, "zero": 0, "one": 1},
     ),
+    "a spectrogram": (
+        "f = Flatten(x)  u = Unsqueeze(f, last)  y = STFT(u, step, window)",
+        {"last": [-1], "step": 3, "window": (8,)},
+    ),
     "a size as a number": ("n = Size(x)  f = Cast<to=1>(n)  r = Sqrt(f)  y = Div(x, r)", {}),
     "broadcasting": (
         "s = Shape(x)  e = Expand(w, s)  t = Tile(e, s2)  y = Concat<axis=1>(t, x)",
@@ -47,7 +51,7 @@ SIZED = {
 
 @pytest.mark.parametrize(("body", "weights"), SIZED.values(), ids=SIZED)
 def test_at_every_size(body, weights):
-    model = model_of(body, "n,4,h,w", **weights)
+    model = model_of(body, "n,4,h,w", opset=17, **weights)
     check(model, *IMAGES)
     nets = from_onnx(model)
     assert len(cut_into_segments(nets[1])) == 1

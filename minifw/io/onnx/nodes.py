@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import onnx
@@ -90,8 +90,13 @@ def output_types(
     settings = {name: x.constant for name, x in named.items() if x.constant is not None and x.dtype.kind == "i"}
     data = {name: numpy_helper.from_array(array) for name, array in settings.items()}
     versions = [helper.make_opsetid(*entry) for entry in opsets.items()]
+    infer = partial(onnx.shape_inference.infer_node_outputs, schema, node, opset_imports=versions)
+    try:
+        inferred = infer(types, data)
+    except onnx.shape_inference.InferenceError:  # runtimes take some shapes that it does not. The operator will judge
+        inferred = infer({name: _type_message(x.dtype, None) for name, x in named.items()})
     found = {}
-    for name, kind in onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, versions).items():
+    for name, kind in inferred.items():
         if (tensor := kind.tensor_type).elem_type:
             sizes = tuple(size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim)
             dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
