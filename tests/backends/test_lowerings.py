@@ -10,7 +10,7 @@ from minifw.proto.devices import device_of
 
 WITHOUT_A_KERNEL = {
     "cpu": {"pool_regions_gradient"},
-    "cuda": {"add_at", "put", "top_positions", "pool_regions", "pool_regions_gradient"},
+    "cuda": {"add_at", "batched_matmul", "recur", "put", "top_positions", "pool_regions", "pool_regions_gradient"},
 }
 
 

@@ -145,7 +145,7 @@ thrice = ints(0, 0, 2)
 example(
     "ScatterElements",
     [real(3), thrice, real(3)],
-    lambda x, _, u: (x + [u[0] + u[1], 0, u[2]]) / [3, 1, 2],
+    lambda x, _, u: (x + np.r_[u[0] + u[1], 0, u[2]]) / [3, 1, 2],
     [0, 2],
     reduction="mean",
 )

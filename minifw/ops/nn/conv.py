@@ -47,9 +47,9 @@ class Convolution(AutoPadded, abstract=True):
     def split_filters(self, w: TensorType, rank: int) -> tuple[int, Shape, int]:
         """The size of W's first axis, its kernel, and the size of its channel axis."""
         count, kernel, channels = self.split(w, "W")
-        require(len(kernel) == rank, f"{rank}-D images need a W of {rank + 2} dimensions; got {w.shape}")
         wanted = self.per_axis("kernel", rank) if self.values("kernel") else kernel
         require(kernel == wanted, f"W {w.shape} in the order {self.order} has the kernel {kernel}, not {wanted}")
+        require(len(kernel) == rank, f"{rank}-D images need a W of {rank + 2} dimensions; got {w.shape}")
         require(w.size, f"W is empty: {w.shape}")
         return count, kernel, channels
 
