@@ -3,8 +3,7 @@
 from math import prod
 from typing import Literal
 
-from minifw.compiler.ir.operations import Combiner
-from minifw.compiler.trace.primitives.indexing import add_at, put, take
+from minifw.compiler.trace.primitives.indexing import Joining, add_at, put, take
 from minifw.ops.context import Context, checked_indices
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
@@ -25,8 +24,8 @@ from minifw.tensor_types import BOOL, INT64, STRING, Array, ArrayModule, DType, 
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
-_COMBINERS: dict[Reduction, Combiner] = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
-_OF_TRUTHS: dict[Reduction, Combiner] = {**_COMBINERS, "add": "maximum", "mul": "minimum"}
+_COMBINERS: dict[Reduction, Joining] = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_OF_TRUTHS: dict[Reduction, Joining] = {**_COMBINERS, "add": "maximum", "mul": "minimum"}
 
 
 def _terms_of_means(xp: ArrayModule, rows: Rows, dtype: DType) -> Array:

@@ -4,10 +4,12 @@
 """
 
 from math import prod
+from typing import Literal
 
-from minifw.compiler.ir.operations import Combiner
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.tensor_types import Array, ArrayModule, resized
+
+Joining = Literal["add", "multiply", "maximum", "minimum"]
 
 
 @Primitive
@@ -28,7 +30,7 @@ def add_at(xp: ArrayModule, slices: Array, indices: Array, axis: int, size: int)
 
 
 @Primitive
-def put(xp: ArrayModule, table: Array, indices: Array, rows: Array, combiner: Combiner | None) -> Array:
+def put(xp: ArrayModule, table: Array, indices: Array, rows: Array, combiner: Joining | None) -> Array:
     """A matrix with each of the rows joined to the one at its index. Without a combiner, the last takes its place.
 
     CuPy's `ufunc.at` has few types. So rows with the same index are brought together, and joined in runs that double.
