@@ -14,6 +14,7 @@ import inference
 import layers
 import operators
 import resources
+import sizes
 import training
 from timing import table
 
@@ -95,6 +96,7 @@ PARTS = {
     "guard": lambda: put("guard", guard.table()),
     "embedding": lambda: put("embedding", embedding.table()),
     "fetching": lambda: put("fetching", fetching.table()),
+    "sizes": lambda: put("sizes", sizes.table()),
     "resources": lambda: put("resources", resources.table()),
     "chart": chart,
 }

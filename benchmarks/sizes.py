@@ -3,6 +3,7 @@
 MiniLM is Xenova/all-MiniLM-L6-v2, which is fetched from the Hugging Face hub.
 """
 
+import compileall
 import os
 import shutil
 import statistics
@@ -156,6 +157,7 @@ def streaming(folder, name, title, peer):
 
 
 def table():
+    compileall.compile_dir(Path(__file__).parents[1] / "minifw", quiet=1)  # as pip does for every package
     with tempfile.TemporaryDirectory() as folder:
         in_new_process(write_models, folder)
         rows = [row for name in ("ResNet-18", "ResNet-50", "MiniLM") for row in starting(folder, name)]

@@ -5,7 +5,6 @@ import os
 import tempfile
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Literal
 
 MAX_BYTES = 128 << 20
@@ -20,14 +19,15 @@ def _require_private(status: os.stat_result) -> None:
         raise PermissionError("others can write to code that we would run")
 
 
-def _folder(shelf: Shelf) -> Path:
+def _folder(shelf: Shelf) -> str:
     if not (cache_path := os.environ.get("MINIFW_CACHE")):
         import platformdirs  # only here, so that a checkout with a cache of its own runs without it
 
         cache_path = platformdirs.user_cache_dir("minifw")
-    folder = Path(cache_path, shelf)
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    _require_private(folder.stat())
+    folder = os.path.join(cache_path, shelf)
+    if not os.path.isdir(folder):
+        os.makedirs(folder, 0o700, exist_ok=True)
+    _require_private(os.stat(folder))
     return folder
 
 
@@ -36,17 +36,17 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def read(key: str, shelf: Shelf = "kernels") -> bytes | None:
-    with suppress(OSError), (_folder(shelf) / (key + _SUFFIX)).open("rb") as file:
-        _require_private(os.fstat(file.fileno()))
+    with suppress(OSError), open(os.path.join(_folder(shelf), key + _SUFFIX), "rb") as file:
+        _require_private(status := os.fstat(file.fileno()))
         checksum = file.read(32)
-        code = file.read(MAX_BYTES // 16)
+        code = file.read(min(status.st_size, MAX_BYTES // 16))
         if checksum == _checksum(key, code):
             return code
     return None
 
 
 @cache
-def _room(folder: Path) -> list[int]:
+def _room(folder: str) -> list[int]:
     """Delete the oldest files beyond half the limit. Returns the bytes that may be written before the next look.
 
     That is an eighth of the other half, because other processes may be writing too.
@@ -77,6 +77,7 @@ def write(key: str, code: bytes, shelf: Shelf = "kernels") -> None:
         try:
             with open(descriptor, "wb") as file:
                 file.write(content)
-            os.replace(draft, folder / (key + _SUFFIX))
-        finally:
-            Path(draft).unlink(missing_ok=True)
+            os.replace(draft, os.path.join(folder, key + _SUFFIX))
+        except BaseException:
+            os.unlink(draft)
+            raise

@@ -6,7 +6,7 @@ Its keyword arguments are passed as it runs: numbers, pointers, and tuples of th
 
 import hashlib
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, wraps
 from typing import Any, NamedTuple, ParamSpec
@@ -68,11 +68,15 @@ _INTEGER = _Leaf(INT64)
 
 def _flatten(argument: Any, leaves: list[Any]) -> Hashable:
     """Append the numbers and pointers in `argument` to `leaves`, and return its structure."""
-    if type(argument) is int:  # most are, and planning flattens thousands
-        leaves.append(argument)
-        return _INTEGER
     if isinstance(argument, (tuple, list)):
-        return (tuple if type(argument) is list else type(argument), *[_flatten(item, leaves) for item in argument])
+        structure: list[Hashable] = [tuple if type(argument) is list else type(argument)]
+        for item in argument:
+            if type(item) is int:  # most are, and planning flattens thousands
+                leaves.append(item)
+                structure.append(_INTEGER)
+            else:
+                structure.append(_flatten(item, leaves))
+        return tuple(structure)
     if argument is None:
         return None
     leaves.append(argument)
@@ -184,15 +188,19 @@ class Launch:
         """The function `void (task, words, bases, scratch)`."""
         return _write(self.body, self.static, self.structure, True, target)
 
-    def words(self, checked: bool) -> Iterator[int]:
+    def words(self, checked: bool) -> list[int]:
+        words = []
         for x in self.leaves:
-            if isinstance(x, Address):
+            if type(x) is int:
+                words.append(x)
+            elif isinstance(x, Address):
                 buffer = x.buffer
-                yield from (buffer.slot, buffer.start + x.offset * x.dtype.itemsize)
+                words += buffer.slot, buffer.start + x.offset * x.dtype.itemsize
                 if checked:
-                    yield from (buffer.start, buffer.start + buffer.nbytes)
+                    words += buffer.start, buffer.start + buffer.nbytes
             else:
-                yield struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x
+                words.append(struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x)
+        return words
 
 
 def kernel(body: Callable[P, None]) -> Callable[P, Launch]:

@@ -24,11 +24,11 @@ class Target:
     def description(self) -> str:
         return " ".join([self.triple, self.cpu, *sorted(self.features)])
 
-    @property
+    @cached_property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @property
+    @cached_property
     def has_masks(self) -> bool:
         """Loads and stores of some lanes cost no more than those of all."""
         return "avx512bw" in self.features
@@ -45,11 +45,11 @@ class Target:
     def has_vnni(self) -> bool:
         return ("avx512vnni" if self.has_masks else "avxvnni") in self.features
 
-    @property
+    @cached_property
     def vector_bytes(self) -> int:
         return 64 if self.has_masks else 32 if "avx2" in self.features else 16
 
-    @property
+    @cached_property
     def registers(self) -> int:
         return 16 if self.is_x86 and not self.has_masks else 32
 

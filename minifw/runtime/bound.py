@@ -49,10 +49,10 @@ class BoundSegment:
         segment: Segment,
         fixed: Mapping[str, Value],
         wanted: Sequence[str],
-        for_user: Collection[str],
+        row_major: Collection[str],
         shared: dict[bytes, SharedPlans],
     ) -> None:
-        """Inputs that are not `fixed` come from the scope. `for_user` are the `wanted` blobs that leave the net.
+        """Inputs that are not `fixed` come from the scope. `wanted` blobs that are `row_major` get no private layout.
 
         `shared` has the plans of the net's segments, by their structure.
         """
@@ -61,7 +61,7 @@ class BoundSegment:
         self._reads = [name for name in segment.inputs if name not in fixed]
         self._settings = [name for name in self._reads if name in segment.shape_inputs]
         self._wanted = wanted
-        self._for_user = for_user
+        self._row_major = row_major
         self._draws = any(call.op.draws for call in segment.random)
         self._bindings = PlanCache[_Binding](tuning.MAX_SHARED_PLANS)
         structure = self._structure()
@@ -80,7 +80,7 @@ class BoundSegment:
             if name in self._fixed
         ]
         positions = {name: i for i, name in enumerate(segment.outputs)}
-        outputs = [(positions[name], name in self._for_user) for name in self._wanted]
+        outputs = [(positions[name], name in self._row_major) for name in self._wanted]
         described = calls, wiring(ops), inputs, fixed, outputs, segment.follows_data
         return hashlib.sha256(repr(described).encode()).digest()
 
@@ -112,7 +112,7 @@ class BoundSegment:
     def _plan(self, values: Sequence[Value], on_definitions: bool = False) -> SharedPlan:
         graph = self.segment.graph(self.segment.input_tensors(values))
         for name in self._wanted:
-            graph.last[name].row_major = name in self._for_user
+            graph.last[name].row_major = name in self._row_major
         outputs = [graph.last[name] for name in self._wanted]
         return make_plan(graph, outputs, self.segment.compiles(graph) and not on_definitions)
 

@@ -47,6 +47,9 @@ class BoundNet:
         is_exposed = any(call.op.reads_workspace for call in alone)
         fixed = {} if is_exposed else dict(weights)
         last_reader = {name: i for i, part in enumerate(parts) for name in part.inputs}
+        # Blocks share a plan only if their blobs are laid out alike.
+        blocks = [part for part in parts if isinstance(part, Segment) and part.is_repeated]
+        row_major = {*outputs, *(name for block in blocks for name in (*block.inputs, *block.outputs))}
         shared: dict[bytes, SharedPlans] = {}
         self.steps: list[tuple[BoundPart, list[str]]] = []
         """Each part, with the blobs that it is the last to read."""
@@ -54,7 +57,7 @@ class BoundNet:
             bound: BoundPart
             if isinstance(part, Segment):
                 wanted = [y for y in part.outputs if is_exposed or y in outputs or last_reader.get(y, 0) > i]
-                bound = BoundSegment(part, fixed, wanted, outputs, shared)
+                bound = BoundSegment(part, fixed, wanted, row_major, shared)
             else:
                 bound = bind_effect(part) if part.op.traits.effect else _BoundCall(part)
             spent = [

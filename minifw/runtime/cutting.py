@@ -52,14 +52,14 @@ def _find_settings(calls: Sequence[Call], constants: Mapping[str, TensorType]) -
     return cuts
 
 
-def _block_edges(calls: Sequence[Call], constants: Mapping[str, TensorType]) -> Iterator[int]:
-    """Of the repeated blocks that are worth a plan of their own. Layers on images gain more from a joint one."""
+def _blocks(calls: Sequence[Call], constants: Mapping[str, TensorType]) -> Iterator[range]:
+    """The repeated blocks that are worth a plan of their own. Layers on images gain more from a joint one."""
     ops = [call.definition for call in calls]
     for repeat in find_repeats(ops, tuning.LEAST_BLOCK_OPERATORS) if constants else ():
-        block = slice(repeat.start, repeat.start + repeat.length)
-        weight_bytes = sum(constants[name].nbytes for name in free_blobs(ops[block]) if name in constants)
-        if weight_bytes >= tuning.LEAST_BLOCK_BYTES and not any(call.hints.image_layout for call in calls[block]):
-            yield from (*repeat.starts, repeat.stop)
+        first = slice(repeat.start, repeat.start + repeat.length)
+        weight_bytes = sum(constants[name].nbytes for name in free_blobs(ops[first]) if name in constants)
+        if weight_bytes >= tuning.LEAST_BLOCK_BYTES and not any(call.hints.image_layout for call in calls[first]):
+            yield from (range(start, start + repeat.length) for start in repeat.starts)
 
 
 def _runs(calls: Sequence[Call], cuts: Collection[int]) -> Iterator[list[Call] | Call]:
@@ -99,8 +99,9 @@ def cut_into_segments(net: NetDef, one_off: bool = False, at_repeats: bool = Fal
     calls = [Call(op, net.device_option) for op in net.op]
     constants = declared_constants(net)
     cuts = _find_settings(calls, constants)
-    if at_repeats:
-        cuts.update(_block_edges(calls, constants))
+    blocks = list(_blocks(calls, constants)) if at_repeats else []
+    cuts.update(edge for block in blocks for edge in (block.start, block.stop))
+    repeated = {calls[i] for block in blocks for i in block}
     parts = [run if isinstance(run, Call) else Segment(run, i, one_off) for i, run in enumerate(_runs(calls, cuts))]
     _mark_followers_of_data(parts)
     writes = {name for call in calls for name in call.outputs}
@@ -110,6 +111,7 @@ def cut_into_segments(net: NetDef, one_off: bool = False, at_repeats: bool = Fal
             part.needed = needed.intersection(part.outputs)
             part.net_writes = writes
             part.constants = constants
+            part.is_repeated = part.calls[0] in repeated
         needed.difference_update(part.outputs)
         needed.update(part.inputs)
     return parts

@@ -28,6 +28,7 @@ class Call:
         self.op: Operator = instantiate(definition)
         self.inputs = list(definition.input)
         self.outputs = list(definition.output)
+        self._inputs_in: dict[str, list[bool]] = {}
         tables = compress(self.inputs, self.inputs_in(self.op.traits.tables))
         self.updated_tables = [name for name in tables if name in self.outputs]
         self.engines = [engine.strip() for engine in definition.engine.split(",")]
@@ -52,10 +53,10 @@ class Call:
 
     def inputs_in(self, ports: str) -> list[bool]:
         """For each input, whether it is one of the ports that a trait lists."""
-        if not ports:
-            return [False] * len(self.inputs)
-        listed = ports.split()
-        return [port in listed for port in self.op.input_ports]
+        if ports not in self._inputs_in:
+            listed = ports.split()
+            self._inputs_in[ports] = [port in listed for port in self.op.input_ports]
+        return self._inputs_in[ports]
 
     @property
     def shape_inputs(self) -> list[str]:
@@ -73,13 +74,13 @@ class Call:
         return not (self.op.traits.runs_alone or self.op.traits.random or self.updated_tables)
 
     def device_at(self, port: str) -> Device:
-        return CPU if port in self.op.traits.host.split() else self.device
+        return self.device if self.device == CPU or port not in self.op.traits.host.split() else CPU
 
     def check_inputs(self, inputs: Sequence["Tensor | Form"]) -> None:
         """Refuse an input that is on the wrong device, or that should be a tensor and is not."""
         traits = self.op.traits
         for name, port, x in zip(self.inputs, self.op.input_ports, inputs, strict=True):
-            if x.type == OPAQUE:
+            if x.type.dtype is OPAQUE.dtype:
                 require(port in traits.opaque_inputs.split(), f"blob {name!r} is not a tensor")
             elif x.device != (wanted := self.device_at(port)):
                 copy = "CopyCPUToGPU" if x.device == CPU else "CopyGPUToCPU" if wanted == CPU else "Copy"

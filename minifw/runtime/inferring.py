@@ -1,11 +1,12 @@
 """From calls to a graph: the shape rules give each tensor's type, and arithmetic on shapes is done on the way."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 
 import numpy as np
 
-from minifw.ops.shape_rules import require_rank
-from minifw.refusals import Refusal, require
+from minifw.ops.shape_rules import MAX_RANK, require_rank
+from minifw.refusals import Refusal
 from minifw.runtime.definitions import Definition, known_elements
 from minifw.runtime.graph import Call, Node, Tensor
 from minifw.system.capacity import shortage
@@ -24,9 +25,12 @@ def infer_node(call: Call, scope: Mapping[str, Tensor]) -> Node:
         call.check_inputs(node.inputs)
         # A rule sees elements only where its schema says so. Otherwise it could pass on ones that it has outdated.
         reads = call.inputs_in(call.op.traits.shape_inputs)
-        given = [x.type if read else x.form.type for x, read in zip(node.inputs, reads, strict=True)]
+        given = [
+            x.type if read or x.type.value is None else x.form.type for x, read in zip(node.inputs, reads, strict=True)
+        ]
         types = call.op.infer(*given)
-        require(len(types) >= len(call.outputs), f"it gives {len(types)} outputs here; {len(call.outputs)} are named")
+        if len(types) < len(call.outputs):
+            raise Refusal(f"it gives {len(types)} outputs here; {len(call.outputs)} are named")
         for name, port, y in zip(call.outputs, call.op.output_ports, types, strict=False):
             _check_limits(name, y)
             node.outputs.append(Tensor(name, y, call.device_at(port)))
@@ -37,10 +41,11 @@ def infer_node(call: Call, scope: Mapping[str, Tensor]) -> Node:
 
 
 def _check_limits(name: str, y: TensorType) -> None:
-    require_rank(f"output {name!r}", y.shape)
+    if len(y.shape) > MAX_RANK:
+        require_rank(f"output {name!r}", y.shape)
     if min(y.shape, default=0) < 0:
         raise Refusal(f"output {name!r} would have the shape {y.shape}")
-    if TensorType(tuple(filter(None, y.shape)), y.dtype).nbytes > MAX_BYTES:
+    if prod(filter(None, y.shape)) * y.dtype.itemsize > MAX_BYTES:
         raise Refusal(f"output {name!r} would be {y}; the limit is {MAX_BYTES >> 30} GiB")
 
 

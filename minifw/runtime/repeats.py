@@ -88,7 +88,8 @@ def _crossings(ops: Sequence[OperatorDef]) -> list[int]:
 def _repeats_in(ops: Sequence[OperatorDef], crossings: Sequence[int], stretch: range, length: int) -> Iterator[Repeat]:
     """As many blocks as fit, cut where the fewest blobs cross, which is at the end of a layer."""
     count = len(stretch) // length
-    start = min(range(stretch.start, stretch.stop - count * length + 1), key=lambda i: crossings[i + length])
+    choices = range(stretch.start, stretch.stop - count * length + 1)
+    start = min(reversed(choices), key=lambda i: crossings[i + length])  # the last may leave nothing behind the blocks
     for _, equal in groupby(Repeat(start, length, count).starts, lambda i: _inner_wiring(ops[i : i + length])):
         if len(starts := list(equal)) > 1:
             yield Repeat(starts[0], length, len(starts))

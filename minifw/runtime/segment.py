@@ -88,6 +88,8 @@ class Segment:
         self.net_writes: Collection[str] = self.outputs
         self.constants: Collection[str] = ()
         """Blobs that the net declares to be its weights."""
+        self.is_repeated = False
+        """It is a block of which the net has several."""
         self.follows_data = False
         """Some of its sizes depend on data, so that they seldom recur."""
         self.shape_inputs = {name for call in calls for name in call.described}

@@ -1,6 +1,7 @@
 """Linked code as a function from values to values."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -24,7 +25,10 @@ class CpuExecutable(Runner):
         self._refusals = refusals
         self._blocks = code.blocks
         self._prepared = Prepared(code.preparations)
-        self._linked = LinkedTable(code.table)
+
+    @cached_property
+    def _linked(self) -> LinkedTable:
+        return LinkedTable(self._code.table)
 
     def saved(self) -> Saved | None:
         is_plain = all(table.is_plain for table in self._code.tables)

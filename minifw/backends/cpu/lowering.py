@@ -55,7 +55,7 @@ from minifw.tensor_types import FLOAT16, INT32, UINT8, DType, along
 
 
 def _supports(dtype: DType) -> bool:
-    return dtype.kind in "biuf" and (dtype != FLOAT16 or target.current().has_half)
+    return dtype.kind in "biuf" and (dtype.char != FLOAT16.char or target.current().has_half)
 
 
 def _require_few_sweeps(window: Window) -> None:

@@ -3,14 +3,14 @@
 The step's launches take turns for as many rounds as there are rows, and each round moves their pointers on by a row.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from minifw.backends.cpu.loops.fused import loop_launch
-from minifw.backends.cpu.table import staged
-from minifw.codegen.kernel import ARENA_SLOT, Address, Launch, kernel, task_index
+from minifw.backends.cpu.nesting import nested_launches
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.values import Int
 from minifw.compiler.ir.expressions import Constant, Expr, Input, KernelCall, Place, copy_of, reachable
 from minifw.compiler.ir.formula import Formula, Instruction
@@ -21,7 +21,6 @@ from minifw.compiler.trace.primitives.recurrence import Step
 from minifw.compiler.trace.symbolic import Symbolic
 from minifw.compiler.trace.tape import Untraceable
 from minifw.compiler.trace.tracer import Tracer
-from minifw.tensor_types import UINT8
 
 MAX_STEPS = 1 << 20
 """Each has its rows in the table of launches."""
@@ -49,19 +48,11 @@ def _in_round(
     Launch(body, static, structure, moved).call(task_index() % tasks)
 
 
-def _repeated(launch: Launch, homes: Mapping[int, _Home], rounds: int) -> Launch:
-    """`homes` stand for the slots of the step's own table of bases."""
-    leaves = []
-    strides = []
-    for x in launch.leaves:
-        stride = None
-        if isinstance(x, Address) and not x.buffer.per_thread:
-            home = homes[x.buffer.slot]
-            stride = home.stride // x.dtype.itemsize
-            x = (home.start.view(UINT8) + x.buffer.start).view(x.dtype) + x.offset
-        leaves.append(x)
-        strides.append(stride)
-    outer = _in_round(launch.body, launch.static, launch.structure, leaves=leaves, strides=strides, tasks=launch.tasks)
+def _repeated(launch: Launch, homes: Sequence[_Home | None], rounds: int) -> Launch:
+    """`homes` has that of each of its leaves which points into one."""
+    strides = [home.stride // x.dtype.itemsize if home else None for x, home in zip(launch.leaves, homes, strict=True)]
+    inner = launch.body, launch.static, launch.structure
+    outer = _in_round(*inner, leaves=launch.leaves, strides=strides, tasks=launch.tasks)
     return replace(outer.over(launch.tasks, launch.cycles), rounds=rounds)
 
 
@@ -99,20 +90,17 @@ class Recurrence(Kernel):
         return _Home(rows + first * row.size, -row.nbytes if self.backwards else row.nbytes)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        given = [*self.states, *self.sequences, *self.invariants]
-        (_, data), launches, arena_bytes = staged(given, self.results)
         histories = [(sink.target + start, state) for start, state in zip(self.starts, self.states, strict=False)]
         before = [self._walk(*pair, self.length if self.backwards else 0) for pair in histories]
         after = [self._walk(*pair, self.length - 1 if self.backwards else 1) for pair in histories]
         rest = iter(inputs[len(self.states) :])
         rows = [self._walk(next(rest), row, self.length - 1 if self.backwards else 0) for row in self.sequences]
-        homes = dict(enumerate([*before, *rows, *map(_Home, rest), *after], ARENA_SLOT + 1 + len(data)))
-        homes[ARENA_SLOT] = _Home(sink.temporary(UINT8, arena_bytes))
+        homes = [*before, *rows, *map(_Home, rest), *after]
         for first, home, state in zip(inputs, before, self.states, strict=False):
             yield _copy(first, home.start, state.size)
-        for launch in chain.from_iterable(launches):
-            assert isinstance(launch, Launch)
-            yield _repeated(launch, homes, self.length)
+        given = [*self.states, *self.sequences, *self.invariants]
+        for launch, numbers in nested_launches(given, self.results, [home.start for home in homes], sink):
+            yield _repeated(launch, [None if i is None else homes[i] for i in numbers], self.length)
 
 
 def _separated(outputs: Sequence[Symbolic], given: Collection[Expr]) -> tuple[list[Expr], list[Expr]]:

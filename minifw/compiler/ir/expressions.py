@@ -288,7 +288,7 @@ Expr = Given | Looped | Head
 def kernel_behind(view: View) -> KernelCall | None:
     """The last kernel from whose result a view follows element by element."""
     expr = view.expr
-    call = expr.follows if isinstance(expr, Elementwise) else expr if isinstance(expr, KernelCall) else None
+    call = expr.follows if type(expr) is Elementwise else expr if type(expr) is KernelCall else None
     return call if call and view.is_whole else None
 
 
@@ -305,12 +305,12 @@ def in_serial_order(exprs: Iterable[Expr]) -> list[Expr]:
 
 def reachable(roots: Iterable[Expr], is_leaf: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
     """The roots and all that they read, down to and with the leaves, each after its arguments."""
-    stack = list(roots)
-    seen = set(stack)
-    while stack:
-        if not is_leaf(expr := stack.pop()):
-            for arg in expr.args:
-                if arg.expr not in seen:
-                    seen.add(arg.expr)
-                    stack.append(arg.expr)
+    found = list(roots)
+    seen = set(found)
+    for expr in found:
+        if expr.args and not is_leaf(expr):
+            for arg, _, _ in expr.args:
+                if arg not in seen:
+                    seen.add(arg)
+                    found.append(arg)
     return in_serial_order(seen)

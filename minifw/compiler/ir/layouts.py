@@ -36,6 +36,12 @@ def walk(shape: Shape, strides: Shape, order: Order) -> Dims:
     return merged((shape[axis], strides[axis]) for axis in order)
 
 
+def suits_vectors(dims: Dims) -> bool:
+    """Whether a vector loop can follow a walk: its innermost stride is 0 or 1."""
+    return not dims or dims[-1][1] in (0, 1)
+
+
+@remembered
 def memory_order(strides: Shape) -> Order:
     """Broadcast axes come first."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]) or -inf))
@@ -58,14 +64,20 @@ class Joint(NamedTuple):
     """The shape without the axes along which they all repeat, which is all that needs computing."""
     strides: tuple[Shape, ...]
     order: Order
+    walks: tuple[Dims, ...]
+    """Through each operand, over the core in that order."""
+    result_strides: Shape
 
 
 @remembered
 def joint(*layouts: Layout) -> Joint:
-    shape = np.broadcast_shapes(*(shape for shape, _ in layouts))
-    strides = tuple((0,) * (len(shape) - len(steps)) + steps for _, steps in layouts)
-    core = tuple(n if any(steps) or n == 0 else 1 for n, *steps in zip(shape, *strides, strict=True))
-    return Joint(shape, core, strides, leading_order([(core, steps) for steps in strides]))
+    shapes = {shape for shape, _ in layouts if shape}
+    shape = np.broadcast_shapes(*shapes) if len(shapes) != 1 else shapes.pop()
+    strides = tuple([(0,) * (len(shape) - len(steps)) + steps for _, steps in layouts])
+    core = tuple([n if any(steps) or n == 0 else 1 for n, *steps in zip(shape, *strides, strict=True)])
+    order = leading_order([(core, steps) for steps in strides])
+    walks = tuple([walk(core, steps, order) for steps in strides])
+    return Joint(shape, core, strides, order, walks, dense_strides(core, order))
 
 
 @remembered

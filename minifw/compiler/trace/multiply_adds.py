@@ -50,8 +50,10 @@ class MultiplyAdds(Generic[A]):
 
     def join(self, operation: Operation, operands: Sequence[A]) -> tuple[Operation, Sequence[A]]:
         """The operation and its operands, as a multiply-add if they can be one."""
+        if operation not in _JOINED:
+            return operation, operands
         sides = [side for side, x in enumerate(operands) if id(x) in self._products]
-        if operation not in _JOINED or len(sides) != 1:
+        if len(sides) != 1:
             return operation, operands
         [side] = sides
         product = self._products[id(operands[side])]

@@ -13,11 +13,13 @@ from minifw.compiler.ir.layouts import Layout, Order, dense_strides
 from minifw.compiler.trace.tape import Tape, Untraceable
 from minifw.tensor_types import DType, Shape
 
+_permutation = layouts.remembered(normalize_axis_tuple)
+
 
 def _unpacked(arguments: tuple[Any, ...]) -> list[int]:
     """NumPy takes a shape as one argument or as several."""
-    is_one = len(arguments) == 1 and np.iterable(arguments[0])
-    return [int(n) for n in (arguments[0] if is_one else arguments)]
+    is_one = len(arguments) == 1 and (type(arguments[0]) in (tuple, list) or np.iterable(arguments[0]))
+    return [*map(int, arguments[0] if is_one else arguments)]
 
 
 class Strided:
@@ -59,9 +61,9 @@ class Strided:
         return View(self.expr, layouts.walk(self.shape, self.strides, order), self.offset)
 
     def operand(self, order: Order) -> View:
-        """A walk that a vector loop can follow: its innermost stride is 0 or 1."""
+        """A walk that a vector loop can follow."""
         view = self.walk(order)
-        if not view.dims or view.dims[-1][1] in (0, 1):
+        if layouts.suits_vectors(view.dims):
             return view
         core = tuple(extent if stride else 1 for extent, stride in zip(self.shape, self.strides, strict=True))
         copy = self.tape.add(Transpose(self.strided(core, self.strides).walk(order)))
@@ -69,10 +71,13 @@ class Strided:
 
     def dense(self, order: Order | None = None) -> Self:
         """The same elements as the whole of an expression, by default in row-major order."""
-        order = range(self.ndim) if order is None else order
+        order = range(len(self.shape)) if order is None else order
+        strides = dense_strides(self.shape, order)
+        if strides == self.strides and prod(self.shape) == self.expr.size:
+            return self
         view = self.operand(order)
         expr = view.expr if view.is_whole else self.tape.add(copy_of(view))
-        return type(self)(self.tape, expr, self.shape, dense_strides(self.shape, order))
+        return type(self)(self.tape, expr, self.shape, strides)
 
     def broadcast_to(self, given: Any) -> Self:
         shape = tuple(_unpacked((given,)))
@@ -83,8 +88,9 @@ class Strided:
         return self.strided(shape, (0,) * (len(shape) - self.ndim) + self.strides)
 
     def transpose(self, *given: Any) -> Self:
-        axes = normalize_axis_tuple(_unpacked(given), self.ndim) if given else range(self.ndim)[::-1]
-        return self.strided([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+        axes = _permutation(tuple(_unpacked(given)), len(self.shape)) if given else range(self.ndim)[::-1]
+        shape = tuple([self.shape[axis] for axis in axes])
+        return type(self)(self.tape, self.expr, shape, tuple([self.strides[axis] for axis in axes]), self.offset)
 
     @property
     def T(self) -> Self:
@@ -95,6 +101,8 @@ class Strided:
         if -1 in sizes:
             sizes[sizes.index(-1)] = self.size // -prod(sizes)
         shape = tuple(sizes)
+        if shape == self.shape:
+            return type(self)(self.tape, self.expr, shape, self.strides, self.offset)
         if prod(shape) != self.size:
             raise Untraceable(f"reshaping {self.shape} to {shape}")
         strides = layouts.reshaped(self.walk(range(self.ndim)).dims, shape)

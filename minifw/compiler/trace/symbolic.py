@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from math import prod
+from math import isnan, prod
 from typing import Any, NoReturn, get_args
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from minifw.compiler.ir.expressions import Constant, Data, Elementwise, KernelCall, Reduce, View, copy_of, kernel_behind
 from minifw.compiler.ir.kernel import Kernel
-from minifw.compiler.ir.layouts import dense_strides, joint, memory_order, remembered
+from minifw.compiler.ir.layouts import dense_strides, joint, memory_order, remembered, suits_vectors
 from minifw.compiler.ir.operations import Bound, Combiner, Operation, Series, Ufunc
 from minifw.compiler.ir.walks import ReducedAxes, cuts_of
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
@@ -135,10 +135,14 @@ def call_kernel(kernel: Kernel, inputs: Sequence[Symbolic], shape: Shape, dtype:
 def _apply(operation: Operation, operands: Sequence[Symbolic], dtype: DType) -> Symbolic:
     """An elementwise expression. It is laid out like its operands, and not repeated where they all are."""
     tape = operands[0].tape
-    shape, core, strides, order = joint(*[x.layout for x in operands])
-    aligned = [Strided(tape, x.expr, core, steps, x.offset) for x, steps in zip(operands, strides, strict=True)]
-    expr = tape.add(Elementwise(operation, tuple([x.operand(order) for x in aligned]), prod(core), dtype))
-    return Symbolic(tape, expr, shape, dense_strides(core, order))
+    shape, core, strides, order, walks, result_strides = joint(*[(x.shape, x.strides) for x in operands])
+    views = [
+        View(x.expr, dims, x.offset)
+        if suits_vectors(dims)
+        else Strided(tape, x.expr, core, steps, x.offset).operand(order)
+        for x, steps, dims in zip(operands, strides, walks, strict=True)
+    ]
+    return Symbolic(tape, tape.add(Elementwise(operation, tuple(views), prod(core), dtype)), shape, result_strides)
 
 
 def _has_code(ufunc: Ufunc, dtype: DType) -> bool:
@@ -153,7 +157,7 @@ def _has_code(ufunc: Ufunc, dtype: DType) -> bool:
 
 @remembered
 def _types(ufunc: Ufunc, *kinds: type | str) -> tuple[DType, ...]:
-    """Of a ufunc's operands and its result. A Python number has a type, and an array the name of a dtype."""
+    """Of a ufunc's operands and its result. A Python number has a type, and an array the letter of a dtype."""
     given = [np.dtype(kind) if isinstance(kind, str) else kind for kind in kinds]
     types: tuple[DType, ...] = getattr(np, ufunc).resolve_dtypes((*given, None))
     first = types[0]
@@ -166,11 +170,11 @@ def _types(ufunc: Ufunc, *kinds: type | str) -> tuple[DType, ...]:
 
 def elementwise(tape: Tape, ufunc: Ufunc, *given: Any) -> Symbolic:
     """With NumPy's rules for types."""
-    kinds: list[Any] = [type(x) if type(x) in (int, float) else as_symbolic(tape, x).dtype.str for x in given]
+    kinds: list[Any] = [type(x) if type(x) in (int, float) else as_symbolic(tape, x).expr.dtype.char for x in given]
     *types, dtype = _types(ufunc, *kinds)
     operands = [as_symbolic(tape, x, kind) for x, kind in zip(given, types, strict=True)]
     operation: Operation = ufunc
-    if ufunc in _BOUNDS and isinstance(bound := operands[1].expr, Constant) and not np.isnan(bound.number):
+    if ufunc in _BOUNDS and isinstance(bound := operands[1].expr, Constant) and not isnan(bound.number):
         operation = _BOUNDS[ufunc]
     if dtype.kind != "f":
         return operands[0] if operation in ("floor", "ceil") else _apply(operation, operands, dtype)

@@ -1,7 +1,7 @@
 """Caffe2's many ways to spell a window, and the two orders of an image's axes."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from minifw.compiler.rounding import ceil_div
@@ -155,10 +155,16 @@ class WindowOperator(Operator, abstract=True):
 
     def geometries(self, rank: int, kernel: Shape = ()) -> list[Geometry]:
         """Of each axis. A kernel that is given takes the place of the arguments'."""
-        pads = self.per_axis("pad", rank)
-        kernel = kernel or self.per_axis("kernel", rank)
-        steps = (self.per_axis(family, rank) for family in ("stride", "dilation"))
-        return list(map(Geometry, kernel, *steps, pads[:rank], pads[rank:]))
+        if (rank, kernel) not in self._geometries:
+            pads = self.per_axis("pad", rank)
+            taps = kernel or self.per_axis("kernel", rank)
+            steps = (self.per_axis(family, rank) for family in ("stride", "dilation"))
+            self._geometries[rank, kernel] = list(map(Geometry, taps, *steps, pads[:rank], pads[rank:]))
+        return self._geometries[rank, kernel]
+
+    @cached_property
+    def _geometries(self) -> dict[tuple[int, Shape], list[Geometry]]:
+        return {}
 
     def placement(self, size: int, geometry: Geometry) -> tuple[int, int]:
         """The number of windows along a side, and the pad before the first."""

@@ -127,7 +127,7 @@ class Direct(Kernel):
             new_pixels * panels.pixel + tuning.ROW_TABLE_ELEMENTS,
             least_rows=tuning.LEAST_WINDOWS,
         )
-        return Blocking(rows, height, panels, self.dtype, traffic, reduces)
+        return Blocking.of(rows, height, panels, self.dtype, traffic, reduces)
 
     def _launches(self, body: Callable[..., Launch], w: Pointer, sink: Sink) -> Iterator[Launch]:
         """One for each sweep."""

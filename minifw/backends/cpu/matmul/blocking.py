@@ -1,7 +1,8 @@
 """How a product of rows by panels is cut into tasks."""
 
+from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.matmul.panels import Panels
@@ -38,6 +39,10 @@ def b_cycles(is_packed: bool) -> float:
 
 class Blocking:
     """If the epilogue `reduces`, the cut orders its sums, and so ignores the number of threads."""
+
+    @staticmethod
+    def of(rows: int, height: int, panels: Panels, dtype: DType, traffic: Traffic, reduces: bool) -> "Blocking":
+        return _remembered(rows, height, panels, dtype, traffic, reduces, get_num_threads(), target.current())
 
     def __init__(self, rows: int, height: int, panels: Panels, dtype: DType, traffic: Traffic, reduces: bool) -> None:
         self.rows = rows
@@ -103,3 +108,9 @@ class Blocking:
 
     def cut(self, launch: Launch) -> Launch:
         return launch.over(prod(cut.parts for cut in self.cuts), self.cycles)
+
+
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
+def _remembered(*problem_and_conditions: Any) -> Blocking:
+    *problem, _threads, _target = problem_and_conditions
+    return Blocking(*problem)

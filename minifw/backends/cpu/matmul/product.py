@@ -72,7 +72,7 @@ class Product(Kernel):
         rows = self.batch * self.rows_per_image
         height = tile_height(rows, min(panels.width, panels.columns), self.dtype)
         traffic = Traffic(tuning.A_CYCLES, b_cycles(self.is_packed), panels.depth + tuning.ROW_TABLE_ELEMENTS)
-        blocking = Blocking(rows, height, panels, self.dtype, traffic, sink.reduces)
+        blocking = Blocking.of(rows, height, panels, self.dtype, traffic, sink.reduces)
         design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.bytewise)
         arrays = sink.with_partials(blocking.chunks.parts * self.rows.columns)
         return blocking.cut(body(design, operands=blocking.operands(b, self.is_packed, arrays)))

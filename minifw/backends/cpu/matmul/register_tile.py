@@ -1,6 +1,7 @@
 """The one register tile. It serves matrix products, convolution, both its gradients and Winograd's products."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from minifw import tuning
@@ -27,9 +28,14 @@ def tile_width(columns: int, dtype: DType, most_vectors: int = tuning.TILE_VECTO
 
 def tile_height(rows: int, width: int, dtype: DType, windows: bool = False) -> int:
     """The rows of a tile: the most, whose code all sizes share, unless fewer waste much less in the last one."""
-    vectors = ceil_div(width, target.current().lanes(dtype))
-    most = min(tuning.TILE_ROWS[target.current().registers][vectors], rows, tuning.TILE_WINDOWS if windows else rows)
+    processor = target.current()
+    vectors = ceil_div(width, processor.lanes(dtype))
+    most = min(tuning.TILE_ROWS[processor.registers][vectors], rows, tuning.TILE_WINDOWS if windows else rows)
+    return _best_height(rows, vectors, most)
 
+
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
+def _best_height(rows: int, vectors: int, most: int) -> int:
     def slots(height: int) -> float:
         multiply_adds = height * vectors + tuning.TILE_LOOP_SLOTS
         loads = height + vectors + tuning.TILE_LOAD_SLOTS

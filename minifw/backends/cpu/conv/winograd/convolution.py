@@ -181,7 +181,7 @@ class WinogradConvolution(Kernel):
             tasks_per_thread=1,  # each streams a larger filter than a direct task does
         )
         height = tile_height(rows, min(panels.width, panels.columns), self.dtype)
-        return Blocking(rows, height, panels, self.dtype, traffic, reduces)
+        return Blocking.of(rows, height, panels, self.dtype, traffic, reduces)
 
     def _arguments(self, blocking: Blocking, w: Pointer, sink: Sink) -> tuple[Design, Operands]:
         # As ragged, the products' code is shared by images of all sizes.

@@ -19,6 +19,7 @@ import numpy as np
 
 from minifw import tuning
 from minifw.backends.cpu.conv.winograd.transforms import Grid, Winograd
+from minifw.backends.cpu.nesting import nested_launches
 from minifw.backends.problem import Problem
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, as_long_as, grid, loop, pieces, unravel, vectors
@@ -39,9 +40,13 @@ from minifw.codegen.values import (
     sums_of_lanes,
     where,
 )
+from minifw.compiler.ir.expressions import Input
 from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.layouts import Layout
 from minifw.compiler.ir.sink import Sink
+from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
+from minifw.compiler.trace.tape import Lowering, Tape
 
 TOLERANCE = 1e-3  # of an output that is made of a tile's smallest pixels
 TRANSFORM_ROUNDINGS = 8  # the worst error of a product's factors, in units of float32's precision
@@ -122,7 +127,37 @@ class WholeFilters(Kernel):
         yield launch.over(1, tuning.WHOLE_SEARCH_CYCLES * prod(self.shape[:2]))
 
 
+@dataclass(frozen=True)
+class SteadyGains(Kernel):
+    """`gains` of a weight. They do not depend on the images, so they are traced only when they must be computed."""
+
+    p: Problem
+    layout: Layout
+    offset: int
+    size: int
+    """Of the memory that the filter lies in."""
+
+    @property
+    def summary(self) -> Summary:
+        return Summary("WINOGRAD", "guard")
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        memory = Input(self.size, self.p.dtype)
+        w = Symbolic(Tape(Lowering(supports=lambda _: True, rules={})), memory, *self.layout, self.offset)
+        result = _traced_gains(self.p, w).dense().expr
+        for launch, _ in nested_launches([memory], [result], [*inputs, sink.target], sink):
+            yield launch
+
+
 def gains(p: Problem, w: Symbolic) -> Symbolic:
+    if not p.steady:
+        return _traced_gains(p, w)
+    one_window = p._replace(batch=1, window=Window(Axis(taps, 1, taps) for taps in p.window.kernel))
+    kernel = SteadyGains(one_window, w.layout, w.offset, w.expr.size)
+    return call_kernel(kernel, [as_it_lies(w)], (p.groups * p.sides[0],), w.dtype)
+
+
+def _traced_gains(p: Problem, w: Symbolic) -> Symbolic:
     """For each channel that is read. They are equal in a gradient, in which only overflow matters.
 
     They are also equal where reading the filter costs too much. That is so in the deep layers of a net that is being
