@@ -61,11 +61,25 @@ def trace_nodes(nodes: Sequence[Node], wanted: Collection[Tensor], backend: Back
     return Traced(trace, list(inputs), list(outputs))
 
 
+def _declared_weights(nodes: Sequence[Node]) -> set[Tensor]:
+    """The net's constants, but for those that only meet sizes. What follows from these would be kept for every size."""
+    sizes: set[Tensor] = set()  # with all that follows from sizes and constants alone
+    weights = set()
+    for node in nodes:
+        varying = [x for x in node.inputs if not x.is_constant]
+        if varying and (node.is_known or sizes.issuperset(varying)):
+            sizes.update(node.outputs)
+        else:
+            weights.update(x for x in node.inputs if x.is_constant)
+    return weights
+
+
 def _inputs(nodes: Sequence[Node]) -> dict[Tensor, Input]:
     written = {y for node in nodes for y in node.outputs}
     read = dict.fromkeys(x for node in nodes if not node.is_known for x in node.reads if x not in written)
     weights = {x for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.weights))}
-    return {x: Input(x.type.size, x.type.dtype, is_weight=x.steady and (x.is_constant or x in weights)) for x in read}
+    weights |= _declared_weights(nodes)
+    return {x: Input(x.type.size, x.type.dtype, is_weight=x.steady and x in weights) for x in read}
 
 
 def _fresh(expr: Expr, label: Label | None) -> Expr:
