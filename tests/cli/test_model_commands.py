@@ -53,11 +53,11 @@ def test_inspect():
 
 def test_inspect_without_weights_and_with_unknown_operators():
     with open("model/predict_net.pbtxt", "a") as file:
-        file.write('op { type: "RoIAlign" input: "h" output: "boxes" }')
+        file.write('op { type: "NoSuchLayer" input: "h" output: "boxes" }')
     report = minifw("inspect model/predict_net.pbtxt --json")
     assert [x["name"] for x in report["inputs"]] == ["x"]
-    assert (report["missing_weights"], report["unsupported_operators"]) == (["w", "b"], ["RoIAlign"])
-    assert "unsupported operators: RoIAlign" in minifw("inspect model/predict_net.pbtxt")
+    assert (report["missing_weights"], report["unsupported_operators"]) == (["w", "b"], ["NoSuchLayer"])
+    assert "unsupported operators: NoSuchLayer" in minifw("inspect model/predict_net.pbtxt")
 
 
 def test_run():

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from helpers.workloads import ConvNet, Perceptron, close
 from minifw import core, tuning, workspace
 from minifw.backends.cpu import memory
 from minifw.system import capacity
+from minifw.workspace.model import Model
+from minifw.workspace.predictor import Predictor
 
 MB = 1 << 20
 WIDE = (512, 1024, 256)  # 3 MB of weights
@@ -141,3 +144,22 @@ def test_weights_that_cannot_fit_are_refused_whatever_stands_between_them(monkey
     net.Sum(["x", "w0", "w1", "w2"], "y")
     with pytest.raises(RuntimeError, match=r"the init net fills .* GiB, but this process can have only"):
         workspace.Predictor(init_net, net)
+
+
+def test_a_packed_weight_gives_up_its_memory_and_comes_back_whole():
+    rng = np.random.default_rng(0)
+    arrays = {"k": rng.standard_normal((70, 90, 3, 3), "f"), "w": rng.standard_normal((1001, 70), "f")}
+    arrays["b"] = np.zeros(1001, "f")
+    net = core.Net("model")
+    net.Conv(["x", "k"], "c", stride=2).AveragePool([], "p", global_pooling=1).FC(["w", "b"], "y")
+    given = {name: array.copy() for name, array in arrays.items()}
+    alive = [weakref.ref(given[name]) for name in ("k", "w")]
+    predictor = Predictor.of(Model(core.Net("init"), net, arrays=given))
+    del given
+    x = rng.standard_normal((1, 90, 7, 7), "f")
+    [y] = predictor.run(x)
+    assert [each() for each in alive] == [None, None]
+    ws, _ = predictor.bind(x)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(ws.fetch(name), array, strict=True)
+    np.testing.assert_array_equal(predictor.run(x), [y])

@@ -1,7 +1,7 @@
 """What follows from the weights alone, such as packed filters. It is computed once, and kept on the weights' values."""
 
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -18,24 +18,22 @@ from minifw.tensor_types import FLOAT32, UINT32, Array, Shape
 class _Key:
     """One object for each digest. What a value keeps under it goes when the last plan that has it does."""
 
-    linked: LinkedTable
+    def __init__(self, table: Table | None = None) -> None:
+        self.table = table
+
+    @cached_property
+    def linked(self) -> LinkedTable:
+        assert self.table
+        return LinkedTable(self.table)
 
 
 _keys = WeakValueDictionary[Hashable, _Key]()
 
 
-def _key_of(preparation: Preparation) -> _Key:
-    if (key := _keys.get(preparation.digest)) is None:
-        key = _Key()
-        key.linked = LinkedTable(preparation.table)
-        key = _keys.setdefault(preparation.digest, key)
-    return key
-
-
 def known_table(digest: bytes) -> Table | None:
     """That of a preparation which a living plan has."""
     key = _keys.get(digest)
-    return key.linked.table if key else None
+    return key.table if key else None
 
 
 class Kept(NamedTuple):
@@ -74,7 +72,7 @@ def _unpacked(key: _Key, kept: Kept, nbytes: int, shape: Shape) -> Array:
 
 class Prepared:
     def __init__(self, preparations: Sequence[Preparation]) -> None:
-        self._each = [(each, _key_of(each)) for each in preparations]
+        self._each = [(each, _keys.setdefault(each.digest, _Key(each.table))) for each in preparations]
         self.weights = sorted({i for each in preparations for i in each.sources})
         self._key = _keys.setdefault(tuple((each.digest, *each.sources) for each in preparations), _Key())
 

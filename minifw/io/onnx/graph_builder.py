@@ -59,6 +59,7 @@ class GraphBuilder(Builder):
         """
         self.captured: dict[str, list[Symbol]] = {}
         """For the name of each sub-graph, what it reads from outside."""
+        self._derived: dict[tuple[Symbol, str], Symbol] = {}
         self._outcomes: dict[Symbol, Outcome] = {}
         self._fixed_sizes: set[Symbol] = set()
         """The constants that follow from fixed sizes. Arithmetic on them is done at once."""
@@ -187,8 +188,22 @@ class GraphBuilder(Builder):
     def node(self, kind: str, *inputs: Any, **attributes: Any) -> Symbol:
         return self.nodes(kind, inputs, 1, **attributes)[0]
 
-    def _transpose(self, x: Symbol, axes: list[int]) -> Symbol:
-        return self.node("Transpose", x, perm=axes)
+    def constant(self, value: Any, dtype: Any = None, name: str = "") -> Symbol:
+        array = np.asarray(value, dtype)
+        return Symbol(self.new_name(name or f"{self.place}/constant"), array.shape, array.dtype, array)
+
+    def derived(self, x: Symbol, how: str, array: Any) -> Symbol:
+        """A constant made from another. It is made once, so that a shared weight stays shared."""
+        if (key := (x, how + str(array.shape))) not in self._derived:
+            self._derived[key] = self.constant(array, name=f"{x.name}/{how}")
+        return self._derived[key]
+
+    def transpose(self, x: Symbol, axes: Iterable[int]) -> Symbol:
+        if (order := list(axes)) == sorted(order):
+            return x
+        if x.constant is not None:
+            return self.derived(x, "axes_" + "_".join(map(str, order)), x.constant.transpose(order))
+        return self.node("Transpose", x, perm=order)
 
     def reshape(self, x: Symbol, shape: Sequence[int]) -> Symbol:
         """As in ONNX, a 0 keeps a size and -1 takes what is left."""
