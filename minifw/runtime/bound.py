@@ -13,7 +13,7 @@ from minifw.ops.errors import OperatorError
 from minifw.runtime.definitions import known_elements
 from minifw.runtime.random_keys import Draw, Streams, draw_keys, key_value
 from minifw.runtime.repeats import kind_of, wiring
-from minifw.runtime.segment import MAX_SHAPE_ELEMENTS, PlanCache, Segment, input_tensor
+from minifw.runtime.segment import PlanCache, Segment, elements_key
 from minifw.runtime.shared_plans import SharedPlan, SharedPlans, make_plan
 from minifw.system.devices import CPU
 
@@ -25,15 +25,8 @@ def _described(value: Value, with_elements: bool) -> Hashable:
     """All that a plan depends on, in terms that are the same in every process."""
     form = value.form
     kind = form.type
-    elements = _elements(value) if with_elements else None
+    elements = elements_key(value) if with_elements else None
     return kind.shape, kind.dtype.str, form.device.kind, form.strides, elements
-
-
-def _elements(value: Value) -> Hashable:
-    kind = value.form.type
-    if value.form.device != CPU or kind.dtype.kind not in "biuf":
-        return input_tensor("", value, with_elements=True).type.value
-    return value.data.tobytes() if kind.size <= MAX_SHAPE_ELEMENTS else None
 
 
 class _Binding(NamedTuple):
@@ -92,7 +85,7 @@ class BoundSegment:
             given.append(value := scope[name])
             key += (value.form,)
         for name in self._settings:
-            key += (_elements(scope[name]),)
+            key += (elements_key(scope[name]),)
         run, computed, known = self._bindings.get(key) or self._bindings.add(key, partial(self._bind, scope))
         if self._draws:
             given += draw_keys(self.segment, streams, draws)

@@ -64,7 +64,7 @@ def trace_nodes(nodes: Sequence[Node], wanted: Collection[Tensor], backend: Back
 def _declared_weights(nodes: Sequence[Node]) -> set[Tensor]:
     """The net's constants, but for those that only meet sizes. What follows from these would be kept for every size."""
     sizes: set[Tensor] = set()  # with all that follows from sizes and constants alone
-    weights = set()
+    weights: set[Tensor] = set()
     for node in nodes:
         varying = [x for x in node.inputs if not x.is_constant]
         if varying and (node.is_known or sizes.issuperset(varying)):

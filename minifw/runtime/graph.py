@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -14,6 +13,7 @@ from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from minifw.proto.devices import device_of
 from minifw.refusals import Refusal, require
 from minifw.system.devices import CPU, Device
+from minifw.system.locks import cached_property
 from minifw.tensor_types import OPAQUE, Shape, TensorType
 
 

@@ -34,6 +34,16 @@ def input_tensor(name: str, value: Value, with_elements: bool = False) -> Tensor
     return Tensor(name, kind, form.device, form.strides)
 
 
+def elements_key(value: Value) -> Hashable:
+    """What tells the values of a setting apart. As bytes, -0.0 differs from 0.0, and NaN equals itself."""
+    form = value.form
+    if form.type.dtype.kind not in "biuf":
+        return input_tensor("", value, with_elements=True).type.value
+    if form.type.size > MAX_SHAPE_ELEMENTS:
+        return None
+    return (value.data if form.device == CPU else backend_for(form.device).download(value)).tobytes()
+
+
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """Planning makes many objects and no garbage in cycles, so the collector would take a third of its time in vain."""
@@ -100,7 +110,7 @@ class Segment:
         """The plan for these inputs, which stores the `pinned` blobs beside the usual ones."""
         key = (pinned, *map(_form, values))
         for i in self._described:
-            key += (input_tensor("", values[i], with_elements=True).type,)
+            key += (elements_key(values[i]),)
         return self._plans.get(key) or self._plans.add(key, lambda: self.make_plan(self.input_tensors(values), pinned))
 
     def input_tensors(self, values: Sequence[Value]) -> list[Tensor]:

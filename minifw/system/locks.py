@@ -1,7 +1,21 @@
 """Locks that are held across `fork`, so that a child finds them free and what they guard whole."""
 
+import functools
 import os
 import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class cached_property(functools.cached_property[T]):
+    """Python 3.11's holds one lock for all instances, out of order with these. Here racing threads each compute it."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        super().__init__(compute)
+        self.lock = nullcontext()
 
 
 def fork_safe_lock() -> threading.RLock:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ from minifw.runtime.random_keys import Draw, take_back
 from minifw.runtime.segment import PlanCache, calls_of
 from minifw.runtime.transfer import to_user, to_value
 from minifw.system.devices import CPU, Device
+from minifw.system.locks import cached_property
 from minifw.tensor_types import STRING
 from minifw.workspace.effects import run_effect
 from minifw.workspace.model import Model, blob_info, listed, on_device

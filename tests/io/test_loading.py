@@ -178,3 +178,16 @@ def test_a_loaded_model_outlives_its_file(tmp_path, cache):
     path.write_bytes(b"")
     for predictor in predictors:
         assert_right(predictor, model, random(1, 3, WIDTH))
+
+
+def test_stored_plans_of_steps_on_weights_alone_are_not_confused(tmp_path, cache):
+    """Two processes number their expressions alike, and these two steps have equally many."""
+    x = np.zeros(2, "f")
+    weights = {"s": np.ones((3, 1, 2), "f"), "w": np.ones((1, 2, 2), "f"), "r": np.ones((1, 2, 2), "f")}
+    loaded = []
+    for name in ("Sigmoid", "Elu"):
+        body = f'h = RNN<hidden_size=2, activations=["{name}"], activation_alpha=[1.0]>(s, w, r)  y = Add(h, x)'
+        onnx.save(model := model_of(body, "2", **weights), path := tmp_path / f"{name}.onnx")
+        in_a_new_process(path, x)
+        loaded.append(predictor := minifw.load(path))
+        assert_right(predictor, model, x)

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from minifw import tuning
 from minifw.backends.cpu.code import Code, Preparation, Table
@@ -18,6 +18,7 @@ from minifw.backends.values import Value, form_of
 from minifw.codegen import compiler, target
 from minifw.compiler.ir.expressions import Elementwise, Expr, Input, KernelCall, Transpose, reachable
 from minifw.compiler.ir.walks import in_order, merged
+from minifw.system.locks import cached_property
 from minifw.tensor_types import FLOAT32
 
 _kernel_text = lru_cache(maxsize=tuning.REMEMBERED_LAYERS)(repr)

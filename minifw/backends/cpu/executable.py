@@ -1,7 +1,6 @@
 """Linked code as a function from values to values."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from minifw.backends.cpu.prepared import Prepared
 from minifw.backends.interface import Refuse, Run, Runner, Saved, with_fixed
 from minifw.backends.values import Value, Writable, form_of
 from minifw.system.devices import CPU
+from minifw.system.locks import cached_property
 
 V = TypeVar("V", bound=Value)
 
@@ -49,7 +49,7 @@ class CpuExecutable(Runner):
         count = len(outputs) - len(self._refusals)
         for refuse, failed in zip(self._refusals, outputs[count:], strict=True):
             if failed.view() if isinstance(failed, Leased) else failed.data:
-                refuse(dict(enumerate(inputs)))
+                refuse({i: value.frozen() for i, value in enumerate(inputs)})
         return outputs[:count]
 
     def bind(self, inputs: Sequence[Value], varying: Sequence[int | None]) -> Run:

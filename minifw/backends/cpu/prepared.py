@@ -1,8 +1,7 @@
 """What follows from the weights alone, such as packed filters. It is computed once, and kept on the weights' values."""
 
 from collections.abc import Hashable, Sequence
-from functools import cached_property, partial
-from math import prod
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -11,8 +10,9 @@ import numpy as np
 from minifw.backends.cpu.code import Preparation, Table
 from minifw.backends.cpu.linking import LinkedTable
 from minifw.backends.cpu.memory import Lease, array_address, array_at, lease_together
-from minifw.backends.values import Releasable, Value
-from minifw.tensor_types import FLOAT32, UINT32, Array, Shape
+from minifw.backends.values import Form, Releasable, Value
+from minifw.system.locks import cached_property
+from minifw.tensor_types import FLOAT32, UINT32, Array
 
 
 class _Key:
@@ -59,15 +59,14 @@ def _find(inputs: Sequence[Value], sources: Sequence[int], key: _Key) -> Kept | 
     return kept if kept and kept.serials == [inputs[i].serial for i in sources] else None
 
 
-def _unpacked(key: _Key, kept: Kept, nbytes: int, shape: Shape) -> Array:
+def _unpacked(key: _Key, kept: Kept, nbytes: int, form: Form) -> Array:
     """A weight from its rearrangement. Rearranging the numbers from 1 up shows where each element went."""
-    numbers = np.arange(1, prod(shape) + 1, dtype=UINT32)
+    numbers = np.arange(1, form.type.size + 1, dtype=UINT32)
     origins = np.zeros(nbytes // UINT32.itemsize, UINT32)
     key.linked.run(key.linked.bases([array_address(numbers), array_address(origins)]))
     weight = np.empty(1 + numbers.size, FLOAT32)  # the first takes the gaps
     weight[origins] = array_at(kept.addresses[0], origins.shape, FLOAT32, None, writable=False)
-    weight.setflags(write=False)
-    return weight[1:].reshape(shape)
+    return array_at(array_address(weight[1:]), form.type.shape, FLOAT32, form.strides, writable=False, owner=weight)
 
 
 class Prepared:
@@ -101,7 +100,7 @@ def _prepare(preparation: Preparation, key: _Key, inputs: Sequence[Value], place
     key.linked.run(key.linked.bases([*map(array_address, arrays), place]))
     kept = _keep(sources[0], key, Kept([x.serial for x in sources], [place], memory))
     if preparation.is_rearrangement and isinstance(weight := sources[0], Releasable):
-        weight.release(partial(_unpacked, key, kept, preparation.nbytes, weight.form.type.shape))
+        weight.release(partial(_unpacked, key, kept, preparation.nbytes, weight.form))
     return kept
 
 

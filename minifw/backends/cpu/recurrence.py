@@ -142,6 +142,7 @@ def lower_recurrence(
     loop = Recurrence(states, rows, invariants, results, length, backwards)
     args = [*(x.dense().expr for x in (*first, *sequences)), *invariants]
     call = tape.add(KernelCall(loop, tuple(expr.whole for expr in args), loop.starts[-1], first[0].dtype))
+    call.steady = False  # what is prepared is found by its kernel's text, which does not spell out the step
     return [
         Symbolic(tape, call, (length, *x.shape), offset=start + (0 if backwards else x.size))
         for start, x in zip(loop.starts, first, strict=False)
