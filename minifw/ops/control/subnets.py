@@ -1,5 +1,6 @@
 """Nets within operators. Each is a function from its external inputs, in order, to its external outputs."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from minifw.ops.gradient_maker import GradientMaker, GradientSlice
@@ -11,10 +12,16 @@ from minifw.refusals import Refusal, require
 from minifw.tensor_types import BOOL, Array
 
 
+def _written(net: NetDef) -> set[str]:
+    return {blob for op in net.op for blob in op.output}
+
+
 def check_subnet(name: str, net: NetDef, inputs: int, outputs: int) -> None:
     counts = len(net.external_input), len(net.external_output)
     require(counts == (inputs, outputs), f"{name} needs {inputs} external inputs and {outputs} outputs; got {counts}")
-    written = {blob for op in net.op for blob in op.output}
+    if repeated := [blob for blob, count in Counter(net.external_input).items() if count > 1]:
+        raise Refusal(f"{name} has {repeated[0]!r} more than once among its external inputs")
+    written = _written(net)
     needed = [*free_blobs(net.op), *(blob for blob in net.external_output if blob not in written)]
     if missing := [blob for blob in needed if blob not in net.external_input]:
         raise Refusal(f"{name} reads {missing[0]!r}, which is not among its external inputs")
@@ -29,12 +36,24 @@ def _draws(net: NetDef) -> bool:
     return any(op.draws or any(map(_draws, op.subnets)) for op in map(instantiate, net.op))
 
 
+def _keeping_its_inputs(net: NetDef) -> NetDef:
+    """An input that the net overwrites comes in under another name, which its gradient and its shape go by."""
+    written = _written(net)
+    kept = NetDef(arg=net.arg, external_output=net.external_output)
+    for i, name in enumerate(net.external_input):
+        kept.external_input.append(f"_input_{i}" if name in written else name)
+        if name in written:
+            kept.op.add(type="Alias", input=kept.external_input[-1:], output=[name])
+    kept.op.extend(net.op)
+    return kept
+
+
 class Differentiated:
     """A net, and its backward pass from the gradients of the `seeded` outputs."""
 
     def __init__(self, g: GradientMaker, net: NetDef, seeded: Sequence[int]) -> None:
         require(not _draws(net), "its gradient runs its net again, which would draw other random numbers")
-        self._net = net
+        self._net = net = _keeping_its_inputs(net)
         ends = [OperatorDef(type="Alias", input=[net.external_output[i]], output=[f"_output_{i}"]) for i in seeded]
         seeds = {end.output[0]: f"{end.output[0]}_seed" for end in ends}
         self._seeds = list(seeds.values())
