@@ -72,6 +72,15 @@ def test_plain_operators(expected, body, weights):
     assert check(model_of(body, **weights)) == expected
 
 
+@pytest.mark.parametrize("body", ["y = Gemm<transA=1>(x, w, b)", "p = Gemm<transA=1, transB=1>(x, w)  y = Add(p, b)"])
+def test_a_fusion_drops_no_argument(body):
+    check(model_of(body, "4,4", w=(4, 4), b=(4,)), (4, 4))
+
+
+def test_one_scale_for_a_layer_norm_of_everything():
+    check(model_of("n = LayerNormalization<axis=0>(x, g)  y = Add(n, b)", "", opset=17, g=1.5, b=2.0), (3, 4))
+
+
 def test_nodes_in_any_order():
     model = model_of(SHUFFLE, "n,4,h,w", **POSITIONS)
     x = random(2, 4, 3, 5)

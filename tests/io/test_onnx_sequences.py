@@ -123,6 +123,12 @@ def test_the_time_loop_is_one_native_stage():
     assert len(stages) < 10
 
 
+def test_a_forward_rnn_with_the_two_activations_of_onnxs_default():
+    feed = recurrent_inputs("RNN", "B", {}, 3, 2)
+    model = recurrent_model("RNN", {"activations": ["Relu", "Tanh"]}, feed)
+    assert_all_close(minifw.load(model).run(feed), run_onnx(model, feed))
+
+
 def test_no_steps_and_wrong_lengths():
     feed = recurrent_inputs("GRU", "lengths h", {}, 3, 2)
     predictor = minifw.load(recurrent_model("GRU", {}, feed))

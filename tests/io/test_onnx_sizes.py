@@ -124,6 +124,23 @@ MIXED = {
     "one after another": ("y = Concat<axis=0>(x, x)", {}),
     "each with each": ("f = Flatten(x)  t = Transpose(f)  y = MatMul(f, t)", {}),
     "a constant for each": ("y = Add(x, w)", {"w": (3, 1, 1, 1)}),
+    "a row of the examples": (
+        "m = ReduceMax<axes=[1,2,3], keepdims=0>(x)  f = Flatten<axis=0>(m)  y = Softmax(f)",
+        {},
+    ),
+    "a shifted resize": (
+        'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="ceil">(x, , s)',
+        {"s": np.ones(4, "f")},
+    ),
+    "the batch size in a matrix": (
+        "t = Transpose<perm=[1,0,2,3]>(x)  s = Shape(t)  u = Unsqueeze(s, one)  g = Gather<axis=1>(u, zero)"
+        "  f = Cast<to=1>(g)  m = ReduceSum(f)  y = Mul(x, m)",
+        {"zero": 0, "one": [1]},
+    ),
+    "the batch size as a boolean": (
+        "s = Shape<end=1>(x)  b = Cast<to=9>(s)  n = Cast<to=7>(b)  t = Concat<axis=0>(n, rest)  y = Reshape(x, t)",
+        {"rest": [-1]},
+    ),
     "an output without the batch": ("y = ReduceMax<axes=[0]>(x)", {}),
 }
 

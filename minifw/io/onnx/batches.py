@@ -16,7 +16,7 @@ from minifw.io.onnx.nodes import graphs_in
 from minifw.io.onnx.rules import Symbol
 from minifw.proto.declarations import Dims
 from minifw.refusals import require
-from minifw.tensor_types import INT64, Array
+from minifw.tensor_types import FLOAT32, FLOAT64, INT32, INT64, Array
 
 _ELEMENTWISE = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor Gelu
@@ -31,6 +31,8 @@ _ON_IMAGES = """
 _FROM_AN_AXIS_ON = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": 1, "LogSoftmax": 1}
 _ALONG_AN_AXIS = {"Concat": 0, "Split": 0, "LpNormalization": -1, "TopK": -1, "Softmax": -1, "LogSoftmax": -1}
 """These two tables have the default of the attribute `axis`. Softmax moved from the first to the second in opset 13."""
+_SHIFTING = ("tf_crop_and_resize", "tf_half_pixel_for_nn")
+"""The ways to resize that move the elements even at a scale of 1."""
 
 
 def _listed(inputs: Sequence[Any], position: int, attribute: Any) -> Any:
@@ -103,6 +105,8 @@ class BatchProof:
             self._marks[y] = marks
 
     def _marks_after(self, kind: str, inputs: list[Any], attributes: dict[str, Any], y: Symbol) -> Array:
+        require(all(x.ndim <= 1 for x in (inputs[0], y)), "it has the batch size in a matrix")
+        require(y.dtype in (INT32, INT64, FLOAT32, FLOAT64), "it narrows the batch size")
         if kind == "Concat":
             return np.concatenate([self._marks[x] if x in self._marks else np.zeros(x.shape, bool) for x in inputs])
         marks = self._marks[inputs[0]]
@@ -161,7 +165,7 @@ class BatchProof:
             keeps = axis < attributes.get("axis", _FROM_AN_AXIS_ON[kind]) % x.ndim
             keeps &= all(other.ndim < x.ndim - axis for other in filter(None, inputs[1:]))
         elif kind == "Flatten":
-            keeps = axis == 0 and attributes.get("axis", 1) in (1, 1 - x.ndim)
+            keeps = axis == 0 and attributes.get("axis", 1) in (1, 1 - x.ndim) and x.ndim > 1
         elif kind == "Gemm":
             keeps = axis == 0 and not attributes.get("transA") and self._broadcast([x, *filter(None, inputs[2:])]) == -2
         elif kind == "MatMul":
@@ -175,7 +179,7 @@ class BatchProof:
             scales = inputs[1 if opset <= 10 else 2] if inputs[1:] else None
             factors = attributes["scales"] if scales is None else self._g.arrays[scales]
             keeps = factors[axis] == 1 and not inputs[3:] and "axes" not in attributes
-            keeps &= attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+            keeps &= attributes.get("coordinate_transformation_mode") not in _SHIFTING
         elif kind == "Reshape":
             return self._reshaped(x, inputs[1], attributes.get("allowzero", 0))
         elif kind == "Transpose":

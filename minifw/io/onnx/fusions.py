@@ -2,6 +2,7 @@
 
 A pattern is a name that stands for a tensor, a number for a constant, or a tuple of an operator's type, patterns for
 its inputs, and maybe a dict of the arguments that it must have. In that dict a string is a name for the value.
+An operator that has any other argument does not match. The name "_" stands for anything, each time anew.
 """
 
 import math
@@ -23,7 +24,9 @@ def _match(patterns: Sequence[Any], values: Sequence[Any], found: Bindings) -> I
         yield from [found] * (len(patterns) == len(values))
         return
     (pattern, *later), (value, *rest) = patterns, values
-    if isinstance(pattern, str):
+    if pattern == "_":
+        yield from _match(later, rest, found)
+    elif isinstance(pattern, str):
         if found.get(pattern, value) == value:
             yield from _match(later, rest, found | {pattern: value})
     elif isinstance(pattern, float):
@@ -33,6 +36,8 @@ def _match(patterns: Sequence[Any], values: Sequence[Any], found: Bindings) -> I
     elif (step := value.producer) and step.kind == pattern[0] and value is step.outputs[0]:
         wanted = pattern[-1] if isinstance(pattern[-1], dict) else {}
         inner, arguments = pattern[1 : len(pattern) - bool(wanted)], [step.arguments.get(name) for name in wanted]
+        if any(given is not None and name not in wanted for name, given in step.arguments.items()):
+            return
         for inputs in [step.inputs, step.inputs[::-1]][: 1 + (step.kind in _COMMUTATIVE)]:
             if len(inner) == len(inputs):
                 yield from _match([*inner, *wanted.values(), *later], [*inputs, *arguments, *rest], found)
@@ -76,19 +81,19 @@ for _argument in [("Scale", "x", {"scale": math.sqrt(0.5)}), ("Div", "x", math.s
     _fusion("Mul", ("Scale", "x", {"scale": 0.5}), _twice_cdf)(_gelu)
 
 
-_SHIFTED = ("Sub", "x", ("ReduceMax", "x", {"axes": "axes", "keepdims": 1.0}))
+_ALONG = {"axes": "axes", "keepdims": 1.0, "noop_with_empty_axes": "_"}
+_SHIFTED = ("Sub", "x", ("ReduceMax", "x", _ALONG | {"allow_empty": "_"}))
 
 
-@_fusion("Sub", _SHIFTED, ("Log", ("ReduceSum", ("Exp", _SHIFTED), {"axes": "axes", "keepdims": 1.0})))
+@_fusion("Sub", _SHIFTED, ("Log", ("ReduceSum", ("Exp", _SHIFTED), _ALONG)))
 def _log_softmax(g: NetBuilder, y: Symbol, x: Symbol, axes: list[int] | None) -> Any:
     return axes and len(axes) == 1 and g.op("LogSoftmax", x, axis=axes[0], single_axis=1)
 
 
-_MEAN = {"axes": "axes", "keepdims": 1.0}
-_CENTRED = ("Sub", "x", ("ReduceMean", "x", _MEAN))
+_CENTRED = ("Sub", "x", ("ReduceMean", "x", _ALONG))
 
 
-@_fusion("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", ("Pow", _CENTRED, {"exponent": 2.0}), _MEAN), "eps")))
+@_fusion("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", ("Pow", _CENTRED, {"exponent": 2.0}), _ALONG), "eps")))
 def _layer_norm(g: NetBuilder, y: Symbol, x: Symbol, axes: list[int], eps: Symbol) -> Symbol | None:
     trailing = sorted(axis if axis < 0 else axis - (x.rank or 0) for axis in axes or ())
     fits = trailing and trailing == list(range(-len(trailing), 0)) and (scalar(eps) or 0) > 0
@@ -103,10 +108,10 @@ def _affine(g: NetBuilder, y: Symbol, x: Symbol, gamma: Symbol, beta: Symbol, ax
 
 def spans_rows(weight: Symbol, axis: int) -> bool:
     """Whether a weight has all the axes from a negative `axis` on, and is repeated along none of them."""
-    return weight.rank == -axis and all(size is not None and size > 1 for size in weight.shape)
+    return axis < 0 and weight.rank == -axis and all(size is not None and size > 1 for size in weight.shape)
 
 
-@_fusion("Add", ("BatchMatMul", "x", "w", {"trans_b": "transposed"}), "b")
+@_fusion("Add", ("BatchMatMul", "x", "w", {"broadcast": 1.0, "trans_b": "transposed"}), "b")
 def _bias(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, transposed: int | None) -> Any:
     fits = w in g.arrays and w.ndim == 2 and b.shape == (w.shape[0 if transposed else 1],)
     return fits and g.op("FC" if transposed else "FCTransposed", x, w, b, axis=-1)
@@ -117,8 +122,7 @@ def _flattening(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, first
     return first in (None, 1) and (x.rank or 0) > 1 and axis in (None, -1) and g.op("FC", x, w, b)
 
 
-@_fusion("ExpandDims", ("Gather", ("Shape", "x", {"axes": "axes", "start": "start", "end": "end"}), "index"))
-def _one_size(g: NetBuilder, y: Symbol, x: Symbol, index: Symbol, **bounds: Any) -> Any:
-    assert y.producer
-    fits = not any(bound is not None for bound in bounds.values()) and y.producer.arguments.get("dims") == [0]
-    return fits and scalar(index) is not None and g.op("Shape", x, axes=[index.known()])
+@_fusion("ExpandDims", ("Gather", ("Shape", "x"), "index", {"axis": "axis", "dense_gradient": "_"}), {"dims": "dims"})
+def _one_size(g: NetBuilder, y: Symbol, x: Symbol, index: Symbol, axis: int | None, dims: list[int]) -> Any:
+    fits = axis in (None, 0, -1) and dims == [0] and scalar(index) is not None
+    return fits and g.op("Shape", x, axes=[index.known()])

@@ -29,6 +29,8 @@ def _import_recurrent(
 ) -> list[Symbol]:
     """With `layout` 1, the batch is the first axis of X, Y and the states."""
     schema = REGISTRY[kind].schema
+    if kind == "RNN" and direction != "bidirectional" and len(activations or ()) == 2:  # as ONNX's default has
+        activations = activations[:1]
     given = dict(zip(schema.inputs.single, inputs, strict=False))
     for port in ("X", "initial_h", "initial_c") if layout else ():
         given[port] = (x := given.get(port)) and g.transpose(x, _SWAP)
