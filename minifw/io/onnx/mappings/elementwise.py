@@ -166,8 +166,6 @@ def _import_cast(g: NetBuilder, x: Symbol, *, to: int, saturate: int = 1, round_
 def _import_cast_like(g: NetBuilder, x: Symbol, like: Symbol, *, saturate: int = 1, round_mode: str = "") -> Symbol:
     if x.dtype == like.dtype:
         return x
-    if x.constant is not None:
-        return g.derived(x, like.dtype.name, x.constant.astype(like.dtype))
     return g.op("Cast", x, to=data_type_of(like.dtype), from_type=data_type_of(x.dtype))
 
 
