@@ -64,7 +64,7 @@ NO_EFFECT = {
     "BatchMatMul": {"broadcast": 1},
     "Cast": {"from_type": 1},
     "Dropout": {"ratio": 0.25},
-    "SpatialBN": {"momentum": 0.5, "num_batches": 2, "biased_variance": 1},
+    "SpatialBN": {"num_batches": 2},
     "Loop": {"empty": net_of("", "rows", ("GivenTensorIntFill", [], ["rows"]))},
     "ConvTranspose": {"fuse_relu_before_depthwise_conv": 1, "legacy_pad": 2},
     "DepthwiseConv": {"group": 4},
@@ -238,6 +238,7 @@ for images, order in [("n 3 h w", "NCHW"), ("n h w 3", "NHWC"), ("n 3", "NCHW"),
         case("GroupNorm", images.replace("3", "6"), "6", "6", outputs=outputs, epsilon=0.5, group=2, order=order)
     case("ChannelShuffle", images.replace("3", "6"), group=2, order=order)
 case("SpatialBN", "n 3", *STATISTICS, *STATISTICS[:2], outputs=5, is_test=0, num_batches=2, refused="is_test=0")
+case("SpatialBN", "n h 3", *STATISTICS, outputs=5, is_test=0, biased_variance=1, momentum=0.25, order="NHWC")
 case("LRN", "n 2 h w", outputs=2, size=7, alpha=2.0, beta=0.5)
 case("PRelu", "", "1")
 case("PRelu", "n 3 h", "1 1")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from minifw.io.free_sizes import MAX_SETTING, FreeSize, Outcome, free_size, infer_outcomes, vagueness
 from minifw.io.onnx.builders import Builder
@@ -154,12 +154,22 @@ class GraphBuilder(Builder):
             steps = needed_steps(self.steps, outputs)
         finally:
             self.steps, self.place, self.result, self._narrow_types = suspended
-        inside = {*own.values(), *(y for step in steps for y in step.outputs)}
+        settings = self._own_settings(steps)
+        inside = {*own.values(), *settings, *(y for step in steps for y in step.outputs)}
         name = self.new_name(f"{self.place}/{net.name or 'graph'}")
         self.captured[name] = [*dict.fromkeys(x for step in steps for x in step.inputs if x and x not in inside)]
         for x, outcome in outside.items():  # what a branch demands of a size need not hold where it is not taken
             self.describe(x, outcome)
-        return helper.make_graph([*map(self.node_of, steps)], name, given, self.ports(outputs))
+        stored = [numpy_helper.from_array(x.constant, x.name) for x in settings]
+        return helper.make_graph([*map(self.node_of, steps)], name, given, self.ports(outputs), stored)
+
+    def _own_settings(self, steps: Sequence[Step]) -> list[Symbol]:
+        """Give a sub-graph's steps copies of their axes, bounds and so on. ONNX's inference does not see outer ones."""
+        read = dict.fromkeys(x for step in steps for x in step.inputs if x and x.constant is not None)
+        copies = {x: self.constant(x.constant) for x in read if x.dtype == np.int64 and x.constant.size <= MAX_SETTING}
+        for step in steps:
+            step.inputs = [copies.get(x, x) for x in step.inputs]
+        return [*copies.values()]
 
     def ports(self, symbols: Iterable[Symbol]) -> list[onnx.ValueInfoProto]:
         """As a graph declares its inputs or outputs."""

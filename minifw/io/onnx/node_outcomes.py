@@ -12,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from minifw.io.free_sizes import FreeSize, Outcome, any_integer, exact_quotient, free_size, is_fixed
+from minifw.io.onnx.reading import stated_shape
 from minifw.ops.shape_rules import MAX_RANK
 from minifw.refusals import Refusal
 from minifw.tensor_types import INT32, INT64, STRING
@@ -115,6 +116,17 @@ def _with_uncut_sizes(node: onnx.NodeProto, inputs: Mapping[str, Outcome], y: Ou
     return y._replace(shape=tuple((y.shape if axis in cut else x.shape)[axis] for axis in range(len(x.shape))))
 
 
+def _with_carried_ranks(node: onnx.NodeProto, outcomes: list[Outcome]) -> list[Outcome]:
+    """ONNX forgets the rank of what a loop carries, even if the body keeps it."""
+    body = helper.get_node_attr_value(node, "body")
+    kept = list(outcomes)
+    for i, (x, y) in enumerate(zip(body.input[2:], body.output[1:], strict=False)):
+        before, after = stated_shape(x), stated_shape(y)
+        if before is not None and after is not None and len(before) == len(after):
+            kept[i] = Outcome(outcomes[i].dtype, tuple(free_size() for _ in before))
+    return kept
+
+
 def node_outcomes(node: onnx.NodeProto, inputs: Mapping[str, Outcome]) -> list[Outcome]:
     """ONNX's schema also refuses the element types that a node does not take."""
     try:
@@ -127,6 +139,8 @@ def node_outcomes(node: onnx.NodeProto, inputs: Mapping[str, Outcome]) -> list[O
         raise Refusal(f"ONNX's {node.op_type} does not take inputs of {names}") from None
     except onnx.shape_inference.InferenceError as problem:
         raise Refusal(f"ONNX refuses its {node.op_type} node: {problem}") from None
+    if node.op_type == "Loop":
+        return _with_carried_ranks(node, [first, *others])
     if node.op_type == "Slice":
         first = _with_uncut_sizes(node, inputs, first)
     return [first._replace(value=_elements(node, inputs, first)), *others]

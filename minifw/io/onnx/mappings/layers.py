@@ -105,9 +105,16 @@ def _import_batch_norm(
 
 
 @exports("SpatialBN")
-def _export_batch_norm(g: GraphBuilder, op: Any, x: Symbol, *vectors: Symbol) -> Symbol:
-    require(op.is_test, "it needs is_test=1; got is_test=0")
-    return g.in_order(op, g.node("BatchNormalization", g.channels_first(op, x), *vectors, epsilon=op.epsilon))
+def _export_batch_norm(g: GraphBuilder, op: Any, x: Symbol, *vectors: Symbol) -> Symbol | list[Symbol]:
+    """ONNX's training mode, by which some models standardise their weights, is that of `biased_variance`."""
+    images = g.channels_first(op, x)
+    if op.is_test:
+        return g.in_order(op, g.node("BatchNormalization", images, *vectors, epsilon=op.epsilon))
+    require(op.biased_variance and op.num_batches == 1, "it needs is_test=1; got is_test=0")
+    settings = {"epsilon": op.epsilon, "momentum": op.momentum, "training_mode": 1}
+    y, *moved = g.nodes("BatchNormalization", [images, *vectors], 3, **settings)
+    _, mean, std = _standardised(g, images, [0, *range(2, x.ndim)], op.epsilon)
+    return [g.in_order(op, y), *moved, g.reshape(mean, [-1]), g.reshape(g.node("Reciprocal", std), [-1])]
 
 
 @imports("InstanceNormalization")
