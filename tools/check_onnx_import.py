@@ -32,9 +32,9 @@ INEXPRESSIBLE = {("U-Net, bilinear", "TorchScript, opset 9"), ("U-Net, aligned",
 """Opset 9 places bilinear pixels in neither of PyTorch's two ways."""
 
 
-def errors(module, x, path, shapes):
+def errors(module, x, path):
     """The relative errors of the output and of the input's gradient, and the imported operators."""
-    init_net, predict_net = from_onnx(path, shapes)
+    init_net, predict_net = from_onnx(path)
     [y] = workspace.Predictor(init_net, predict_net).run([x.detach().numpy()])
     net, ws, expected = core.Net(predict_net), workspace.Workspace(), module(x)
     gradients = net.AddGradientOperators([net.SumElements(net.Sqr(predict_net.external_output[0], "squares"), "loss")])
@@ -53,8 +53,7 @@ def main(path):
         for name, options in EXPORTERS.items():
             if (family, name) not in INEXPRESSIBLE:
                 torch.onnx.export(module, (x.detach(),), path, input_names=["x"], verbose=False, **options)
-                # These U-Nets pad by an amount that follows from the image's size.
-                forward, backward, ops = errors(module, x, path, {"x": x.shape} if "U-Net" in family else None)
+                forward, backward, ops = errors(module, x, path)
                 failed |= not (forward < 1e-5 and backward < 1e-3)
                 print(
                     f"{family:18} {name:34} {forward:.0e} {backward:.0e} ", *(f"{n} {kind}" for kind, n in ops.items())
