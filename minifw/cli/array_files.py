@@ -15,6 +15,9 @@ from minifw.proto.files import FormatError, atomic_write
 from minifw.workspace.model import listed
 
 _SIGNATURES = {"array": (np.lib.format.MAGIC_PREFIX,), "archive": (b"PK",), "image": (b"\x89PNG", b"\xff\xd8\xff")}
+_OTHER_IMAGES = {b"ftyphei": "HEIC", b"ftypmif1": "HEIF", b"ftypavif": "AVIF", b"WEBP": "WebP"}
+"""What phones and browsers save, at times under a JPEG's name, by a mark in the first bytes."""
+_HEAD_BYTES = 12
 _UNNAMED = "arr_0"
 """What `np.savez` calls the first array that is given without a name."""
 
@@ -38,10 +41,13 @@ def _reading(label: str) -> Iterator[None]:
 
 def _kind(path: str) -> str:
     with open(path, "rb") as file:
-        head = file.read(len(np.lib.format.MAGIC_PREFIX))
+        head = file.read(_HEAD_BYTES)
     for kind, signatures in _SIGNATURES.items():
         if head.startswith(signatures):
             return kind
+    for mark, kind in _OTHER_IMAGES.items():
+        if mark in head:
+            raise FormatError(f"{path} is an image in the format {kind}; convert it to PNG or JPEG")
     raise FormatError(f"{path} is not an .npy, .npz, PNG or JPEG file")
 
 

@@ -20,9 +20,12 @@ class Guess(NamedTuple):
 
 def read_labels(path: Path) -> list[str]:
     try:
-        return [line.strip() for line in path.read_text(encoding="utf-8-sig").rstrip().split("\n")]
+        text = path.read_text(encoding="utf-8-sig").rstrip()
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not UTF-8 text, with a label on each line") from None
+    if not text:
+        raise FormatError(f"{path} is empty; it needs a label on each line")
+    return [line.strip() for line in text.split("\n")]
 
 
 def as_scores(y: Any) -> Any:

@@ -69,10 +69,12 @@ def _pixels(path: str, channels: int, size: tuple[int | None, int | None]) -> An
 
 
 def _channel_axis(name: str, wanted: Dims) -> int:
-    axes = [axis for channels in _MODES for axis in (1, 3) if len(wanted) == 4 and wanted[axis] == channels]
+    """Counted from the end. Without a batch axis, only three channels tell an image from a sequence."""
+    choices = {4: list(_MODES), 3: [3]}.get(len(wanted), [])
+    axes = [axis for channels in choices for axis in (-3, -1) if wanted[axis] == channels]
     if not axes and not (len(wanted) == 4 and isinstance(wanted[1], str)):
-        raise ValueError(f"input {name!r} needs the shape {shape_text(wanted)}, which is not that of a batch of images")
-    return axes[0] if axes else 1
+        raise ValueError(f"input {name!r} needs the shape {shape_text(wanted)}, which is not that of images")
+    return axes[0] if axes else -3
 
 
 @dataclass(frozen=True)
@@ -93,11 +95,11 @@ class ImageSettings:
             raise ValueError(f"--mean is subtracted from pixels of 0 to 255, so give {meant}, or --imagenet")
 
     def read(self, path: str, name: str, wanted: Dims | None, dtype: DType) -> Any:
-        """A batch of one, for the input `name`. By default it has three channels, which come first."""
+        """For the input `name`. By default it is a batch of one, with three channels that come first."""
         wanted = wanted or ("batch", 3, "height", "width")
         axis = _channel_axis(name, wanted)
-        _, *sizes = (n if isinstance(n, int) else None for n in wanted)
-        channels = sizes.pop(axis - 1)
+        sizes = [n if isinstance(n, int) else None for n in wanted[-3:]]
+        channels = sizes.pop(axis)
         height, width = sizes
         pixels = _pixels(path, channels or 3, self.size or (height, width))
         mean = IMAGENET_MEAN if self.imagenet else self.mean or (0,)
@@ -108,4 +110,4 @@ class ImageSettings:
         x = (pixels - np.array(mean)) * scale
         if self.bgr and x.shape[2] > 1:
             x[..., :3] = x[..., 2::-1].copy()
-        return np.moveaxis(x[None], 3, axis)
+        return np.moveaxis(x[None] if len(wanted) == 4 else x, -1, axis)

@@ -118,6 +118,18 @@ def blame_shapes(shapes: Mapping[str, Dims], wanted: Mapping[str, Dims], failure
             raise _misfit(name, shape, wanted[name], failure)
 
 
+def _disagreement(shapes: Mapping[str, Dims], stated: Mapping[str, Dims]) -> str | None:
+    """About a named size that two inputs give differently. Exporters also reuse a name for unrelated sizes."""
+    first: dict[str, tuple[str, int | str]] = {}
+    for name, shape in shapes.items():
+        for label, size in zip(stated.get(name, ()), shape, strict=False):
+            if isinstance(label, str):
+                other, theirs = first.setdefault(label, (name, size))
+                if size != theirs and name != other:
+                    return f"{label} is {theirs} in input {other!r} but {size} in input {name!r}"
+    return None
+
+
 def _reason(failure: OperatorError, shapes: Mapping[str, Dims]) -> object:
     """For a size that an ONNX model fixes, the option that frees it."""
     for name, shape in shapes.items():
@@ -166,6 +178,8 @@ class InputRules:
         """
         shapes = {name: x.shape for name, x in choices[0].items()}
         if all(name in stated and _matches(shape, stated[name]) for name, shape in shapes.items()):
+            if (disagreement := _disagreement(shapes, stated)) and (failure := self._failure(choices[0])):
+                raise ValueError(f"{disagreement}: {failure}")
             return choices[0]
         failures = []
         for types in choices:

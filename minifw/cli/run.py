@@ -29,7 +29,8 @@ def _classified(outputs: Mapping[str, Any], count: int, labels_file: Path | None
     scores = {name: rows for name, y in outputs.items() if (rows := as_scores(y)) is not None}
     classes = [rows.shape[1] for rows in scores.values()]
     if labels and classes and len(labels) not in classes:
-        raise ValueError(f"{labels_file} has {len(labels)} lines, but the model has {classes[0]} classes")
+        blank = f" (line {labels.index('') + 1} is blank)" if "" in labels else ""
+        raise ValueError(f"{labels_file} has {len(labels)} lines{blank}, but the model has {classes[0]} classes")
     return {
         name: [best_guesses(row, count, labels) for row in rows]
         for name, rows in scores.items()
@@ -85,7 +86,8 @@ def run(
     inputs = source.read_inputs(places, images)
     outputs = dict(zip(model.outputs, map(_printable, source.predictor(device).run(inputs)), strict=True))
     is_asked = bool(top or labels)
-    guesses = _classified(outputs, top or TOP, labels) if is_asked or (has_image and not as_json) else {}
+    is_classifier = has_image and all(rows is None or len(rows) == 1 for rows in map(as_scores, outputs.values()))
+    guesses = _classified(outputs, top or TOP, labels) if is_asked or (is_classifier and not as_json) else {}
     if is_asked and not guesses:
         found = ", ".join(f"{name} is {y.dtype} {y.shape}" for name, y in outputs.items())
         raise ValueError(f"--top and --labels need an output of floats in the shape (batch, classes), but {found}")

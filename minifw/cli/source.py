@@ -72,7 +72,12 @@ def given_dims(options: Sequence[str], inputs: Sequence[str], stated: Mapping[st
 def shape_advice(name: str, dims: Dims | None) -> str:
     """The option that would settle an input's shape."""
     free = [n for n in (dims or ())[1:] if isinstance(n, str)]
-    return f"add --shape {free[0]}=128" if len(free) == 1 else f"add --shape {name}=1,3,224,224"
+    if len(free) == 1:
+        return f"add --shape {free[0]}=128"
+    if not dims:
+        return f"add --shape {name}=1,3,224,224"
+    sizes = (n if isinstance(n, int) else 224 if i else 1 for i, n in enumerate(dims))
+    return f"add --shape {name}={','.join(map(str, sizes))}"
 
 
 class Source:

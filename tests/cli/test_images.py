@@ -79,6 +79,14 @@ def test_the_model_chooses_the_channels_their_place_and_the_type(shape, dtype, e
     np.testing.assert_allclose(result_of("run other -i a.png"), [expected], rtol=1e-6)
 
 
+def test_a_detector_takes_an_image_without_a_batch_axis_and_its_boxes_are_not_classes():
+    save_model("detector", (3, FREE, FREE), [make_op("Reshape", ["x"], ["y", "old"], shape=[-1, 4])])
+    boxes = PIXELS.transpose(2, 0, 1).reshape(-1, 4)
+    np.testing.assert_array_equal(result_of("run detector -i a.png --scale 1"), boxes)
+    assert "probability" not in minifw("run detector -i a.png")
+    assert "add --shape x=3,224,224" in minifw("inspect detector")
+
+
 def test_grey_palette_and_16_bit_files():
     Image.fromarray(GREY).save("grey.png")
     Image.fromarray(GREY.astype(np.uint16) * 257).save("deep.png")
@@ -138,8 +146,12 @@ def test_probabilities_are_not_normalised_again():
         ("copy -i a.png --imagenet --scale 2", "leave out"),
         ("copy -i a.png --top 3", "(batch, classes)"),
         ("copy -i x.npy --imagenet", "none is given"),
-        ("rows -i a.png", "(1, 5), which is not that of a batch of images"),
+        ("rows -i a.png", "(1, 5), which is not that of images"),
         ("colour -i a.png --labels two.txt", "2 lines, but the model has 3 classes"),
+        ("colour -i a.png --labels gap.txt", "4 lines (line 2 is blank)"),
+        ("colour -i a.png --labels empty.txt", "is empty"),
+        ("copy -i phone.jpg", "HEIC; convert it"),
+        ("copy -i web.jpg", "WebP; convert it"),
         ("colour -i a.png --labels a.png", "not UTF-8"),
     ],
 )
@@ -147,6 +159,10 @@ def test_bad_input_gets_one_line(line, cause):
     save_model("rows", (1, 5))
     Path("cut.png").write_bytes(Path("a.png").read_bytes()[:60])
     Path("two.txt").write_text("cat\ndog\n")
+    Path("gap.txt").write_text("red\n\ngreen\nblue\n")
+    Path("empty.txt").touch()
+    Path("phone.jpg").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    Image.fromarray(PIXELS).save("web.jpg", "WEBP")
     Image.fromarray(PIXELS).save("a.gif")
     np.save("x.npy", np.ones((1, 3, 2, 2)))
     [message] = minifw(f"run {line}", fails=True).splitlines()

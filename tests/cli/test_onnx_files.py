@@ -67,6 +67,13 @@ def test_a_free_size_is_given_by_its_name():
     assert minifw("inspect text.onnx --shape length=7 --json")["outputs"][0]["shape"] == [1, 7]
 
 
+def test_inputs_that_disagree_on_a_named_size_are_blamed_only_if_the_model_fails():
+    np.savez("short.npz", a=np.ones((1, 3)), b=np.ones((1, 2)))
+    assert "length is 3 in input 'a' but 2 in input 'b'" in minifw("run text.onnx -i short.npz", fails=True)
+    np.savez("one.npz", a=np.ones((1, 3)), b=np.ones((1, 1)))
+    assert minifw("run text.onnx -i one.npz --json") == {"y": [[2, 2, 2]]}
+
+
 def test_a_model_that_cannot_be_imported_is_shown_as_its_file_has_it():
     report = minifw("inspect foreign.onnx --shape 4,3 --plan --json")
     assert [(x["type"], x["shape"], x["parameters"]) for x in report["layers"]] == [
