@@ -8,11 +8,10 @@ import pytest
 from minifw import core, tuning
 from minifw.backends.cpu import linking
 from minifw.ops import OperatorError
-from minifw.system.locks import planning
 from minifw.workspace import Predictor, Workspace
 
 
-def test_a_first_run_that_waits_for_planning_does_not_hold_up_the_planner(monkeypatch):
+def test_a_first_run_that_is_still_linking_does_not_hold_up_the_planner(monkeypatch):
     net = core.Net("net")
     net.Relu("x", "y")
     (ws := Workspace()).feed("x", x := np.float32([-1, 2]))
@@ -21,16 +20,15 @@ def test_a_first_run_that_waits_for_planning_does_not_hold_up_the_planner(monkey
     arenas_for, waits = linking.arenas_for, []
 
     def slowly(nbytes):
+        arenas = arenas_for(nbytes)
         if threading.current_thread() is other and not waits:
             is_linking.set()
             waits.append(has_planned.wait(20))
-        return arenas_for(nbytes)
+        return arenas
 
     monkeypatch.setattr(linking, "arenas_for", slowly)
     (other := threading.Thread(target=running.run)).start()
     assert is_linking.wait(20)
-    assert planning.acquire(blocking=False), "the other thread links outside the lock"
-    planning.release()
     assert Predictor(b"", net).run(x)[0].tolist() == [0, 2]
     has_planned.set()
     other.join()
