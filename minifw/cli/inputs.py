@@ -1,7 +1,6 @@
 """Fitting what a command was given to a model's inputs, and saying what an input needs if it does not fit."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +9,7 @@ import numpy as np
 from minifw.ops.errors import OperatorError
 from minifw.ops.schema import instantiate
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.system.locks import cached_property
 from minifw.tensor_types import FLOAT32, STRING, DType, TensorType
 from minifw.workspace.explaining import infer_types
 from minifw.workspace.model import Model, listed
@@ -133,7 +133,7 @@ def _disagreement(shapes: Mapping[str, Dims], stated: Mapping[str, Dims]) -> str
 def _reason(failure: OperatorError, shapes: Mapping[str, Dims]) -> object:
     """For a size that an ONNX model fixes, the option that frees it."""
     for name, shape in shapes.items():
-        if str(failure).startswith(f"RequireShape({name})"):
+        if str(failure).startswith(f"Alias({name})"):
             option = f"--shape {name}={','.join(map(str, shape))}"
             return f"the ONNX model fixes it. If the model is right at this size too, give it {option}"
     return failure

@@ -8,7 +8,7 @@ import hashlib
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, wraps
+from functools import lru_cache, wraps
 from typing import Any, NamedTuple, ParamSpec
 
 from minifw import tuning
@@ -16,6 +16,7 @@ from minifw.codegen.builder import builder, building
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.target import Target
 from minifw.codegen.values import Int, Register, as_register
+from minifw.system.locks import cached_property
 from minifw.tensor_types import FLOAT64, INT64, UINT8, DType
 
 P = ParamSpec("P")

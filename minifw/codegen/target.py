@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 
 from minifw import tuning
-from minifw.system.locks import compiling
+from minifw.system.locks import cached_property, compiling
 from minifw.tensor_types import DType
 
 

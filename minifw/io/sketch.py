@@ -21,7 +21,7 @@ TELLING_ARGUMENTS = ("kernel", "stride", "group", "dilation", "global_pooling")
 """How the names start of the arguments that a picture shows."""
 
 _MEASURES = ("Shape", "Size")
-_UNSEEN = ("RequireShape", "Identity")
+_UNSEEN = ("Alias", "Identity")
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "ExpandDims", "Split", "Slice", "StridedSlice", "Concat")
 _MAIN_WORDS = ("Conv", "FC", "MatMul", "Gemm", "Pool", "Attention", "LSTM", "GRU", "RNN")
 

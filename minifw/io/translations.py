@@ -19,7 +19,7 @@ from minifw.proto.declarations import InputShapes, declared_parameters
 from minifw.proto.files import FilePath
 from minifw.proto.nets import is_path
 from minifw.runtime.cutting import MAX_SMALL_CONSTANT
-from minifw.runtime.shared_plans import source_digest
+from minifw.runtime.shared_plans import SOURCE_DIGEST
 from minifw.tensor_types import Array, Shape
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def translated(model: Any, input_shapes: InputShapes) -> tuple[NetDef, dict[str,
     shapes = sorted((name, tuple(shape)) for name, shape in input_shapes.items())
     with open(model, "rb", buffering=0) as file:
         digest = _digest(file)
-        key = "model-" + hashlib.sha256(digest + f"{source_digest()} {shapes}".encode()).hexdigest()
+        key = "model-" + hashlib.sha256(digest + f"{SOURCE_DIGEST} {shapes}".encode()).hexdigest()
         # The entry is from the user's own folder, like the kernels' machine code.
         if (cached := disk_cache.read(key, "plans")) and (found := _restored(pickle.loads(cached), model, file)):
             return found

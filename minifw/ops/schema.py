@@ -3,7 +3,6 @@
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, ClassVar, Literal
 
@@ -14,6 +13,7 @@ from minifw.ops.gradient_maker import GradientMaker
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import Refusal, require, suggest
+from minifw.system.locks import cached_property
 from minifw.tensor_types import Array, TensorType
 
 REGISTRY: dict[str, type["Operator"]] = {}

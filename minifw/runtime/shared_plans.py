@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, NoReturn, cast
 
 import numpy as np
@@ -47,13 +47,16 @@ def make_plan(graph: Graph, outputs: Sequence[Tensor], compiled: bool) -> Shared
     return SharedPlan(runner, reads, known)
 
 
-@cache
-def source_digest() -> str:
-    """It changes with the version of Python or NumPy, and with any file of this package."""
+def _source_digest() -> str:
     root = os.path.dirname(os.path.dirname(__file__))
     files = sorted(os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names)
     stamps = [(path, (status := os.stat(path)).st_mtime_ns, status.st_size) for path in files if path.endswith(".py")]
     return hashlib.sha256(f"{sys.version} {np.__version__} {stamps}".encode(errors="replace")).hexdigest()
+
+
+SOURCE_DIGEST = _source_digest()
+"""It changes with the version of Python or NumPy, and with any file of this package. It is taken on import, so that a
+process that outlives an upgrade does not store its plans as the new version's."""
 
 
 def _refuse(_: object) -> NoReturn:
@@ -83,7 +86,7 @@ class SharedPlans:
     def _find(self, key: Hashable, make: Callable[[], SharedPlan]) -> SharedPlan:
         if not self._may_be_stored:
             return make()
-        name = "plan-" + hashlib.sha256(self._structure + f"{source_digest()} {key}".encode()).hexdigest()
+        name = "plan-" + hashlib.sha256(self._structure + f"{SOURCE_DIGEST} {key}".encode()).hexdigest()
         if content := disk_cache.read(name, "plans"):
             saved, reads, known = pickle.loads(content)  # from the user's own folder, like the kernels' machine code
             if runner := _cpu().restore(saved, _refuse):

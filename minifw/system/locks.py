@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class cached_property(functools.cached_property[T]):
+class cached_property(functools.cached_property[T]):  # noqa: TID251
     """Python 3.11's holds one lock for all instances, out of order with these. Here racing threads each compute it."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:

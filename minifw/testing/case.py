@@ -1,7 +1,6 @@
 """Operators and their inputs, run in private workspaces on every algorithm that accepts them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 from minifw.runtime.graph import Call
 from minifw.system.devices import CPU
+from minifw.system.locks import cached_property
 from minifw.tensor_types import Array
 from minifw.workspace import Workspace
 from minifw.workspace.explaining import explain

@@ -59,6 +59,7 @@ NO_EFFECT = {
     f"{CONVS} DepthwiseConv ConvTranspose": {"exhaustive_search": 1, "float16_compute": 1, "no_gradient_to_input": 1},
     "FC FCTransposed": {"float16_compute": 1},
     "AffineChannel": {"is_learnable": 1},
+    "Alias": {"required_shape": [-1, 5]},
     "WeightedSum": {"grad_on_w": 1},
     "Gather BatchGather": {"dense_gradient": 1, "wrap_indices": 0},
     "BatchMatMul": {"broadcast": 1},
@@ -306,7 +307,7 @@ case("Tile", "n 3", ints(3), np.array(1))
 case("Tile", "n 3", ints(2, 3), per_axis=1)
 case("Shape", "n 3 h w", start=1, end=-1)
 case("Size", "n 3 h")
-case("RequireShape", "n 3", shape=[-1, 3])
+case("Alias", "n 3", required_shape=[-1, 3])
 case("Reshape", "3 0", outputs=2, shape=[0, 0, 2], allowzero=0)
 case("Reshape", "3 0", outputs=2, shape=[0, 5], allowzero=1)
 case("Squeeze ExpandDims", "1 n 1", ints(-1, 0))

@@ -24,7 +24,7 @@ example("ExpandDims", [real(2, 3), ints(-1, 0)], lambda x, _: x[None, :, :, None
 example("Split", [real(2, 7)], lambda x: tuple(np.split(x, [3, 6], 1)), [0], "abc", shorter_last=1)
 example("Shape", [real(2, 3, 4)], lambda x: np.int64([3, 4]), start=-2)
 example("Size", [real(2, 3)], lambda x: np.int64(6))
-example("RequireShape", [real(2, 3)], lambda x: x, [0], shape=[-1, 3])
+example("Alias", [real(2, 3)], lambda x: x, [0], required_shape=[-1, 3])
 example("Range", [np.array(7, "i4")], lambda n: np.arange(n, dtype="i4"))
 example("Range", [*map(np.array, (9, -2, -3))], np.arange)
 example("Range", [*map(np.array, (0.5, 2.0, 0.25))], np.arange)

@@ -80,7 +80,7 @@ def test_the_zoo(shared, name, image):
     path = shared / "caffe2/zoo" / name / "predict_net.pbtxt"
     model = check_both_ways(random_init_net(path, image), path, {image: ("n", *IMAGE[1:])}, {image: random(*IMAGE)})
     by_hand = ["Add" if op.type == "Sum" else op.type for op in read_net(path).op if op.type != "Dropout"]
-    assert [op.type for op in from_onnx(model)[1].op] == ["RequireShape", *by_hand]
+    assert [op.type for op in from_onnx(model)[1].op] == ["Alias", *by_hand]
 
 
 def test_style_crayon(shared):

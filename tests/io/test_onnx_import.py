@@ -81,6 +81,32 @@ def test_one_scale_for_a_layer_norm_of_everything():
     check(model_of("n = LayerNormalization<axis=0>(x, g)  y = Add(n, b)", "", opset=17, g=1.5, b=2.0), (3, 4))
 
 
+def test_a_layer_norm_as_onnxruntime_writes_it_before_opset_17():
+    assert check(model_of("y = LayerNormalization(x, g, b)", opset=11, g=(6,), b=(6,))) == "LayerNorm"
+
+
+@pytest.mark.parametrize(("a", "b"), [((2, 3, 4), (4, 5)), ((4,), (2, 4, 5)), ((3, 1, 2, 4), (5, 4, 2)), ((4,), (4,))])
+def test_products_of_integers(a, b):
+    w = np.random.default_rng(0).integers(-(2**40), 2**40, b)
+    model = model_of("y = MatMul(x, w)", ",".join(map(str, a)), w=w)
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    x = np.random.default_rng(1).integers(-99, 99, a)
+    init_net, net = from_onnx(model)
+    (ws := Workspace()).run(init_net)
+    ws.feed("x", x)
+    ws.run(net)
+    np.testing.assert_array_equal(ws.fetch("y"), x @ w, strict=True)
+
+
+def test_an_input_without_axes_is_guarded_too():
+    model = model_of("y = Relu(x)", "1")
+    model.graph.input[0].type.tensor_type.shape.ClearField("dim")
+    predictor = Predictor(*(net.SerializeToString() for net in from_onnx(model)))
+    assert predictor.run([np.array(2, "f")]) == [2]
+    with pytest.raises(OperatorError, match=r"in the shape \(\); got \(1,\)"):
+        predictor.run([random(1)])
+
+
 def test_nodes_in_any_order():
     model = model_of(SHUFFLE, "n,4,h,w", **POSITIONS)
     x = random(2, 4, 3, 5)

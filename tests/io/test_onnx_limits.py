@@ -67,7 +67,7 @@ def doubling(depth, innermost="Relu"):
 
 
 def test_functions_that_call_functions():
-    assert [op.type for op in from_onnx(doubling(3))[1].op] == ["RequireShape"] + ["Relu"] * 8
+    assert [op.type for op in from_onnx(doubling(3))[1].op] == ["Alias"] + ["Relu"] * 8
     with pytest.raises(FormatError, match="expand to more than 1000000 nodes"):
         from_onnx(doubling(40))
     with pytest.raises(FormatError, match="calls itself"):

@@ -1,7 +1,7 @@
 """A trace compiled for a GPU, as a function from values to values. It returns before the GPU has finished."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -29,6 +29,7 @@ from minifw.compiler.rounding import round_up
 from minifw.compiler.trace.symbolic import Symbolic
 from minifw.compiler.trace.tape import Lowering, Tape
 from minifw.compiler.trace.tracer import Tracer
+from minifw.system.locks import cached_property
 from minifw.tensor_types import FLOAT32, Array, Shape
 
 SPACING = 256

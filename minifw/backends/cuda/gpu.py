@@ -8,12 +8,12 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 from minifw.backends.values import Form, Value, next_serial
 from minifw.backends.verdicts import Verdict
 from minifw.system.devices import Device
+from minifw.system.locks import cached_property
 from minifw.tensor_types import Array, ArrayModule, DType, Shape
 
 ALIGNMENT = 64

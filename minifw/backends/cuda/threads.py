@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -13,6 +13,7 @@ from minifw.codegen.control import unravel, when
 from minifw.codegen.kernel import Address, Function, Launch, task_index
 from minifw.codegen.values import Int
 from minifw.compiler.rounding import ceil_div
+from minifw.system.locks import cached_property
 
 WARP = 32
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, Self
 
 from minifw.codegen.kernel import Address, Buffer
@@ -10,6 +9,7 @@ from minifw.compiler.ir.expressions import Expr, Head, Looped, View
 from minifw.compiler.ir.printing import Names, line_of
 from minifw.compiler.ir.sink import Sink
 from minifw.compiler.ir.walks import Dims
+from minifw.system.locks import cached_property
 
 
 class Slice(NamedTuple):

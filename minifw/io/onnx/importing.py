@@ -41,7 +41,7 @@ def _guarded(translator: Translator, x: BlobInfo) -> Symbol:
     if x.shape is None:
         return given
     name = translator.g.new_name(f"{x.name}/checked")
-    return translator.g.passed_on("RequireShape", given, name, shape=_sizes(x.shape))
+    return translator.g.passed_on("Alias", given, name, required_shape=_sizes(x.shape))
 
 
 def _output(stated: onnx.ValueInfoProto, y: Symbol, is_overridden: bool) -> BlobInfo:
@@ -65,7 +65,7 @@ def translate(source: Any, input_shapes: InputShapes | None = None) -> Translati
     if translator.batch.holds_for(outputs):
         for x in batched:
             assert x.producer
-            x.producer.arguments["shape"][0] = FREE
+            x.producer.arguments["required_shape"][0] = FREE
     weights = [x for x in free_symbols(g.steps, outputs) if x in g.arrays]
     net = g.net(g.steps, [*(Symbol(x.name) for x in inputs), *weights], outputs)
     net.name = str(graph.name)

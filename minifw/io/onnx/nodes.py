@@ -68,6 +68,8 @@ def sorted_nodes(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
 def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Any:
     """None if ONNX does not know the operator."""
     domain = domain_of(node)
+    if (domain, node.op_type) == ("", "LayerNormalization"):  # onnxruntime's optimiser writes it in any opset
+        return onnx.defs.get_schema(node.op_type, max(opsets.get("", 0), 17))
     if domain not in opsets or not onnx.defs.has(node.op_type, opsets[domain], domain):
         return None
     return onnx.defs.get_schema(node.op_type, opsets[domain], domain)

@@ -1,7 +1,7 @@
 """Caffe2's many ways to spell a window, and the two orders of an image's axes."""
 
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from minifw.compiler.rounding import ceil_div
@@ -10,6 +10,7 @@ from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.ops.context import Context
 from minifw.ops.schema import Operator, Order
 from minifw.refusals import Refusal, require
+from minifw.system.locks import cached_property
 from minifw.tensor_types import Array, Shape, TensorType
 
 VALID = 1

@@ -10,6 +10,7 @@ from minifw.ops.gradient_maker import GradientMaker, GradientSlice
 from minifw.ops.schema import Operator
 from minifw.ops.tensor.element_types import named_type
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.proto.declarations import FREE
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT16, FLOAT32, STRING, Array, DType, TensorType
 
@@ -24,12 +25,32 @@ class _Identity(Operator, inputs="X", outputs="Y", in_place="X:Y", widens=False)
         return [x]
 
 
-class Alias(_Identity):
-    """Another name for the value that X has now."""
-
+class _Transparent(_Identity):
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         g.input_gradients[0] = g.output_gradients[0]
         return []
+
+
+class Alias(_Transparent):
+    """Another name for the value that X has now.
+
+    It refuses an X without the `required_shape`, in which -1 stands for any size. That guards an input of an imported
+    model, in a form that Caffe2 can run too.
+    """
+
+    required_shape: tuple[int, ...] | None = None
+
+    def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
+        if self.required_shape is None:
+            return [x]
+        wanted = tuple(None if size == FREE else size for size in self.required_shape)
+        name = self.definition.input[0]
+        problem = f"the model takes {name!r} in the shape {wanted}; got {x.shape}"
+        require(x.ndim == len(wanted), problem)
+        freed = tuple(size if size == given else None for size, given in zip(wanted, x.shape, strict=True))
+        advice = f"export it with free sizes, or load it with input_shapes={ ({name: freed}) } (or --shape)"
+        require(freed == wanted, f"{problem}. If it is right at other sizes too, {advice}")
+        return [x]
 
 
 class StopGradient(_Identity):
@@ -39,7 +60,7 @@ class StopGradient(_Identity):
         return []
 
 
-class EnsureDense(Alias):
+class EnsureDense(_Transparent):
     """Y = X, and a sparse gradient of Y becomes a dense one of X."""
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:

@@ -1,12 +1,10 @@
-"""Operators that tell or check a tensor's shape."""
+"""Operators that tell a tensor's shape."""
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import resolve_axis
-from minifw.ops.tensor.copies import Alias
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.proto.declarations import FREE
 from minifw.refusals import require
 from minifw.tensor_types import INT64, Array, TensorType
 
@@ -40,19 +38,3 @@ class Size(_Measure):
 
     def infer(self, x: TensorType) -> list[TensorType]:
         return [TensorType((), INT64, (x.size,))]
-
-
-class RequireShape(Alias):
-    """Y = X, if X has the `shape`, in which -1 stands for any size. It guards an input of an imported model."""
-
-    shape: tuple[int, ...] = ()
-
-    def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
-        wanted = tuple(None if size == FREE else size for size in self.shape)
-        name = self.definition.input[0]
-        problem = f"the model takes {name!r} in the shape {wanted}; got {x.shape}"
-        require(x.ndim == len(wanted), problem)
-        freed = tuple(size if size == given else None for size, given in zip(wanted, x.shape, strict=True))
-        advice = f"export it with free sizes, or load it with input_shapes={ ({name: freed}) } (or --shape)"
-        require(freed == wanted, f"{problem}. If it is right at other sizes too, {advice}")
-        return [x]

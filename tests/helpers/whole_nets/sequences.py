@@ -5,7 +5,7 @@ from helpers.whole_nets.families import adds
 from helpers.whole_nets.movement import any_axis, mixed_in
 
 
-@adds("StridedSlice Expand Range Size RequireShape")
+@adds("StridedSlice Expand Range Size")
 def from_shapes(b, kind):
     x = b.x(2, 3, 4)
     if kind == "StridedSlice":
@@ -13,8 +13,6 @@ def from_shapes(b, kind):
         return b.add(kind, [x, *(b.constant([n], "i8") for n in (start, end, any_axis(b, x), step))])
     if kind == "Expand":
         return b.add(kind, [b.floats(b.shape(x)[-1]), b.add("Shape", [x])])
-    if kind == "RequireShape":
-        return b.add(kind, [x], shape=[-1, *b.shape(x)[1:]])
     return mixed_in(b, x, b.add(kind, [b.add("Shape", [x], start=-1) if kind == "Range" else x]))
 
 

@@ -35,6 +35,10 @@ def _import_gemm(
 
 @imports("MatMul")
 def _import_matmul(g: NetBuilder, a: Symbol, b: Symbol) -> Symbol:
+    if a.dtype.kind != "f":
+        rows = "...i" if a.ndim > 1 else "..."
+        column = "k" if b.ndim > 1 else ""
+        return g.op("Einsum", a, b, equation=f"{rows}j,...j{column}->{rows}{column}")
     if (step := b.producer) and step.kind == "Transpose" and b.rank == 2 and step.inputs[0] in g.arrays:
         return g.op("BatchMatMul", a, step.inputs[0], broadcast=1, trans_b=1)
     may_be_vectors = a.rank in (1, None) and b.rank in (1, None)

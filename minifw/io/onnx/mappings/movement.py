@@ -68,7 +68,6 @@ def _export_expand(g: GraphBuilder, op: Any, x: Symbol, shape: Symbol) -> Symbol
 
 IMPORTS["Size"] = lambda g, x: g.constant(prod(x.shape), INT64) if _is_fixed(x.shape) else g.op("Size", x)
 EXPORTS["Size"] = lambda g, op, x: g.node("Size", x)
-EXPORTS["RequireShape"] = lambda g, op, x: x
 IMPORTS["Range"] = lambda g, start, stop, step, *, stash_type=1: g.op("Range", start, stop, step)
 IMPORTS["Flatten"] = lambda g, x, *, axis=1: x if (x.rank, axis) == (2, 1) else g.op("Flatten", x, axis=axis)
 EXPORTS["Flatten"] = lambda g, op, x: g.node("Flatten", x, axis=op.axis)
