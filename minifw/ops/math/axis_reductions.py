@@ -226,7 +226,7 @@ class ReduceLogSumGradient(_ReduceGradient):
     """dX = dY / sum(X)."""
 
     def df(self, xp: ArrayModule, dy: Array, x: Array, y: Array, axes: Shape) -> Array:
-        return dy / sum_over(x, axes, keepdims=True)
+        return dy / (sum_over(x, axes, keepdims=True) + 0.0)  # the logarithm meets -0 from above too
 
 
 class ReduceLogSumExp(_Reduce):

@@ -145,3 +145,10 @@ def test_integers_without_a_result_are_refused(kind, a, b, message, way):
 def test_running_sums_add_in_order(shape):
     x = np.random.default_rng(0).standard_normal(shape, "f4")
     assert np.array_equal(apply("CumSum", x, axis=1), np.add.accumulate(x, 1))
+
+
+@every_way
+def test_the_logarithm_of_a_sum_rises_from_either_zero(way):
+    op = CreateOperator("ReduceLogSumGradient", ["dy", "x", "y"], "dx", axes=[1])
+    inputs = {"dy": np.ones((2, 1), "f"), "x": np.float32([[0.0], [-0.0]]), "y": np.full((2, 1), -np.inf, "f")}
+    assert run([op], inputs, way).fetch("dx").tolist() == [[np.inf], [np.inf]]
