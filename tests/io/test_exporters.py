@@ -5,7 +5,7 @@ import pytest
 from helpers.extras import DB_TYPES
 from helpers.recordings import FILES
 
-from minifw import core, workspace
+from minifw import core, load, workspace
 from minifw.io import mobile_exporter
 from minifw.io.mobile_exporter import add_tensor, make_op
 from minifw.io.predictor_exporter import PredictorExportMeta, load_nets, prepare_prediction_net, save_to_db
@@ -15,7 +15,7 @@ from minifw.proto.files import FormatError
 from minifw.workspace import Predictor, Workspace, WorkspaceGuard
 
 GOLDEN = Path(__file__).parent / "golden"
-"""Written by version 0.1 from the model below. They must never be written again: every release has to read them."""
+"""Written by version 0.1, most from the model below. Never write them again: every release has to read them."""
 
 X = np.float32([[1, -2, 3], [0.5, 0, -1]])
 WEIGHTS = {
@@ -112,6 +112,12 @@ def test_caffe2s_predictor_file():
     path, recorded = FILES / "lenet.minidb", np.load(FILES / "lenet.npz")
     for y in predict(path, "minidb", x := recorded["data"], "data", "softmax"), Predictor(*load_nets(path)).run([x])[0]:
         np.testing.assert_allclose(y, recorded["softmax"], atol=1e-5)
+
+
+def test_a_net_that_version_0_1_converted_from_onnx_gives_onnxruntimes_result():
+    recorded = np.load(GOLDEN / "from_onnx_0_1/onnxruntime.npz")
+    [y] = load(GOLDEN / "from_onnx_0_1").run(recorded["x"])
+    np.testing.assert_allclose(y, recorded["y"], rtol=1e-5, strict=True)
 
 
 def test_files_of_version_0_1_still_load():
