@@ -60,6 +60,10 @@ OPAQUE = TensorType((), np.dtype("V0"))
 """The type of every blob that is not a tensor, such as a mutex or a plain string."""
 
 
+def type_of(x: Array) -> TensorType:
+    return TensorType(x.shape, x.dtype)
+
+
 def limits_of(dtype: DType) -> tuple[float, float]:
     """The least and the largest value of a type."""
     if dtype.kind in "iu":

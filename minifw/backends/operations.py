@@ -3,12 +3,10 @@
 import operator
 from collections.abc import Callable
 
-import numpy as np
-
 from minifw.codegen import division, maths, trigonometry
 from minifw.codegen.values import Register, at_least, at_most, constant, equal, intrinsic, multiply_add, where
 from minifw.compiler.ir.operations import Combiner, Operation
-from minifw.tensor_types import DType
+from minifw.tensor_types import DType, limits_of
 
 FUNCTIONS: dict[Operation, Callable[..., Register]] = {
     "add": operator.add,
@@ -68,5 +66,5 @@ FUNCTIONS: dict[Operation, Callable[..., Register]] = {
 
 def neutral(combiner: Combiner, dtype: DType, lanes: int = 1) -> Register:
     """What a reduction starts from."""
-    least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    least, most = limits_of(dtype)
     return constant({"add": 0, "multiply": 1, "maximum": least, "minimum": most}[combiner], dtype, lanes)

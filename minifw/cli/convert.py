@@ -14,7 +14,7 @@ from minifw.cli.source import MODEL_HELP, Source, model_argument, shape_option
 from minifw.io.loading import MODEL_SUFFIXES, NET_SUFFIXES
 from minifw.io.mobile_exporter import assemble, fetch_all
 from minifw.io.predictor_exporter import PredictorExportMeta, write_predictor
-from minifw.proto.declarations import FREE, declare_inputs
+from minifw.proto.declarations import as_declared, declare_inputs
 from minifw.proto.files import atomic_write
 from minifw.proto.nets import encode_net
 from minifw.tensor_types import TensorType
@@ -26,7 +26,7 @@ def _write(source: Source, paths: list[Path]) -> None:
     if form == ".onnx":
         paths[0].write_bytes(source.exported())
         return
-    shapes = {name: tuple(FREE if isinstance(n, str) else n for n in dims) for name, dims in source.dims.items()}
+    shapes = {name: as_declared(dims) for name, dims in source.dims.items()}
     inputs = {x: TensorType(shapes[x], source.dtype(x)) if x in shapes else None for x in model.inputs}
     ws, weights = model.load_weights(), [name for name in model.needs if name not in inputs]
     if form == ".minidb":

@@ -13,13 +13,13 @@ from minifw.cli.source import MODEL_HELP, device_option, model_argument, shape_o
 from minifw.cli.survey import Survey, survey
 from minifw.io.layers import Outline
 from minifw.ops.schema import REGISTRY
-from minifw.proto.declarations import FREE, BlobInfo
+from minifw.proto.declarations import FREE, BlobInfo, as_dims
 from minifw.tensor_types import TensorType
 from minifw.workspace.explaining import explain
 
 
 def _blob(name: str, x: TensorType | None) -> dict[str, Any]:
-    shape = x and tuple(None if size == FREE else size for size in x.shape)
+    shape = x and as_dims(x.shape)
     return {"name": name, "shape": shape, "dtype": x and str(x.dtype)}
 
 

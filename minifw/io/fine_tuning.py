@@ -15,7 +15,13 @@ from minifw.modeling.model_helper import ModelHelper
 from minifw.ops.schema import instantiate
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
-from minifw.proto.declarations import FREE, InputShapes, declare_constants, declare_interface, declared_interface
+from minifw.proto.declarations import (
+    InputShapes,
+    as_dims,
+    declare_constants,
+    declare_interface,
+    declared_interface,
+)
 from minifw.refusals import suggest
 from minifw.tensor_types import FLOAT32, Array, Shape, TensorType, resized
 from minifw.workspace.current import current
@@ -157,7 +163,7 @@ class TrainableModel(ModelHelper):
         from minifw.io.onnx import to_onnx
 
         types = declared_inputs(self._predict_net)
-        shapes: dict[str, Any] = {name: [None if n == FREE else n for n in x.shape] for name, x in types.items() if x}
+        shapes: dict[str, Any] = {name: as_dims(x.shape) for name, x in types.items() if x}
         shapes |= {name: x.shape for name, x in declared_interface(self._predict_net).items() if name in shapes}
         return to_onnx(*self.inference_nets(workspace), {**shapes, **(input_shapes or {})})
 

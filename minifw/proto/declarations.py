@@ -9,7 +9,7 @@ import numpy as np
 from minifw.proto.caffe2_pb2 import Argument, NetDef, TensorProto
 from minifw.proto.files import FormatError
 from minifw.proto.tensors import data_type_of, dtype_of
-from minifw.tensor_types import DType, TensorType
+from minifw.tensor_types import DType, Shape, TensorType
 
 INPUTS = "model_inputs"
 _CONSTANTS = "model_constants"
@@ -26,12 +26,25 @@ Dims = tuple[int | str | None, ...]
 InputShapes = Mapping[str, Sequence[int | str | None]]
 
 
+def as_dims(shape: Shape) -> Dims:
+    """A declared shape, with None for each free size."""
+    return tuple(None if size == FREE else size for size in shape)
+
+
+def as_declared(dims: Dims) -> Shape:
+    return tuple(size if isinstance(size, int) else FREE for size in dims)
+
+
 class BlobInfo(NamedTuple):
     """An input or an output of a model. What is not known is None."""
 
     name: str
     shape: Dims | None
     dtype: DType | None
+
+    @property
+    def declared(self) -> TensorType | None:
+        return None if self.shape is None or self.dtype is None else TensorType(as_declared(self.shape), self.dtype)
 
 
 def _declare(net: NetDef, argument: Argument) -> None:

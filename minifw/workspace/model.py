@@ -11,7 +11,7 @@ from minifw.ops.errors import OperatorError
 from minifw.ops.schema import REGISTRY, instantiate
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
-from minifw.proto.declarations import FREE, INPUTS, BlobInfo, declared_interface, declared_types
+from minifw.proto.declarations import FREE, INPUTS, BlobInfo, as_dims, declared_interface, declared_types
 from minifw.proto.files import FormatError
 from minifw.proto.nets import free_blobs, is_path, read_net
 from minifw.refusals import Refusal, suggest
@@ -72,10 +72,7 @@ def blob_info(net: NetDef, weights: Mapping[str, TensorType]) -> dict[str, BlobI
     inputs = {name: x for name, x in declared_inputs(net).items() if x}
     fixed = {name: x for name, x in inputs.items() if FREE not in x.shape}
     types = {} if (stated := declared_interface(net)) else infer_types(net.op, {**weights, **fixed})
-    return {
-        name: BlobInfo(name, tuple(None if size == FREE else size for size in x.shape), x.dtype)
-        for name, x in (types | inputs).items()
-    } | stated
+    return {name: BlobInfo(name, as_dims(x.shape), x.dtype) for name, x in (types | inputs).items()} | stated
 
 
 def _is_placeholder(op: OperatorDef) -> bool:

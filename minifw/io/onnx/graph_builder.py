@@ -240,6 +240,10 @@ class GraphBuilder(Builder):
             return self.constant(x.constant.ravel(), INT64)
         return self.cast(x if x.rank == 1 else self.reshape(x, [-1]), INT64)
 
+    def counting(self, count: Symbol) -> Symbol:
+        """The integers from 0 up to a scalar."""
+        return self.node("Range", 0, count, 1)
+
     def cropped(self, x: Symbol, pads: Sequence[int], axes: Sequence[int]) -> Symbol:
         """x without what the negative pads cut off. The leading pads of all the axes come first."""
         if min(pads) >= 0:

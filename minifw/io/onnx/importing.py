@@ -13,13 +13,13 @@ from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.declarations import (
     FREE,
     BlobInfo,
-    Dims,
     InputShapes,
+    as_declared,
     declare_inputs,
     declare_interface,
     declare_parameters,
 )
-from minifw.tensor_types import Array, TensorType
+from minifw.tensor_types import Array
 from minifw.workspace.model import declared_inputs
 
 
@@ -31,17 +31,13 @@ class Translation(NamedTuple):
     """The model's other files, within its folder."""
 
 
-def _sizes(shape: Dims) -> list[int]:
-    return [size if isinstance(size, int) else FREE for size in shape]
-
-
 def _guarded(translator: Translator, x: BlobInfo) -> Symbol:
     """An input as the nodes see it. Its sizes stay unknown, and only its rank may be relied on."""
     given = Symbol(x.name, None if x.shape is None else (None,) * len(x.shape), x.dtype)
     if x.shape is None:
         return given
     name = translator.g.new_name(f"{x.name}/checked")
-    return translator.g.passed_on("Alias", given, name, required_shape=_sizes(x.shape))
+    return translator.g.passed_on("Alias", given, name, required_shape=[*as_declared(x.shape)])
 
 
 def _output(stated: onnx.ValueInfoProto, y: Symbol, is_overridden: bool) -> BlobInfo:
@@ -69,7 +65,7 @@ def translate(source: Any, input_shapes: InputShapes | None = None) -> Translati
     weights = [x for x in free_symbols(g.steps, outputs) if x in g.arrays]
     net = g.net(g.steps, [*(Symbol(x.name) for x in inputs), *weights], outputs)
     net.name = str(graph.name)
-    declare_inputs(net, {x.name: _declared(x) for x in inputs})
+    declare_inputs(net, {x.name: x.declared for x in inputs})
     declare_parameters(net, [x.name for x in weights if x in g.parameters])
     results = (_output(*pair, bool(input_shapes)) for pair in zip(graph.output, outputs, strict=True))
     declare_interface(net, [*results, *inputs])
@@ -77,10 +73,6 @@ def translate(source: Any, input_shapes: InputShapes | None = None) -> Translati
     arrays = {x.name: array for x, array in g.arrays.items() if x in needed}
     g.arrays.clear()  # the builder is in a cycle, and would hold the weights until a collection
     return Translation(net, arrays, files)
-
-
-def _declared(x: BlobInfo) -> TensorType | None:
-    return None if x.shape is None or x.dtype is None else TensorType(tuple(_sizes(x.shape)), x.dtype)
 
 
 def from_onnx(model: Any, input_shapes: InputShapes | None = None) -> tuple[NetDef, NetDef]:

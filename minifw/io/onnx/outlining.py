@@ -9,9 +9,9 @@ from onnx import helper
 
 from minifw.io.layers import Layer, Outline
 from minifw.io.onnx.nodes import names_read, sorted_nodes
-from minifw.io.onnx.reading import stated_shape
+from minifw.io.onnx.reading import fed_inputs, stated_shape
 from minifw.proto.caffe2_pb2 import Argument, OperatorDef
-from minifw.proto.declarations import FREE, BlobInfo
+from minifw.proto.declarations import BlobInfo
 from minifw.proto.files import FormatError, parse_message
 from minifw.tensor_types import DType, TensorType
 
@@ -49,16 +49,11 @@ def _blob(x: onnx.ValueInfoProto) -> BlobInfo:
 
 def interface_of(model: onnx.ModelProto) -> tuple[list[BlobInfo], list[BlobInfo]]:
     """The inputs and the outputs."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [_blob(x) for x in model.graph.input if x.name not in weights], [*map(_blob, model.graph.output)]
+    return [*map(_blob, fed_inputs(model.graph))], [*map(_blob, model.graph.output)]
 
 
 def _types(blobs: Iterable[BlobInfo]) -> dict[str, TensorType]:
-    return {
-        name: TensorType(tuple(size if isinstance(size, int) else FREE for size in shape), dtype)
-        for name, shape, dtype in blobs
-        if shape is not None and dtype is not None
-    }
+    return {x.name: declared for x in blobs if (declared := x.declared)}
 
 
 def _operator(node: onnx.NodeProto) -> OperatorDef:

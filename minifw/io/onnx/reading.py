@@ -26,8 +26,6 @@ from minifw.tensor_types import STRING, Array, DType
 OLDEST_OPSET = 7
 """ONNX's own converter brings an older model up to it."""
 
-Inputs = Mapping[str, tuple[tuple[int | str, ...], DType]]
-
 
 def label_of(source: Any) -> str:
     return os.fspath(source) if is_path(source) else "the ONNX model"
@@ -98,7 +96,7 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, list[str]]:
     return model, list(dict.fromkeys(files))
 
 
-def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     weights = {tensor.name for tensor in graph.initializer}
     return [x for x in graph.input if x.name not in weights]
 
@@ -114,7 +112,7 @@ def stated_shape(x: onnx.ValueInfoProto) -> Dims | None:
 
 def onnx_inputs(model: Any) -> dict[str, Dims | None]:
     """The inputs that a model, or a file of one, must be fed, with their shapes where it states them."""
-    return {x.name: stated_shape(x) for x in _fed(_parse(model).graph)}
+    return {x.name: stated_shape(x) for x in fed_inputs(_parse(model).graph)}
 
 
 def element_type(code: int) -> DType:
@@ -139,7 +137,7 @@ def _override(name: str, stated: Dims | None, given: Iterable[Any]) -> Dims:
 def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Any], label: str) -> list[BlobInfo]:
     """The inputs' shapes, which `shapes` overrides, and their types."""
     inputs = []
-    for x in _fed(graph):
+    for x in fed_inputs(graph):
         if not x.type.HasField("tensor_type"):
             raise FormatError(f"input {x.name!r} of {label} is not a tensor")
         try:

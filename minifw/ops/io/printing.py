@@ -9,7 +9,7 @@ from urllib.parse import quote
 from minifw.ops.context import Context
 from minifw.ops.schema import Operator
 from minifw.refusals import printable, require
-from minifw.tensor_types import Array, TensorType
+from minifw.tensor_types import Array, TensorType, type_of
 
 _DEFAULT_LIMIT = 1000
 
@@ -52,4 +52,4 @@ class Print(Operator, inputs="X", opaque_inputs="X", any_device="X", effect=True
         shown = x.reshape(x.size)[: self.limit or _DEFAULT_LIMIT].tolist()
         elements = ", ".join(f"{item:g}" if isinstance(item, float) else repr(item) for item in shown)
         more = ", ..." if len(shown) < x.size else ""
-        return f"{TensorType(x.shape, x.dtype)}: {elements}{more}"
+        return f"{type_of(x)}: {elements}{more}"

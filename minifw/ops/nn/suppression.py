@@ -6,9 +6,8 @@ from minifw import tuning
 from minifw.ops.context import Context
 from minifw.ops.schema import Gapped
 from minifw.ops.shape_rules import FLOATS, INTEGERS, require_kind, require_single
-from minifw.ops.tensor.selecting import type_of
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, ArrayModule
+from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, ArrayModule, type_of
 
 
 def _overlapping(xp: ArrayModule, first: Array, second: Array, threshold: float) -> Array:

@@ -10,7 +10,7 @@ from minifw.ops.gradient_maker import GradientMaker, GradientSlice
 from minifw.ops.schema import Operator
 from minifw.ops.tensor.element_types import named_type
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.proto.declarations import FREE
+from minifw.proto.declarations import as_dims
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT16, FLOAT32, STRING, Array, DType, TensorType
 
@@ -43,7 +43,7 @@ class Alias(_Transparent):
     def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
         if self.required_shape is None:
             return [x]
-        wanted = tuple(None if size == FREE else size for size in self.required_shape)
+        wanted = as_dims(self.required_shape)
         name = self.definition.input[0]
         problem = f"the model takes {name!r} in the shape {wanted}; got {x.shape}"
         require(x.ndim == len(wanted), problem)

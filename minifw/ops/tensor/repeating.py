@@ -1,11 +1,10 @@
 """Operators that repeat a tensor along its axes."""
 
-from itertools import zip_longest
 from operator import floordiv, mul
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.math.broadcasting import sum_to
+from minifw.ops.math.broadcasting import broadcast_shape, broadcasts_to, sum_to
 from minifw.ops.schema import Backward, Operator
 from minifw.ops.shape_rules import INTEGERS, float_type, integers_in, require_kind, require_rank, resolve_axis
 from minifw.proto.caffe2_pb2 import OperatorDef
@@ -89,9 +88,7 @@ class Expand(Operator, inputs="X shape", outputs="Y", shape_inputs="shape", wide
     def infer(self, x: TensorType, shape: TensorType) -> list[TensorType]:
         asked = require_rank("the output", integers_in("shape", shape))
         require(min(asked, default=0) >= -1, f"a size must not be below -1; got {asked}")
-        pairs = list(zip_longest(x.shape[::-1], map(abs, asked[::-1]), fillvalue=1))[::-1]
-        require(all(m == n or 1 in (m, n) for m, n in pairs), f"the shapes {x.shape} and {asked} do not broadcast")
-        return [TensorType(tuple(n if m == 1 else m for m, n in pairs), x.dtype)]
+        return [TensorType(broadcast_shape(x.shape, tuple(map(abs, asked))), x.dtype)]
 
     def forward(self, ctx: Context, x: Array, shape: Array) -> list[Array]:
         return [ctx.xp.broadcast_to(x, ctx.outputs[0].shape)]
@@ -104,8 +101,7 @@ class ExpandGradient(Backward, inputs="dY X", outputs="dX"):
     """dY, summed over the axes along which X was broadcast."""
 
     def infer(self, dy: TensorType, x: TensorType) -> list[TensorType]:
-        fits = x.ndim <= dy.ndim and all(m in (1, n) for m, n in zip(x.shape[::-1], dy.shape[::-1], strict=False))
-        require(fits, f"X {x.shape} does not broadcast to dY {dy.shape}")
+        require(broadcasts_to(x.shape, dy.shape), f"X {x.shape} does not broadcast to dY {dy.shape}")
         return [TensorType(x.shape, float_type(dy, x))]
 
     def forward(self, ctx: Context, dy: Array, x: Array) -> list[Array]:

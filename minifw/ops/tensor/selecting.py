@@ -8,12 +8,7 @@ from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import TRUTHS, float_type, require_kind, require_shape, resolve_axis
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import require
-from minifw.tensor_types import INT64, STRING, Array, ArrayModule, TensorType, along, resized
-
-
-def type_of(x: Array) -> TensorType:
-    """For the checks that a shape rule would have made."""
-    return TensorType(x.shape, x.dtype)
+from minifw.tensor_types import INT64, STRING, Array, ArrayModule, along, resized, type_of
 
 
 class NonZero(Operator, inputs="X", outputs="coordinates", sized_by_data=True):

@@ -13,7 +13,7 @@ from minifw.ops.shape_rules import FLOATS, INTEGERS, NUMBERS, require_kind
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
 from minifw.system.mpi import Job, job
-from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, DType, TensorType
+from minifw.tensor_types import FLOAT16, FLOAT32, INT64, Array, DType, TensorType, type_of
 
 
 def _buckets(xs: Sequence[Array]) -> Iterator[list[int]]:
@@ -60,7 +60,7 @@ class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
         raise NotImplementedError
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
-        types = self.infer(*(TensorType(x.shape, x.dtype) for x in xs))
+        types = self.infer(*(type_of(x) for x in xs))
         if not (ranks := job()):
             return list(xs)
         settings = ", ".join(f"{name}={getattr(self, name):d}" for name in self.schema.arguments)
@@ -141,8 +141,8 @@ class SparseAllreduce(Operator, inputs="indices values", outputs="all_indices al
     average: bool = False
 
     def forward(self, ctx: Context, indices: Array, values: Array) -> list[Array]:
-        require_kind("indices", TensorType(indices.shape, indices.dtype), INTEGERS)
-        require_kind("values", TensorType(values.shape, values.dtype), FLOATS)
+        require_kind("indices", type_of(indices), INTEGERS)
+        require_kind("values", type_of(values), FLOATS)
         if values.shape[: indices.ndim] != indices.shape:
             raise Refusal(f"values needs a row for each of {indices.shape} indices; got the shape {values.shape}")
         row = TensorType(values.shape[indices.ndim :], values.dtype)

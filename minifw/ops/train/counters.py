@@ -6,7 +6,7 @@ from minifw.ops.context import Context, Opaque
 from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import INTEGERS, require_single
 from minifw.refusals import Refusal
-from minifw.tensor_types import OPAQUE, Array, TensorType
+from minifw.tensor_types import OPAQUE, Array, TensorType, type_of
 
 
 class _Counter(Operator, outputs="next", in_place="iter=next", host="iter next", any_device="iter"):
@@ -43,7 +43,7 @@ class AtomicIter(_Counter, inputs="mutex iter", opaque_inputs="mutex", effect=Tr
     def forward(self, ctx: Context, mutex: object, count: Array) -> list[None]:
         if not isinstance(mutex, Mutex):
             raise Refusal("its first input must be a mutex from CreateMutex")
-        self.infer(TensorType(count.shape, count.dtype))
+        self.infer(type_of(count))
         assert ctx.blobs is not None
         name = self.definition.output[0]
         with mutex.lock:  # `count` was read before the lock was taken, so it may be stale

@@ -58,12 +58,16 @@ class _Side(NamedTuple):
                 yield start, self.extent - start
 
 
-class _Walk(NamedTuple):
+class Stack(NamedTuple):
+    """Matrices along some outer axes."""
+
     at: Pointer
     outer: Sequence[Int]
+    """The strides of those."""
     pitch: Int
+    """The stride of the one of a matrix's two axes along which its elements are no neighbours."""
 
-    def start(self, coordinates: Sequence[Int]) -> Pointer:
+    def matrix(self, coordinates: Sequence[Int]) -> Pointer:
         return self.at + sum(i * stride for i, stride in zip(coordinates, self.outer, strict=True))
 
 
@@ -72,8 +76,8 @@ def _transpose(
     short: tuple[int, int],
     packed: bool,
     *,
-    source: _Walk,
-    to: _Walk,
+    source: Stack,
+    to: Stack,
     sides: Sequence[_Side],
     counts: Sequence[Int],
     cut: Cut,
@@ -84,8 +88,8 @@ def _transpose(
     to_pitch = short[1] if packed else to.pitch
     for unit in loop(stop, first):
         *outer, box_j, box_i = unravel(unit, counts)
-        a = source.start(outer)
-        b = to.start(outer)
+        a = source.matrix(outer)
+        b = to.matrix(outer)
         for i, rows in sides[1].vectors(short[1], box_i, lanes):
             for j, columns in sides[0].vectors(short[0], box_j, lanes):
                 for whole in cases((bool(short[0]) or columns >= lanes) & (bool(short[1]) or rows >= lanes)):
@@ -115,8 +119,8 @@ def transpose_launch(source: Pointer, dims: Dims, to: Pointer) -> Launch:
     launch = _transpose(
         (columns if columns < lanes else 0, rows if rows < lanes else 0),
         rows == across.to_stride < lanes,
-        source=_Walk(source, [dim.source_stride for dim in outer], down.source_stride),
-        to=_Walk(to, [dim.to_stride for dim in outer], across.to_stride),
+        source=Stack(source, [dim.source_stride for dim in outer], down.source_stride),
+        to=Stack(to, [dim.to_stride for dim in outer], across.to_stride),
         sides=(_Side(columns, box[0]), _Side(rows, box[1])),
         counts=counts,
         cut=cut,

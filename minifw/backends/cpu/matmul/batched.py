@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from minifw import tuning
-from minifw.backends.cpu.loops.transpose import transpose_block
+from minifw.backends.cpu.loops.transpose import Stack, transpose_block
 from minifw.backends.cpu.matmul.register_tile import Finish, Matrices, RegisterTile, product
 from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, task_count
 from minifw.backends.epilogue import Access, Epilogue
@@ -27,16 +27,6 @@ from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.symbolic import Symbolic
 from minifw.tensor_types import Shape
-
-
-class _Factor(NamedTuple):
-    at: Pointer
-    batch_strides: Sequence[Int]
-    pitch: Int
-    """The stride of the one of its two axes along which its elements are no neighbours."""
-
-    def matrix(self, coordinates: Sequence[Int]) -> Pointer:
-        return self.at + sum(i * stride for i, stride in zip(coordinates, self.batch_strides, strict=True))
 
 
 class _Sizes(NamedTuple):
@@ -73,8 +63,8 @@ def _multiply(
     height: int,
     vectors: int,
     *,
-    a: _Factor,
-    b: _Factor,
+    a: Stack,
+    b: Stack,
     arrays: Arrays,
     sizes: _Sizes,
     chunks: Cut,
@@ -109,8 +99,8 @@ class _Layout(NamedTuple):
     batch_strides: Shape
     pitch: int
 
-    def at(self, start: Address) -> _Factor:
-        return _Factor(start + self.offset, self.batch_strides, self.pitch)
+    def at(self, start: Address) -> Stack:
+        return Stack(start + self.offset, self.batch_strides, self.pitch)
 
 
 @dataclass(frozen=True)

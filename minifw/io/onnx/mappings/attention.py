@@ -52,10 +52,6 @@ def _size(g: GraphBuilder, x: Symbol, axis: int) -> Symbol:
     return g.node("Gather", g.node("Shape", x), np.array(axis, INT64))
 
 
-def _counting(g: GraphBuilder, stop: Symbol) -> Symbol:
-    return g.node("Range", np.array(0, INT64), stop, np.array(1, INT64))
-
-
 def _unpacked(g: GraphBuilder, x: Symbol, heads: int) -> Symbol:
     wide = g.widened(x)
     return wide if x.ndim == 4 else g.transpose(g.node("Reshape", wide, [0, 0, heads, -1]), _SWAP_HEADS)
@@ -68,7 +64,7 @@ def _packed(g: GraphBuilder, y: Symbol) -> Symbol:
 def _for_each_head(g: GraphBuilder, shared: Symbol, q: Symbol) -> Symbol:
     heads = _size(g, q, 1)
     sharers = g.node("Div", heads, _size(g, shared, 1))
-    return g.node("Gather", shared, g.node("Div", _counting(g, heads), sharers), axis=1)
+    return g.node("Gather", shared, g.node("Div", g.counting(heads), sharers), axis=1)
 
 
 def _scores(g: GraphBuilder, op: Any, q: Symbol, k: Symbol) -> Symbol:
@@ -96,9 +92,9 @@ def _weights(g: GraphBuilder, op: Any, scores: Symbol, x: Any) -> Symbol:
     if x.mask:
         scores = g.node("Where", padded(x.mask, np.array(False)), scores, hidden)
     if op.is_causal:
-        queries = g.unsqueeze(_counting(g, _size(g, scores, 2)), [1])
+        queries = g.unsqueeze(g.counting(_size(g, scores, 2)), [1])
         latest = g.node("Add", queries, _size(g, x.past_key, 2)) if x.past_key else queries
-        scores = g.node("Where", g.node("LessOrEqual", _counting(g, keys), latest), scores, hidden)
+        scores = g.node("Where", g.node("LessOrEqual", g.counting(keys), latest), scores, hidden)
     weights = g.node("Softmax", scores, axis=3)
     if not (x.bias or x.mask):
         return weights

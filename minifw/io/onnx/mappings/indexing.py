@@ -57,11 +57,6 @@ def _import_tensor_scatter(
     return g.op("TensorScatter", *filter(None, inputs), axis=axis, mode=mode)
 
 
-def _counting(g: GraphBuilder, count: Symbol) -> Symbol:
-    """The integers from 0 up to a scalar."""
-    return g.node("Range", 0, count, 1)
-
-
 @exports("TensorScatter")
 def _export_tensor_scatter(
     g: GraphBuilder, op: Any, cache: Symbol, update: Symbol, starts: Symbol | None = None
@@ -69,7 +64,7 @@ def _export_tensor_scatter(
     """It is newer than the opset of exported models."""
     axis = op.axis % cache.ndim
     shape = g.node("Shape", update)
-    steps = g.unsqueeze(_counting(g, g.node("Gather", shape, axis)), range(1, cache.ndim - axis))
+    steps = g.unsqueeze(g.counting(g.node("Gather", shape, axis)), range(1, cache.ndim - axis))
     if starts:
         steps = g.node("Add", steps, g.unsqueeze(g.cast(starts, INT64), range(1, cache.ndim)))
     if op.mode == "circular":
@@ -108,7 +103,7 @@ def _import_top_k(
 def _export_top_k(g: GraphBuilder, op: Any, x: Symbol, k: Symbol | None = None) -> list[Symbol]:
     count = g.integers(k) if k else [op.k]
     values, indices = g.nodes("TopK", [g.widened(x), count], 2, axis=op.axis, largest=int(op.largest))
-    numbers = g.reshape_like(_counting(g, g.node("Size", x)), x)
+    numbers = g.reshape_like(g.counting(g.node("Size", x)), x)
     return [values, indices, g.node("GatherElements", numbers, indices, axis=op.axis)]
 
 
