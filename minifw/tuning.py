@@ -16,6 +16,13 @@ STALE_KERNELS = 6  # after which an array has left the cache, so computing it ag
 SLICE_CACHES = 4  # what a layer reads and writes of a slice, in private caches. The shared cache holds that much
 MAX_SLICES = 64  # each has its own launches, so this bounds the time to plan
 PHASE_ELEMENTS = 1 << 11  # of each array, that go through all phases together. A few such fit the first-level cache
+PHASE_LOOKAHEAD = 8  # other stages that may lie between two phases, such as those that make a mask
+LEAST_BAND_ROWS = 24  # if phases have products, so that a panel is used a few times from the first-level cache
+RECOMPUTED_COLUMNS = 512  # from which the backward pass computes attention's weights again, rather than keep them
+RECOMPUTED_DEPTH = 256  # of the products that lead to them at most. No head is larger
+BANDED_CACHES = 0.25  # that the images between a depthwise layer and a 1x1 layer fill, from which they go by bands
+BAND_CACHE_SHARE = 1 / 4  # for a band of them
+REPEATED_LINE_SHARE = 0.1  # of the first layer's lines, that two threads may both compute
 ARENA_GAP_BYTES = 5 * 64  # an odd number of cache lines keeps arrays of equal size out of each other's cache sets
 
 # Plans and replays
@@ -161,6 +168,15 @@ A_CYCLES = 0.125  # for a task to read an element of A from the shared cache
 PACKED_B_CYCLES = 0.03  # and of a packed panel, which is prefetched
 GATHERED_B_CYCLES = 0.4  # and of a panel that it gathers or transforms
 PACK_CYCLES = 0.25  # to copy an element into a panel, or into Im2Col's columns
+BAND_TILE_ROWS = 120  # for which a phase's tile is chosen. Every height divides it, so the tallest wins
+
+# Batched products
+
+TRANSPOSED_RUN = (
+    48  # terms in one chain if A is transposed. They are rows of a band, and every tile's height divides it (order)
+)
+UNPACKED_ROWS = 12  # up to which B is read too few times to repay a copy
+KEPT_PANEL_ELEMENTS = 1 << 23  # of one B, that a thread keeps as panels while it goes through the rows
 
 # Products with a transposed A, such as filter gradients
 
@@ -249,6 +265,8 @@ PREFETCHED_STRIDE = 2  # lines, and pixels for each output, that are prefetched 
 
 # Loops, transposes and indexing
 
+VECTORS_IN_STEP = {32: 6, 16: 3}  # through a long formula, by the number of registers. More would spill
+ROWS_IN_STEP = {32: 4, 16: 2}  # that are each reduced to a number together, since each is one chain
 REDUCED_ROWS = 4  # summed in registers between two updates of the partial results (order)
 LEAST_PART_ROWS = 16  # of a partial result, so that those are few beside the terms (order)
 LOOP_COLUMNS = 64  # a task takes a multiple of so many, so that no two write one cache line (order)

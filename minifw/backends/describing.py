@@ -19,6 +19,10 @@ def _summary(stage: Stage) -> Summary:
             return Summary(DEFINITION, head.reason, head.work)
         case Transpose():
             return Summary("TRANSPOSE")
+        case _ if kernels := [loop.kernel.summary for loop in stage.loops if loop.kernel]:
+            main = next((each for each in kernels if each.layout), kernels[0])
+            detail = f"{main.detail} in {len(stage.loops)} phases".strip()
+            return main._replace(detail=detail, work=sum(each.work for each in kernels))
         case _:
             detail = f"in {len(stage.loops)} phases" if stage.phases else ""
             return Summary("FUSED", detail, sum(loop.size * len(loop.terms) for loop in stage.loops))

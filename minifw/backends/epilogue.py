@@ -4,16 +4,19 @@ The positions are rows of columns, and a vector lies along a row. A GPU's thread
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
+from minifw import tuning
 from minifw.backends.operations import FUNCTIONS, neutral
 from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, unravel
 from minifw.codegen.memory import Pointer, in_all_lanes
 from minifw.codegen.values import Bool, Int, Register, as_register, constant, where
 from minifw.compiler.ir.formula import Formula
+from minifw.compiler.ir.operations import SLOW
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.ir.walks import strides_along
+from minifw.compiler.rounding import ceil_div
 from minifw.tensor_types import FLOAT32, INT64
 
 
@@ -46,6 +49,15 @@ Row = tuple[Int, Register | None, Bool]
 """A row's index, the kernel's result there, and whether the row exists."""
 
 
+def is_long(formula: Formula) -> bool:
+    return any(each.operation in SLOW for each in formula.instructions)
+
+
+def rows_in_step(formula: Formula) -> int:
+    """How many vectors to take through a formula together. The processor overlaps those of a short one by itself."""
+    return tuning.VECTORS_IN_STEP[builder().target.registers] if is_long(formula) else 1
+
+
 class Epilogue(NamedTuple):
     """All of a sink that code depends on. The rest comes as `Arrays`, when the code runs."""
 
@@ -68,12 +80,11 @@ class Epilogue(NamedTuple):
         return cls(sink.formula, tuple(Access(dims, 1 if dims and dims[-1][1] else 0) for dims in sink.walks), 1)
 
     def _evaluate(
-        self, arrays: Arrays, row: Row, column: Int, lanes: int, count: Int, shared: dict[int, Register]
-    ) -> list[Register]:
-        """The value of each instruction. `shared` keeps the operands that are the same for all rows."""
-        index, result, exists = row
+        self, arrays: Arrays, rows: Sequence[Row], column: Int, lanes: int, count: Int, shared: dict[int, Register]
+    ) -> list[list[Register]]:
+        """The value of each instruction in each row. `shared` keeps the operands that are the same for all rows."""
 
-        def operand(i: int) -> Register:
+        def operand(i: int, index: Int, exists: Bool) -> Register:
             access = self.accesses[i]
             if i in shared:
                 return shared[i]
@@ -82,25 +93,26 @@ class Epilogue(NamedTuple):
             x = at.load(lanes, count, wanted) if access.column_stride else at.splat(lanes, wanted)
             return shared.setdefault(i, x) if access.is_shared else x
 
-        values: list[Register] = []
+        def positions(index: Int) -> Register:
+            return constant(range(lanes) if lanes > 1 else 0, INT64) + (self.origin + index * self.columns + column)
+
+        values: list[list[Register]] = []
         for operation, args, dtype, number in self.formula.instructions:
             if operation == "kernel":
-                assert result is not None
-                value = result.astype(dtype)
+                found = [cast(Register, result).astype(dtype) for _, result, _ in rows]
             elif operation == "operand":
-                value = operand(args[0])
+                found = [operand(args[0], index, exists) for index, _, exists in rows]
             elif operation == "parameter":
-                value = as_register(arrays.parameters[args[0]]).astype(dtype)
+                found = [as_register(arrays.parameters[args[0]]).astype(dtype)] * len(rows)
             elif operation == "constant":
-                value = constant(number, dtype, lanes)
+                found = [constant(number, dtype, lanes)] * len(rows)
             elif operation == "position":
-                within_vector = constant(range(lanes) if lanes > 1 else 0, INT64)
-                value = (within_vector + (self.origin + index * self.columns + column)).astype(dtype)
+                found = [positions(index).astype(dtype) for index, _, _ in rows]
             elif operation == "astype":
-                value = values[args[0]].astype(dtype)
+                found = [x.astype(dtype) for x in values[args[0]]]
             else:
-                value = FUNCTIONS[operation](*(values[i] for i in args))
-            values.append(as_register(value, lanes=lanes))
+                found = builder().in_step(FUNCTIONS[operation], zip(*(values[i] for i in args), strict=True))
+            values.append([as_register(x, lanes=lanes) for x in found])
         return values
 
     def compute(self, arrays: Arrays, rows: Sequence[Row], column: Int, lanes: int, count: Int) -> list[list[Register]]:
@@ -108,12 +120,14 @@ class Epilogue(NamedTuple):
         stores = list(zip(self.formula.stores, arrays.stores, self.accesses[len(arrays.operands) :], strict=True))
         shared: dict[int, Register] = {}
         terms = []
-        for row in rows:
-            index, _, exists = row
-            values = self._evaluate(arrays, row, column, lanes, count, shared)
-            for i, start, access in stores:
-                access.at(start, index, column).store(values[i], count, exists)
-            terms.append([values[i] for _, i in self.formula.reductions])
+        together = ceil_div(len(rows), ceil_div(len(rows), rows_in_step(self.formula)))
+        for first in range(0, len(rows), together):
+            some = rows[first : first + together]
+            values = self._evaluate(arrays, some, column, lanes, count, shared)
+            for k, (index, _, exists) in enumerate(some):
+                for i, start, access in stores:
+                    access.at(start, index, column).store(values[i][k], count, exists)
+                terms.append([values[i][k] for _, i in self.formula.reductions])
         return terms
 
     def compute_one(self, arrays: Arrays, row: Int, lanes: int = 1, result: Register | None = None) -> list[Register]:

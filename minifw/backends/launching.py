@@ -70,8 +70,9 @@ def _first_launches(stage: Stage, basics: Basics) -> Iterable[Launch | Callback]
 def launches_of(stage: Stage, basics: Basics) -> list[Launch | Callback]:
     """The stage's own, and then loops that reduce its partial results until one part is left."""
     launches = list(_first_launches(stage, basics))
-    sink = stage.sink.of_partials()
-    while sink:
-        launches.append(basics.loop(sink))
-        sink = sink.of_partials()
+    for loop in stage.loops:
+        sink = loop.sink.of_partials()
+        while sink:
+            launches.append(basics.loop(sink))
+            sink = sink.of_partials()
     return launches

@@ -1,11 +1,14 @@
 """The text of the LLVM function that is being written. Everything in the kernel language appends to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, TypeVar
 
 from minifw.codegen.target import Target
+
+T = TypeVar("T")
 
 
 class Builder:
@@ -60,6 +63,22 @@ class Builder:
         self.enter(after)
         while len(self._known) > known:
             self._known.popitem()
+
+    def in_step(self, function: Callable[..., T], calls: Iterable[Sequence[Any]]) -> list[T]:
+        """The results of independent calls, whose instructions take turns.
+
+        A processor looks only a few dozen instructions ahead, so in one long chain it would find little to overlap.
+        """
+        block = self.block
+        starts = [len(self.lines)]
+        results = []
+        for arguments in calls:
+            results.append(function(*arguments))
+            starts.append(len(self.lines))
+        chains = [self.lines[start:stop] for start, stop in pairwise(starts)]
+        if self.block == block and len(set(map(len, chains))) == 1:  # they neither branch nor share an instruction
+            self.lines[starts[0] :] = chain.from_iterable(zip(*chains, strict=True))
+        return results
 
     def function(self, header: str) -> str:
         return "\n".join([f"define {header} #0 {{", "start:", *self.allocations, *self.lines, "ret void", "}"])

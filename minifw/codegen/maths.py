@@ -7,14 +7,25 @@ import math
 from collections.abc import Sequence
 from math import factorial, inf, nan
 
-from minifw.codegen.values import Register, as_register, at_least, at_most, equal, intrinsic, multiply_add, where
+from minifw.codegen.builder import builder
+from minifw.codegen.values import (
+    Register,
+    as_register,
+    at_least,
+    at_most,
+    equal,
+    intrinsic,
+    multiply_add,
+    scaled,
+    where,
+)
 from minifw.tensor_types import FLOAT32, FLOAT64, INT32, INT64
 
 _LN2_HIGH = 0.693359375  # it has few bits, so its multiples are exact
 _LN2_LOW = -2.1219444005469057e-4  # the rest of ln(2)
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_ROUNDER_BITS = 0x4B400000
-_EXP_SERIES = [1 / factorial(k) for k in range(8)]  # for |r| <= ln(2) / 2, where the first omitted term is 5e-9
+_ROUNDER = 1.5 * 2**23 + 254  # adding it leaves the nearest integer in the low bits, with twice an exponent's bias
+# expm1(r) / r for |r| <= ln(2) / 2, to 1e-8. It is the polynomial through Chebyshev's six points there.
+_EXP_SERIES = [1.00000001, 0.500000001, 0.166665052, 0.0416664649, 0.00836915396, 0.00139336479]
 
 
 def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
@@ -24,23 +35,23 @@ def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return total
 
 
-def _small_expm1(r: Register) -> Register:
-    return r * polynomial(r, _EXP_SERIES[1:])
-
-
 def exp(x: Register) -> Register:
-    """2**n * exp(r) with x = n ln(2) + r. The power is applied in halves, so that it may underflow gradually."""
+    """2**n * exp(r) with x = n ln(2) + r."""
     x = as_register(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes)
     shifted = multiply_add(x, 1 / (_LN2_HIGH + _LN2_LOW), _ROUNDER)
-    whole = shifted - _ROUNDER
-    n = shifted.view(INT32) - _ROUNDER_BITS
-    first, second = (((part + 127) << 23).view(FLOAT32) for part in (n >> 1, n - (n >> 1)))
-    r = multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x))
-    return polynomial(r, _EXP_SERIES) * first * second
+    n = shifted - _ROUNDER
+    r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
+    power = polynomial(r, [1.0, *_EXP_SERIES])
+    if builder().target.has_masks and x.lanes == builder().target.lanes(FLOAT32):
+        return scaled(power, n)
+    # The same bits, by two halves of n, so that the result may underflow gradually.
+    bits = shifted.view(INT32)
+    first = bits >> 1 << 23
+    return power * first.view(FLOAT32) * ((bits << 23) - first).view(FLOAT32)
 
 
 def expm1(x: Register) -> Register:
-    return where(abs(x) < 0.34, _small_expm1(x), exp(x) - 1.0)
+    return where(abs(x) < 0.34, x * polynomial(x, _EXP_SERIES), exp(x) - 1.0)
 
 
 def tanh(x: Register) -> Register:

@@ -16,6 +16,7 @@ from minifw.codegen.values import (
     first_lane,
     llvm_type,
     suffix,
+    where,
 )
 from minifw.tensor_types import BOOL, INT32, UINT8, DType
 
@@ -132,6 +133,21 @@ class Pointer:
 
 def pointer_to(address: Register, dtype: DType) -> Pointer:
     return Pointer(builder().pure(f"inttoptr {address} to ptr"), dtype)
+
+
+def either(condition: Register, yes: Pointer, no: Pointer) -> Pointer:
+    name = builder().pure(f"select {condition}, ptr {yes.ref}, ptr {no.ref}")
+    return Pointer(
+        name, yes.dtype, 0, tuple(where(condition, *pair) for pair in zip(yes.bounds, no.bounds, strict=True))
+    )
+
+
+def on_stack(dtype: DType, size: int) -> Pointer:
+    """A few vectors' worth of the function's own memory."""
+    b = builder()
+    name = "%" + b.fresh()
+    b.allocations.append(f"{name} = alloca [{size} x {llvm_type(dtype)}], align {b.target.vector_bytes}")
+    return Pointer(name, dtype)
 
 
 def lanes_below(count: Int, lanes: int) -> Register:

@@ -282,6 +282,16 @@ def permuted(x: Register, lanes: Register) -> Register:
     return Register(b.pure(call), INT32, x.lanes).view(x.dtype)
 
 
+def scaled(x: Register, exponent: Register) -> Register:
+    """x * 2**exponent, rounded once. Only for 16 lanes of float32, with AVX-512."""
+    b = builder()
+    all_lanes = "i16", "-1"
+    usual_rounding = "i32", "4"
+    name = "llvm.x86.avx512.mask.scalef.ps.512"
+    call = b.call(x.type, name, x.typed, exponent.typed, x.typed, all_lanes, usual_rounding)
+    return Register(b.pure(call), x.dtype, x.lanes)
+
+
 def fold_lanes(combine: Callable[[Register, Register], Register], x: Register) -> Register:
     """Reduce a vector to a scalar, by halves."""
     half = x.lanes // 2

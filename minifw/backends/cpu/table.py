@@ -8,9 +8,9 @@ from typing import NamedTuple, cast
 from minifw import tuning
 from minifw.backends.cpu.code import Entry, Table
 from minifw.backends.cpu.loops.fused import loop_launch, sums_at_once
-from minifw.backends.cpu.loops.phases import phases_launch
 from minifw.backends.cpu.loops.transpose import transpose_launch
 from minifw.backends.cpu.memory import LINE, array_at
+from minifw.backends.cpu.phases import phases_launch
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.launching import Basics, launches_of
 from minifw.codegen import target
@@ -19,7 +19,8 @@ from minifw.compiler.ir.expressions import Expr
 from minifw.compiler.ir.stage import Stage
 from minifw.compiler.passes.addresses import Addressed
 from minifw.compiler.passes.arena import place_buffers
-from minifw.compiler.passes.pipeline import Caching, to_stages
+from minifw.compiler.passes.caching import Caching
+from minifw.compiler.passes.pipeline import to_stages
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import Array, Shape
 
@@ -67,7 +68,7 @@ def _in_rounds(turn: Sequence[tuple[Entry, int]], rounds: int) -> Iterator[Entry
 
 def staged(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> tuple[Addressed, list[list[Launch | Callback]], int]:
     """The stages, the launches of each, and the size of their arena."""
-    addressed = to_stages(inputs, outputs, Caching(target.current().cache_bytes, sums_at_once))
+    addressed = to_stages(inputs, outputs, Caching(target.current().cache_bytes, get_num_threads(), sums_at_once))
     launches = [launches_of(stage, _BASICS) for stage in addressed.stages]
     return addressed, launches, place_buffers(addressed.stages)
 

@@ -1,6 +1,6 @@
 """The functions of single elements that an expression may apply. Most have NumPy's names and meanings."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 Circular = Literal["sin", "cos", "tan", "arcsin", "arccos", "arctan"]
 Hyperbolic = Literal["sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"]
@@ -22,6 +22,9 @@ MultiplyAdd = Literal["multiply_add", "multiply_subtract", "subtract_product"]
 
 Operation = Literal[Ufunc, Bound, MultiplyAdd, "where", "copy", "astype", "position"]
 """`position` has no operands, and gives each element its own index."""
+
+SLOW: frozenset[Operation] = frozenset({*get_args(Series), "sqrt", "divide", "power"})
+"""Those that take many times as long as a multiplication."""
 
 Combiner = Literal["add", "multiply", "maximum", "minimum"]
 """What a reduction does with two terms."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from minifw.codegen.kernel import Address, Buffer
-from minifw.compiler.ir.expressions import Expr, Head, Looped, View
+from minifw.compiler.ir.expressions import Expr, Head, KernelCall, Looped, View
+from minifw.compiler.ir.kernel import Banding, Kernel, Reach
 from minifw.compiler.ir.printing import Names, line_of
 from minifw.compiler.ir.sink import Sink
 from minifw.compiler.ir.walks import Dims
@@ -31,15 +32,31 @@ WHOLE_BATCH = Slice()
 
 
 class Phases(NamedTuple):
-    """Loops over the same (rows, columns), or over one number for each row. They take a `block` of rows in turn.
+    """Stages over the same `rows`, which take a band of them in turn.
 
-    What they store, but their stage does not, exists only a block at a time.
+    What they store, but their stage does not, exists only a band at a time.
     """
 
     stages: Sequence["Stage"]
     rows: int
-    columns: int
-    block: int
+    period: int
+    """No band crosses a multiple of it."""
+    height: int
+    """Of a band at most, but that the last of a period also takes what is less than a `step`."""
+    step: int = 1
+    reach: Reach | None = None
+    """If the first stage computes the lines under the second one's windows."""
+
+    @property
+    def longest(self) -> int:
+        return min(self.height + self.step - 1, self.period)
+
+    def rows_of(self, stage: "Stage") -> tuple[int, int]:
+        """In which a phase's result lies, and how many of them are needed at a time."""
+        if self.reach is None or stage is not self.stages[0]:
+            return self.rows, self.longest
+        outputs, inputs, stride, _, extent = self.reach
+        return self.rows // outputs * inputs, (self.longest - 1) * stride + extent
 
 
 @dataclass(eq=False, repr=False)
@@ -73,6 +90,20 @@ class Stage:
         """It computes and stores one expression."""
         return cls(expr if isinstance(expr, Head) else None, expr.size, {expr: None}, [expr])
 
+    @classmethod
+    def of_phases(cls, phases: Phases) -> Self:
+        """It stores what the last of them does."""
+        terms = {term: None for stage in phases.stages for term in stage.terms}
+        return cls(None, max(stage.size for stage in phases.stages), terms, phases.stages[-1].stores, phases)
+
+    @property
+    def kernel(self) -> Kernel | None:
+        return self.head.kernel if isinstance(self.head, KernelCall) else None
+
+    @cached_property
+    def banding(self) -> Banding | None:
+        return self.kernel.banding if self.kernel else None
+
     @property
     def whole(self) -> "Stage":
         """The stage for all the batch."""
@@ -99,7 +130,9 @@ class Stage:
     def buffers_written(self) -> list[Buffer]:
         """Without a thread's scratch memory."""
         written = [x.buffer for loop in self.loops for x in (*loop.sink.stores, *loop.sink.totals)]
-        return [buffer for buffer in written if not buffer.per_thread] + self.sink.temporaries
+        return [buffer for buffer in written if not buffer.per_thread] + [
+            buffer for loop in self.loops for buffer in loop.sink.temporaries
+        ]
 
     def listing(self, names: Names) -> str:
         """As text. Stages that are shown with the same `names` call an expression by the same number."""

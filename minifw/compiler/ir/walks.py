@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 Dims = tuple[tuple[int, int], ...]
@@ -34,6 +35,15 @@ def merged(dims: Iterable[tuple[int, int]]) -> Dims:
 def in_order(size: int) -> Dims:
     """The walk through so many consecutive elements."""
     return ((size, 1),) if size != 1 else ()
+
+
+def inverse(dims: Dims) -> Dims | None:
+    """For a walk that visits each of the first elements once: the position at which it comes to each of them."""
+    steps = [prod(extent for extent, _ in dims[i + 1 :]) for i in range(len(dims))]
+    order = sorted(range(len(dims)), key=lambda i: -dims[i][1])
+    if merged(dims[i] for i in order) != in_order(prod(extent for extent, _ in dims)):
+        return None
+    return merged((dims[i][0], steps[i]) for i in order)
 
 
 def cuts_of(dims: Dims) -> set[int]:

@@ -4,7 +4,7 @@ Data, inputs and outputs get a slot each in a run's table of bases, in that orde
 has no place until `arena.py` gives it one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from minifw.codegen.kernel import ARENA_SLOT, Address, Buffer
 from minifw.compiler.ir.expressions import Assemble, Data, Expr, Fallback, Place, Result, View, copy_of
 from minifw.compiler.ir.sink import Sink
-from minifw.compiler.ir.stage import WHOLE_BATCH, Phases, Slice, Stage
+from minifw.compiler.ir.stage import WHOLE_BATCH, Phases, Slice, Stage, last_readers
 from minifw.compiler.ir.walks import Dims, in_order
 from minifw.compiler.passes.formulas import BoundFormula, formula_of
 
@@ -38,7 +38,9 @@ def _in_place(loops: Sequence[Stage], bounds: Sequence[BoundFormula]) -> list[tu
         for view, x in zip(bound.operands, loop.sink.operands, strict=True)
     ]
     last_read = {buffer: number for number, _, buffer in reads}
-    elsewhere = {x.buffer for x in loops[0].inputs} | {buffer for _, view, buffer in reads if not view.is_whole}
+    elsewhere = {x.buffer for loop in loops for x in loop.inputs} | {
+        buffer for _, view, buffer in reads if not view.is_whole
+    }
     in_step = [(view.expr.size, buffer) for _, view, buffer in reads if buffer not in elsewhere]
     return [
         (store.buffer, buffer)
@@ -58,6 +60,8 @@ class _Addresses:
         self._buffers = dict(self._fixed)
         wholes = [stage.head for stage in stages if isinstance(stage.head, Assemble)]
         self._homes: dict[Expr, Expr] = {place.expr: whole for whole in wholes for place in whole.args}
+        self._inner: Collection[Expr] = ()
+        """The arrays between the phases that are being addressed."""
         self._fallbacks: dict[Expr, Stage] = {}
         self._formula_of = cache(formula_of)
 
@@ -65,7 +69,8 @@ class _Addresses:
         """An expression that is computed a second time gets a second buffer, so that the first can go early."""
         home = self._homes.get(expr, expr)
         is_inner = expr in part.inner
-        starts_anew = home is expr and expr not in self._fixed and (is_inner or part.number == 0)
+        has_memory = expr in self._fixed or expr in self._inner
+        starts_anew = home is expr and not has_memory and (is_inner or part.number == 0)
         if home not in self._buffers or starts_anew:
             self._buffers[home] = Buffer(home.nbytes // (part.parts if is_inner else 1), ARENA_SLOT)
         dims, offset = _walk(expr)
@@ -100,10 +105,22 @@ class _Addresses:
         return replace(stage, inputs=self._inputs(stage), sink=self._sink(stage, self._formula_of(stage.whole)))
 
     def _with_phases(self, stage: Stage, phases: Phases) -> Stage:
-        for expr in (expr for phase in phases.stages for expr in phase.stores if expr not in stage.stores):
-            block = Buffer(expr.nbytes // phases.rows * phases.block, per_thread=True)
-            self._buffers[expr] = self._fixed[expr] = block
-        return replace(stage, phases=phases._replace(stages=[self._loop(phase) for phase in phases.stages]))
+        """An inner array takes the scratch memory of one that its own loop is the last to read."""
+        last_reader = last_readers(phases.stages)
+        inner: dict[Expr, Buffer] = {}
+        for i, phase in enumerate(phases.stages):
+            rows, longest = phases.rows_of(phase)
+            ending = [x for x in inner if not phase.head and x.size == phase.size and last_reader.get(x) == i]
+            for expr in phase.stores:
+                if expr not in stage.stores:
+                    old = next((x for x in ending if (x.size, x.dtype) == (expr.size, expr.dtype)), None)
+                    inner[expr] = inner[old] if old else Buffer(expr.nbytes // rows * longest, per_thread=True)
+                    ending = [x for x in ending if x is not old]
+        self._buffers.update(inner)
+        self._inner = inner
+        addressed = [self._loop(phase) for phase in phases.stages]
+        self._inner = {}
+        return replace(stage, phases=phases._replace(stages=addressed))
 
     def add(self, stage: Stage) -> None:
         head = stage.head

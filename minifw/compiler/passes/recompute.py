@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from minifw import tuning
 from minifw.compiler.ir.expressions import (
@@ -15,11 +15,11 @@ from minifw.compiler.ir.expressions import (
     in_serial_order,
     reachable,
 )
-from minifw.compiler.ir.operations import Operation, Series
+from minifw.compiler.ir.operations import SLOW
 from minifw.compiler.ir.stage import Stage, last_readers
 from minifw.compiler.ir.walks import cuts_of
 
-_COSTLY: set[Operation] = {*get_args(Series), "sqrt", "divide", "position"}
+_COSTLY = SLOW | {"position"}
 
 
 class Cheap(NamedTuple):

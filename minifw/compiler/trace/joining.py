@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from minifw.compiler.ir.expressions import Assemble, Place
-from minifw.compiler.ir.layouts import dense_strides, leading_order
+from minifw.compiler.ir.layouts import Order, dense_strides, leading_order, memory_order
 from minifw.compiler.ir.walks import merged
 from minifw.compiler.trace.symbolic import Symbolic, as_symbolic
 from minifw.compiler.trace.tape import Untraceable
@@ -19,6 +19,12 @@ Box = tuple[Symbolic, Sequence[int]]
 """A part, and the coordinates of its first corner. Those that are left off the end are 0."""
 
 
+def _order_of_part(x: Symbolic, whole: Order) -> Order:
+    """Its own, if that keeps the innermost axis, so that whatever computes the part can write it in place."""
+    own = memory_order(x.strides)
+    return own if own[-1] == whole[-1] and x.walk(own).is_whole else whole
+
+
 def _assemble(shape: Shape, boxes: Sequence[Box]) -> Symbolic:
     tape = boxes[0][0].tape
     boxes = [(x, corner) for x, corner in boxes if x.size]
@@ -26,9 +32,10 @@ def _assemble(shape: Shape, boxes: Sequence[Box]) -> Symbolic:
     strides = dense_strides(shape, order)
     places = []
     for x, corner in boxes:
-        dims = merged((x.shape[i], strides[i]) for i in order)
+        own = _order_of_part(x, order)
+        dims = merged((x.shape[i], strides[i]) for i in own)
         offset = sum(map(mul, corner, strides))
-        places.append(tape.labelled(Place(x.operand(order), dims, offset)))
+        places.append(tape.labelled(Place(x.operand(own), dims, offset)))
     return Symbolic(tape, tape.add(Assemble(places)), shape, strides)
 
 

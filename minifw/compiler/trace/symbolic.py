@@ -9,11 +9,23 @@ from typing import Any, NoReturn, get_args
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minifw.compiler.ir.expressions import Constant, Data, Elementwise, KernelCall, Reduce, View, copy_of, kernel_behind
+from minifw.compiler.ir.expressions import (
+    Assemble,
+    Constant,
+    Data,
+    Elementwise,
+    Expr,
+    KernelCall,
+    Place,
+    Reduce,
+    View,
+    copy_of,
+    kernel_behind,
+)
 from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.layouts import dense_strides, joint, memory_order, remembered, suits_vectors
 from minifw.compiler.ir.operations import Bound, Combiner, Operation, Series, Ufunc
-from minifw.compiler.ir.walks import ReducedAxes, cuts_of
+from minifw.compiler.ir.walks import ReducedAxes, cuts_of, inverse
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.strided import Strided
 from minifw.compiler.trace.tape import Tape, Untraceable
@@ -125,10 +137,22 @@ def as_symbolic(tape: Tape, given: Any, dtype: Any = None) -> Symbolic:
     return Symbolic(tape, expr, array.shape)
 
 
+def _stored(x: Symbolic) -> Expr:
+    """x in row-major order. If that only rearranges a result, whatever computes it can write it there."""
+    expr = x.dense().expr
+    if not (isinstance(expr, Elementwise) and expr.operation == "copy") or expr.steady:
+        return expr
+    [(source, dims, _)] = expr.args
+    back = inverse(dims)
+    if back is None or source.size != expr.size or not isinstance(source, Elementwise | KernelCall):
+        return expr
+    return x.tape.add(Assemble([x.tape.add(Place(source.whole, back, 0))]))
+
+
 def call_kernel(kernel: Kernel, inputs: Sequence[Symbolic], shape: Shape, dtype: DType) -> Symbolic:
     """The result of a back end's kernel. The inputs are made row-major first."""
     tape = inputs[0].tape
-    args = tuple(x.dense().expr.whole for x in inputs)
+    args = tuple(_stored(x).whole for x in inputs)
     return Symbolic(tape, tape.add(KernelCall(kernel, args, prod(shape), dtype)), shape)
 
 

@@ -19,7 +19,7 @@ def softmax(xp: ArrayModule, x: Array, axes: Shape) -> tuple[Array, Array, Array
     shifted = x - x.max(axis=axes, keepdims=True)
     powers = xp.exp(shifted)
     total = powers.sum(axis=axes, keepdims=True)
-    return powers / total, shifted, xp.log(total)
+    return powers * (1 / total), shifted, xp.log(total)
 
 
 def softmax_gradient(y: Array, dy: Array, axes: Shape) -> Array:

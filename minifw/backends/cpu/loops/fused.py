@@ -1,21 +1,22 @@
 """The loop for a stage of elementwise expressions and reductions, at any shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.tasks import LONGEST_SUM, task_count
-from minifw.backends.epilogue import Access, Epilogue
+from minifw.backends.epilogue import Access, Epilogue, is_long
 from minifw.backends.operations import FUNCTIONS, neutral
 from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, loop, unravel, vectors
+from minifw.codegen.control import Variable, cases, loop, unravel, vectors
 from minifw.codegen.kernel import Launch, kernel, task_index
 from minifw.codegen.memory import lanes_below
-from minifw.codegen.values import Int, Register, at_most, fold_lanes, where
+from minifw.codegen.values import Int, Register, at_most, equal, fold_lanes, where
 from minifw.compiler.ir.formula import Formula
+from minifw.compiler.ir.kernel import NO_BAND, Band
 from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.compiler.ir.walks import ReducedAxes, cuts_of, loop_extents, strides_along
+from minifw.compiler.ir.walks import Dims, ReducedAxes, cuts_of, loop_extents, strides_along
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import FLOAT32
 
@@ -55,10 +56,7 @@ def _loop(
         here = arrays.moved(starts).at_part(first_partial, 1)
         epilogue = Epilogue(formula, accesses, columns=row_strides[-1], origin=starts[-1])
         if along_rows:
-            for row in loop(bottom, top):
-                totals = reduce_row(epilogue, here, row, left, right, lanes)
-                for parts, total in zip(here.partials, totals, strict=True):
-                    (parts + row * units.counts[-1]).store(total)
+            _reduce_rows(epilogue, here, (top, bottom), (left, right), units.counts[-1])
             continue
         height = tuning.REDUCED_ROWS if formula.reductions else 1
         epilogue.clear(here, left, right)
@@ -72,16 +70,82 @@ def _offset(coordinates: Sequence[Int], strides: Sequence[Int]) -> Int:
     return sum(k * stride for k, stride in zip(coordinates, strides, strict=False))
 
 
-def reduce_row(epilogue: Epilogue, arrays: Arrays, row: Int, left: Int, right: Int, lanes: int) -> list[Register]:
-    """Evaluate a range of one row. Returns the total of each reduction."""
+def _in_groups(first: Int, stop: Int, size: int) -> Iterator[list[Int]]:
+    """The numbers of a range, so many at a time, and the rest one by one."""
+    whole = stop - (stop - first) % size
+    for start in loop(whole, first, size):
+        yield [start + i for i in range(size)]
+    if size > 1:
+        yield from ([i] for i in loop(stop, whole))
+
+
+def _reduce_run(epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], left: Int, right: Int) -> list[list[Register]]:
+    """Evaluate a range of some rows. Returns each row's total of each reduction."""
+    lanes = builder().target.lanes(FLOAT32)
     combiners = [combiner for combiner, _ in epilogue.formula.reductions]
-    totals = [Variable(neutral(f, parts.dtype, lanes)) for f, parts in zip(combiners, arrays.partials, strict=True)]
+    blanks = [neutral(f, parts.dtype, lanes) for f, parts in zip(combiners, arrays.partials, strict=True)]
+    totals = [list(map(Variable, blanks)) for _ in rows]
     for column, count in vectors(right, left, lanes):
-        [terms] = epilogue.compute(arrays, [(row, None, True)], column, lanes, count)
-        for combiner, total, term in zip(combiners, totals, terms, strict=True):
-            before = total.value
-            total.value = where(lanes_below(count, lanes), FUNCTIONS[combiner](before, term), before)
-    return [fold_lanes(FUNCTIONS[combiner], total.value) for combiner, total in zip(combiners, totals, strict=True)]
+        terms = epilogue.compute(arrays, [(row, None, True) for row in rows], column, lanes, count)
+        for of_row, row_terms in zip(totals, terms, strict=True):
+            for combiner, total, term in zip(combiners, of_row, row_terms, strict=True):
+                before = total.value
+                total.value = where(lanes_below(count, lanes), FUNCTIONS[combiner](before, term), before)
+    return [[fold_lanes(FUNCTIONS[f], x.value) for f, x in zip(combiners, of_row, strict=True)] for of_row in totals]
+
+
+def _reduce_rows(epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], columns: Sequence[Int], stride: Int) -> None:
+    """Evaluate ranges of the rows and the columns. The totals of the rows go to the partial results, `stride` apart."""
+    left, right = columns
+    reductions = epilogue.formula.reductions
+    together = tuning.ROWS_IN_STEP[builder().target.registers] if reductions or is_long(epilogue.formula) else 1
+    for group in _in_groups(*rows, together):
+        for start in loop(right, left, LONGEST_SUM):
+            totals = _reduce_run(epilogue, arrays, group, start, at_most(start + LONGEST_SUM, right))
+            for row, of_row in zip(group, totals, strict=True):
+                for (combiner, _), parts, total in zip(reductions, arrays.partials, of_row, strict=True):
+                    at = parts + row * stride
+                    for is_first in cases(equal(start, left)):
+                        at.store(total if is_first else FUNCTIONS[combiner](at.load(), total))
+
+
+@kernel
+def _loop_band(
+    formula: Formula,
+    column_strides: tuple[int, ...],
+    *,
+    band: Band,
+    arrays: Arrays,
+    row_walks: Sequence[tuple[tuple[Int, Int], ...]],
+    columns: Int | None,
+) -> None:
+    """Without `columns` it computes one number for each row, so its vectors run down the rows."""
+    epilogue = Epilogue(formula, tuple(map(Access, row_walks, column_strides)), 0 if columns is None else columns)
+    rows = band.top, band.bottom
+    _reduce_rows(epilogue, arrays, *(((0, 1), rows) if columns is None else (rows, (0, columns))), 1)
+
+
+def _by_rows(dims: Dims, size: int, columns: int) -> Access:
+    """A walk as one through the rows' first elements, and a stride along a row."""
+    extents = loop_extents(size, {columns, *cuts_of(dims)})
+    *row_walk, (_, column_stride) = zip(extents, strides_along(dims, extents), strict=True)
+    return Access(tuple(row_walk) or ((1, 0),), column_stride)
+
+
+def loop_phase(sink: Sink, rows: int) -> Launch:
+    """The loop on one band of its rows."""
+    is_per_row = sink.size == rows
+    columns = sink.size if is_per_row else sink.size // rows
+    accesses = [_by_rows(dims, sink.size, columns) for dims in sink.walks]
+    launch = _loop_band(
+        sink.formula,
+        tuple(access.column_stride for access in accesses),
+        band=NO_BAND,
+        arrays=sink.with_partials(rows),
+        row_walks=[access.rows for access in accesses],
+        columns=None if is_per_row else columns,
+    )
+    return launch.over(1, loop_cycles(sink, columns))
 
 
 def _cut_of_sum(axes: ReducedAxes) -> tuple[int, int]:
@@ -89,8 +153,9 @@ def _cut_of_sum(axes: ReducedAxes) -> tuple[int, int]:
     rows = axes.outer * (axes.extent if axes.inner > 1 else 1)
     tasks = task_count(prod(axes) * tuning.REDUCED_TERM_CYCLES + rows * tuning.ROW_CYCLES, fixed=True)
     run = ceil_div(axes.extent, ceil_div(tasks, axes.outer))
-    run = round_up(run, tuning.LOOP_COLUMNS) if axes.inner == 1 else max(run, tuning.LEAST_PART_ROWS)
-    return min(run, LONGEST_SUM), tasks
+    if axes.inner == 1:  # such a part is itself summed in runs
+        return min(round_up(run, tuning.LOOP_COLUMNS), LONGEST_SUM**2), tasks
+    return min(max(run, tuning.LEAST_PART_ROWS), LONGEST_SUM), tasks
 
 
 def sums_at_once(axes: ReducedAxes) -> bool:

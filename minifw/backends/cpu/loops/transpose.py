@@ -70,6 +70,9 @@ class Stack(NamedTuple):
     def matrix(self, coordinates: Sequence[Int]) -> Pointer:
         return self.at + sum(i * stride for i, stride in zip(coordinates, self.outer, strict=True))
 
+    def element(self, coordinates: Sequence[Int], row: Int, column: Int, is_transposed: bool) -> Pointer:
+        return self.matrix(coordinates) + (column * self.pitch + row if is_transposed else row * self.pitch + column)
+
 
 @kernel
 def _transpose(

@@ -1,103 +1,182 @@
 """Many products of matrices that both change from run to run, as in attention.
 
-Their sizes follow a text's length, so the code takes them all as it runs. It reads both factors where they lie.
+Their sizes follow a text's length, so the code takes them all as it runs. It reads A where it lies, and each task lays
+out the B that it is working on as panels.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.loops.transpose import Stack, transpose_block
-from minifw.backends.cpu.matmul.register_tile import Finish, Matrices, RegisterTile, product
-from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, task_count
+from minifw.backends.cpu.matmul.register_tile import Finish, Matrices, RegisterTile, Sums, product
+from minifw.backends.cpu.tasks import Cut, scratch, task_count
 from minifw.backends.epilogue import Access, Epilogue
 from minifw.backends.problem import require_wide
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, unravel, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
-from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, at_most, equal
+from minifw.codegen.memory import Pointer, either
+from minifw.codegen.values import Int, Size, at_most, equal, where
 from minifw.compiler.ir.expressions import KernelCall
 from minifw.compiler.ir.formula import Formula
-from minifw.compiler.ir.kernel import Kernel, Summary
+from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.compiler.rounding import ceil_div
+from minifw.compiler.ir.walks import strides_along
+from minifw.compiler.rounding import ceil_div, round_up
 from minifw.compiler.trace.symbolic import Symbolic
-from minifw.tensor_types import Shape
+from minifw.tensor_types import DType, Shape
+
+
+class _Design(NamedTuple):
+    formula: Formula
+    column_strides: tuple[int, ...]
+    height: int
+    vectors: int
+    a_transposed: bool
+    b_transposed: bool
 
 
 class _Sizes(NamedTuple):
-    batch: Sequence[Int]
-    rows: Int
-    depth: Int
-    columns: Int
+    batch: Sequence[Size]
+    rows: Size
+    depth: Size
+    columns: Size
+    slab: Size
+    """Terms that are added in one chain."""
+
+
+class _Room(NamedTuple):
+    """Scratch memory. Each block of columns has its own part, or where a stride is 0 they use the same in turn."""
+
+    panels: Pointer
+    panel_stride: Size
+    packs: Size
+    """0 if B is read where it lies."""
+    sums: Pointer
+    sum_stride: Size
+
+
+class _Operands(NamedTuple):
+    a: Stack
+    b: Stack
+    arrays: Arrays
+    strides: Sequence[Sequence[Size]]
+    """Along the batch and the rows, for each array of the epilogue."""
+    sizes: _Sizes
+    room: _Room
 
 
 @kernel
-def _turn(*, b: Pointer, pitch: Int, to: Pointer, to_pitch: Int, depth: Int, columns: Int) -> None:
-    """A block of the columns of a B that lies transposed."""
+def _pack(is_transposed: bool, width: int, *, b: Pointer, pitch: Int, to: Pointer, depth: Int, columns: Int) -> None:
+    """Some `columns` of B, in rows of `width`."""
     lanes = builder().target.lanes(b.dtype)
+    if not is_transposed:
+        for k in loop(depth):
+            for j in range(0, width, lanes):
+                (to + k * width + j).store((b + k * pitch + j).load(lanes, columns - j))
+        return
     for j in loop(columns, step=lanes):
         for k in loop(depth, step=lanes):
             for whole in cases((j + lanes <= columns) & (k + lanes <= depth)):
-                height, width = (lanes if whole else at_most(left, lanes) for left in (columns - j, depth - k))
-                transpose_block(b + j * pitch + k, pitch, to + k * to_pitch + j, to_pitch, height, width)
+                height, length = (lanes if whole else at_most(left, lanes) for left in (columns - j, depth - k))
+                transpose_block(b + j * pitch + k, pitch, to + k * width + j, width, height, length)
+
+
+class _Pitches(NamedTuple):
+    a: Int
+    b: Int
+    arrays: Sequence[Int]
+    columns: Int
+    origin: Int
 
 
 @kernel
-def _tiles(
-    formula: Formula, height: int, vectors: int, *, m: Matrices, finish: Finish, pitches: Sequence[Int], count: Int
+def _tiles(design: _Design, *, m: Matrices, finish: Finish, pitches: _Pitches, count: Int | None) -> None:
+    """A column of tiles. `count` is of the last vector's lanes, unless that is whole."""
+    a_row, a_step = (1, pitches.a) if design.a_transposed else (pitches.a, 1)
+    width = design.vectors * builder().target.lanes(m.b.dtype)
+    tile = RegisterTile(design.height, width, a_row, a_step, pitches.b, ragged=design.height > 1)
+    accesses = tuple(map(Access.strided, pitches.arrays, design.column_strides))
+    epilogue = Epilogue(design.formula, accesses, pitches.columns, pitches.origin)
+    product(tile, epilogue, m=m, finish=finish, count=count)
+
+
+def _any_tiles(design: _Design, m: Matrices, finish: Finish, pitches: _Pitches, columns: Int) -> None:
+    lanes = builder().target.lanes(m.b.dtype)
+    design = design._replace(b_transposed=False)  # so that both share the code
+    for is_whole in cases(equal(columns, design.vectors * lanes)):
+        if is_whole:
+            _tiles(design, m=m, finish=finish, pitches=pitches, count=None).call()
+            continue
+        for used in range(1, design.vectors + 1):
+            with when(equal((columns + lanes - 1) // lanes, used)):
+                count = columns - (used - 1) * lanes
+                _tiles(design._replace(vectors=used), m=m, finish=finish, pitches=pitches, count=count).call()
+
+
+def _block(
+    design: _Design, given: _Operands, number: Int, rows: Sequence[Int], terms: Sequence[Int], is_new: Int
 ) -> None:
-    """A column of tiles. `pitches` are those of A, B and the result, and `count` is of the last vector's lanes."""
-    a_row, b_step, columns = pitches
-    tile = RegisterTile(height, vectors * builder().target.lanes(m.b.dtype), a_row, 1, b_step, ragged=height > 1)
-    product(tile, Epilogue(formula, (Access.strided(columns, 1),), columns), m=m, finish=finish, count=count)
+    """A range of the terms, for a range of one product's rows. Unless its B `is_new`, any kept panels are B's."""
+    a, b, arrays, strides, sizes, room = given
+    width = design.vectors * builder().target.lanes(a.at.dtype)
+    coordinates = unravel(number, sizes.batch)
+    top, bottom = rows
+    first, stop = terms
+    here = arrays.moved([sum(map(mul, coordinates, each)) for each in strides])
+    row_strides = [each[-1] for each in strides]
+    for left in loop(sizes.columns, step=width):
+        columns = at_most(sizes.columns - left, width)
+        for slab in loop((stop - first + sizes.slab - 1) // sizes.slab):
+            start = first + slab * sizes.slab
+            depth = at_most(stop - start, sizes.slab)
+            source = b.element(coordinates, start, left, design.b_transposed)
+            panel = room.panels + where(room.panel_stride > 0, left * room.panel_stride + start * width, 0)
+            with when((room.packs > 0) & ((is_new > 0) | equal(room.panel_stride, 0))):
+                _pack(
+                    design.b_transposed, width, b=source, pitch=b.pitch, to=panel, depth=depth, columns=columns
+                ).call()
+            sums = Sums(room.sums + left * room.sum_stride, start)
+            left_factor = a.element(coordinates, top, start, design.a_transposed)
+            m = Matrices(left_factor, either(room.packs > 0, panel, source), bottom - top, depth, sums)
+            finish = Finish(here, where(start + depth < sizes.depth, 0, 1), top, left)
+            b_pitch = where(room.packs > 0, width, b.pitch)
+            pitches = _Pitches(a.pitch, b_pitch, row_strides, sizes.columns, number * sizes.rows * sizes.columns)
+            _any_tiles(design, m, finish, pitches, columns)
 
 
 @kernel
-def _multiply(
-    formula: Formula,
-    height: int,
-    vectors: int,
-    *,
-    a: Stack,
-    b: Stack,
-    arrays: Arrays,
-    sizes: _Sizes,
-    chunks: Cut,
-    cut: Cut,
-    turned: Pointer | None,
-) -> None:
-    """A unit of work is a chunk of the rows of one product. `turned` has room for a block of a transposed B."""
-    lanes = builder().target.lanes(a.at.dtype)
-    width = vectors * lanes
+def _multiply(design: _Design, *, given: _Operands, chunks: Cut, cut: Cut) -> None:
+    """A unit of work is a chunk of the rows of one product."""
     first, stop = cut.range(task_index())
     for unit in loop(stop, first):
         number, chunk = unravel(unit, [0, chunks.parts])
-        coordinates = unravel(number, sizes.batch)
-        top, bottom = chunks.range(chunk)
-        rows = a.matrix(coordinates) + top * a.pitch
-        for left in loop(sizes.columns, step=width):
-            columns = at_most(sizes.columns - left, width)
-            block = b.matrix(coordinates) + left * (b.pitch if turned else 1)
-            if turned:
-                _turn(b=block, pitch=b.pitch, to=turned, to_pitch=width, depth=sizes.depth, columns=columns).call()
-            m = Matrices(rows, turned or block, bottom - top, sizes.depth, None)
-            finish = Finish(arrays, 1, number * sizes.rows + top, left)
-            pitches = a.pitch, width if turned else b.pitch, sizes.columns
-            for used in range(1, vectors + 1):
-                with when(equal((columns + lanes - 1) // lanes, used)):
-                    count = columns - (used - 1) * lanes
-                    _tiles(formula, height, used, m=m, finish=finish, pitches=pitches, count=count).call()
+        is_new = where(equal(unit, first) | equal(chunk, 0), 1, 0)
+        _block(design, given, number, chunks.range(chunk), (0, given.sizes.depth), is_new)
+
+
+@kernel
+def _multiply_band(design: _Design, *, band: Band, given: _Operands) -> None:
+    """The band is of A's rows as they lie, which for a transposed A are the terms."""
+    sizes = given.sizes
+    period = sizes.depth if design.a_transposed else sizes.rows
+    number = band.top // period
+    own = band.top - number * period, band.bottom - number * period
+    rows, terms = ((0, sizes.rows), own) if design.a_transposed else (own, (0, sizes.depth))
+    _block(design, given, number, rows, terms, band.is_first)
 
 
 class _Layout(NamedTuple):
     offset: int
     batch_strides: Shape
     pitch: int
+    is_transposed: bool
 
     def at(self, start: Address) -> Stack:
         return Stack(start + self.offset, self.batch_strides, self.pitch)
@@ -112,64 +191,100 @@ class BatchedProduct(Kernel):
     """The rows, the depth and the columns."""
     a: _Layout
     b: _Layout
-    b_transposed: bool
+    a_is_dense: bool
+    """It is the whole of its expression, in order."""
+    slab: int
 
     @property
     def summary(self) -> Summary:
         return Summary("DIRECT", "batched matmul", 2 * prod(self.batch) * prod(self.sides))
 
-    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        a, b = inputs
+    @property
+    def rows(self) -> Rows:
+        rows, _, columns = self.sides
+        return Rows(columns, cuts=tuple(accumulate(reversed(self.batch), mul, initial=rows * columns)))
+
+    @property
+    def _tile(self) -> tuple[int, int]:
+        """Its height and its vectors. Few rows have a few lower tiles, whatever their number is."""
+        rows = self.sides[0]
+        vectors, most_rows = next(iter(tuning.TILE_ROWS[target.current().registers].items()))
+        return most_rows if rows >= most_rows else 1 << (rows.bit_length() - 1), vectors
+
+    @property
+    def banding(self) -> Banding:
+        rows, depth, _ = self.sides
+        period, step = (depth, self.slab) if self.a.is_transposed else (rows, self._tile[0])
+        return Banding(prod(self.batch) * period, step, period, self.a_is_dense, sums_rows=self.a.is_transposed)
+
+    def _cycles(self, dtype: DType) -> float:
         rows, depth, columns = self.sides
-        processor = target.current()
-        lanes = processor.lanes(a.dtype)
-        vectors, most_rows = next(iter(tuning.TILE_ROWS[processor.registers].items()))
-        height = most_rows if rows >= most_rows else 1 << (rows.bit_length() - 1)
+        sums = prod(self.batch) * (rows + tuning.PRODUCT_START_ROWS) * ceil_div(columns, target.current().lanes(dtype))
+        return sums * (depth + tuning.PRODUCT_FINISH_TERMS) * tuning.MULTIPLY_ADD_CYCLES
+
+    def _room(self, dtype: DType, rows_at_once: int, keeps_sums: bool) -> _Room:
+        rows, depth, columns = self.sides
+        width = self._tile[1] * target.current().lanes(dtype)
+        padded = round_up(columns, width)
+        packs = self.b.is_transposed or rows > tuning.UNPACKED_ROWS
+        keeps_panels = rows_at_once < rows and depth * padded <= tuning.KEPT_PANEL_ELEMENTS
+        panel_size = depth * padded if keeps_panels else min(depth, self.slab) * width
+        sum_size = rows_at_once * (padded if keeps_sums else width) if depth > self.slab else 0
+        panels = scratch(dtype, panel_size * packs)
+        return _Room(panels, depth * keeps_panels, int(packs), scratch(dtype, sum_size), rows_at_once * keeps_sums)
+
+    def _arguments(self, inputs: Sequence[Address], sink: Sink, room: _Room) -> tuple[_Design, _Operands]:
+        a, b = inputs
+        rows, _, columns = self.sides
+        strides = [strides_along(dims, (*self.batch, rows, columns)) for dims in sink.walks]
+        column_strides = tuple(each[-1] if columns > 1 else 1 for each in strides)
+        design = _Design(sink.formula, column_strides, *self._tile, self.a.is_transposed, self.b.is_transposed)
+        sizes = _Sizes(self.batch, *self.sides, self.slab)
+        return design, _Operands(self.a.at(a), self.b.at(b), sink.arrays, [x[:-1] for x in strides], sizes, room)
+
+    def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        dtype = inputs[0].dtype
+        rows, depth, _ = self.sides
         products = prod(self.batch)
-        sums = products * (rows + tuning.PRODUCT_START_ROWS) * ceil_div(columns, lanes)
-        cycles = sums * (depth + tuning.PRODUCT_FINISH_TERMS) * tuning.MULTIPLY_ADD_CYCLES
+        cycles = self._cycles(dtype)
         tasks = task_count(cycles, tuning.FEW_TASKS_PER_THREAD)
-        cached_rows = int(tuning.PRODUCT_CACHE_SHARE * processor.cache_bytes) // (depth * a.dtype.itemsize)
-        chunks = Cut.into(rows, ceil_div(tasks, products), height, max(cached_rows, tuning.LEAST_TASK_ROWS))
+        cached_rows = int(tuning.PRODUCT_CACHE_SHARE * target.current().cache_bytes) // (depth * dtype.itemsize)
+        chunks = Cut.into(rows, ceil_div(tasks, products), self._tile[0], max(cached_rows, tuning.LEAST_TASK_ROWS))
         cut = Cut.into(products * chunks.parts, tasks)
-        launch = _multiply(
-            sink.formula,
-            height,
-            vectors,
-            a=self.a.at(a),
-            b=self.b.at(b),
-            arrays=sink.arrays,
-            sizes=_Sizes(self.batch, *self.sides),
-            chunks=chunks,
-            cut=cut,
-            turned=scratch(a.dtype, depth * vectors * lanes) if self.b_transposed else None,
-        )
-        yield launch.over(cut.parts, cycles)
+        design, given = self._arguments(inputs, sink, self._room(dtype, chunks.longest, keeps_sums=False))
+        yield _multiply(design, given=given, chunks=chunks, cut=cut).over(cut.parts, cycles)
+
+    def phase(self, inputs: Sequence[Address], sink: Sink, longest: int) -> Launch:
+        dtype = inputs[0].dtype
+        rows = self.sides[0]
+        room = self._room(dtype, rows if self.a.is_transposed else min(longest, rows), self.a.is_transposed)
+        design, given = self._arguments(inputs, sink, room)
+        return _multiply_band(design, band=NO_BAND, given=given).over(1, self._cycles(dtype))
 
 
 def _lies_along(x: Symbolic, axis: int) -> bool:
     return x.strides[axis] == 1 or x.shape[axis] == 1
 
 
-def _in_rows(x: Symbolic) -> Symbolic:
-    """A row-major copy, with each matrix once however often the batch repeats it."""
-    batch = [size if stride else 1 for size, stride in zip(x.shape[:-2], x.strides, strict=False)]
-    return x.strided([*batch, *x.shape[-2:]], x.strides).dense().broadcast_to(x.shape)
+def _readable(x: Symbolic) -> tuple[Symbolic, _Layout]:
+    """x as it lies. If its matrices lie along neither axis, a copy with each once, however often the batch repeats it."""
+    if not _lies_along(x, -1) and not _lies_along(x, -2):
+        batch = [size if stride else 1 for size, stride in zip(x.shape[:-2], x.strides, strict=False)]
+        x = x.strided([*batch, *x.shape[-2:]], x.strides).dense().broadcast_to(x.shape)
+    is_transposed = not _lies_along(x, -1)
+    return x, _Layout(x.offset, x.strides[:-2], x.strides[-1 if is_transposed else -2], is_transposed)
 
 
 def multiply_batched(a: Symbolic, b: Symbolic) -> Symbolic:
-    """Each sum is one chain in the order of k, whatever the layouts are."""
+    """The order of its sums follows from the layout that A had when it was first traced."""
     require_wide(a)
     *batch, rows, depth = a.shape
-    if depth > LONGEST_SUM:
-        half = depth // 2
-        return multiply_batched(a[..., :half], b[..., :half, :]) + multiply_batched(a[..., half:], b[..., half:, :])
-    a = a if _lies_along(a, -1) else _in_rows(a)
-    b = b if _lies_along(b, -1) or _lies_along(b, -2) else _in_rows(b)
-    is_transposed = not _lies_along(b, -1)
-    a_layout = _Layout(a.offset, a.strides[:-2], a.strides[-2])
-    b_layout = _Layout(b.offset, b.strides[:-2], b.strides[-1 if is_transposed else -2])
+    a, a_layout = _readable(a)
+    b, b_layout = _readable(b)
+    slab = a.tape.settle(lambda: tuning.TRANSPOSED_RUN if a_layout.is_transposed else tuning.PANEL_DEPTH)
+    last_two = (-1, -2) if a_layout.is_transposed else (-2, -1)
+    is_dense = a.walk((*range(len(batch)), *last_two)).is_whole
     shape = (*batch, rows, b.shape[-1])
-    batched = BatchedProduct(tuple(batch), (rows, depth, b.shape[-1]), a_layout, b_layout, is_transposed)
+    batched = BatchedProduct(tuple(batch), (rows, depth, b.shape[-1]), a_layout, b_layout, is_dense, slab)
     call = KernelCall(batched, (a.expr.whole, b.expr.whole), prod(shape), a.dtype)
     return Symbolic(a.tape, a.tape.add(call), shape)

@@ -10,21 +10,21 @@ from minifw.backends.cpu.matmul.packing import Strides, slab_size
 from minifw.backends.cpu.matmul.panels import MatrixPanels, Pack, is_worth_packing, panel_depth
 from minifw.backends.cpu.matmul.register_tile import tile_height, tile_width
 from minifw.backends.cpu.matmul.task import Design, Operands, Task
-from minifw.backends.cpu.tasks import scratch
+from minifw.backends.cpu.tasks import Cut, scratch
 from minifw.backends.epilogue import Epilogue
 from minifw.backends.problem import MatrixProblem
 from minifw.codegen import target
 from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
-from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Sink
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.tensor_types import DType
 
 
 @kernel
-def _multiply(design: Design, *, a: Pointer, operands: Operands) -> None:
-    task = Task(design, operands)
+def _multiply(design: Design, *, band: Band | None = None, a: Pointer, operands: Operands) -> None:
+    task = Task(design, operands, band)
     panels = design.panels
     pitch = panels.groups * panels.slabs * panels.depth
     rows = a + task.chunk[0] * pitch
@@ -67,12 +67,32 @@ class Product(Kernel):
     def on_images(self, count: int) -> Kernel:
         return replace(self, batch=count)
 
-    def _launch(self, body: Callable[..., Launch], b: Pointer, sink: Sink) -> Launch:
+    @property
+    def banding(self) -> Banding | None:
+        rows = self.batch * self.rows_per_image
+        needs_no_scratch = self.is_packed and self.panels.slabs == 1
+        return Banding(rows, self._height(tuning.BAND_TILE_ROWS)) if needs_no_scratch else None
+
+    def _height(self, rows: int) -> int:
+        return tile_height(rows, min(self.panels.width, self.panels.columns), self.dtype)
+
+    def _blocking(self, reduces: bool) -> Blocking:
         panels = self.panels
         rows = self.batch * self.rows_per_image
-        height = tile_height(rows, min(panels.width, panels.columns), self.dtype)
         traffic = Traffic(tuning.A_CYCLES, b_cycles(self.is_packed), panels.depth + tuning.ROW_TABLE_ELEMENTS)
-        blocking = Blocking.of(rows, height, panels, self.dtype, traffic, sink.reduces)
+        return Blocking.of(rows, self._height(rows), panels, self.dtype, traffic, reduces)
+
+    def phase(self, inputs: Sequence[Address], sink: Sink, longest: int) -> Launch:
+        a, b = (x.view(self.dtype) for x in inputs)
+        panels = self.panels
+        epilogue = Epilogue.by_rows(sink, self.rows.columns)
+        design = Design(panels, self._height(tuning.BAND_TILE_ROWS), True, self.bytewise, epilogue)
+        uncut = [Cut.into(total, 1) for total in (1, panels.groups, panels.blocks)]
+        operands = Operands(b, sink.arrays, uncut, gathered=None, sums=None)
+        return _multiply(design, band=NO_BAND, a=a, operands=operands).over(1, self._blocking(False).cycles)
+
+    def _launch(self, body: Callable[..., Launch], b: Pointer, sink: Sink) -> Launch:
+        blocking = self._blocking(sink.reduces)
         design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.bytewise)
         arrays = sink.with_partials(blocking.chunks.parts * self.rows.columns)
         return blocking.cut(body(design, operands=blocking.operands(b, self.is_packed, arrays)))

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.memory import LINE
-from minifw.backends.epilogue import Epilogue
+from minifw.backends.epilogue import Epilogue, is_long
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, grid, loop, ravel, when
 from minifw.codegen.kernel import kernel
-from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Bool, Int, Size, at_most, constant, dot_bytes, multiply_add
+from minifw.codegen.memory import Pointer, on_stack
+from minifw.codegen.values import Bool, Int, Register, Size, at_most, constant, dot_bytes, multiply_add
 from minifw.compiler.ir.sink import Arrays
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import UINT8, DType
@@ -51,7 +52,7 @@ class RegisterTile(NamedTuple):
     height: int
     width: int
     a_row: Size
-    a_step: int
+    a_step: Size
     b_step: Size
     ragged: bool
     """The rows are no multiple of the height. The last tile then overlaps the one before, and skips its first rows."""
@@ -166,6 +167,28 @@ def _accumulate(
     return c
 
 
+def _by_columns(
+    c: Mapping[tuple[int, int], Variable], counts: Mapping[int, Int], in_loop: bool
+) -> Iterator[tuple[Int, Int, list[Register]]]:
+    """Each vector's first column and lanes in use, with its sums in all the rows.
+
+    `in_loop`, the sums wait in memory. That leaves the registers to a long epilogue, and its code is written once.
+    """
+    rows = range(len(c) // len(counts))
+    like = c[0, 0].value
+    lanes = like.lanes
+    if not in_loop:
+        yield from ((j, used, [c[i, j].value for i in rows]) for j, used in counts.items())
+        return
+    parked = on_stack(like.dtype, len(c) * lanes)
+    for (i, j), total in c.items():
+        (parked + (j * len(rows) + i * lanes)).store(total.value)
+    rest = [(j, used) for j, used in counts.items() if used is not lanes]
+    whole = ((j, lanes) for j in loop((len(counts) - len(rest)) * lanes, step=lanes))
+    for j, used in chain(whole, rest):
+        yield j, used, [(parked + (j * len(rows) + i * lanes)).load(lanes) for i in rows]
+
+
 def product(
     tile: RegisterTile,
     epilogue: Epilogue | None,
@@ -201,9 +224,9 @@ def product(
                     total.value += (sums.at + top * pitch + (i * pitch + j)).load(lanes)
         for is_last in cases(finish is not None and (sums is None or finish.now > 0)):
             if is_last and epilogue and finish:
-                for j, used in counts.items():
-                    results = [(targets[i], c[i, j].value, is_new[i]) for i in range(tile.height)]
-                    epilogue.apply(finish.arrays, results, finish.column + j, lanes, used)
+                for column, used, totals in _by_columns(c, counts, is_long(epilogue.formula)):
+                    results = list(zip(targets, totals, is_new, strict=True))
+                    epilogue.apply(finish.arrays, results, finish.column + column, lanes, used)
             elif sums:
                 for (i, j), total in c.items():
                     (sums.at + top * pitch + (i * pitch + j)).store(total.value, when=is_new[i])

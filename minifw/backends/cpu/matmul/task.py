@@ -16,6 +16,7 @@ from minifw.codegen.control import loop, ravel, unravel
 from minifw.codegen.kernel import task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, where
+from minifw.compiler.ir.kernel import Band
 from minifw.compiler.ir.sink import Arrays
 from minifw.compiler.rounding import round_up
 
@@ -65,12 +66,15 @@ class Panel(NamedTuple):
 
 
 class Task:
-    def __init__(self, design: Design, operands: Operands) -> None:
+    def __init__(self, design: Design, operands: Operands, band: Band | None = None) -> None:
+        """As a phase, it takes the rows of a `band`."""
         self.design = design
         self.panels = panels = design.panels
         self.operands = operands
         numbers = unravel(task_index(), [cut.parts for cut in operands.cuts])
         self.chunk, self.groups, self.blocks = (cut.range(i) for cut, i in zip(operands.cuts, numbers, strict=True))
+        if band:
+            self.chunk = band.top, band.bottom
         self.rows = self.chunk[1] - self.chunk[0]
         self.arrays = operands.arrays.at_part(numbers[0], design.epilogue.columns)
         first = panels.column(self.groups[0], self.blocks[0])

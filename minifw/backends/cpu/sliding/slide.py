@@ -21,7 +21,7 @@ from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Register, as_register, constant, equal, multiply_add, where
-from minifw.compiler.ir.kernel import Kernel, Rows, Summary
+from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Reach, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.tensor_types import FLOAT32, INT32
 
@@ -117,14 +117,17 @@ def _join_windows(
 
 
 @kernel
-def _slide(design: _Design, epilogue: Epilogue, *, inputs: Sequence[Pointer], arrays: Arrays, lines: _Lines) -> None:
+def _slide(
+    design: _Design, epilogue: Epilogue, *, band: Band | None, inputs: Sequence[Pointer], arrays: Arrays, lines: _Lines
+) -> None:
     """A second input is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
     spans = lines.spans
     stencils = design.stencils
     groups = design.groups
-    arrays = arrays.at_part(task_index(), design.columns)
-    first, stop = lines.cut.range(task_index())
-    epilogue.clear(arrays, 0, design.columns)
+    first, stop, is_first = band or (*lines.cut.range(task_index()), 1)
+    arrays = arrays.at_part(first // lines.cut.size, design.columns)
+    with when(is_first > 0):
+        epilogue.clear(arrays, 0, design.columns)
     for number in loop(stop, first):
         line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
         for block, o, left in blocks(design.blocks, lines.ends, stencils[-1], spans[-1]):
@@ -182,13 +185,31 @@ class Sliding(Kernel):
         tasks = task_count(self._cycles(sweep), tuning.FEW_TASKS_PER_THREAD, fixed=reduces)
         return Cut.into(self.batch * prod(sweep.outputs[:-1]), tasks)
 
+    @property
+    def banding(self) -> Banding | None:
+        """For the forward pass over images of two axes."""
+        sweep, *others = self.sweeps
+        down = sweep.stencils[0]
+        if others or len(sweep.stencils) != 2 or down.spacing > 1 or self.join in ("fold", "route"):
+            return None
+        size, outputs, pad, *_ = sweep.spans[0]
+        reach = Reach(outputs, size, down.stride, pad, down.reach(1))
+        return Banding(self.batch * outputs, period=self._cut(sweep, reduces=True).size, reach=reach)
+
+    def phase(self, inputs: Sequence[Address], sink: Sink, longest: int) -> Launch:
+        [launch] = self._launches(inputs, sink, NO_BAND)
+        return launch
+
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
+        return self._launches(inputs, sink, None)
+
+    def _launches(self, inputs: Sequence[Address], sink: Sink, band: Band | None) -> Iterator[Launch]:
         """One for each sweep. Without inputs, they run the epilogue alone."""
         processor = target.current()
         epilogue = Epilogue.by_rows(sink, self.columns)
         cuts = [self._cut(sweep, sink.reduces) for sweep in self.sweeps]
         input_bytes = self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * FLOAT32.itemsize
-        is_large = input_bytes > tuning.PREFETCHED_CACHES * processor.cache_bytes
+        is_large = not band and input_bytes > tuning.PREFETCHED_CACHES * processor.cache_bytes
         pixels = min(processor.registers // tuning.REGISTERS_PER_PIXEL, tuning.LINE_PIXELS)
         arrays = sink.with_partials(sum(cut.parts for cut in cuts) * self.columns)
         for sweep, cut in zip(self.sweeps, cuts, strict=True):
@@ -196,7 +217,7 @@ class Sliding(Kernel):
             prefetch = is_large and len(sweep.stencils) > 1
             design = _Design(self.join, sweep.stencils, self.groups, self.taps, line.blocks, prefetch)
             lines = _Lines(sweep.spans, line.ends, sweep.first_tap, cut)
-            yield _slide(design, epilogue, inputs=inputs, arrays=arrays, lines=lines).over(
+            yield _slide(design, epilogue, band=band, inputs=inputs, arrays=arrays, lines=lines).over(
                 cut.parts, self._cycles(sweep)
             )
             arrays = arrays.at_part(cut.parts, self.columns)
