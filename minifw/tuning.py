@@ -17,7 +17,7 @@ SLICE_CACHES = 4  # what a layer reads and writes of a slice, in private caches.
 MAX_SLICES = 64  # each has its own launches, so this bounds the time to plan
 PHASE_ELEMENTS = 1 << 11  # of each array, that go through all phases together. A few such fit the first-level cache
 PHASE_LOOKAHEAD = 8  # other stages that may lie between two phases, such as those that make a mask
-LEAST_BAND_ROWS = 24  # if phases have products, so that a panel is used a few times from the first-level cache
+LEAST_BAND_ROWS = 48  # if phases have products, so that a panel is used a few times from the first-level cache
 RECOMPUTED_COLUMNS = 512  # from which the backward pass computes attention's weights again, rather than keep them
 RECOMPUTED_DEPTH = 256  # of the products that lead to them at most. No head is larger
 BANDED_CACHES = 0.25  # that the images between a depthwise layer and a 1x1 layer fill, from which they go by bands
@@ -175,7 +175,7 @@ BAND_TILE_ROWS = 120  # for which a phase's tile is chosen. Every height divides
 TRANSPOSED_RUN = (
     48  # terms in one chain if A is transposed. They are rows of a band, and every tile's height divides it (order)
 )
-UNPACKED_ROWS = 12  # up to which B is read too few times to repay a copy
+UNPACKED_ROWS = 24  # up to which B is read too few times to repay a copy
 KEPT_PANEL_ELEMENTS = 1 << 23  # of one B, that a thread keeps as panels while it goes through the rows
 
 # Products with a transposed A, such as filter gradients

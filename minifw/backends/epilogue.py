@@ -39,10 +39,9 @@ class Access(NamedTuple):
 
     def at(self, start: Pointer, row: Int, column: Int) -> Pointer:
         coordinates = unravel(row, [extent for extent, _ in self.rows])
-        address = start + column * self.column_stride
         for i, (_, stride) in zip(coordinates, self.rows, strict=True):
-            address += i * stride
-        return address
+            start += i * stride
+        return start + column * self.column_stride
 
 
 Row = tuple[Int, Register | None, Bool]
@@ -129,6 +128,12 @@ class Epilogue(NamedTuple):
                     access.at(start, index, column).store(values[i][k], count, exists)
                 terms.append([values[i][k] for _, i in self.formula.reductions])
         return terms
+
+    def locate(self, arrays: Arrays, rows: Sequence[Int]) -> None:
+        """Find where these rows start, so that a loop along them does not divide."""
+        for start, access in zip([*arrays.operands, *arrays.stores], self.accesses, strict=True):
+            for row in rows:
+                access.at(start, row, 0)
 
     def compute_one(self, arrays: Arrays, row: Int, lanes: int = 1, result: Register | None = None) -> list[Register]:
         """`compute` for one whole vector, at the start of a row."""

@@ -81,6 +81,13 @@ def _inputs(nodes: Sequence[Node]) -> dict[Tensor, Input]:
     return {x: Input(x.type.size, x.type.dtype, is_weight=x.steady and x in weights) for x in read}
 
 
+def _has_lone_window(nodes: Sequence[Node]) -> bool:
+    """Whether one operator slides a window, and no other has more work, which would favour another layout."""
+    windowed = [node for node in nodes if node.call.hints.image_layout is not None]
+    others = (node for node in nodes if node not in windowed)
+    return len(windowed) == 1 and all(node.work <= windowed[0].work for node in others)
+
+
 def _fresh(expr: Expr, label: Label | None) -> Expr:
     """An output is computed anew in every run."""
     if isinstance(expr, Input) or expr.steady:
@@ -136,7 +143,7 @@ class _Tracing:
         self._arrays = {x: Symbolic(tape, expr, x.type.shape, x.strides) for x, expr in inputs.items()}
         settles = any(node.choices is None for node in self._nodes)
         plain = {x: Symbolic(tape, expr, x.type.shape) for x, expr in inputs.items() if x.strides and settles}
-        is_alone = sum(node.call.hints.image_layout is not None for node in self._nodes) == 1
+        is_alone = _has_lone_window(self._nodes)
         for node, label in zip(self._nodes, self.labels, strict=True):
             node.choices = node.choices or []
             if node.is_known:

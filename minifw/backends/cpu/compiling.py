@@ -16,7 +16,7 @@ from minifw.backends.interface import Executable, Trace
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value, form_of
 from minifw.codegen import compiler, target
-from minifw.compiler.ir.expressions import Elementwise, Expr, Input, KernelCall, Transpose, reachable
+from minifw.compiler.ir.expressions import Expr, Input, KernelCall, is_copy, reachable
 from minifw.compiler.ir.walks import in_order, merged
 from minifw.system.locks import cached_property
 from minifw.tensor_types import FLOAT32
@@ -51,8 +51,7 @@ def _rearranges(term: Expr) -> bool:
     [view] = term.args
     if isinstance(term, KernelCall):
         return term.kernel.moved == view.expr.size
-    is_copy = isinstance(term, Transpose) or (isinstance(term, Elementwise) and term.operation == "copy")
-    return is_copy and merged(sorted(view.dims, key=lambda dim: -dim[1])) == in_order(view.expr.size)
+    return is_copy(term) and merged(sorted(view.dims, key=lambda dim: -dim[1])) == in_order(view.expr.size)
 
 
 def _preparations(exprs: Iterable[Expr], inputs: Sequence[Expr]) -> Iterator[Preparation]:

@@ -155,7 +155,7 @@ def _fastest(backend: Backend, problem: Problem, processor: Target) -> int:
 def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:
     require_wide(a)
     p = MatrixProblem.of(a, b)
-    if p.a_transposed:
+    if p.a_transposed and not p.steady:
         return multiply_transposed(a.T, b)
     return multiply_rows(p, a, b.T if p.b_transposed else b)
 

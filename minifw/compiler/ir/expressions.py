@@ -298,6 +298,10 @@ def copy_of(view: View, label: Label | None = None) -> Elementwise:
     return copy
 
 
+def is_copy(expr: Expr) -> bool:
+    return type(expr) is Transpose or (type(expr) is Elementwise and expr.operation == "copy")
+
+
 def in_serial_order(exprs: Iterable[Expr]) -> list[Expr]:
     """Each after its arguments."""
     return sorted(exprs, key=attrgetter("serial"))

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from math import inf, prod
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
 from minifw import tuning
-from minifw.compiler.ir.walks import Dims, merged
+from minifw.compiler.ir.walks import Dims, can_nest, cuts_of, in_order, loop_extents, merged, strides_along
 from minifw.tensor_types import Shape
 
 Layout = tuple[Shape, Shape]
@@ -81,21 +83,38 @@ def joint(*layouts: Layout) -> Joint:
 
 
 @remembered
-def reshaped(dims: Dims, shape: Shape) -> Shape | None:
-    """The strides that give a walk a new shape, or None if that takes a copy."""
-    strides = []
-    runs = list(dims)
-    left = 1
-    stride = 0
-    for extent in reversed(shape):
-        if left == 1 and extent > 1:
-            left, stride = runs.pop()
-        if left % extent:
-            return None
-        strides.append(stride if extent > 1 else 0)
-        left = left // extent
-        stride = stride * extent
-    return tuple(strides[::-1])
+def regrouped(dims: Dims, shape: Shape) -> tuple[Dims, ...] | None:
+    """A walk as one along each axis of a new shape, or None if their corners do not nest."""
+    cuts = {*cuts_of(dims), *(prod(shape[axis:]) for axis in range(len(shape)))}
+    if not can_nest(cuts):
+        return None
+    extents = loop_extents(prod(shape), cuts)
+    loops = list(zip(extents, strides_along(dims, extents), strict=True))
+    axes = []
+    for extent in shape:
+        count = [*accumulate((n for n, _ in loops), mul, initial=1)].index(extent)
+        axes.append(tuple(loops[:count]))
+        del loops[:count]
+    return tuple(axes)
+
+
+@remembered
+def composed(outer: Dims, inner: Dims) -> Dims | None:
+    """The walk through an array that `outer` makes through a copy of it, which was made along `inner`.
+
+    None unless `outer` visits each element of the copy once, and their corners nest.
+    """
+    order = sorted(outer, key=lambda dim: -dim[1])
+    is_whole = merged(order) == in_order(prod(extent for extent, _ in inner))
+    axes = regrouped(inner, tuple(extent for extent, _ in order)) if is_whole else None
+    return axes and merged(dim for each in outer for dim in axes[order.index(each)])
+
+
+def order_of_copy(axes: Sequence[Dims]) -> Order:
+    """Row-major, but that the axis which has the source's neighbouring elements stays innermost."""
+    steps = [min((abs(stride) for _, stride in dims if stride), default=inf) for dims in axes]
+    innermost = min(reversed(range(len(axes))), key=steps.__getitem__)
+    return (*(axis for axis in range(len(axes)) if axis != innermost), innermost)
 
 
 def order_for_reshape(old: Shape, strides: Shape, new: Shape) -> Order:

@@ -180,9 +180,26 @@ class _Fusion:
             return _fits_epilogue(first.kernel, cuts, reductions)
         return isinstance(first, Looped) and can_nest(cuts)
 
+    def _end_of_chain(self, call: KernelCall) -> Expr:
+        """What to store in place of a kernel's result, if that would only be read to compute one other array."""
+        last: Expr = call
+        while last not in self.must_store and len(users := set(self.users[last])) == 1:
+            [user] = users
+            if not self._is_inlined(user) or user.nbytes > last.nbytes:
+                break
+            leaves, cuts, _ = self.trees[user]
+            is_ready = all(leaf.expr is call or leaf.expr in self.stored for leaf in leaves)
+            if not (is_ready and _fits_epilogue(call.kernel, cuts, [])):
+                break
+            last = user
+        self.must_store.add(last)
+        return last
+
     def _stage_of(self, members: list[Expr]) -> Stage:
         first = members[0]
         head = first if isinstance(first, Head) else None
+        if isinstance(head, KernelCall) and len(members) == 1:
+            members = [head, self._end_of_chain(head)]
         looped = [member for member in members if member is not head]
         inside = reachable(looped, lambda expr: expr is head or expr in self.stored)
         computed = in_serial_order({*members, *inside} - self.stored)

@@ -106,10 +106,10 @@ class _Run:
         step = lcm(*(each.step for each in bandings))
         columns = max(expr.size for stage in self.stages for expr in stage.stores if not _sums_rows(stage)) // self.rows
         height = tuning.PHASE_ELEMENTS // max(columns, 1)
-        if bandings:
-            height = max(height, tuning.LEAST_BAND_ROWS)
-        height = round_up(min(max(height, 1), ceil_div(self.rows, self._caching.threads)), step)
         period = bandings[0].period if bandings else self.rows
+        if bandings:
+            height = ceil_div(period, max(period // max(height, tuning.LEAST_BAND_ROWS), 1))
+        height = round_up(min(max(height, 1), ceil_div(self.rows, self._caching.threads)), step)
         return Phases(self.stages, self.rows, period, height, step)
 
     def sources(self, kept: Collection[Expr]) -> Iterator[tuple[Expr, _Source]]:

@@ -1,6 +1,6 @@
 """The half of a symbolic array that only moves elements about: reshapes, transposes, slices and broadcasts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, Self
 
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minifw.compiler.ir import layouts
-from minifw.compiler.ir.expressions import Expr, Transpose, View, copy_of
+from minifw.compiler.ir.expressions import Expr, Transpose, View, copy_of, is_copy
 from minifw.compiler.ir.layouts import Layout, Order, dense_strides
+from minifw.compiler.ir.walks import Dims
 from minifw.compiler.trace.tape import Tape, Untraceable
 from minifw.tensor_types import DType, Shape
 
@@ -20,6 +21,14 @@ def _unpacked(arguments: tuple[Any, ...]) -> list[int]:
     """NumPy takes a shape as one argument or as several."""
     is_one = len(arguments) == 1 and (type(arguments[0]) in (tuple, list) or np.iterable(arguments[0]))
     return [*map(int, arguments[0] if is_one else arguments)]
+
+
+def _through_copy(view: View) -> Iterator[View]:
+    """The same walk through what its expression copies, if any. So a chain of reshapes ends in one copy at most."""
+    if is_copy(view.expr) and not view.offset:
+        [source] = view.expr.args
+        if dims := layouts.composed(view.dims, source.dims):
+            yield source._replace(dims=dims)
 
 
 class Strided:
@@ -105,10 +114,21 @@ class Strided:
             return type(self)(self.tape, self.expr, shape, self.strides, self.offset)
         if prod(shape) != self.size:
             raise Untraceable(f"reshaping {self.shape} to {shape}")
-        strides = layouts.reshaped(self.walk(range(self.ndim)).dims, shape)
-        if strides is None:
-            return self.dense(layouts.order_for_reshape(*self.layout, shape)).reshape(shape)
-        return type(self)(self.tape, self.expr, shape, strides, self.offset)
+        view = self.walk(range(self.ndim))
+        for source in (*_through_copy(view), view):
+            if (axes := layouts.regrouped(source.dims, shape)) is not None:
+                return self._along(source, axes, shape)
+        return self.dense(layouts.order_for_reshape(*self.layout, shape)).reshape(shape)
+
+    def _along(self, source: View, axes: Sequence[Dims], shape: Shape) -> Self:
+        """The array whose axes make these walks. It is a copy if one of them turns a corner."""
+        if all(len(dims) <= 1 for dims in axes):
+            strides = tuple([dims[0][1] if dims else 0 for dims in axes])
+            return type(self)(self.tape, source.expr, shape, strides, source.offset)
+        order = layouts.order_of_copy(axes)
+        extents, strides = zip(*(dim for axis in order for dim in axes[axis]), strict=True)
+        copy = Strided(self.tape, source.expr, extents, strides, source.offset).dense()
+        return type(self)(self.tape, copy.expr, shape, dense_strides(shape, order))
 
     def ravel(self) -> Self:
         return self.reshape(-1)

@@ -100,6 +100,7 @@ def _reduce_rows(epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], column
     reductions = epilogue.formula.reductions
     together = tuning.ROWS_IN_STEP[builder().target.registers] if reductions or is_long(epilogue.formula) else 1
     for group in _in_groups(*rows, together):
+        epilogue.locate(arrays, group)
         for start in loop(right, left, LONGEST_SUM):
             totals = _reduce_run(epilogue, arrays, group, start, at_most(start + LONGEST_SUM, right))
             for row, of_row in zip(group, totals, strict=True):

@@ -78,7 +78,7 @@ def _pack(is_transposed: bool, width: int, *, b: Pointer, pitch: Int, to: Pointe
     lanes = builder().target.lanes(b.dtype)
     if not is_transposed:
         for k in loop(depth):
-            for j in range(0, width, lanes):
+            for j in loop(columns, step=lanes):
                 (to + k * width + j).store((b + k * pitch + j).load(lanes, columns - j))
         return
     for j in loop(columns, step=lanes):
