@@ -19,13 +19,22 @@ class Sizes(NamedTuple):
 
 
 def indexed(
-    make_kernel: Callable[[int, Sizes], Kernel], x: Symbolic, indices: Symbolic, axis: int, size: int = 0
+    make_kernel: Callable[[int, Sizes], Kernel],
+    x: Symbolic,
+    indices: Symbolic,
+    axis: int,
+    size: int = 0,
+    weights: Symbolic | None = None,
 ) -> Symbolic:
-    """`take`, or with a size `add_at`, in the layout that x has. `make_kernel` takes the outer size and the others."""
+    """`take`, with a size `add_at`, or with weights `blend`, in the layout that x has.
+
+    `make_kernel` takes the outer size and the others.
+    """
     order = memory_order(x.strides) if x.shape[axis] > 1 else range(x.ndim)
     x = x.transpose(order)
     axis = order.index(axis)
-    sizes = Sizes(size or x.shape[axis], len(indices), prod(x.shape[axis + 1 :]))
-    shape = resized(x.shape, axis, size or len(indices))
-    y = call_kernel(make_kernel(prod(x.shape[:axis]), sizes), [x, indices], shape, x.dtype)
+    sizes = Sizes(size or x.shape[axis], indices.shape[-1], prod(x.shape[axis + 1 :]))
+    shape = resized(x.shape, axis, size or indices.shape[-1])
+    inputs = [x, indices] if weights is None else [x, indices, weights]
+    y = call_kernel(make_kernel(prod(x.shape[:axis]), sizes), inputs, shape, x.dtype)
     return y.transpose([order.index(i) for i in range(x.ndim)])

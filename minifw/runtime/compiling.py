@@ -16,7 +16,7 @@ from minifw.backends.registry import backend_for
 from minifw.backends.stage_info import DEFINITION
 from minifw.backends.values import Value
 from minifw.compiler.ir.expressions import ArrayView, Expr, Fallback, Input, Label, Result, copy_of
-from minifw.compiler.ir.layouts import dense_strides, leading_order, memory_order
+from minifw.compiler.ir.layouts import dense_strides, leading_order, memory_order, suits_vectors
 from minifw.compiler.trace.symbolic import Symbolic
 from minifw.compiler.trace.tape import Tape, Untraceable
 from minifw.compiler.trace.tracer import Tracer
@@ -86,6 +86,15 @@ def _has_lone_window(nodes: Sequence[Node]) -> bool:
     windowed = [node for node in nodes if node.call.hints.image_layout is not None]
     others = (node for node in nodes if node not in windowed)
     return len(windowed) == 1 and all(node.work <= windowed[0].work for node in others)
+
+
+def _enlarges_for_user(node: Node, results: Sequence[Symbolic]) -> bool:
+    """Whether it is better to turn its images to row-major order than its result, as for a mask that is resized."""
+    y = node.outputs[0]
+    if not (y.row_major and node.inputs and 0 < node.inputs[0].type.size < y.type.size):
+        return False
+    follows_layout = not node.choices and node.call.hints.image_layout is None
+    return follows_layout and not suits_vectors(results[0].walk(range(y.type.ndim)).dims)
 
 
 def _fresh(expr: Expr, label: Label | None) -> Expr:
@@ -159,7 +168,11 @@ class _Tracing:
                 twins = self.trace_node(node, list(map(plain.get, node.reads, arrays)))
                 plain.update(zip(node.outputs, twins, strict=True))
             tape.begin(label, hints, node.choices)
-            for y, result in zip(node.outputs, self.trace_node(node, arrays), strict=True):
+            results = self.trace_node(node, arrays)
+            if _enlarges_for_user(node, results):
+                tape.begin(label, hints, node.choices)
+                results = self.trace_node(node, [arrays[0].dense(), *arrays[1:]])
+            for y, result in zip(node.outputs, results, strict=True):
                 self._arrays[y] = result
                 if is_convolution and y in plain and plain[y].layout == result.layout:
                     del plain[y]

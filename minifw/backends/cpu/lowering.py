@@ -37,7 +37,7 @@ from minifw.compiler.trace.primitives.convolution import (
     fold,
     unfold,
 )
-from minifw.compiler.trace.primitives.indexing import add_at, put, take
+from minifw.compiler.trace.primitives.indexing import add_at, blend, put, take
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.primitives.pooling import (
     window_argmax,
@@ -186,6 +186,7 @@ def lowering(backend: Backend) -> Lowering:
         window_argmax: lambda x, window: _slide("argmax", [x], window, INT32),
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
+        blend: Take.lower_blend,
         add_at: partial(indexed, JoinAt),
         put: JoinAt.lower_put,
         top_positions: TopPositions.lower,

@@ -30,7 +30,7 @@ from minifw.compiler.trace.primitives.convolution import (
     fold,
     unfold,
 )
-from minifw.compiler.trace.primitives.indexing import take
+from minifw.compiler.trace.primitives.indexing import blend, take
 from minifw.compiler.trace.primitives.matmul import matmul
 from minifw.compiler.trace.primitives.pooling import (
     window_argmax,
@@ -43,6 +43,7 @@ from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel, elementwise
 from minifw.compiler.trace.tape import Lowering
+from minifw.compiler.trace.tracer import Tracer
 from minifw.tensor_types import FLOAT16, FLOAT32, INT8, INT32, DType
 
 
@@ -159,6 +160,7 @@ def lowering(backend: Backend, gpu: Gpu) -> Lowering:
         window_argmax: partial(_gather, "argmax"),
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
+        blend: lambda x, *others: blend.definition(Tracer(x.tape), x, *others),
         accumulate: Accumulate.lower,
     }
     return Lowering(lambda dtype: dtype.kind in "biuf", rules)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from minifw.compiler.trace.primitives.indexing import add_at, take
+from minifw.compiler.trace.primitives.indexing import add_at, blend, take
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.nn.images import Copies
@@ -42,8 +42,8 @@ MAX_SIDE = 1 << 24
 """Up to which float32 holds every position."""
 TIE = 1e-6
 """A position that is this near to a half counts as one, as in onnxruntime."""
-MAX_SEPARATE_TAPS = 4
-"""Each takes a launch. More, which only antialiasing has, are taken together and then summed."""
+MAX_BLENDED_TAPS = 4
+"""They are unrolled. More, which only antialiasing has, are taken together and then summed."""
 MAX_COPIES = 64
 """Of a pixel, up to which they are made in one pass. Each takes a launch."""
 
@@ -116,7 +116,8 @@ class _Interpolation(Gapped, shape_inputs="roi scales sizes"):
     def stretches(self, shape: Shape, roi: Sequence[float], scales: Sequence[float], sizes: Shape) -> list[Stretch]:
         """The axes that change, from the elements of the inputs. An empty one leaves its argument in force.
 
-        Those that shrink most come first, so that no intermediate result is larger than both X and Y.
+        Those that shrink most come first, so that no intermediate result is larger than both X and Y. Among
+        equals, the outermost axis is the one that meets the larger array, since whole slices are quick to blend.
         """
         if not scales and not sizes:
             scales, sizes = self.scales, self.sizes
@@ -134,7 +135,7 @@ class _Interpolation(Gapped, shape_inputs="roi scales sizes"):
         for stretch in stretches:
             if stretch.outputs >= MAX_SIDE or (stretch.outputs and not stretch.size):
                 raise Refusal(f"an axis of {stretch.size} cannot become {stretch.outputs}; the limit is below 2^24")
-        return sorted(stretches, key=lambda stretch: stretch.scale)
+        return sorted(stretches, key=lambda stretch: (stretch.scale, stretch.axis * (1 - stretch.scale)))
 
     def resized_shape(self, x: TensorType, *settings: TensorType | None) -> Shape:
         roi, scales, sizes = (setting if setting and setting.size else None for setting in settings)
@@ -225,14 +226,11 @@ def _check_targets(scales: Sequence[float], sizes: Shape) -> None:
 
 def _weighted_sum(xp: ArrayModule, x: Array, stretch: Stretch, indices: Array, weights: Array) -> Array:
     axis = stretch.axis
-
-    def terms(indices: Array, weights: Array) -> Array:
-        return take(xp, x, xp.asarray(indices.ravel()), axis) * xp.asarray(stretch.spread(weights.astype(x.dtype), x))
-
-    if len(indices) > MAX_SEPARATE_TAPS:
-        return terms(indices, weights).reshape(resized(x.shape, axis, *indices.shape)).sum(axis=axis)
-    first, *others = map(terms, indices, weights)
-    return sum(others, first)
+    weights = weights.astype(x.dtype)
+    if len(indices) <= MAX_BLENDED_TAPS:
+        return blend(xp, x, xp.asarray(indices), xp.asarray(weights), axis)
+    terms = take(xp, x, xp.asarray(indices.ravel()), axis) * xp.asarray(stretch.spread(weights, x))
+    return terms.reshape(resized(x.shape, axis, *indices.shape)).sum(axis=axis)
 
 
 def _weighted_sum_gradient(xp: ArrayModule, dy: Array, stretch: Stretch, indices: Array, weights: Array) -> Array:

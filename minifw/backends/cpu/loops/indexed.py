@@ -2,16 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.tasks import Cut, task_count
-from minifw.backends.indexing import Sizes
+from minifw.backends.indexing import Sizes, indexed
 from minifw.backends.operations import FUNCTIONS
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, vectors, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer, lanes_below
-from minifw.codegen.values import Int, Register, at_least, at_most, constant, fold_lanes, permuted, where, within
+from minifw.codegen.values import (
+    Int,
+    Register,
+    at_least,
+    at_most,
+    constant,
+    fold_lanes,
+    multiply_add,
+    permuted,
+    where,
+    within,
+)
 from minifw.compiler.ir.kernel import Kernel, Summary
 from minifw.compiler.ir.operations import Combiner
 from minifw.compiler.ir.sink import Sink
@@ -26,15 +39,34 @@ def _ranges(cut: Cut, size: Int) -> Iterator[tuple[Int, Int, Int]]:
         yield outer, at_least(first - outer * size, 0), at_most(stop - outer * size, size)
 
 
+def _weighted(terms: Sequence[Register], weights: Sequence[Register]) -> Register:
+    """Without weights, the one term."""
+    if not weights:
+        return terms[0]
+    total = terms[0] * weights[0]
+    for term, weight in zip(terms[1:], weights[1:], strict=True):
+        total = multiply_add(term, weight, total)
+    return total
+
+
+class _Taps(NamedTuple):
+    """A row of indices for each term, and a row of weights if there are any."""
+
+    indices: Sequence[Pointer]
+    weights: Sequence[Pointer]
+
+
 @kernel
-def _take(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
+def _take(*, x: Pointer, taps: _Taps, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
     size, count, inner = sizes
     lanes = builder().target.lanes(x.dtype)
     for outer, first, stop in _ranges(cut, count):
         for k in loop(stop, first):
-            source = x + (outer * size + _inside((indices + k).load(), size)) * inner
+            sources = [x + (outer * size + _inside((row + k).load(), size)) * inner for row in taps.indices]
+            weights = [(row + k).splat(lanes) for row in taps.weights]
             for i, n in vectors(inner, 0, lanes):
-                (to + (outer * count + k) * inner + i).store((source + i).load(lanes, n), n)
+                terms = [(source + i).load(lanes, n) for source in sources]
+                (to + (outer * count + k) * inner + i).store(_weighted(terms, weights), n)
 
 
 def _inside(index: Register, size: Int) -> Register:
@@ -42,7 +74,7 @@ def _inside(index: Register, size: Int) -> Register:
 
 
 @kernel
-def _take_elements(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
+def _take_elements(*, x: Pointer, taps: _Taps, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
     """Along the last axis. Indices that lie close together, as in padding and resizing, take one load and a shuffle."""
     size, count, _ = sizes
     lanes = builder().target.lanes(x.dtype)
@@ -50,18 +82,22 @@ def _take_elements(*, x: Pointer, indices: Pointer, to: Pointer, sizes: Sequence
     can_permute = x.dtype.itemsize == 4 and lanes >= 8  # as `permuted` needs
     for top in loop(stop, first, tuning.INDEXED_ROWS):
         for k, n in vectors(count, 0, lanes):
-            found = _inside(where(lanes_below(n, lanes), (indices + k).load(lanes, n), (indices + k).load()), size)
-            low = fold_lanes(at_most, found)
-            high = fold_lanes(at_least, found)
+            given = (where(lanes_below(n, lanes), (at + k).load(lanes, n), (at + k).load()) for at in taps.indices)
+            found = [_inside(indices, size) for indices in given]
+            low = fold_lanes(at_most, reduce(at_most, found))
+            high = fold_lanes(at_least, reduce(at_least, found))
+            weights = [(at + k).load(lanes, n) for at in taps.weights]
             for near in cases(can_permute and high - low < lanes):
                 for row in loop(at_most(top + tuning.INDEXED_ROWS, stop), top):
                     source = x + row * size
                     out = to + row * count + k
                     if near:
-                        out.store(permuted((source + low).load(lanes, high - low + 1), (found - low).astype(INT32)), n)
+                        close = (source + low).load(lanes, high - low + 1)
+                        out.store(_weighted([permuted(close, (i - low).astype(INT32)) for i in found], weights), n)
                         continue
                     for i in loop(n):
-                        (out + i).store((source + _inside((indices + k + i).load(), size)).load())
+                        terms = [(source + _inside((at + k + i).load(), size)).load() for at in taps.indices]
+                        (out + i).store(_weighted(terms, [(at + k + i).load() for at in taps.weights]))
 
 
 @kernel
@@ -104,19 +140,28 @@ def _cycles(outer: int, sizes: Sizes) -> float:
 
 @dataclass(frozen=True)
 class Take(Kernel):
+    """`take`, or with several `taps` and their weights as a third input `blend`."""
+
     outer: int
     sizes: Sizes
+    taps: int = 1
+
+    @classmethod
+    def lower_blend(cls, x: Symbolic, indices: Symbolic, weights: Symbolic, axis: int) -> Symbolic:
+        return indexed(partial(cls, taps=len(indices)), x, indices, axis, weights=weights)
 
     @property
     def summary(self) -> Summary:
         return Summary("FUSED", "take", self.outer * self.sizes.indices * self.sizes.inner)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        x, indices = inputs
+        x, indices, *weights = inputs
+        starts = [tap * self.sizes.indices for tap in range(self.taps)]
+        taps = _Taps([indices + start for start in starts], [at + start for at in weights for start in starts])
         cycles = _cycles(self.outer, self.sizes)
         body, rows = (_take_elements, self.outer) if self.sizes.inner == 1 else (_take, self.outer * self.sizes.indices)
         cut = Cut.into(rows, task_count(cycles, per_thread=1))
-        yield body(x=x, indices=indices, to=sink.target, sizes=self.sizes, cut=cut).over(cut.parts, cycles)
+        yield body(x=x, taps=taps, to=sink.target, sizes=self.sizes, cut=cut).over(cut.parts, cycles)
 
 
 @dataclass(frozen=True)

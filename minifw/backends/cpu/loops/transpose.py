@@ -8,7 +8,7 @@ from minifw import tuning
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.codegen import target
 from minifw.codegen.builder import builder
-from minifw.codegen.control import cases, loop, unravel
+from minifw.codegen.control import loop, unravel
 from minifw.codegen.kernel import Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Register, at_most, constant, shuffle, transposed
@@ -49,13 +49,16 @@ class _Side(NamedTuple):
     extent: Int
     box: Int
 
-    def vectors(self, short: int, box: Int, lanes: int) -> Iterator[tuple[Int, Int]]:
-        """The start of each vector in one box, and how many elements are left from there."""
+    def vectors(self, short: int, box: Int, lanes: int) -> Iterator[Int]:
+        """The start of each vector in one box.
+
+        The last overlaps the one before it. Masks would be slow, where what they leave out is on a page never touched.
+        """
         if short:
-            yield 0, short
+            yield 0
         else:
             for start in loop(at_most((box + 1) * self.box, self.extent), box * self.box, lanes):
-                yield start, self.extent - start
+                yield at_most(start, self.extent - lanes)
 
 
 class Stack(NamedTuple):
@@ -93,13 +96,11 @@ def _transpose(
         *outer, box_j, box_i = unravel(unit, counts)
         a = source.matrix(outer)
         b = to.matrix(outer)
-        for i, rows in sides[1].vectors(short[1], box_i, lanes):
-            for j, columns in sides[0].vectors(short[0], box_j, lanes):
-                for whole in cases((bool(short[0]) or columns >= lanes) & (bool(short[1]) or rows >= lanes)):
-                    height = short[1] or (lanes if whole else at_most(rows, lanes))
-                    width = short[0] or (lanes if whole else at_most(columns, lanes))
-                    block = a + i * source.pitch + j
-                    transpose_block(block, source.pitch, b + j * to_pitch + i, to_pitch, height, width)
+        for i in sides[1].vectors(short[1], box_i, lanes):
+            for j in sides[0].vectors(short[0], box_j, lanes):
+                block = a + i * source.pitch + j
+                rows = short[1] or lanes
+                transpose_block(block, source.pitch, b + j * to_pitch + i, to_pitch, rows, short[0] or lanes)
 
 
 class _Dim(NamedTuple):
@@ -114,7 +115,7 @@ def transpose_launch(source: Pointer, dims: Dims, to: Pointer) -> Launch:
     across = next((dim for dim in others if dim.source_stride == 1), _Dim(1, 1, 0))
     outer = [dim for dim in others if dim is not across]
     rows, columns = down.extent, across.extent  # of the source
-    box = tuning.LONG_ROW_BOX if rows > tuning.LONG_ROWS else tuning.SHORT_ROW_BOX
+    box = tuning.LONG_ROW_BOX if min(rows, columns) > tuning.LONG_ROWS else tuning.SHORT_ROW_BOX
     counts = [*(dim.extent for dim in outer), ceil_div(columns, box[0]), ceil_div(rows, box[1])]
     blocks = prod(counts[:-2]) * ceil_div(columns, lanes) * ceil_div(rows, lanes)
     cycles = blocks * (tuning.TURN_CYCLES + tuning.TURNED_VECTOR_CYCLES * min(columns, rows, lanes))

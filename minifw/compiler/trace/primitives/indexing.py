@@ -18,6 +18,14 @@ def take(xp: ArrayModule, x: Array, indices: Array, axis: int) -> Array:
 
 
 @Primitive
+def blend(xp: ArrayModule, x: Array, indices: Array, weights: Array, axis: int) -> Array:
+    """The sum of what `take` gives for each row of indices, times that row of weights."""
+    spread = resized((1,) * x.ndim, axis, -1)
+    first, *others = (take(xp, x, indices[i], axis) * weights[i].reshape(spread) for i in range(len(indices)))
+    return sum(others, first)
+
+
+@Primitive
 def add_at(xp: ArrayModule, slices: Array, indices: Array, axis: int, size: int) -> Array:
     """The adjoint of `take`: zeros with `size` along the axis, to which each slice is added at its index."""
     outer = prod(slices.shape[:axis])
