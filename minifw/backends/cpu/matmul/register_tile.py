@@ -1,7 +1,7 @@
 """The one register tile. It serves matrix products, convolution, both its gradients and Winograd's products."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -132,8 +132,18 @@ class Ahead(NamedTuple):
         done.value = position + self.per_turn
 
 
-def _terms(tile: RegisterTile, depth: Int, windows: Windows | None) -> Iterator[tuple[Int, Int]]:
-    """Each k, after its offset in a row of A."""
+def _terms(
+    tile: RegisterTile, depth: Int, windows: Windows | None, warm: Callable[[Int], None] | None
+) -> Iterator[tuple[Int, Int]]:
+    """Each k, after its offset in a row of A. In between it calls `warm` for each row of the tile."""
+    if warm and not windows:  # all at once, the prefetches would fill the processor's queue and hold up the arithmetic
+        share = (depth + tile.height - 1) // tile.height
+        for i in loop(tile.height):
+            warm(i)
+            yield from ((k * tile.a_step, k) for k in loop(at_most((i + 1) * share, depth), i * share))
+        return
+    for i in range(tile.height) if warm else ():
+        warm(i)
     if windows is None:
         yield from ((k * tile.a_step, k) for k in loop(depth))
         return
@@ -145,7 +155,12 @@ def _terms(tile: RegisterTile, depth: Int, windows: Windows | None) -> Iterator[
 
 
 def _accumulate(
-    tile: RegisterTile, m: Matrices, top: Int, counts: Mapping[int, Int], fetches: Sequence[tuple[Ahead, Variable]]
+    tile: RegisterTile,
+    m: Matrices,
+    top: Int,
+    counts: Mapping[int, Int],
+    fetches: Sequence[tuple[Ahead, Variable]],
+    warm: Callable[[Int], None] | None,
 ) -> dict[tuple[int, int], Variable]:
     """The sums of one tile, by row and first column. `counts` has the lanes in use from each first column."""
     lanes = builder().target.lanes(m.b.dtype)
@@ -154,7 +169,7 @@ def _accumulate(
         m.a + ((m.windows.starts + (top + i)).load() if m.windows else (top + i) * tile.a_row)
         for i in range(tile.height)
     ]
-    for offset, k in _terms(tile, m.depth, m.windows):
+    for offset, k in _terms(tile, m.depth, m.windows, warm):
         line = m.b + ((m.b_rows + k).load() if m.b_rows else k * tile.b_step)
         right = {j: (line + j).load(lanes, count) for j, count in counts.items()}
         for i, row in enumerate(starts):
@@ -165,6 +180,13 @@ def _accumulate(
         for ahead, done in fetches:
             ahead.fetch(done, tile.scattered)
     return c
+
+
+def _warm(epilogue: Epilogue, finish: Finish, is_due: Bool, columns: Iterable[int], top: Int, i: Int) -> None:
+    """Prefetch what the epilogue needs for one row of a tile."""
+    with when(is_due):
+        for j in columns:
+            epilogue.prefetch(finish.arrays, [finish.row_of(top + i)], finish.column + j)
 
 
 def _by_columns(
@@ -212,12 +234,11 @@ def product(
     for start in loop(m.rows, step=tile.height):
         top = at_most(start, m.rows - tile.height) if tile.ragged else start
         is_new: list[Bool] = [not tile.ragged or i == tile.height - 1 or top + i >= start for i in range(tile.height)]
+        warm = None
         if epilogue and finish:
             targets = [finish.row_of(top + i) for i in range(tile.height)]
-            with when(sums is None or finish.now > 0):
-                for j in counts:
-                    epilogue.prefetch(finish.arrays, targets, finish.column + j)
-        c = _accumulate(tile, m, top, counts, fetches)
+            warm = partial(_warm, epilogue, finish, sums is None or finish.now > 0, counts, top)
+        c = _accumulate(tile, m, top, counts, fetches, warm)
         if sums:  # each block starts from 0, so that rounding errors do not grow with the whole depth
             with when(sums.resume > 0):
                 for (i, j), total in c.items():
