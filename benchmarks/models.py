@@ -131,6 +131,48 @@ class UNet(nn.Module):
         return self.out(x)
 
 
+class EncoderBlock(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        x = x + self.mix(nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class SmallViT(nn.Module):
+    """For 32x32 images, in patches of 4x4."""
+
+    def __init__(self, width=192, depth=6, heads=3):
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, 4, 4)
+        self.positions = nn.Parameter(0.02 * torch.randn(64, width))
+        self.blocks = nn.Sequential(*(EncoderBlock(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+        self.fc = nn.Linear(width, 10)
+
+    def forward(self, x):
+        tokens = self.patches(x).flatten(2).transpose(1, 2) + self.positions
+        return self.fc(self.norm(self.blocks(tokens)).mean(1))
+
+
+class SequenceClassifier(nn.Module):
+    def __init__(self, features=128, hidden=256):
+        super().__init__()
+        self.lstm = nn.LSTM(features, hidden, batch_first=True)
+        self.fc = nn.Linear(hidden, 10)
+
+    def forward(self, x):
+        return self.fc(self.lstm(x)[0].mean(1))
+
+
 def build(make):
     """The net with seeded weights, and batch-norm statistics that are not the trivial ones."""
     torch.manual_seed(0)
@@ -153,4 +195,6 @@ MODELS = {
     "Grouped": lambda: resnet((1, 2, 2), bottleneck=True, groups=8, base=32, classes=100),
     "Dropout MLP": lambda: mlp((784, 1024, 512, 10), dropout=0.3),
     "U-Net": UNet,
+    "ViT": SmallViT,
+    "LSTM": SequenceClassifier,
 }

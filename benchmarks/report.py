@@ -1,6 +1,6 @@
 """Measure everything in docs/performance.md, and rewrite its tables and its chart.
 
-Arguments choose among the parts: inference, training, layers, operators, guard, embedding, bags,
+Arguments choose among the parts: models, attention, inference, training, layers, operators, guard, embedding, bags,
 recurrent, fetching, sizes, resources, chart.
 """
 
@@ -8,12 +8,14 @@ import re
 import sys
 from pathlib import Path
 
+import attention
 import embedding
 import fetching
 import guard
 import inference
 import layers
 import operators
+import real_models
 import recurrent
 import resources
 import sizes
@@ -37,9 +39,9 @@ def put(name, text):
 
 def rows(name):
     """A table of the page as {row: {contender: milliseconds}}."""
-    header, _, *body, _ = (
-        line.strip("| ").split(" | ") for line in between(name).search(PAGES[0].read_text())[0].strip().splitlines()
-    )
+    text = between(name).search(PAGES[0].read_text())[0]
+    lines = [line for line in text.splitlines() if line.startswith("|") and "Geometric" not in line]
+    header, _, *body = (line.strip("| ").split(" | ") for line in lines)
     return {
         row[0]: {peer.removesuffix(" (ms)"): float(ms) for peer, ms in zip(header[1:-1], row[1:-1], strict=True)}
         for row in body
@@ -51,12 +53,13 @@ def chart():
 
     pyplot.rcParams |= {"svg.hashsalt": "minifw", "svg.fonttype": "none", "font.size": 10}
     panels = {
-        "Inference, batch 1": rows("batch 1"),
-        "Inference, batch 8": rows("batch 8"),
-        "Training step": rows("training"),
+        "Attention and recurrent models": rows("attention models") | rows("recurrent models"),
+        "Classic nets": rows("batch 1"),
+        "Convnets": rows("convnet models"),
+        "Training step": rows("training") | rows("sequence training"),
     }
-    figure, axes = pyplot.subplots(1, 3, figsize=(12, 3.6), sharey=True, width_ratios=[5, 5, 3], layout="constrained")
-    for ax, (title, results) in zip(axes, panels.items(), strict=True):
+    figure, axes = pyplot.subplots(2, 2, figsize=(12, 6.4), sharey=True, width_ratios=[9, 5], layout="constrained")
+    for ax, (title, results) in zip(axes.flat, panels.items(), strict=True):
         for i, times in enumerate(results.values()):
             best = min(ms for peer, ms in times.items() if peer != "minifw")
             for j, (peer, ms) in enumerate(times.items()):
@@ -65,13 +68,18 @@ def chart():
                     i - 0.4 + (j + 0.5) * width, best / ms, width, color=COLOURS[peer], label=peer if i == 0 else None
                 )
                 if peer == "minifw":
-                    ax.bar_label(bars, fmt="{:.1f}x")
+                    ax.bar_label(bars, fmt="{:.2f}x")
         ax.set_xticks(range(len(results)), [name.partition(",")[0] for name in results], rotation=20)
         ax.set_title(title)
         ax.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("Speed, with the fastest peer as 1")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.supylabel("Speed, with the fastest peer as 1")
+    figure.legend(*axes[0, 1].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+
+
+def measure_models():
+    for title, entries in real_models.GROUPS.items():
+        put(f"{title.lower()} models", table(title, real_models.results(entries)))
 
 
 def measure_inference():
@@ -83,6 +91,7 @@ def measure_inference():
 def measure_training():
     put("training", table("Step", training.results(training.MAIN)))
     put("more training", table("Step", training.results(training.OTHERS)))
+    put("sequence training", table("Step", training.results(training.SEQUENCES), mean=False))
 
 
 def measure_layers():
@@ -91,6 +100,8 @@ def measure_layers():
 
 
 PARTS = {
+    "models": measure_models,
+    "attention": lambda: put("attention memory", attention.table()),
     "inference": measure_inference,
     "training": measure_training,
     "layers": measure_layers,

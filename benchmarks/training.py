@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 import onednn
+import onnx
 import torch
 from models import MODELS, build
+from runtimes import exported
 from timing import best_modes, check_close, race, table
 from torch.nn import functional
 from translate import translate
 
 from minifw import workspace
 from minifw.backends.cpu.threads import get_num_threads
+from minifw.io.fine_tuning import trainable
 
 RATE = 1e-3
 COMPARED_STEPS = 5
@@ -43,18 +46,33 @@ OTHERS = [
     ]
     for shape, update in zip(shapes, ("momentum", "Adam"), strict=True)
 ]
+SEQUENCES = [Case("ViT", (32, 3, 32, 32), "Adam"), Case("LSTM", (32, 50, 128), "Adam")]
+"""These come through ONNX."""
+
+
+def imported(model, case):
+    """As `translate`, from the model's ONNX export, and with the names of the weights to train."""
+    helper = trainable(onnx.load_from_string(exported(model, case.batch()[0])))
+    ws = workspace.Workspace()
+    ws.run(helper.param_init_net)
+    return helper.net, helper.scores, {name: ws.fetch(name) for name in ws.names()}, helper.params
 
 
 def training_net(model, case):
     """A workspace, and the net that makes one step in it."""
-    (net, output, weights), ws = translate(model, is_test=False), workspace.Workspace()
+    ws = workspace.Workspace()
+    if case in SEQUENCES:
+        net, output, weights, trained = imported(model, case)
+    else:
+        net, output, weights = translate(model, is_test=False)
+        trained = dict(model.named_parameters())
     if case.model == "U-Net":
         net.Sqr(net.Sub([output, "label"], "error"), "squares").AveragedLoss([], "loss")
     else:
         net.SoftmaxWithLoss([output, "label"], ["probabilities", "loss"])
     gradients = net.AddGradientOperators(["loss"])
     state = {"rate": np.float32([-RATE if case.update == "Adam" else RATE]), "step": np.int64([0])}
-    for w, _ in model.named_parameters():
+    for w in map(str, trained):
         moments = [f"{w}_moment{i}" for i in range(2 if case.update == "Adam" else 1)]
         state |= dict.fromkeys(moments, np.zeros_like(weights[w]))
         if case.update == "Adam":
@@ -128,5 +146,5 @@ def results(cases, **options):
 
 if __name__ == "__main__":
     options = {"modes": ("eager", "channels-last")} if "--quick" in sys.argv else {}
-    for cases in (MAIN, OTHERS):
+    for cases in (MAIN, OTHERS, SEQUENCES):
         print(table("Step", results(cases, **options)), end="\n\n", flush=True)

@@ -62,6 +62,7 @@ REMEMBERED_COPIERS = 256  # compiled copies for feeds and fetches, each of which
 # Definitions
 
 DEFINITION_COLUMN_ELEMENTS = 1 << 21  # that a convolution on NumPy unfolds at a time, to stay in a cache (order)
+ONE_THREAD_WORK = range(10_000, 4_000_000_000)  # less wakes no thread of NumPy's, and more outlasts their spin (manual)
 SMALL_TABLE = 1 << 17  # elements that a kernel rewrites in the time that NumPy takes to change a few rows
 ROW_UPDATE_COST = 2  # elements that such a kernel rewrites in the time that NumPy takes for each further one
 SORTED_INDEX_COST = 100  # and in the time that NumPy takes for each index, to find the distinct ones
@@ -172,9 +173,7 @@ BAND_TILE_ROWS = 120  # for which a phase's tile is chosen. Every height divides
 
 # Batched products
 
-TRANSPOSED_RUN = (
-    48  # terms in one chain if A is transposed. They are rows of a band, and every tile's height divides it (order)
-)
+TRANSPOSED_RUN = 48  # terms in one chain if A is transposed. They are a band's rows, so whole tiles (order)
 UNPACKED_ROWS = 24  # up to which B is read too few times to repay a copy
 KEPT_PANEL_ELEMENTS = 1 << 23  # of one B, that a thread keeps as panels while it goes through the rows
 

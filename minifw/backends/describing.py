@@ -28,6 +28,13 @@ def _summary(stage: Stage) -> Summary:
             return Summary("FUSED", detail, sum(loop.size * len(loop.terms) for loop in stage.loops))
 
 
+def _traffic(stage: Stage, work: int) -> int:
+    """A kernel that picks elements out of a table reads no more of them than it has operations."""
+    read = {view.expr: min(view.size, view.expr.size, max(work, stage.size)) for view in stage.reads}
+    outside = sum(count * expr.dtype.itemsize for expr, count in read.items() if expr not in stage.terms)
+    return outside + sum(expr.nbytes for expr in stage.stores)
+
+
 def describe(stages: Sequence[Stage], functions: Sequence[Sequence[Function]]) -> list[StageInfo]:
     """`functions` has those of each stage's launches."""
     names = Names()
@@ -36,7 +43,7 @@ def describe(stages: Sequence[Stage], functions: Sequence[Sequence[Function]]) -
         if stage.part.number > 0:
             continue
         labels = sorted({term.label for term in stage.terms if term.label})
-        algorithm, detail, work, layout = _summary(stage)
+        algorithm, detail, work, layout, saving = _summary(stage)
         line = StageInfo(
             tuple(label.operator for label in labels),
             tuple(label.output for label in labels),
@@ -45,6 +52,8 @@ def describe(stages: Sequence[Stage], functions: Sequence[Sequence[Function]]) -
             layout,
             memory=sum(buffer.nbytes for buffer in stage.buffers_written),
             work=work,
+            arithmetic=round(work / saving),
+            traffic=_traffic(stage.whole, work),
             expressions=stage.listing(names),
             functions=tuple(launched),
         )

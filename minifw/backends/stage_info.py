@@ -23,6 +23,10 @@ class StageInfo:
     """Bytes written."""
     work: int = 0
     """Arithmetic operations by the definition, with a multiply-add as two."""
+    arithmetic: int = 0
+    """Those that are left in its algorithm's products, which for Winograd's are fewer."""
+    traffic: int = 0
+    """Bytes that it must read and write."""
     seconds: float | None = None
     """Filled in by profiling."""
     expressions: str = field(default="", repr=False, compare=False)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, zip_longest
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -87,20 +88,32 @@ def _chrome_trace(stages: Sequence[StageInfo]) -> dict[str, Any]:
     return {"traceEvents": [event | common for event in events], "displayTimeUnit": "ms"}
 
 
-def _print_stages(stages: Sequence[StageInfo]) -> None:
-    slowest = sorted(stages, key=lambda stage: stage.seconds or 0, reverse=True)
-    total = sum(stage.seconds or 0 for stage in stages)
-    rest = slowest[SHOWN_STAGES:]
-    if rest:
-        seconds = sum(stage.seconds or 0 for stage in rest)
-        work = sum(stage.work for stage in rest)
-        slowest[SHOWN_STAGES:] = [StageInfo((f"{len(rest)} more stages",), (), "", work=work, seconds=seconds)]
-    rows = [["ms", "share", "Gop/s", "algorithm", "operators", "output"]]
-    for stage in slowest:
-        seconds = stage.seconds or 0
-        figures = f"{1000 * seconds:.3f}", f"{seconds / (total or 1):.1%}", f"{stage.work / (seconds or 1) / 1e9:.1f}"
-        rows.append([*figures, stage.algorithm, " + ".join(stage.operators), "".join(stage.outputs[:1])])
-    say_table(rows, ">>><<<")
+def _roofline(stages: Sequence[StageInfo], steps: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """The machine's limits. Each of the steps gets its own."""
+    from minifw.backends.cpu import roofline  # it loads LLVM, which other commands do without
+
+    for stage, step in zip(stages, steps, strict=True):
+        step["least_seconds"] = roofline.least_seconds(stage)
+    return {
+        "operations_per_second": roofline.operations_per_second(),
+        "bytes_per_second": roofline.bytes_per_second(),
+        "least_ms": 1000 * sum(step["least_seconds"] for step in steps),
+    }
+
+
+def _print_stages(steps: Sequence[dict[str, Any]]) -> None:
+    slowest = sorted(steps, key=itemgetter("seconds"), reverse=True)
+    total = sum(step["seconds"] for step in steps)
+    if rest := slowest[SHOWN_STAGES:]:
+        sums = {key: sum(step.get(key, 0) for step in rest) for key in ("seconds", "least_seconds", "work")}
+        slowest[SHOWN_STAGES:] = [sums | {"algorithm": "", "operators": [f"{len(rest)} more stages"], "outputs": []}]
+    rows = [["ms", "share", "Gop/s", "of roofline", "algorithm", "operators", "output"]]
+    for step in slowest:
+        seconds = step["seconds"]
+        figures = f"{1000 * seconds:.3f}", f"{seconds / (total or 1):.1%}", f"{step['work'] / (seconds or 1) / 1e9:.1f}"
+        reached = f"{least / (seconds or 1):.0%}" if (least := step.get("least_seconds")) else ""
+        rows.append([*figures, reached, step["algorithm"], " + ".join(step["operators"]), "".join(step["outputs"][:1])])
+    say_table(rows, ">>>><<<")
 
 
 def _print_operators(totals: Sequence[dict[str, Any]]) -> None:
@@ -121,6 +134,10 @@ def _print_summary(report: dict[str, Any]) -> None:
         f"first run: {report['first_run_ms']:,.0f} ms, with planning and compiling",
         f"threads: {report['threads']}",
     )
+    if limits := report.get("roofline"):
+        rates = f"{limits['operations_per_second'] / 1e9:.0f} Gop/s, {limits['bytes_per_second'] / 1e9:.0f} GB/s from memory"
+        share = limits["least_ms"] / report["latency_ms"]["median"]
+        say(f"roofline: {limits['least_ms']:.3f} ms at {rates}; the median run reaches {share:.0%} of that speed")
     if peer := report.get("onnxruntime"):
         ratio = peer["latency_ms"]["median"] / report["latency_ms"]["median"]
         verdict = "agree" if peer["results_agree"] else "DIFFER"
@@ -191,8 +208,10 @@ def bench(
         "latency_ms": _latency(times),
         "examples_per_second": batch * len(times) / sum(times),
         "operators": (totals := _by_operator(stages, source.outline())),
-        "steps": [*map(StageInfo.as_dict, stages)],
+        "steps": (steps := [*map(StageInfo.as_dict, stages)]),
     }
+    if device == "cpu":
+        report["roofline"] = _roofline(stages, steps)
     if against:
         report[against] = _comparison(peer_times[0], calls[0](), calls[1]())
     if as_json:
@@ -201,4 +220,4 @@ def bench(
     say("")
     _print_operators(totals)
     say("")
-    _print_stages(stages)
+    _print_stages(steps)

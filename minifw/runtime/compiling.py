@@ -125,7 +125,7 @@ def _on_real_arrays(definition: Definition, backend: Backend) -> Callable[[list[
     @backend.activate()
     def call(arrays: list[Array]) -> list[Array]:
         try:
-            return list(map(xp.asarray, definition(xp, arrays)))
+            return list(map(xp.asarray, definition.evaluate(backend, arrays)))
         except Exception as problem:
             definition.fail(problem)
 

@@ -4,14 +4,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from minifw.backends.interface import Executable
+from minifw import tuning
+from minifw.backends.interface import Backend, Executable
 from minifw.backends.registry import backend_for
 from minifw.backends.stage_info import DEFINITION, StageInfo
 from minifw.backends.values import OPAQUE_FORM, Value
 from minifw.ops.definition import TypedDefinition
 from minifw.refusals import Refusal
 from minifw.runtime.graph import Node
+from minifw.system import blas
 from minifw.system.devices import CPU
+from minifw.system.locks import cached_property
 from minifw.tensor_types import OPAQUE, Array
 
 
@@ -21,6 +24,17 @@ class Definition(TypedDefinition):
     def __init__(self, node: Node) -> None:
         super().__init__(node.call.op, [x.type for x in node.inputs], [y.type for y in node.outputs])
         self.node = node
+
+    @cached_property
+    def _stills_blas(self) -> bool:
+        return self.node.call.device == CPU and self.node.work in tuning.ONE_THREAD_WORK
+
+    def evaluate(self, backend: Backend, arrays: list[Array]) -> list[Array]:
+        """On real arrays."""
+        if self._stills_blas:
+            with blas.on_one_thread():
+                return self(backend.xp, arrays)
+        return self(backend.xp, arrays)
 
     def fail(self, problem: Exception) -> NoReturn:
         """Raise what went wrong in the definition as its operator's error."""
@@ -56,7 +70,7 @@ class Interpreted(Executable):
     def run_with(self, inputs: Sequence[Value], value_of: Callable[[int, Array], Value]) -> list[Value]:
         try:
             with self.backend.activate():
-                results = self.definition(self.backend.xp, [_row_major(x) for x in inputs])
+                results = self.definition.evaluate(self.backend, [_row_major(x) for x in inputs])
                 return [value_of(i, y) for i, y in enumerate(results)]
         except Exception as problem:
             self.definition.fail(problem)
@@ -74,6 +88,7 @@ class Interpreted(Executable):
             detail="" if call.device == CPU else f"CuPy on {call.device}",
             memory=sum(y.type.nbytes for y in self.node.outputs),
             work=self.node.work,
+            arithmetic=self.node.work,
         )
         return [line]
 

@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 from helpers.extras import needs_graphviz, needs_onnx
 
+from minifw.backends.cpu import roofline
 from minifw.cli import main
 from minifw.io.mobile_exporter import add_tensor, make_op
 from minifw.proto.caffe2_pb2 import NetDef
@@ -81,6 +82,16 @@ def test_bench():
     assert report["examples_per_second"] == pytest.approx(8000 / report["latency_ms"]["median"])
     assert [event["dur"] for event in events] == pytest.approx([1e6 * step["seconds"] for step in report["steps"]])
     assert "FC" in minifw("bench model --shape 8,4 --seconds 0")
+
+
+def test_bench_gives_each_stage_its_roofline(monkeypatch):
+    assert minifw("bench model --shape 8,4 --seconds 0 --json")["roofline"]["operations_per_second"] > 0
+    monkeypatch.setattr(roofline, "operations_per_second", lambda: 1e3)
+    monkeypatch.setattr(roofline, "bytes_per_second", lambda nbytes=0: 1e9)
+    product = next(x for x in minifw("bench model --shape 8,4 --seconds 0 --json")["steps"] if "FC" in x["operators"])
+    assert product["least_seconds"] == pytest.approx(2 * 8 * W.size / 1e3)
+    assert product["traffic"] >= W.nbytes + B.nbytes + 8 * (4 + 3) * 4
+    assert "of roofline" in minifw("bench model --shape 8,4 --seconds 0")
 
 
 @pytest.mark.parametrize("form", ["m.minidb", pytest.param("m.onnx", marks=needs_onnx)])

@@ -10,6 +10,7 @@ from minifw import tuning
 from minifw.codegen.kernel import ARENA_SLOT
 from minifw.compiler.passes.addresses import assign_addresses
 from minifw.compiler.passes.arena import place_buffers
+from minifw.compiler.passes.caching import Caching
 from minifw.compiler.passes.phases import join_phases
 from minifw.compiler.passes.recompute import recompute
 from minifw.compiler.passes.slicing import slice_batches
@@ -82,14 +83,16 @@ def test_a_large_activation_that_has_left_the_cache_is_computed_again(xp, layers
 
 # Phases
 
+CACHING = Caching(1 << 19, threads=2, sums_at_once=lambda axes: True)
+
 
 def test_loops_over_the_same_rows_become_phases(xp):
     y = softmax(xp, given(xp, 4, 8))
     loops = stages_of(y)
-    [stage] = join_phases(loops, {y.expr}, sums_at_once=lambda axes: True)
-    assert (stage.phases.stages, stage.phases.rows, stage.phases.columns) == (loops, 4, 8)
+    [stage] = join_phases(loops, {y.expr}, CACHING)
+    assert (stage.phases.stages, stage.phases.rows) == (loops, 4)
     assert stage.stores == [y.expr]
-    assert join_phases(loops, {y.expr}, sums_at_once=lambda axes: False) == loops
+    assert join_phases(loops, {y.expr}, CACHING._replace(sums_at_once=lambda axes: False)) == loops
 
 
 @pytest.mark.parametrize(
@@ -103,7 +106,7 @@ def test_loops_over_the_same_rows_become_phases(xp):
 def test_a_loop_that_needs_other_rows_is_no_phase(xp, function):
     y = function(given(xp, 8, 8)).dense()
     loops = stages_of(y)
-    assert join_phases(loops, {y.expr}, sums_at_once=lambda axes: True) == loops
+    assert join_phases(loops, {y.expr}, CACHING) == loops
 
 
 # Slicing

@@ -13,7 +13,7 @@ from minifw.backends.cpu.conv.unfold import Unfold
 from minifw.backends.cpu.loops.accumulating import Accumulate
 from minifw.backends.cpu.loops.indexed import JoinAt, Take
 from minifw.backends.cpu.loops.ranking import TopPositions
-from minifw.backends.cpu.loops.regions import PoolRegions
+from minifw.backends.cpu.loops.regions import LargestInBins, PoolRegions, SpreadRegions
 from minifw.backends.cpu.matmul.batched import multiply_batched
 from minifw.backends.cpu.matmul.product import multiply_rows
 from minifw.backends.cpu.matmul.transposed import multiply_transposed
@@ -50,7 +50,7 @@ from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.ragged import RaggedPrimitive, StepRows
 from minifw.compiler.trace.primitives.ranking import top_positions
 from minifw.compiler.trace.primitives.recurrence import recur
-from minifw.compiler.trace.primitives.regions import pool_regions
+from minifw.compiler.trace.primitives.regions import largest_in_bins, pool_regions, pool_regions_gradient
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.compiler.trace.tape import Lowering, Untraceable
@@ -191,6 +191,8 @@ def lowering(backend: Backend) -> Lowering:
         put: JoinAt.lower_put,
         top_positions: TopPositions.lower,
         pool_regions: PoolRegions.lower,
+        pool_regions_gradient: SpreadRegions.lower,
+        largest_in_bins: LargestInBins.lower,
         accumulate: Accumulate.lower,
     }
     return Lowering(_supports, rules)

@@ -17,6 +17,8 @@ class Summary(NamedTuple):
     work: int = 0
     """Arithmetic operations by the definition, with a multiply-add as two."""
     layout: str = ""
+    saving: float = 1
+    """The factor by which it has fewer multiplications than the definition."""
 
 
 class Rows(NamedTuple):

@@ -112,13 +112,15 @@ class _Run:
         height = round_up(min(max(height, 1), ceil_div(self.rows, self._caching.threads)), step)
         return Phases(self.stages, self.rows, period, height, step)
 
-    def sources(self, kept: Collection[Expr]) -> Iterator[tuple[Expr, _Source]]:
-        """The arrays that are far larger than the factors that they come from, as the scores of a long text are."""
-        for i, stage in enumerate(self.stages if self.bandings else ()):
-            for expr in stage.stores:
-                is_wide = expr.size >= self.rows * tuning.RECOMPUTED_COLUMNS and not _sums_rows(stage)
-                if is_wide and expr not in kept and _is_cheap(leading := _leading_to(self.stages[: i + 1])):
-                    yield expr, _Source(self.rows, leading)
+
+def _sources_among(stages: Sequence[Stage], kept: Collection[Expr]) -> Iterator[tuple[Expr, _Source]]:
+    """Of some phases, the arrays that are far larger than the factors that they come from, as a long text's scores are."""
+    rows = _rows_of_first(stages[0])
+    for i, stage in enumerate(stages if rows else ()):
+        for expr in stage.stores:
+            is_wide = expr.size >= rows * tuning.RECOMPUTED_COLUMNS and not _sums_rows(stage)
+            if is_wide and expr not in kept and _is_cheap(leading := _leading_to(stages[: i + 1])):
+                yield expr, _Source(rows, leading)
 
 
 def _sums_rows(stage: Stage) -> bool:
@@ -140,7 +142,7 @@ def _is_cheap(stages: Sequence[Stage]) -> bool:
     return bool(depths) and max(depths) <= tuning.RECOMPUTED_DEPTH
 
 
-def _gather(run: _Run, pending: deque[Stage]) -> list[Stage]:
+def _gather(run: _Run, pending: deque[Stage], sources: dict[Expr, _Source], kept: Collection[Expr]) -> list[Stage]:
     """Move stages into the run. Of those in between, it returns the ones that can go before it. The rest wait."""
     passed: list[Stage] = []
     between = 0
@@ -151,6 +153,7 @@ def _gather(run: _Run, pending: deque[Stage]) -> list[Stage]:
             between = len(passed)
         else:
             passed.append(stage)
+            sources.update(_sources_among([stage], kept))
     early, waiting = _parted(passed[:between], run.stages)
     pending.extendleft(reversed(waiting + passed[between:]))
     return early
@@ -171,14 +174,20 @@ def _parted(stages: Sequence[Stage], run: Sequence[Stage]) -> tuple[list[Stage],
 
 
 def with_only_live_stores(stages: Sequence[Stage], kept: Collection[Expr]) -> list[Stage]:
-    """A stage with phases stores only what is `kept`, or is read by a later stage that does not compute it again."""
+    """A stage with phases stores only what is `kept`, or is read by a later stage that does not compute it again.
+
+    A product goes if all its readers do.
+    """
     live: set[Expr] = set()
     result = []
     for stage in reversed(stages):
         read = {view.expr for view in stage.reads}
         written = [expr for loop in stage.loops for expr in loop.stores]
+        needed = [expr for expr in written if expr in kept or expr in live]
+        if stage.banding and not needed:
+            continue
         if stage.phases:
-            stage = replace(stage, stores=[expr for expr in written if expr in kept or expr in live])
+            stage = replace(stage, stores=needed)
         live |= read
         live.difference_update(written)
         result.append(stage)
@@ -196,10 +205,10 @@ def join_phases(stages: Sequence[Stage], kept: Collection[Expr], caching: Cachin
         if run.rows < 2 or not run.admit(first):
             result.append(first)
             continue
-        result += _gather(run, pending)
+        result += _gather(run, pending, sources, kept)
+        sources.update(_sources_among(run.stages, kept))
         if sum(stage.size > run.rows for stage in run.stages) < 2:
             result += run.stages
             continue
         result.append(Stage.of_phases(run.phases()))
-        sources.update(run.sources(kept))
     return with_only_live_stores(result, kept)

@@ -43,6 +43,12 @@ def _swapped(x: Array) -> Array:
     return x.transpose(0, 1, 3, 2)
 
 
+def _query_numbers(xp: ArrayModule, batch: int, heads: int, length: int) -> Array:
+    """A column for each head. Were it one for all heads, a mask made from it would be stored, for them to share."""
+    rows = xp.arange(batch * heads * length).reshape(batch, heads, length, 1)
+    return rows - rows[:, :, :1]
+
+
 class _Attending(Gapped):
     q_num_heads: int | None = None
     kv_num_heads: int | None = None
@@ -117,14 +123,14 @@ class _Attending(Gapped):
         """How much each query takes of each value."""
         if not scores.size:
             return scores
-        _, _, length, keys = scores.shape
+        keys = scores.shape[3]
         if x.bias is not None:
             scores = scores + self.padded(xp, x.bias, keys, -inf)
         if x.mask is not None:
             scores = xp.where(self.padded(xp, x.mask, keys, False), scores, -inf)
         if self.is_causal:
             past = 0 if x.past_key is None else x.past_key.shape[2]
-            scores = xp.where(xp.arange(keys) <= xp.arange(past + length)[past:, None], scores, -inf)
+            scores = xp.where(xp.arange(keys) <= _query_numbers(xp, *scores.shape[:3]) + past, scores, -inf)
         weights, _, _ = softmax(xp, scores, (3,))
         if x.bias is None and x.mask is None:
             return weights

@@ -1,12 +1,11 @@
-"""Learning-rate schedules. A policy is a function of the iteration, whose other parameters are arguments."""
+"""Learning-rate schedules. A policy is a function of the iteration in float64, whose other parameters are arguments."""
 
 import inspect
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
-
-import numpy as np
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
@@ -14,95 +13,133 @@ from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import INTEGERS, require_single
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require, suggest
-from minifw.tensor_types import FLOAT32, Array, TensorType
+from minifw.tensor_types import FLOAT32, FLOAT64, Array, ArrayModule, TensorType
 
-Schedule = Callable[[int], float]
+Schedule = Callable[[ArrayModule, Array], Array]
 
 _DEFAULT_WARMUP_ITERS = 10_000_000
 
 
-def _step(i: int, stepsize: int, gamma: float) -> float:
-    return math.pow(gamma, i // stepsize)
+def _power(xp: ArrayModule, base: Array, exponent: Array) -> Array:
+    """In float32, for which there is a kernel. The arguments of an operator have no more digits."""
+    return xp.power(xp.asarray(base, FLOAT32), xp.asarray(exponent, FLOAT32)).astype(FLOAT64)
 
 
-def _exp(i: int, gamma: float) -> float:
-    return math.pow(gamma, i)
+def _divided(xp: ArrayModule, i: Array, length: int) -> tuple[Array, Array]:
+    """The number of whole cycles, and what is left."""
+    cycle = xp.floor(i / length)
+    return cycle, i - cycle * length
 
 
-def _inv(i: int, gamma: float, power: float) -> float:
-    return math.pow(1 + gamma * i, -power)
+def _step(xp: ArrayModule, i: Array, stepsize: int, gamma: float) -> Array:
+    return _power(xp, gamma, xp.floor(i / stepsize))
 
 
-def _poly(i: int, max_iter: int, power: float) -> float:
-    return math.pow(max(1 - i / max_iter, 0), power)
+def _exp(xp: ArrayModule, i: Array, gamma: float) -> Array:
+    return _power(xp, gamma, i)
 
 
-def _linear_warmup(i: int, start_multiplier: float = 0, num_iter: int = 0) -> float:
-    return start_multiplier + (1 - start_multiplier) * i / num_iter if i < num_iter else 1
+def _inv(xp: ArrayModule, i: Array, gamma: float, power: float) -> Array:
+    return _power(xp, 1 + gamma * i, -power)
 
 
-def _constant_warmup(i: int, multiplier: float = 0.5, num_iter: int = 0) -> float:
-    return multiplier if i < num_iter else 1
+def _poly(xp: ArrayModule, i: Array, max_iter: int, power: float) -> Array:
+    return _power(xp, xp.maximum(1 - i / max_iter, 0), power)
 
 
-def _piece_warmup(i: int, m1: float = 0.5, n1: int = 0, m2: float = 0.5, n2: int = 0, m3: float = 0.5) -> float:
-    if i < n1:
-        return m1
-    return m2 if i < n2 else m3
+def _linear_warmup(xp: ArrayModule, i: Array, start_multiplier: float = 0, num_iter: int = 0) -> Array:
+    return xp.where(i < num_iter, start_multiplier + (1 - start_multiplier) * i / num_iter, 1)
 
 
-def _gate(i: int, multiplier_1: float = 1, multiplier_2: float = 1, num_iter: int = 0) -> float:
-    return multiplier_1 if i < num_iter else multiplier_2
+def _constant_warmup(xp: ArrayModule, i: Array, multiplier: float = 0.5, num_iter: int = 0) -> Array:
+    return xp.where(i < num_iter, multiplier, 1.0)
 
 
-def _alter(i: int, active_period: int, inactive_period: int, active_first: bool = True) -> float:
-    phase = i % (active_period + inactive_period)
-    return phase < active_period if active_first else phase >= inactive_period
+def _piece_warmup(
+    xp: ArrayModule, i: Array, m1: float = 0.5, n1: int = 0, m2: float = 0.5, n2: int = 0, m3: float = 0.5
+) -> Array:
+    return xp.where(i < n1, m1, xp.where(i < n2, m2, m3))
+
+
+def _gate(xp: ArrayModule, i: Array, multiplier_1: float = 1, multiplier_2: float = 1, num_iter: int = 0) -> Array:
+    return xp.where(i < num_iter, multiplier_1, multiplier_2)
+
+
+def _alter(xp: ArrayModule, i: Array, active_period: int, inactive_period: int, active_first: bool = True) -> Array:
+    _, phase = _divided(xp, i, active_period + inactive_period)
+    return (phase < active_period if active_first else phase >= inactive_period).astype(FLOAT64)
 
 
 def _hill(
-    i: int, num_iter: int, gamma: float, power: float, start_multiplier: float = 0, end_multiplier: float = 0
-) -> float:
-    if i < num_iter:
-        return _linear_warmup(i, start_multiplier, num_iter)
-    return max(end_multiplier, _inv(i - num_iter, gamma, power))
+    xp: ArrayModule,
+    i: Array,
+    num_iter: int,
+    gamma: float,
+    power: float,
+    start_multiplier: float = 0,
+    end_multiplier: float = 0,
+) -> Array:
+    falling = xp.maximum(_inv(xp, i - num_iter, gamma, power), end_multiplier)
+    return xp.where(i < num_iter, _linear_warmup(xp, i, start_multiplier, num_iter), falling)
 
 
-def _slope(i: int, num_iter_1: int, num_iter_2: int, multiplier_1: float = 0, multiplier_2: float = 0) -> float:
-    progress = min(max((i - num_iter_1) / (num_iter_2 - num_iter_1), 0), 1)
+def _slope(
+    xp: ArrayModule, i: Array, num_iter_1: int, num_iter_2: int, multiplier_1: float = 0, multiplier_2: float = 0
+) -> Array:
+    progress = xp.minimum(xp.maximum((i - num_iter_1) / (num_iter_2 - num_iter_1), 0), 1)
     return multiplier_1 + (multiplier_2 - multiplier_1) * progress
 
 
-def _cyclical(i: int, base_lr: float, stepsize: int, max_lr: float = 0.005, decay: float = 1) -> float:
-    cycle, phase = divmod(i, 2 * stepsize)
-    return 1 + (abs(max_lr / base_lr) - 1) * (1 - abs(phase / stepsize - 1)) * math.pow(decay, cycle)
+def _cyclical(
+    xp: ArrayModule, i: Array, base_lr: float, stepsize: int, max_lr: float = 0.005, decay: float = 1
+) -> Array:
+    cycle, phase = _divided(xp, i, 2 * stepsize)
+    height = abs(max_lr / xp.asarray(base_lr)) - 1
+    return 1 + height * (1 - abs(phase / stepsize - 1)) * _power(xp, decay, cycle)
+
+
+def _growing_cycles(xp: ArrayModule, periods: Array, factor: float) -> tuple[Array, Array]:
+    """After so many periods: the number of whole cycles, and the share of the next that has passed."""
+    growth = 1 + periods * (factor - 1)
+    nearest = xp.rint(xp.log(growth.astype(FLOAT32)).astype(FLOAT64) / math.log(factor))
+    has_begun = (growth - _power(xp, factor, nearest)) / (factor - 1) >= 0
+    cycle = xp.where(has_begun, nearest, nearest - 1)
+    return cycle, (growth / _power(xp, factor, cycle) - 1) / (factor - 1)
 
 
 def _cosine(
-    i: int, min_lr: float = 0.1, max_lr: float = 0.5, period: int = 50, t_mult: float = 1, lr_shrink: float = 0.99
-) -> float:
+    xp: ArrayModule,
+    i: Array,
+    min_lr: float = 0.1,
+    max_lr: float = 0.5,
+    period: int = 50,
+    t_mult: float = 1,
+    lr_shrink: float = 0.99,
+) -> Array:
     """Each cycle is `t_mult` times as long as the last, and `lr_shrink` times as high."""
     if t_mult == 1:
-        cycle = i // period
-        progress = i % period / period
+        cycle, phase = _divided(xp, i, period)
+        progress = phase / period
     else:
-        growth = 1 + i / period * (t_mult - 1)
-        cycle = math.floor(math.log(growth, t_mult) + 1e-12)
-        progress = (growth / t_mult**cycle - 1) / (t_mult - 1)
-    return (min_lr + (max_lr - min_lr) * (1 + math.cos(math.pi * progress)) / 2) * math.pow(lr_shrink, cycle)
+        cycle, progress = _growing_cycles(xp, i / period, t_mult)
+    angle = (1 - progress) * (math.pi / 2)
+    height = xp.sin(angle.astype(FLOAT32)).astype(FLOAT64) ** 2  # (1 + cos(pi * progress)) / 2, without cancellation
+    return (min_lr + (max_lr - min_lr) * height) * _power(xp, lr_shrink, cycle)
 
 
 def _two_warmups(
-    i: int,
+    xp: ArrayModule,
+    i: Array,
     start_warmup_multiplier: float = 0.1,
     constant_warmup_num_iter: int = _DEFAULT_WARMUP_ITERS,
     linear_warmup_num_iter: int = _DEFAULT_WARMUP_ITERS,
-) -> float:
-    return _linear_warmup(max(i - constant_warmup_num_iter, 0), start_warmup_multiplier, linear_warmup_num_iter)
+) -> Array:
+    since = xp.maximum(i - constant_warmup_num_iter, 0)
+    return _linear_warmup(xp, since, start_warmup_multiplier, linear_warmup_num_iter)
 
 
-POLICIES: dict[str, Callable[..., float]] = {
-    "fixed": lambda i: 1,
+POLICIES: dict[str, Callable[..., Array]] = {
+    "fixed": lambda xp, i: xp.asarray(1.0),
     "step": _step,
     "exp": _exp,
     "inv": _inv,
@@ -126,7 +163,7 @@ POSITIVE = {"stepsize", "max_iter", "period", "active_period", "inactive_period"
 
 
 def _parameters(policy: str) -> list[inspect.Parameter]:
-    return list(inspect.signature(POLICIES[policy]).parameters.values())[1:]
+    return list(inspect.signature(POLICIES[policy]).parameters.values())[2:]
 
 
 def _argument(prefix: str, name: str) -> str:
@@ -183,7 +220,7 @@ class LearningRate(
             warmups = _bind("constantThenLinearWarmup", given)
             rest = _bind(later, _DEFAULTS | given, f"{later}_")
             start = sum(given.get(f"{kind}_warmup_num_iter", _DEFAULT_WARMUP_ITERS) for kind in ("constant", "linear"))
-            return lambda i: warmups(i) if i < start else rest(i - start)
+            return lambda xp, i: xp.where(i < start, warmups(xp, i), rest(xp, i - start))
         known = [*POLICIES, *AFTER_WARMUPS, "composite"]
         require(self.policy in POLICIES, f"there is no policy {self.policy!r}{suggest(self.policy, known)}")
         return _bind(self.policy, given)
@@ -192,11 +229,15 @@ class LearningRate(
         lengths = self.sub_policy_num_iters
         require(lengths and min(lengths) > 0, f"sub_policy_num_iters must list lengths above 0; got {lengths}")
         stages = [self._sub_policy(f"sub_policy_{k}_") for k in range(len(lengths))]
-        ends = np.cumsum(lengths[:-1])
+        ends = list(accumulate(lengths))
 
-        def schedule(i: int) -> float:
-            stage = stages[int(ends.searchsorted(i))]  # as in Caffe2, the iteration at a stage's end is still its own
-            return stage.schedule(i) * stage.lr_scale
+        def schedule(xp: ArrayModule, i: Array) -> Array:
+            *earlier, factor = (stage.schedule(xp, i) * stage.lr_scale for stage in stages)
+            for own, end in reversed(list(zip(earlier, ends, strict=False))):
+                factor = xp.where(
+                    i <= end, own, factor
+                )  # as in Caffe2, the iteration at its end is still a stage's own
+            return factor
 
         return schedule
 
@@ -217,11 +258,10 @@ class LearningRate(
         return [TensorType((), FLOAT32)]
 
     def forward(self, ctx: Context, count: Array) -> list[Array]:
-        i = count.item()
-        try:
-            return [ctx.xp.full((), self.base_lr * self.schedule(i), FLOAT32)]
-        except (ArithmeticError, ValueError) as problem:
-            raise Refusal(f"the policy {self.policy!r} has no value at iteration {i}: {problem}") from None
+        xp = ctx.host_xp
+        rate = (self.base_lr * self.schedule(xp, count.reshape(()).astype(FLOAT64))).astype(FLOAT32)
+        ctx.insist(abs(rate) < math.inf, lambda: f"the policy {self.policy!r} has no value at iteration {count.item()}")
+        return [ctx.xp.asarray(rate)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return []

@@ -79,11 +79,11 @@ def test_activations_are_computed_again_for_the_backward_pass():
 
 def test_a_large_batch_is_taken_in_slices():
     ws, net = (
-        filled(x=(6, 64, 64, 16), w1=(96, 1, 1, 16), w2=(96, 3, 3, 1), w3=(16, 1, 1, 96), b=(16,)),
+        filled(x=(6, 64, 64, 16), w1=(96, 1, 1, 16), w2=(96, 3, 3, 16), w3=(16, 1, 1, 96), b=(16,)),
         core.Net("net"),
     )
     net.Conv(["x", "w1"], "wide", kernel=1, order="NHWC").Relu([], "wide")
-    net.Conv(["wide", "w2"], "mixed", kernel=3, pad=1, group=96, order="NHWC")
+    net.Conv(["wide", "w2"], "mixed", kernel=3, pad=1, group=6, order="NHWC", engine="DIRECT")
     net.Sum([net.Conv(["mixed", "w3", "b"], "narrow", kernel=1, order="NHWC"), "x"], "y")
     expected = by_definitions(net, ws)
     with target.using(target.named(checked=True)):

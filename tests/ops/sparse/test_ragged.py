@@ -160,9 +160,7 @@ def test_a_new_number_of_ids_needs_no_plan_no_code_and_no_copy_of_the_table(ws):
             step(longest)
     assert (len(compiler.addresses), ws.blobs["table"].value.address) == (functions, address)
     np.testing.assert_array_equal(ws.fetch("table"), table)
-    assert "NUMPY" not in {
-        stage.algorithm for stage in workspace.Explain(net.name) if stage.operators != ("LearningRate",)
-    }
+    assert "NUMPY" not in {stage.algorithm for stage in workspace.Explain(net.name)}
 
 
 def test_numbers_of_ids_that_share_a_kernel(ws, checked):

@@ -281,6 +281,9 @@ def multiply_batched(a: Symbolic, b: Symbolic) -> Symbolic:
     *batch, rows, depth = a.shape
     a, a_layout = _readable(a)
     b, b_layout = _readable(b)
+    if a.tape.settle(lambda: a_layout.is_transposed and not b_layout.is_transposed and b.shape[-1] > rows):
+        swapped = (*range(len(batch)), -1, -2)  # only A can come a band at a time, so it is to be the larger
+        return multiply_batched(b.transpose(swapped), a.transpose(swapped)).transpose(swapped)
     slab = a.tape.settle(lambda: tuning.TRANSPOSED_RUN if a_layout.is_transposed else tuning.PANEL_DEPTH)
     last_two = (-1, -2) if a_layout.is_transposed else (-2, -1)
     is_dense = a.walk((*range(len(batch)), *last_two)).is_whole

@@ -154,7 +154,8 @@ class WinogradConvolution(Kernel):
     @property
     def summary(self) -> Summary:
         terms = prod(self.sweep.outputs) * self.sweep.taps * self.panels.slab.all_channels
-        return Summary("WINOGRAD", str(self.panels.f), 2 * self.batch * terms * self.rows.columns, "channels-last")
+        f = self.panels.f
+        return Summary("WINOGRAD", str(f), 2 * self.batch * terms * self.rows.columns, "channels-last", f.saving)
 
     @property
     def rows(self) -> Rows:

@@ -142,7 +142,7 @@ class WinogradFilterGradient(Kernel):
 
     @property
     def summary(self) -> Summary:
-        return Summary("WINOGRAD", f"filter gradient {self.f}", self.work, "channels-last")
+        return Summary("WINOGRAD", f"filter gradient {self.f}", self.work, "channels-last", self.f.saving)
 
     @property
     def rows(self) -> Rows:

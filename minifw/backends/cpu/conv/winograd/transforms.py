@@ -45,6 +45,10 @@ class Winograd(NamedTuple):
         return self.points**2
 
     @property
+    def saving(self) -> float:
+        return (self.outputs * self.taps) ** 2 / self.planes
+
+    @property
     def output_matrix(self) -> Matrix:
         return matrices(self)[0]
 
