@@ -181,6 +181,9 @@ KEPT_PANEL_ELEMENTS = 1 << 23  # of one B, that a thread keeps as panels while i
 
 SUM_RUN = 128  # pixels or tiles in one product, whose B then stays in the first-level cache (order)
 TRANSFORMED_SUM_RUN = 32  # if the task transforms them too, and so holds all their planes (order)
+CROWDED_B_BYTES = 256  # rows of B that are a multiple of this apart would not stay there, so they are copied
+CROWDED_A_BYTES = 1024  # likewise for A, of which a tile needs only one line of each row
+LEAST_COPY_USES = 64  # of each element, that repay such a copy
 SLAB_COLUMNS = 256  # of B that are packed together, which is about what that cache holds of a run
 MANY_SUM_ROWS = 256  # of the result, from which a slab has half as many, so that its sums stay in the cache
 LEAST_TASK_ROWS = 96  # of the result, in a task. Each task packs B again, which so many rows repay
@@ -310,3 +313,4 @@ DIGIT_BITS = 9  # of a radix sort. Two digits serve 262,144 rows, and their coun
 MAX_RADIX_IDS = 1 << 18  # up to which it is quicker than NumPy's sort. It reads the ids in no order
 LISTED_IDS = 2048  # among which a task lists its own at a time. The list stays in the first-level cache
 OWNED_ROW_BITS = 4  # so many low bits of an index do not choose its task, so that two do not write one cache line
+X = 0

@@ -26,7 +26,8 @@ def recomputation(b):
 
 
 def slicing(b):
-    x = b.add("Relu", [convolve(b, b.start(4, 128, 96, 1), 48, 1, "NHWC")])
+    """After a 1x1 layer the pooling goes by bands, and after another by slices."""
+    x = b.add("Relu", [convolve(b, b.start(4, 128, 96, 1), 48, b.pick(1, 2), "NHWC")])
     y = b.add("MaxPool", [x], kernel=4, stride=4, order="NHWC")
     b.pool = [y]
     return y

@@ -22,7 +22,7 @@ from minifw.compiler.trace.primitives.convolution import (
     convolve_filter_gradient,
     unfold,
 )
-from minifw.compiler.trace.primitives.indexing import add_at, put, take
+from minifw.compiler.trace.primitives.indexing import add_at, blend, put, take
 from minifw.compiler.trace.primitives.pooling import window_argmax, window_max, window_max_gradient
 from minifw.compiler.trace.primitives.primitive import Recorder
 from minifw.compiler.trace.primitives.ranking import top_positions
@@ -73,6 +73,8 @@ class IntervalModule(Recorder):
             return self._recurrence(x, *rest)
         if primitive in (take, unfold, window_max, accumulate) or x.dtype.kind != "f":
             return on_both_ends(function, x, *rest)
+        if primitive is blend:
+            return blend.definition(self, x, *rest)
         if primitive is put:
             return _put(x, *rest)
         if primitive in (pool_regions, pool_regions_gradient):

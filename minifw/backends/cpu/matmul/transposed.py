@@ -20,6 +20,7 @@ from minifw.backends.cpu.matmul.register_tile import (
     tile_height,
     tile_width,
 )
+from minifw.backends.cpu.memory import LINE
 from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
@@ -43,6 +44,17 @@ def split_sum(depth: int, cycles: float, parts: int) -> Cut:
 def slab_columns(rows: int) -> int:
     """At most, for a result of so many rows."""
     return tuning.SLAB_COLUMNS if rows < tuning.MANY_SUM_ROWS else tuning.SLAB_COLUMNS // 2
+
+
+def _spread_pitch(width: int, dtype: DType) -> int:
+    """An odd number of cache lines, so that the rows of a run use every set of the cache."""
+    line = LINE // dtype.itemsize
+    return round_up(width + line, 2 * line) - line
+
+
+def _is_crowded(pitch: int, dtype: DType, limit: int) -> bool:
+    """Whether rows so far apart fall into few of those sets."""
+    return pitch * dtype.itemsize % limit == 0
 
 
 @kernel
@@ -82,12 +94,16 @@ class _Design(NamedTuple):
     rows: int
     """Of each group's result."""
     tile: RegisterTile
+    copied_rows: int
+    """Of the result, for which a task copies A. 0 if it is read where it lies."""
 
 
 class _Operands(NamedTuple):
     a: Pointer
     b: Pointer
     packed: Pointer | None
+    copied: Pointer | None
+    """Scratch memory for a run of A, if it is not read where it lies."""
     sums: Pointer
     geometry: Any
     cuts: Sequence[Cut]
@@ -95,8 +111,8 @@ class _Operands(NamedTuple):
 
 @kernel
 def _multiply(design: _Design, epilogue: Epilogue, *, operands: _Operands, arrays: Arrays) -> None:
-    slabs, _, tile = design
-    a, b, packed, sums, geometry, cuts = operands
+    slabs, _, tile, copied_rows = design
+    a, b, packed, copied, sums, geometry, cuts = operands
     numbers = unravel(task_index(), [cut.parts for cut in cuts])
     (first, stop), groups, own_rows, own_slabs = (cut.range(i) for cut, i in zip(cuts, numbers, strict=True))
     a_pitch = slabs.groups * design.rows
@@ -111,6 +127,13 @@ def _multiply(design: _Design, epilogue: Epilogue, *, operands: _Operands, array
                 end = at_most(start + tuning.SUM_RUN, stop)
                 left = a + start * a_pitch + top
                 right = packed or source + start * slabs.pitch
+                if copied:
+                    first_row = at_most(top, a_pitch - copied_rows)
+                    source_rows = a + start * a_pitch + first_row
+                    _copy_rows(
+                        copied_rows, a_pitch, tile.a_step, source=source_rows, to=copied, count=end - start
+                    ).call()
+                    left = copied + (top - first_row)
                 if packed:
                     slabs.pack(source, packed, tile.b_step, slab, (start, end), geometry)
                 for j, width in pieces(slabs.width, tile.width):
@@ -157,12 +180,16 @@ class TransposedProduct(Kernel):
         height = tile_height(rows, min(width, slabs.width), dtype)
         vectors = slabs.groups * rows * slabs.count * ceil_div(slabs.width, lanes)
         cycles = (depth + tuning.PRODUCT_FINISH_TERMS) * vectors * tuning.MULTIPLY_ADD_CYCLES
-        packs = not slabs.is_input or slabs.channels % (lanes // 2) > 0
-        odd_vectors = round_up(slabs.width + lanes, 2 * lanes) - lanes  # so that its rows use every cache set
-        pitch = odd_vectors if packs else slabs.pitch
-        tile = RegisterTile(height, width, 1, slabs.groups * rows, pitch, rows % height > 0)
         cuts = _cuts(depth, rows, height, slabs, cycles)
-        return cls(detail, _Design(slabs, rows, tile), packs, geometry, cuts, cycles)
+        is_crowded = _is_crowded(slabs.pitch, dtype, tuning.CROWDED_B_BYTES) and rows >= tuning.LEAST_COPY_USES
+        packs = is_crowded or not slabs.is_input or slabs.channels % (lanes // 2) > 0
+        a_pitch = slabs.groups * rows
+        copies = _is_crowded(a_pitch, dtype, tuning.CROWDED_A_BYTES) and slabs.width >= tuning.LEAST_COPY_USES
+        copied_rows = cuts[2].longest if copies else 0
+        a_step = _spread_pitch(copied_rows, dtype) if copies else a_pitch
+        b_step = _spread_pitch(slabs.width, dtype) if packs else slabs.pitch
+        tile = RegisterTile(height, width, 1, a_step, b_step, rows % height > 0)
+        return cls(detail, _Design(slabs, rows, tile, copied_rows), packs, geometry, cuts, cycles)
 
     @property
     def rows(self) -> Rows:
@@ -180,10 +207,11 @@ class TransposedProduct(Kernel):
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         b, a = inputs
-        slabs, _, tile = self.design
+        slabs, _, tile, copied_rows = self.design
         packed = scratch(b.dtype, tuning.SUM_RUN * tile.b_step) if self.packs else None
+        copied = scratch(b.dtype, tuning.SUM_RUN * tile.a_step) if copied_rows else None
         sums = scratch(b.dtype, self.cuts[2].longest * round_up(slabs.width, tile.width))
-        operands = _Operands(a, b, packed, sums, self.geometry, self.cuts)
+        operands = _Operands(a, b, packed, copied, sums, self.geometry, self.cuts)
         launch = _multiply(
             self.design, Epilogue.by_rows(sink, self.rows.columns), operands=operands, arrays=sink.arrays
         )
