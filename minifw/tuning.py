@@ -139,6 +139,7 @@ SCRATCH_GAP_BYTES = 3 * 64  # between a task's scratch arrays, for the same reas
 # The most rows for each number of vectors, by the number of registers, from the best width on. The sums, one row of B
 # and one element of A must fit. Eight sums keep two multiply-add units with a latency of four busy, and more save loads
 TILE_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {2: 6, 3: 4, 1: 12}}
+LEAST_TILE_SUMS = 8  # vectors. A lower tile takes several panels abreast
 OWN_HEIGHT_GAIN = 1.04  # from which a lower tile is worth compiling for some number of rows (order)
 RAGGED_DEPTH = 128  # from which the tests for a last, overlapping tile cost nothing, so that all sizes share that code
 TILE_WINDOWS = 8  # rows that start where a table says. Each takes an address register

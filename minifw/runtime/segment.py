@@ -166,8 +166,9 @@ class Segment:
         for node in graph.nodes:
             # What an operator gives beside its main result or a state, such as the gradient of the images or
             # a dropout mask, is rarely fetched.
-            main = node.outputs[0]
-            by_products = main in read or main.name in self.needed or any(y.name in state for y in node.outputs)
+            mains = node.outputs if node.call.hints.is_gradient else node.outputs[:1]
+            is_used = any(y in read or y.name in self.needed for y in mains)
+            by_products = is_used or any(y.name in state for y in node.outputs)
             for y in node.outputs:
                 is_result = y not in read and not by_products
                 if graph.last[y.name] is y and (is_result or y.name in self.needed or y.type.size <= 1):

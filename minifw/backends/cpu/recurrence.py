@@ -4,8 +4,8 @@ The step's launches take turns for as many rounds as there are rows, and each ro
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from minifw.backends.cpu.loops.fused import loop_launch
@@ -61,19 +61,21 @@ def _copy(source: Address, to: Address, size: int) -> Launch:
     return loop_launch(Sink(formula, size, [in_order(size)] * 2, operands=[source], stores=[to]))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Recurrence(Kernel):
     """Its inputs are the first states, the sequences, and what the step reads besides.
 
-    The result has `length + 1` rows for each state in turn. The extra one is the first state, where the steps begin.
+    It gives `length + 1` rows for each of the step's results in turn. A state's extra one is where the steps begin.
     """
 
-    states: Sequence[Input]
-    sequences: Sequence[Input]
-    invariants: Sequence[Expr]
-    results: Sequence[Expr]
+    states: Sequence[Input] = field(compare=False)
+    sequences: Sequence[Input] = field(compare=False)
+    invariants: Sequence[Expr] = field(compare=False)
+    results: Sequence[Expr] = field(compare=False)
     length: int
     backwards: bool
+    structure: Hashable = field(repr=False)
+    """Of the step, so that a gradient which traces the loop again shares the forward pass's."""
 
     @property
     def summary(self) -> Summary:
@@ -83,15 +85,15 @@ class Recurrence(Kernel):
 
     @property
     def starts(self) -> list[int]:
-        """Of each state's rows, and lastly their end."""
-        return list(accumulate(((self.length + 1) * state.size for state in self.states), initial=0))
+        """Of each result's rows, and lastly their end."""
+        return list(accumulate(((self.length + 1) * y.size for y in self.results), initial=0))
 
     def _walk(self, rows: Address, row: Expr, first: int) -> _Home:
         return _Home(rows + first * row.size, -row.nbytes if self.backwards else row.nbytes)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        histories = [(sink.target + start, state) for start, state in zip(self.starts, self.states, strict=False)]
-        before = [self._walk(*pair, self.length if self.backwards else 0) for pair in histories]
+        histories = [(sink.target + start, y) for start, y in zip(self.starts, self.results, strict=False)]
+        before = [self._walk(*pair, self.length if self.backwards else 0) for pair in histories[: len(self.states)]]
         after = [self._walk(*pair, self.length - 1 if self.backwards else 1) for pair in histories]
         rest = iter(inputs[len(self.states) :])
         rows = [self._walk(next(rest), row, self.length - 1 if self.backwards else 0) for row in self.sequences]
@@ -104,7 +106,7 @@ class Recurrence(Kernel):
 
 
 def _separated(outputs: Sequence[Symbolic], given: Collection[Expr]) -> tuple[list[Expr], list[Expr]]:
-    """What the step reads that is the same in every round, and an expression of its own for each new state."""
+    """What the step reads that is the same in every round, and an expression of its own for each result."""
     roots = [y.dense().expr for y in outputs]
     first_serial = min(x.serial for x in given)
     varying = set(given)
@@ -119,6 +121,21 @@ def _separated(outputs: Sequence[Symbolic], given: Collection[Expr]) -> tuple[li
     read = reachable(results, lambda expr: expr not in varying and expr not in results and not isinstance(expr, Place))
     outside = [expr for expr in read if expr not in varying and expr not in results]
     return [expr for expr in outside if not isinstance(expr, Constant | Place)], results
+
+
+def _structure(given: Sequence[Expr], results: Sequence[Expr]) -> Hashable:
+    """What leads from some expressions to others. In place of each stands its number, as a search finds it."""
+    found = [*given, *results]
+    numbers = {expr: i for i, expr in enumerate(found)}
+    lines: list[Hashable] = [(expr.size, expr.dtype) for expr in given]
+    for expr in islice(found, len(given), None):
+        for arg in expr.args:
+            if arg.expr not in numbers:
+                numbers[arg.expr] = len(found)
+                found.append(arg.expr)
+        args = tuple((numbers[arg.expr], arg.dims, arg.offset) for arg in expr.args)
+        lines.append((type(expr), expr.settings, args, expr.size, expr.dtype))
+    return tuple(lines)
 
 
 def lower_recurrence(
@@ -142,11 +159,12 @@ def lower_recurrence(
     if len(tape.checks) > check_count:
         raise Untraceable("a check of data within a loop")
     invariants, results = _separated(outputs, [*states, *rows])
-    loop = Recurrence(states, rows, invariants, results, length, backwards)
+    structure = len(states), len(rows), len(results), _structure([*states, *rows, *invariants], results)
+    loop = Recurrence(states, rows, invariants, results, length, backwards, structure)
     args = [*(x.dense().expr for x in (*first, *sequences)), *invariants]
     call = tape.add(KernelCall(loop, tuple(expr.whole for expr in args), loop.starts[-1], first[0].dtype))
     call.steady = False  # what is prepared is found by its kernel's text, which does not spell out the step
     return [
         Symbolic(tape, call, (length, *x.shape), offset=start + (0 if backwards else x.size))
-        for start, x in zip(loop.starts, first, strict=False)
+        for start, x in zip(loop.starts, outputs, strict=False)
     ]

@@ -121,12 +121,11 @@ class RecurrentNetworkGradient(Recurrent, inputs="X+", outputs="gradient+"):
             arguments, step_keys = steps.arguments(take(steps.sequences), take(before))
             known = dict(zip(kept_types, take(kept), strict=True))
             seeds = dict(zip(every, take(every), strict=True))
-            arriving = [dy + seeds[i] if i in seeds else dy for i, dy in enumerate(carried[:count])]
+            arriving = [dy + seeds[i] if i in seeds else dy for i, dy in enumerate(carried)]
             values = step(xp, [*arguments, *arriving], step_keys, known)
             return [values[i] for i in (*self.leaving, *recorded)]
 
-        first = [*last, *zeros_of(xp, (step.types[i] for i in recorded))]
-        results = recur(xp, retreat, first, [*steps.sequences, *before, *kept, *every.values()], True)
+        results = recur(xp, retreat, last, [*steps.sequences, *before, *kept, *every.values()], True)
         histories = dict(zip(recorded, results[count:], strict=True))
         totals = {i: sum_over(histories[i], (0,)) for i in summed}
         for each in products:

@@ -6,7 +6,7 @@ from minifw.compiler.trace.primitives.recurrence import recur
 from minifw.ops.context import Context
 from minifw.ops.control.differentiating import Backpropagated
 from minifw.ops.control.inlining import TypedInlined
-from minifw.ops.control.stepping import ALL, Recurrent, Steps, as_sequence, zeros_of
+from minifw.ops.control.stepping import ALL, Recurrent, Steps, as_sequence
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import require
@@ -39,10 +39,10 @@ class RecurrentNetwork(Recurrent, inputs="X+", outputs="Y+"):
         kept = self.kept(self.step)
 
         def advance(xp: ArrayModule, carried: list[Array], rows: list[Array]) -> list[Array]:
-            values = step(xp, *steps.arguments(rows, carried[:count]), {})
+            values = step(xp, *steps.arguments(rows, carried), {})
             return [values[i] for i in (*self.results, *kept)]
 
-        first = [*steps.first, *zeros_of(xp, (step.types[i] for i in kept))]
+        first = steps.first
         histories = recur(xp, advance, first, steps.sequences, False)
         outputs = [
             as_sequence(histories[i]) if offset == ALL else steps.last(histories[i], first[i])

@@ -42,9 +42,14 @@ class Direction(NamedTuple):
     bias: Array
     peepholes: Array | None
     activations: Sequence[Activation]
+    note: Callable[[Callable[[], Array]], Array]
+    """Each product with R goes through it. The forward pass records them, and the backward pass need not repeat them."""
 
     def product(self, h: Array, gates: slice = slice(None)) -> Array:
-        return h @ self.r[gates].T + self.bias[gates]
+        return self.note(lambda: h @ self.r[gates].T + self.bias[gates])
+
+    def totals(self, h: Array, x: Array) -> Array:
+        return self.note(lambda: h @ self.r.T + self.bias + x)
 
 
 class Pulled(NamedTuple):
@@ -58,6 +63,11 @@ class Pulled(NamedTuple):
     peepholes: Array | None = None
     """A row for each example."""
 
+    def map(self, f: Callable[[Array], Array]) -> "Pulled":
+        products = [(f(factor), f(d_product)) for factor, d_product in self.products]
+        peepholes = None if self.peepholes is None else f(self.peepholes)
+        return Pulled([*map(f, self.states)], f(self.gates), products, peepholes)
+
 
 Stepped = tuple[list[Array], Callable[[list[Array]], Pulled]]
 """The new states, and the function of their gradients."""
@@ -69,7 +79,7 @@ def split_gates(x: Array, count: int) -> list[Array]:
 
 
 def plain_step(xp: ArrayModule, way: Direction, x: Array, h: Array) -> Stepped:
-    new, slope = way.activations[0](xp, way.product(h) + x)
+    new, slope = way.activations[0](xp, way.totals(h, x))
 
     def pull(gradients: list[Array]) -> Pulled:
         dz = slope(gradients[0])
@@ -157,7 +167,7 @@ def memory_unit(
 
 
 def memory_step(xp: ArrayModule, way: Direction, x: Array, h: Array, c: Array, input_forget: bool) -> Stepped:
-    totals = split_gates(way.product(h) + x, 4)
+    totals = split_gates(way.totals(h, x), 4)
     states, pull_unit = memory_unit(xp, way.activations, totals, c, way.peepholes, input_forget)
 
     def pull(gradients: list[Array]) -> Pulled:

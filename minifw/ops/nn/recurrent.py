@@ -1,7 +1,8 @@
 """RNN, GRU and LSTM over whole sequences, with ONNX's inputs and order of gates."""
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from itertools import islice
 from math import prod
 from operator import add
 from typing import Any, ClassVar, Literal
@@ -110,7 +111,7 @@ class _Pass:
         count = len(op.usual_activations)
         functions = op.functions[number * count : (number + 1) * count]
         peepholes = given["P"][number] if "P" in given else None
-        self.way = Direction(given["R"][number], biases[rows:], peepholes, functions)
+        self.way = partial(Direction, given["R"][number], biases[rows:], peepholes, functions)
         self.x = x.reshape(length * batch, features)
         self.w = given["W"][number]
         self.zeros = xp.zeros((batch, hidden), x.dtype)
@@ -122,12 +123,20 @@ class _Pass:
         if "lengths" in given:
             lengths = checked_indices(ctx, "lengths", given["lengths"], length + 1)
             self.within = [xp.arange(length).reshape(length, 1, 1) < lengths.reshape(batch, 1)]
-        self.histories = recur(xp, self._forward, self.first, [self.gates, *self.within], self.backwards)
+        results = recur(xp, self._forward, self.first, [self.gates, *self.within], self.backwards)
+        self.histories = results[: len(self.first)]
+        self.products = results[len(self.first) :]
 
     def _forward(self, xp: ArrayModule, states: list[Array], rows: list[Array]) -> list[Array]:
         x, *within = rows
-        stepped, _ = self.op.step(xp, self.way, x, states)
-        return [_masked(xp, within, new, old) for new, old in zip(stepped, states, strict=True)]
+        products = []
+
+        def record(compute: Callable[[], Array]) -> Array:
+            products.append(compute())
+            return products[-1]
+
+        stepped, _ = self.op.step(xp, self.way(record), x, states)
+        return [*(_masked(xp, within, new, old) for new, old in zip(stepped, states, strict=True)), *products]
 
     def outputs(self) -> list[Array]:
         last = [_at_end(*pair, self.backwards) for pair in zip(self.histories, self.first, strict=True)]
@@ -137,39 +146,51 @@ class _Pass:
         parts = [history[1:], first[None]] if self.backwards else [first[None], history[:-1]]
         return self.xp.concatenate(parts) if len(history) else history
 
-    def _pulled(self, xp: ArrayModule, x: Array, states: list[Array], gradients: list[Array]) -> Pulled:
-        _, pull = self.op.step(xp, self.way, x, states)
-        return pull(gradients)
+    def _steps_back(self, dy: Array, ends: list[Array]) -> Pulled:
+        """What each step gives, with a first axis for the time. An array that it gives twice is recorded once."""
+        before = [*map(self._before_each_step, self.histories, self.first)]
+        sequences = [self.gates, dy, *before, *self.products, *self.within]
+        numbers: Pulled
 
-    def _backward(self, xp: ArrayModule, carried: list[Array], rows: list[Array]) -> list[Array]:
-        """It carries the states' gradients, and records them as each step got them."""
-        count = len(self.first)
-        x, dy, *rest = rows
-        within = rest[count:]
-        arriving = [carried[0] + dy, *carried[1:count]]
-        counted = [_masked(xp, within, each, 0) for each in arriving]
-        pulled = self._pulled(xp, x, rest[:count], counted)
-        return [*(_masked(xp, within, new, old) for new, old in zip(pulled.states, carried, strict=False)), *counted]
+        def retreat(xp: ArrayModule, carried: list[Array], rows: list[Array]) -> list[Array]:
+            nonlocal numbers
+            x, dy, *others = rows
+            rest = iter(others)
+            states = list(islice(rest, len(before)))
+            _, pull = self.op.step(xp, self.way(lambda _: next(rest)), x, states)
+            within = list(rest)
+            pulled = pull([_masked(xp, within, each, 0) for each in (carried[0] + dy, *carried[1:])])
+            leaving = [_masked(xp, within, new, old) for new, old in zip(pulled.states, carried, strict=True)]
+            arrays = [*rows, *leaving]
+            numbers = pulled._replace(states=leaving).map(partial(_place_among, arrays))
+            return arrays[len(rows) :]
+
+        histories = [*sequences, *recur(self.xp, retreat, ends, sequences, not self.backwards)]
+        return numbers.map(histories.__getitem__)
 
     def gradients(self, dy: Array | None, last: Sequence[Array | None]) -> dict[str, Array]:
-        """By the port of each input. Once the states' gradients are known, all steps are taken back at once."""
+        """By the port of each input. Those of the weights are products with the rows of all steps."""
         xp = self.xp
-        count = len(self.first)
-        before = [*map(self._before_each_step, self.histories, self.first)]
         ends = [self.zeros if each is None else each for each in last]
-        dy = xp.zeros(before[0].shape, self.zeros.dtype) if dy is None else dy
-        rows = [self.gates, dy, *before, *self.within]
-        carried = recur(xp, self._backward, [*ends, *[self.zeros] * count], rows, not self.backwards)
-        pulled = self._pulled(xp, _flat(self.gates), [*map(_flat, before)], [*map(_flat, carried[count:])])
+        pulled = self._steps_back(xp.zeros(self.histories[0].shape, self.zeros.dtype) if dy is None else dy, ends)
+        gates = _flat(pulled.gates)
+        products = [(_flat(factor), _flat(d_product)) for factor, d_product in pulled.products]
         found = {
-            "X": pulled.gates @ self.w,
-            "W": pulled.gates.T @ self.x,
-            "R": xp.concatenate([d_product.T @ factor for factor, d_product in pulled.products]),
-            "B": xp.concatenate([sum_over(terms, (0,)) for terms in (pulled.gates, *(d for _, d in pulled.products))]),
+            "X": gates @ self.w,
+            "W": gates.T @ self.x,
+            "R": xp.concatenate([d_product.T @ factor for factor, d_product in products]),
+            "B": xp.concatenate([sum_over(terms, (0,)) for terms in (gates, *(d for _, d in products))]),
         }
-        for state, history, end in zip(self.op.states, carried, ends, strict=False):
+        for state, history, end in zip(self.op.states, pulled.states, ends, strict=True):
             found[f"initial_{state}"] = _at_end(history, end, not self.backwards)
-        return found if pulled.peepholes is None else found | {"P": sum_over(pulled.peepholes, (0,))}
+        return found if pulled.peepholes is None else found | {"P": sum_over(_flat(pulled.peepholes), (0,))}
+
+
+def _place_among(arrays: list[Array], x: Array) -> int:
+    """It is appended if it is not there."""
+    if all(other is not x for other in arrays):
+        arrays.append(x)
+    return next(i for i, other in enumerate(arrays) if other is x)
 
 
 def _flat(x: Array) -> Array:

@@ -93,7 +93,9 @@ class IntervalModule(Recorder):
 
     def _recurrence(self, step, states, sequences, backwards):
         order = slice(None, None, -1 if backwards else 1)
-        history = [states := step(self, states, [x[t] for x in sequences]) for t in range(len(sequences[0]))[order]]
+        count = len(states)
+        steps = range(len(sequences[0]))[order]
+        history = [states := step(self, states[:count], [x[t] for x in sequences]) for t in steps]
         return [self.stack(rows) for rows in zip(*history[order], strict=True)]
 
     def _convolution(self, primitive, function, a, b, window, group):

@@ -76,6 +76,11 @@ class Product(Kernel):
     def _height(self, rows: int) -> int:
         return tile_height(rows, min(self.panels.width, self.panels.columns), self.dtype)
 
+    def _abreast(self, height: int) -> int:
+        panels = self.panels
+        count = tuning.LEAST_TILE_SUMS // (height * panels.width // panels.lanes)
+        return count if self.is_packed and 0 < count <= panels.columns // panels.width else 1
+
     def _blocking(self, reduces: bool) -> Blocking:
         panels = self.panels
         rows = self.batch * self.rows_per_image
@@ -94,6 +99,7 @@ class Product(Kernel):
     def _launch(self, body: Callable[..., Launch], b: Pointer, sink: Sink) -> Launch:
         blocking = self._blocking(sink.reduces)
         design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.bytewise)
+        design = design._replace(abreast=self._abreast(design.height))
         arrays = sink.with_partials(blocking.chunks.parts * self.rows.columns)
         return blocking.cut(body(design, operands=blocking.operands(b, self.is_packed, arrays)))
 

@@ -62,6 +62,12 @@ class RegisterTile(NamedTuple):
     """What is prefetched lies in so many rows, so many bytes apart. It is taken a line from each row in turn."""
     box: tuple[int, ...] = ()
     """For rows that are `Windows`, the taps along each axis, and lastly the length of a run of memory."""
+    b_panel: int = 0
+    """If B is several panels abreast, each `b_step` wide: how far apart they lie."""
+
+    def b_offset(self, column: int) -> int:
+        panel, within = divmod(column, self.b_step) if self.b_panel else (0, column)
+        return panel * self.b_panel + within
 
     def turns(self, rows: Int, depth: Int) -> Int:
         """Of the innermost loop, for a column of tiles."""
@@ -171,7 +177,7 @@ def _accumulate(
     ]
     for offset, k in _terms(tile, m.depth, m.windows, warm):
         line = m.b + ((m.b_rows + k).load() if m.b_rows else k * tile.b_step)
-        right = {j: (line + j).load(lanes, count) for j, count in counts.items()}
+        right = {j: (line + tile.b_offset(j)).load(lanes, count) for j, count in counts.items()}
         for i, row in enumerate(starts):
             left = (row + offset).splat(lanes)
             for j, b in right.items():

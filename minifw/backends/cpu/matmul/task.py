@@ -40,6 +40,8 @@ class Design(NamedTuple):
     ragged: bool
     bytewise: bool
     epilogue: Epilogue
+    abreast: int = 1
+    """The packed panels that one tile spans. With a row or two, one panel's sums would wait for each other."""
 
 
 class Operands(NamedTuple):
@@ -94,6 +96,15 @@ class Task:
                 for width in self.panels.widths(block):
                     yield self.panels.column(group, block), width
 
+    def _abreast(self) -> Iterator[tuple[Int, int]]:
+        """Its blocks, as the first and the number of those that are taken together."""
+        first, stop = self.blocks
+        if (count := self.design.abreast) > 1:
+            whole = at_most(stop, self.panels.columns // self.panels.width) - first
+            yield from ((block, count) for block in loop(first + whole - whole % count, first, count))
+            first += whole - whole % count
+        yield from ((block, 1) for block in loop(stop, first))
+
     def panels_of(self, group: Int, slab: Int, a_row: int) -> Iterator[Panel]:
         """Its panels of one slab, for rows of A that are `a_row` apart."""
         panels = self.panels
@@ -101,7 +112,7 @@ class Task:
         first, stop = self.blocks
         source_rows, stride = panels.source_rows if gathered else (1, 0)
         scattered = max(source_rows, 1), stride * source.dtype.itemsize
-        for block in loop(stop, first):
+        for block, count in self._abreast():
             is_last = block + 1 >= stop
             if gathered:
                 b = gathered
@@ -115,10 +126,12 @@ class Task:
             sums = all_sums
             if sums and panels.slabs > 1:
                 sums = Planes(sums.at + (block - first) * panels.planes * sums.stride, sums.stride)
-            for width in panels.widths(block):
+            for width in panels.widths(block) if count == 1 else [count * panels.width]:
                 if gathered:
                     panels.gather(source, gathered, group, slab, block, width)
-                tile = self.tile(width)._replace(a_row=a_row, a_step=1, b_step=round_up(width, panels.lanes))
+                tile = self.tile(width)._replace(a_row=a_row, a_step=1, b_step=round_up(width // count, panels.lanes))
+                if count > 1:
+                    tile = tile._replace(b_panel=panels.packed_size)
                 yield Panel(tile._replace(scattered=scattered), b, following, sums, panels.column(group, block))
 
     def tile(self, width: int) -> RegisterTile:
@@ -131,8 +144,8 @@ class Task:
         panels = self.panels
         finish = Finish(self.arrays, where(slab + 1 < panels.slabs, 0, 1), self.chunk[0], panel.column, targets)
         ahead = Ahead.over(panel.following, panels.gathered_size, panel.tile.turns(self.rows, panels.depth))
-        # One row only streams B, which the processor does best alone.
-        prefetch = [ahead] if panel.tile.height > 1 else []
+        # A row or two only stream B, which the processor does best alone.
+        prefetch = [ahead] if panel.tile.height > 1 and self.design.abreast == 1 else []
         m = Matrices(a, panel.b, self.rows, panels.depth, panel.sums and Sums(panel.sums.at, slab), windows)
         multiply(panel.tile, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
 
