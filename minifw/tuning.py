@@ -256,7 +256,6 @@ LINE_PAD = 64  # pixels there, for which the edges have code of their own. More 
 LINE_TERMS = 750  # multiply-adds in one block of a line, beyond which its four kinds compile too slowly
 LINE_PIXELS = 8  # outputs in a block, which hide the latency of a multiply-add (order)
 LEAST_LINE_PIXELS = 3  # in a filter gradient, even if its sums then leave no registers for them
-REGISTERS_PER_PIXEL = 3  # its sum, an input, and its share of the weights (order)
 SPARE_REGISTERS = 2  # that a filter gradient leaves for the loaded input and a mask
 SHORT_LINE_BLOCKS = 4  # up to which a line's blocks are made equal. In a longer line a short last one does not matter
 UNEVEN_LINE_BLOCKS = 2  # if they cannot be quite equal. Beyond, the code that all lengths share is only 4% slower

@@ -24,8 +24,9 @@ from minifw.tensor_types import FLOAT32, FLOAT64, INT32, INT64
 _LN2_HIGH = 0.693359375  # it has few bits, so its multiples are exact
 _LN2_LOW = -2.1219444005469057e-4  # the rest of ln(2)
 _ROUNDER = 1.5 * 2**23 + 254  # adding it leaves the nearest integer in the low bits, with twice an exponent's bias
-# expm1(r) / r for |r| <= ln(2) / 2, to 1e-8. It is the polynomial through Chebyshev's six points there.
-_EXP_SERIES = [1.00000001, 0.500000001, 0.166665052, 0.0416664649, 0.00836915396, 0.00139336479]
+# For |r| <= ln(2) / 2: exp(r) to 1e-7, by the least largest error, and expm1(r) / r to 1e-8, through Chebyshev's points.
+_EXP_SERIES = [1.0, 0.999999705, 0.499991461, 0.166676401, 0.0418983906, 0.00829022953]
+_EXPM1_SERIES = [1.00000001, 0.500000001, 0.166665052, 0.0416664649, 0.00836915396, 0.00139336479]
 
 
 def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
@@ -35,15 +36,23 @@ def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return total
 
 
+def _doublings(x: Register) -> tuple[Register, Register]:
+    """n + `_ROUNDER`, and r, with x = n ln(2) + r.
+
+    Float32 happens to hold ln(2) to 2e-9, so one product does, if it is not rounded.
+    """
+    shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
+    for part in [math.log(2)] if builder().target.has_fma else [_LN2_HIGH, _LN2_LOW]:
+        x = multiply_add(shifted - _ROUNDER, -part, x)
+    return shifted, x
+
+
 def exp(x: Register) -> Register:
-    """2**n * exp(r) with x = n ln(2) + r."""
-    x = as_register(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes)
-    shifted = multiply_add(x, 1 / (_LN2_HIGH + _LN2_LOW), _ROUNDER)
-    n = shifted - _ROUNDER
-    r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-    power = polynomial(r, [1.0, *_EXP_SERIES])
+    """2**n * exp(r)."""
+    shifted, r = _doublings(as_register(at_most(at_least(x, -104.0), 89.0), lanes=x.lanes))
+    power = polynomial(r, _EXP_SERIES)
     if builder().target.has_masks and x.lanes == builder().target.lanes(FLOAT32):
-        return scaled(power, n)
+        return scaled(power, shifted - _ROUNDER)
     # The same bits, by two halves of n, so that the result may underflow gradually.
     bits = shifted.view(INT32)
     first = bits >> 1 << 23
@@ -51,13 +60,16 @@ def exp(x: Register) -> Register:
 
 
 def expm1(x: Register) -> Register:
-    return where(abs(x) < 0.34, x * polynomial(x, _EXP_SERIES), exp(x) - 1.0)
+    return where(abs(x) < 0.34, x * polynomial(x, _EXPM1_SERIES), exp(x) - 1.0)
 
 
 def tanh(x: Register) -> Register:
-    grown = expm1(at_most(abs(x), 10.0) * 2.0)
-    size = grown / (grown + 2.0)
-    return where(x < 0.0, -size, size)
+    """From expm1(2 |x|) = 2**n * expm1(r) + (2**n - 1). Beyond 10 it rounds to 1, so n stays small."""
+    size = at_most(abs(x), 10.0)
+    shifted, r = _doublings(size + size)
+    power = (shifted.view(INT32) - 127 << 23).view(FLOAT32)
+    grown = multiply_add(r * polynomial(r, _EXPM1_SERIES), power, power - 1.0)
+    return with_sign_of(x, grown / (grown + 2.0))
 
 
 def _split(x: Register) -> tuple[Register, Register]:

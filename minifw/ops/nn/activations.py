@@ -3,7 +3,7 @@
 import math
 
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.math.series import normal_cdf
+from minifw.ops.math.series import NormalTail, normal_cdf
 from minifw.ops.math.unary import Unary
 from minifw.ops.shape_rules import NUMBERS
 from minifw.proto.caffe2_pb2 import OperatorDef
@@ -197,7 +197,7 @@ class Swish(Unary, reads="X Y dY"):
     """Y = X * sigmoid(X)."""
 
     def f(self, xp: ArrayModule, x: Array) -> Array:
-        return x * sigmoid(xp, x)
+        return x / (1 + xp.exp(-x))
 
     def df(self, xp: ArrayModule, x: Array, y: Array, dy: Array) -> Array:
         """dX = dY * (Y + sigmoid(X) * (1 - Y))."""
@@ -232,18 +232,18 @@ class Gelu(Unary, reads="dY X"):
 
     fast_gelu: bool = False
 
-    def _probability(self, xp: ArrayModule, x: Array) -> Array:
-        return sigmoid(xp, x * (_LINEAR + _CUBIC * x * x)) if self.fast_gelu else normal_cdf(xp, x)
-
     def f(self, xp: ArrayModule, x: Array) -> Array:
-        return x * self._probability(xp, x)
+        if self.fast_gelu:
+            return x / (1 + xp.exp(x * (-_LINEAR - _CUBIC * x * x)))
+        tail = NormalTail.at(xp, x)
+        return xp.maximum(x, 0) - tail.distance * tail.probability
 
     def df(self, xp: ArrayModule, dy: Array, x: Array) -> Array:
         """dX = dY * (P(X) + X * P'(X))."""
-        p = self._probability(xp, x)
         if self.fast_gelu:
+            p = sigmoid(xp, x * (_LINEAR + _CUBIC * x * x))
             return dy * (p + x * p * (1 - p) * (_LINEAR + 3 * _CUBIC * x * x))
-        return dy * (p + x * xp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+        return dy * (normal_cdf(xp, x) + x * NormalTail.at(xp, x).bell * (2 * math.pi) ** -0.5)
 
 
 # (1 + tanh(u)) / 2 is sigmoid(2 u), and these are the coefficients of 2 u.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import repeat
 from math import inf, prod
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from minifw import tuning
@@ -67,7 +68,7 @@ def _join_line(
     groups = design.groups
     load: Callable[[Pointer, int], Register] = cache(lambda at, channels: at.load(groups.lanes, count * channels))
     for j in range(groups.inputs):
-        for t, i, k in block.terms:
+        for t, i, k in sorted(block.terms, key=itemgetter(2), reverse=True):  # so each input is needed only briefly
             tap = first_tap + t * design.stencils[-1].tap_step
             total = totals[i].value
             value = load(x + (tap * design.columns if join == "fold" else 0) + k * design.pitch, groups.inputs)
@@ -210,10 +211,9 @@ class Sliding(Kernel):
         cuts = [self._cut(sweep, sink.reduces) for sweep in self.sweeps]
         input_bytes = self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * FLOAT32.itemsize
         is_large = not band and input_bytes > tuning.PREFETCHED_CACHES * processor.cache_bytes
-        pixels = min(processor.registers // tuning.REGISTERS_PER_PIXEL, tuning.LINE_PIXELS)
         arrays = sink.with_partials(sum(cut.parts for cut in cuts) * self.columns)
         for sweep, cut in zip(self.sweeps, cuts, strict=True):
-            line = line_of(sweep, pixels, self.groups.inputs)
+            line = line_of(sweep, tuning.LINE_PIXELS, self.groups.inputs)
             prefetch = is_large and len(sweep.stencils) > 1
             design = _Design(self.join, sweep.stencils, self.groups, self.taps, line.blocks, prefetch)
             lines = _Lines(sweep.spans, line.ends, sweep.first_tap, cut)
