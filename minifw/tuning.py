@@ -176,6 +176,7 @@ BAND_TILE_ROWS = 120  # for which a phase's tile is chosen. Every height divides
 
 TRANSPOSED_RUN = 48  # terms in one chain if A is transposed. They are a band's rows, so whole tiles (order)
 UNPACKED_ROWS = 24  # up to which B is read too few times to repay a copy
+LONG_TASK_ROWS = 1024  # that a task of phases may take, however long they are, so that copying B costs it 2%
 KEPT_PANEL_ELEMENTS = 1 << 23  # of one B, that a thread keeps as panels while it goes through the rows
 
 # Products with a transposed A, such as filter gradients

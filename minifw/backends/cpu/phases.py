@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from minifw import tuning
 from minifw.backends.cpu.loops.fused import loop_phase
 from minifw.backends.cpu.tasks import Cut, task_count
+from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, unravel, vectors, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
@@ -105,6 +106,8 @@ def phases_launch(phases: Phases) -> Launch:
     cycles = sum(launch.cycles for launch in launches)
     bands = Cut.into(phases.period, ceil_div(phases.period, phases.height), phases.step)
     tasks = task_count(cycles, 1 if leading else tuning.TASKS_PER_THREAD)
+    if any(stage.banding and stage.banding.period for stage in phases.stages):  # each task packs its B again
+        tasks = min(tasks, max(phases.rows // tuning.LONG_TASK_ROWS, get_num_threads() * tuning.TASKS_PER_THREAD))
     is_ordered = any(stage.sink.reduces or stage.banding.sums_rows for stage in phases.stages if stage.banding)
     cut = Cut.into(ceil_div(phases.rows, phases.period) * bands.parts, tasks, bands.parts if is_ordered else 1)
     codes = tuple((launch.body, launch.static, launch.structure) for launch in launches)
