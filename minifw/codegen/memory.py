@@ -79,6 +79,9 @@ class Pointer:
         count = lanes if count is None else count
         when = self._guarded(lanes, first, count, when)
         blank = constant(other, dtype, lanes)
+        if isinstance(when, Register) and _is_diverted(lanes):
+            source = either(when, Pointer(self.ref, dtype), _spare(blank, "blank"))
+            return source.load(lanes, count, first=first, other=other).astype(self.dtype)
         if when is not True and not (b.target.has_masks and lanes > 1):
             result = Variable(blank)
             with branch(when):
@@ -105,7 +108,9 @@ class Pointer:
             # For a mask of one lane and integers that were just narrowed, LLVM's AVX-512 code stores the wide integer.
             x = first_lane(x)
         when = self._guarded(x.lanes, 0, count, when)
-        if when is not True and not (b.target.has_masks and x.lanes > 1):
+        if isinstance(when, Register) and _is_diverted(x.lanes):
+            either(when, Pointer(self.ref, x.dtype), _spare(constant(0, x.dtype, x.lanes), "sink")).store(x, count)
+        elif when is not True and not (b.target.has_masks and x.lanes > 1):
             with branch(when):
                 Pointer(self.ref, x.dtype).store(x, count)
         elif mask := _mask(x.lanes, 0, count, when):
@@ -148,6 +153,24 @@ def on_stack(dtype: DType, size: int) -> Pointer:
     name = "%" + b.fresh()
     b.allocations.append(f"{name} = alloca [{size} x {llvm_type(dtype)}], align {b.target.vector_bytes}")
     return Pointer(name, dtype)
+
+
+def _is_diverted(lanes: int) -> bool:
+    """Whether an access that may not happen goes to the stack instead.
+
+    With a branch for each, LLVM would move every vector's arithmetic behind its own, one chain after another.
+    """
+    processor = builder().target
+    return lanes > 1 and processor.is_x86 and not processor.has_masks
+
+
+def _spare(content: Register, purpose: str) -> Pointer:
+    """The function's one vector for this purpose, which starts with a constant content."""
+    b = builder()
+    name = f'%"{purpose} {content}"'
+    if (line := f"{name} = alloca {content.type}") not in b.allocations:
+        b.allocations += [line, f"store {content}, ptr {name}"]
+    return Pointer(name, content.dtype)
 
 
 def lanes_below(count: Int, lanes: int) -> Register:

@@ -51,7 +51,10 @@ def _convolve(design: Design, slab: Slab, *, x: Pointer, operands: Operands, tab
     strides = [n * pixel for n in frame.tap_strides]
     if tables.padded:
         fill = _UNSIGNED_ZEROS if design.bytewise else 0
-        copy_padded(slab.stencils, pixel, fill, x=x, to=tables.padded, spans=tables.spans, rows=task.chunk).call()
+        own = [group * slab.all_channels for group in task.groups] if design.panels.groups > 1 else None
+        copy_padded(
+            slab.stencils, pixel, fill, x=x, to=tables.padded, spans=tables.spans, rows=task.chunk, channels=own
+        ).call()
         x = tables.padded
     fill_tables(frame, pixel, task.chunk, tables.sources, tables.targets)
     is_line_one_run = strides[-1] == slab.channels

@@ -3,7 +3,7 @@
 A task copies the pixels under its windows only if they need padding, and then once, not once for each tap.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -61,11 +61,20 @@ def copy_padded(
     to: Pointer,
     spans: Sequence[Span],
     rows: Sequence[Int],
+    channels: Sequence[Int] | None,
 ) -> None:
-    """The pixels under a range of windows, with `fill` for the padding."""
+    """The pixels under a range of windows, with `fill` for the padding. Of each, all or a range of its `channels`."""
     frame = Frame(stencils, spans, True)
     lanes = builder().target.lanes(x.dtype)
     last = spans[-1]
+
+    def elements(left: Int, right: Int) -> Iterator[tuple[Int, Int]]:
+        if channels is None:
+            yield from vectors(right * pitch, left * pitch, lanes)
+            return
+        for pixel in loop(right, left):
+            yield from ((pixel * pitch + c, count) for c, count in vectors(channels[1], channels[0], lanes))
+
     low, high = frame.under(*rows)
     for (image, *outer), left, right, origin in lines(frame.extents, low, high):
         positions = [i - span.pad for i, span in zip(outer, spans, strict=False)]
@@ -76,10 +85,10 @@ def copy_padded(
         end = where(exists, at_least(at_most(last.pad + last.size, right), start), start)
         source = x + ravel([image, *positions, -last.pad], [0, *(span.size for span in spans)]) * pitch
         line = to + (origin - low) * pitch
-        for i, count in vectors(end * pitch, start * pitch, lanes):
+        for i, count in elements(start, end):
             (line + i).store((source + i).load(lanes, count), count)
         for a, b in ((left, start), (end, right)):
-            for i, count in vectors(b * pitch, a * pitch, lanes):
+            for i, count in elements(a, b):
                 (line + i).store(constant(fill, x.dtype, lanes), count)
 
 
