@@ -15,6 +15,7 @@ from minifw.codegen.values import (
     constant,
     first_lane,
     llvm_type,
+    shuffle,
     suffix,
     where,
 )
@@ -79,7 +80,7 @@ class Pointer:
         count = lanes if count is None else count
         when = self._guarded(lanes, first, count, when)
         blank = constant(other, dtype, lanes)
-        if isinstance(when, Register) and _is_diverted(lanes):
+        if isinstance(when, Register) and _lacks_masks(lanes):
             source = either(when, Pointer(self.ref, dtype), _spare(blank, "blank"))
             return source.load(lanes, count, first=first, other=other).astype(self.dtype)
         if when is not True and not (b.target.has_masks and lanes > 1):
@@ -108,11 +109,16 @@ class Pointer:
             # For a mask of one lane and integers that were just narrowed, LLVM's AVX-512 code stores the wide integer.
             x = first_lane(x)
         when = self._guarded(x.lanes, 0, count, when)
-        if isinstance(when, Register) and _is_diverted(x.lanes):
+        if isinstance(when, Register) and _lacks_masks(x.lanes):
             either(when, Pointer(self.ref, x.dtype), _spare(constant(0, x.dtype, x.lanes), "sink")).store(x, count)
         elif when is not True and not (b.target.has_masks and x.lanes > 1):
             with branch(when):
                 Pointer(self.ref, x.dtype).store(x, count)
+        elif isinstance(count, int) and 0 < count < x.lanes and _lacks_masks(x.lanes):
+            head = 1 << count.bit_length() - 1  # a masked store takes a dozen cycles on AMD's
+            Pointer(self.ref, x.dtype).store(shuffle(range(head), x))
+            if head < count:
+                (Pointer(self.ref, x.dtype) + head).store(shuffle(range(head, 2 * head), x), count - head)
         elif mask := _mask(x.lanes, 0, count, when):
             name = f"llvm.masked.store.{suffix(x.dtype, x.lanes)}.p0"
             b.do(b.call("void", name, x.typed, ("ptr", self.ref), ("i32", "1"), mask))
@@ -155,17 +161,16 @@ def on_stack(dtype: DType, size: int) -> Pointer:
     return Pointer(name, dtype)
 
 
-def _is_diverted(lanes: int) -> bool:
-    """Whether an access that may not happen goes to the stack instead.
-
-    With a branch for each, LLVM would move every vector's arithmetic behind its own, one chain after another.
-    """
+def _lacks_masks(lanes: int) -> bool:
     processor = builder().target
     return lanes > 1 and processor.is_x86 and not processor.has_masks
 
 
 def _spare(content: Register, purpose: str) -> Pointer:
-    """The function's one vector for this purpose, which starts with a constant content."""
+    """Where an access goes that is not to happen: the function's one vector for this purpose, with a constant content.
+
+    With a branch for each access, LLVM would move every vector's arithmetic behind its own, one chain after another.
+    """
     b = builder()
     name = f'%"{purpose} {content}"'
     if (line := f"{name} = alloca {content.type}") not in b.allocations:

@@ -145,4 +145,4 @@ def planar_options(p: Problem) -> Iterator[Option]:
         turned = sum(
             prod(shape[:-1]) * round_up(shape[-1], tuning.LEAST_TURNED_CHANNELS) for shape in (x, y) if shape[-1] > 1
         )
-        yield Option("PLANAR", kernel.of, kernel.cycles - tuning.LAYOUT_CYCLES * turned / _lanes(p))
+        yield Option("PLANAR", kernel.of, kernel.cycles - tuning.LAYOUT_CYCLES * turned)

@@ -20,7 +20,7 @@ from minifw.backends.problem import Problem
 from minifw.backends.sweeps import Span, Stencil, Sweep, sweeps
 from minifw.codegen import target
 from minifw.codegen.builder import builder
-from minifw.codegen.control import grid, loop, ravel, unravel, vectors
+from minifw.codegen.control import grid, loop, ravel, unravel
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, as_register, at_least, at_most, constant, shuffle
@@ -55,7 +55,10 @@ def _halo(down: Stencil) -> int:
 
 
 def _copy(design: _Design, spans: Sequence[Span], x: Pointer, to: Pointer, size: Int, top: Int, bottom: Int) -> None:
-    """From one group's planes to (channel, phase, horizontal tap) copies of `size` elements."""
+    """From one group's planes to (channel, phase, horizontal tap) copies of `size` elements.
+
+    It stores whole vectors, from the right of the lines to the left, so what runs past an end is written over later.
+    """
     down, across = design.stencils
     height, width = spans
     lanes = builder().target.lanes(x.dtype)
@@ -68,6 +71,10 @@ def _copy(design: _Design, spans: Sequence[Span], x: Pointer, to: Pointer, size:
         line = (at_least(y + height.pad - phase, 0) + down.stride - 1) // down.stride
         return at_most(at_least(line, top), stop)  # type: ignore[no-any-return]
 
+    def clear(out: Pointer, begin: Int, end: Int) -> None:
+        for i in loop(end * width.outputs, begin * width.outputs, lanes):
+            (out + i).store(constant(0, x.dtype, lanes))
+
     for c in loop(design.channels):
         for number, phase in enumerate(phases):
             first = first_line_from(0, phase)
@@ -75,15 +82,15 @@ def _copy(design: _Design, spans: Sequence[Span], x: Pointer, to: Pointer, size:
             source = x + (c * height.size + phase - height.pad) * width.size
             for t in loop(across.taps):
                 out = to + ((c * len(phases) + number) * across.taps + t) * size + -top * width.outputs
-                for begin, end in ((top, first), (last, stop)):  # the padding
-                    for i, count in vectors(end * width.outputs, begin * width.outputs, lanes):
-                        (out + i).store(constant(0, x.dtype, lanes), count)
-                for o, count in vectors(width.outputs, 0, lanes):
+                clear(out, top, first)
+                for back in loop(width.outputs, step=lanes):
+                    o = (width.outputs - 1 - back) // lanes * lanes
                     left = o * stride + t * across.dilation - width.pad
                     for line in loop(last, first):  # innermost, because all lines have the same masks
                         at = source + line * down.stride * width.size + left
                         pixels = at.load(lanes * stride, width.size - left, first=-left)
-                        (out + line * width.outputs + o).store(shuffle(range(0, lanes * stride, stride), pixels), count)
+                        (out + line * width.outputs + o).store(shuffle(range(0, lanes * stride, stride), pixels))
+                clear(out, last, stop)
 
 
 def _fill_table(design: _Design, table: Pointer, size: Int, pitch: Int) -> None:
@@ -211,7 +218,7 @@ class Planar(Kernel):
         width = vectors * self._lanes
         height = tile_height(filters, width, self.p.dtype)
         multiplying = height * vectors * tuning.MULTIPLY_ADD_CYCLES + tuning.PLANAR_LOOKUP_CYCLES
-        loading = (height + 1) * tuning.LOAD_CYCLES + vectors * tuning.PLANAR_LOAD_CYCLES
+        loading = (height + 1) * tuning.LOAD_CYCLES + width * tuning.PLANAR_LOAD_CYCLES
         turn = max(multiplying, loading, tuning.PLANAR_LATENCY_CYCLES)
         tile = RegisterTile(height, width, self._depth, 1, 0, filters % height > 0)
         return _Timed(ceil_div(filters, height) * turn / vectors, tile)
@@ -237,7 +244,7 @@ class Planar(Kernel):
         computed = lines.parts * (ceil_div(lines.size * width, self._lanes) + wasted)
         copied_lines = self._copies * (lines.total + lines.parts * _halo(down))
         copied = copied_lines * (ceil_div(width, self._lanes) + tuning.PLANAR_LINE_VECTORS)
-        computing = computed * (self._depth * per_term + tuning.PLANAR_STORE_CYCLES * p.filters)
+        computing = computed * (self._depth * per_term + tuning.PLANAR_STORE_CYCLES * self._lanes * p.filters)
         copying = copied * tuning.PLANAR_COPY_CYCLES * (1 + across.stride)
         return float(p.batch * p.groups * (computing + copying))
 
