@@ -270,6 +270,11 @@ PREFETCHED_STRIDE = 2  # lines, and pixels for each output, that are prefetched 
 
 VECTORS_IN_STEP = {32: 6, 16: 3}  # through a long formula, by the number of registers. More would spill
 ROWS_IN_STEP = {32: 4, 16: 2}  # that are each reduced to a number together, since each is one chain
+LONG_RUN = (
+    4096  # terms, from which a row is summed in several chains, since there may be no rows to take in step (order)
+)
+RUN_CHAINS = 4  # so many, which hide the latency of an addition (order)
+SPELLED_TERMS = 4  # up to which a sum of long rows in memory is written out, to need no partial results (order)
 REDUCED_ROWS = 4  # summed in registers between two updates of the partial results (order)
 LEAST_PART_ROWS = 16  # of a partial result, so that those are few beside the terms (order)
 LOOP_COLUMNS = 64  # a task takes a multiple of so many, so that no two write one cache line (order)
@@ -287,6 +292,8 @@ INDEX_CYCLES = 2  # to read and check an index
 TAKEN_ELEMENT_CYCLES = 1 / 4  # to move an element of its slice
 CLEARED_ELEMENT_CYCLES = 1 / 8  # to write a zero
 INDEXED_ROWS = 64  # that share the look at one vector of indices
+LONG_INDEXED_ROW = 256  # elements, beyond which rows lie so far apart that each is a stream of the prefetcher
+LONG_INDEXED_ROWS = 8  # that then share it
 UNFOLDED_WINDOW_CYCLES = 8  # to start one of Im2Col's windows
 HEAP_LEVEL_CYCLES = 20  # for each of TopK's results and each doubling of its row: mostly mispredicted branches
 REGION_ELEMENT_CYCLES = 2  # for an element of RoIAlign's result, at the usual four samples

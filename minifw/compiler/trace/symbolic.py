@@ -1,7 +1,7 @@
 """The stand-in for an array that functions are traced with, and the arithmetic that it records."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import groupby
 from math import isnan, prod
 from typing import Any, NoReturn, get_args
@@ -9,6 +9,7 @@ from typing import Any, NoReturn, get_args
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from minifw import tuning
 from minifw.compiler.ir.expressions import (
     Assemble,
     Constant,
@@ -29,7 +30,7 @@ from minifw.compiler.ir.walks import ReducedAxes, cuts_of, inverse
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.strided import Strided
 from minifw.compiler.trace.tape import Tape, Untraceable
-from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Shape
+from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Shape, along
 
 Axes = int | Sequence[int] | None
 
@@ -246,6 +247,12 @@ def _reducing_kernel(terms: View, axes: ReducedAxes) -> Kernel | None:
     return call.kernel if rows and rows.reduces and rows.columns == axes.inner else None
 
 
+def _is_spelled_out(x: Symbolic, run: Sequence[int], inner: int) -> bool:
+    """Whether the terms are a few long rows that are in memory anyway."""
+    is_stored = not isinstance(x.expr, Elementwise) and all(x.strides[i] for i in run)
+    return is_stored and len(run) == 1 and x.shape[run[0]] <= tuning.SPELLED_TERMS and inner >= tuning.LONG_RUN
+
+
 def _reduce(combiner: Combiner, x: Symbolic, axis: Axes, keepdims: bool) -> Symbolic:
     """One `Reduce` for each run of reduced axes that lie together in memory, from the innermost."""
     tape = x.tape
@@ -258,6 +265,9 @@ def _reduce(combiner: Combiner, x: Symbolic, axis: Axes, keepdims: bool) -> Symb
         extent = prod(x.shape[i] for i in run)
         inner = prod(x.shape[i] for i in order[order.index(run[-1]) + 1 :])
         axes = ReducedAxes(x.size // (extent * inner), extent, inner)
+        if tape.settle(partial(_is_spelled_out, x, run, inner)):
+            x = reduce(partial(elementwise, tape, combiner), (x[along(run[0], slice(i, i + 1))] for i in range(extent)))
+            continue
         terms = x.operand(order)
         kernel = tape.settle(partial(_reducing_kernel, terms, axes))
         expr = Reduce(combiner, terms, axes, kernel)

@@ -124,11 +124,12 @@ class Direct(Kernel):
         rows = self.batch * prod(sweep.outputs)
         height = tile_height(rows, min(panels.width, panels.columns), self.dtype, windows=True)
         new_pixels = prod(min(stencil.stride, stencil.taps) for stencil in sweep.stencils)  # under each window
+        plane = prod(sweep.outputs[1:]) if len(sweep.outputs) > 2 else 0  # a padded copy has whole ones
         traffic = Traffic(
             tuning.A_CYCLES / max(sweep.taps, 1),
             b_cycles(self.is_packed),
             new_pixels * panels.pixel + tuning.ROW_TABLE_ELEMENTS,
-            least_rows=tuning.LEAST_WINDOWS,
+            least_rows=max(tuning.LEAST_WINDOWS, plane),
         )
         return Blocking.of(rows, height, panels, self.dtype, traffic, reduces)
 

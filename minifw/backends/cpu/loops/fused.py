@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.tasks import LONGEST_SUM, task_count
-from minifw.backends.epilogue import Access, Epilogue, is_long
+from minifw.backends.epilogue import Access, Epilogue, Row, is_long
 from minifw.backends.operations import FUNCTIONS, neutral
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, loop, unravel, vectors
@@ -38,10 +38,8 @@ class _Units(NamedTuple):
 
 
 @kernel
-def _loop(
-    formula: Formula, column_strides: tuple[int, ...], along_rows: bool, *, arrays: Arrays, units: _Units
-) -> None:
-    """Reductions run over the rows of a unit, or if `along_rows` over its columns."""
+def _loop(formula: Formula, column_strides: tuple[int, ...], chains: int, *, arrays: Arrays, units: _Units) -> None:
+    """Reductions run over the rows of a unit, or in some `chains` over its columns."""
     only_bytes = not formula.reductions and all(each.dtype.itemsize == 1 for each in formula.instructions)
     lanes = builder().target.vector_bytes if only_bytes else builder().target.lanes(FLOAT32)
     row_strides = [strides[-1] for strides in units.strides]
@@ -55,8 +53,8 @@ def _loop(
         first_partial = _offset(coordinates, units.partial_strides)
         here = arrays.moved(starts).at_part(first_partial, 1)
         epilogue = Epilogue(formula, accesses, columns=row_strides[-1], origin=starts[-1])
-        if along_rows:
-            _reduce_rows(epilogue, here, (top, bottom), (left, right), units.counts[-1])
+        if chains:
+            _reduce_rows(epilogue, here, (top, bottom), (left, right), units.counts[-1], chains)
             continue
         height = tuning.REDUCED_ROWS if formula.reductions else 1
         epilogue.clear(here, left, right)
@@ -79,30 +77,55 @@ def _in_groups(first: Int, stop: Int, size: int) -> Iterator[list[Int]]:
         yield from ([i] for i in loop(stop, whole))
 
 
-def _reduce_run(epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], left: Int, right: Int) -> list[list[Register]]:
+def _reduce_run(
+    epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], left: Int, right: Int, chains: int
+) -> list[list[Register]]:
     """Evaluate a range of some rows. Returns each row's total of each reduction."""
     lanes = builder().target.lanes(FLOAT32)
-    combiners = [combiner for combiner, _ in epilogue.formula.reductions]
-    blanks = [neutral(f, parts.dtype, lanes) for f, parts in zip(combiners, arrays.partials, strict=True)]
-    totals = [list(map(Variable, blanks)) for _ in rows]
-    for column, count in vectors(right, left, lanes):
-        terms = epilogue.compute(arrays, [(row, None, True) for row in rows], column, lanes, count)
-        for of_row, row_terms in zip(totals, terms, strict=True):
-            for combiner, total, term in zip(combiners, of_row, row_terms, strict=True):
+    combiners = [FUNCTIONS[combiner] for combiner, _ in epilogue.formula.reductions]
+    pairs = zip(epilogue.formula.reductions, arrays.partials, strict=True)
+    blanks = [neutral(combiner, parts.dtype, lanes) for (combiner, _), parts in pairs]
+    totals = [[list(map(Variable, blanks)) for _ in rows] for _ in range(chains)]
+
+    def join(chain: Sequence[Sequence[Variable]], terms: Sequence[Sequence[Register]], count: Int) -> None:
+        for of_row, row_terms in zip(chain, terms, strict=True):
+            for combine, total, term in zip(combiners, of_row, row_terms, strict=True):
                 before = total.value
-                total.value = where(lanes_below(count, lanes), FUNCTIONS[combiner](before, term), before)
-    return [[fold_lanes(FUNCTIONS[f], x.value) for f, x in zip(combiners, of_row, strict=True)] for of_row in totals]
+                total.value = where(lanes_below(count, lanes), combine(before, term), before)
+
+    given: list[Row] = [(row, None, True) for row in rows]
+    first, *others = totals
+    if others:
+        start, left = left, right - (right - left) % (chains * lanes)
+        for column in loop(left, start, chains * lanes):
+            for i, chain in enumerate(totals):
+                join(chain, epilogue.compute(arrays, given, column + i * lanes, lanes, lanes), lanes)
+        for chain in others:
+            join(first, [[total.value for total in of_row] for of_row in chain], lanes)
+    for column, count in vectors(right, left, lanes):
+        join(first, epilogue.compute(arrays, given, column, lanes, count), count)
+    return [[fold_lanes(f, x.value) for f, x in zip(combiners, of_row, strict=True)] for of_row in first]
 
 
-def _reduce_rows(epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], columns: Sequence[Int], stride: Int) -> None:
+def _chains(sink: Sink) -> int:
+    """In which each row is reduced, or 0 if the rows are not. It follows from the reduction alone."""
+    if not sink.reduced or sink.reduced.inner > 1:
+        return 0
+    return tuning.RUN_CHAINS if sink.reduced.extent >= tuning.LONG_RUN else 1
+
+
+def _reduce_rows(
+    epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], columns: Sequence[Int], stride: Int, chains: int
+) -> None:
     """Evaluate ranges of the rows and the columns. The totals of the rows go to the partial results, `stride` apart."""
     left, right = columns
     reductions = epilogue.formula.reductions
-    together = tuning.ROWS_IN_STEP[builder().target.registers] if reductions or is_long(epilogue.formula) else 1
+    is_one_chain = chains == 1 or (not chains and is_long(epilogue.formula))
+    together = tuning.ROWS_IN_STEP[builder().target.registers] if is_one_chain else 1
     for group in _in_groups(*rows, together):
         epilogue.locate(arrays, group)
         for start in loop(right, left, LONGEST_SUM):
-            totals = _reduce_run(epilogue, arrays, group, start, at_most(start + LONGEST_SUM, right))
+            totals = _reduce_run(epilogue, arrays, group, start, at_most(start + LONGEST_SUM, right), max(chains, 1))
             for row, of_row in zip(group, totals, strict=True):
                 for (combiner, _), parts, total in zip(reductions, arrays.partials, of_row, strict=True):
                     at = parts + row * stride
@@ -114,6 +137,7 @@ def _reduce_rows(epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], column
 def _loop_band(
     formula: Formula,
     column_strides: tuple[int, ...],
+    chains: int,
     *,
     band: Band,
     arrays: Arrays,
@@ -123,7 +147,7 @@ def _loop_band(
     """Without `columns` it computes one number for each row, so its vectors run down the rows."""
     epilogue = Epilogue(formula, tuple(map(Access, row_walks, column_strides)), 0 if columns is None else columns)
     rows = band.top, band.bottom
-    _reduce_rows(epilogue, arrays, *(((0, 1), rows) if columns is None else (rows, (0, columns))), 1)
+    _reduce_rows(epilogue, arrays, *(((0, 1), rows) if columns is None else (rows, (0, columns))), 1, chains)
 
 
 def _by_rows(dims: Dims, size: int, columns: int) -> Access:
@@ -141,6 +165,7 @@ def loop_phase(sink: Sink, rows: int) -> Launch:
     launch = _loop_band(
         sink.formula,
         tuple(access.column_stride for access in accesses),
+        _chains(sink),
         band=NO_BAND,
         arrays=sink.with_partials(rows),
         row_walks=[access.rows for access in accesses],
@@ -218,6 +243,10 @@ def loop_launch(sink: Sink) -> Launch:
     )
     column_strides = tuple(s[-1] for s in strides[:-1])
     launch = _loop(
-        sink.formula, column_strides, along_rows, arrays=sink.with_partials(prod(partial_shape)), units=units
+        sink.formula,
+        column_strides,
+        _chains(sink) if along_rows else 0,
+        arrays=sink.with_partials(prod(partial_shape)),
+        units=units,
     )
     return launch.over(ceil_div(prod(counts), per_task), cycles)

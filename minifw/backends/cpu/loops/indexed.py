@@ -80,20 +80,23 @@ def _take_elements(*, x: Pointer, taps: _Taps, to: Pointer, sizes: Sequence[Int]
     lanes = builder().target.lanes(x.dtype)
     first, stop = cut.range(task_index())
     can_permute = x.dtype.itemsize == 4 and lanes >= 8  # as `permuted` needs
-    for top in loop(stop, first, tuning.INDEXED_ROWS):
+    together = where(count > tuning.LONG_INDEXED_ROW, tuning.LONG_INDEXED_ROWS, tuning.INDEXED_ROWS)
+    for band in loop((stop - first + together - 1) // together):
+        top = first + band * together
         for k, n in vectors(count, 0, lanes):
             given = (where(lanes_below(n, lanes), (at + k).load(lanes, n), (at + k).load()) for at in taps.indices)
             found = [_inside(indices, size) for indices in given]
             low = fold_lanes(at_most, reduce(at_most, found))
             high = fold_lanes(at_least, reduce(at_least, found))
             weights = [(at + k).load(lanes, n) for at in taps.weights]
+            picks = [(indices - low).astype(INT32) for indices in found]
             for near in cases(can_permute and high - low < lanes):
-                for row in loop(at_most(top + tuning.INDEXED_ROWS, stop), top):
+                for row in loop(at_most(top + together, stop), top):
                     source = x + row * size
                     out = to + row * count + k
                     if near:
                         close = (source + low).load(lanes, high - low + 1)
-                        out.store(_weighted([permuted(close, (i - low).astype(INT32)) for i in found], weights), n)
+                        out.store(_weighted([permuted(close, each) for each in picks], weights), n)
                         continue
                     for i in loop(n):
                         terms = [(source + _inside((at + k + i).load(), size)).load() for at in taps.indices]
