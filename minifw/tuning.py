@@ -321,4 +321,3 @@ DIGIT_BITS = 9  # of a radix sort. Two digits serve 262,144 rows, and their coun
 MAX_RADIX_IDS = 1 << 18  # up to which it is quicker than NumPy's sort. It reads the ids in no order
 LISTED_IDS = 2048  # among which a task lists its own at a time. The list stays in the first-level cache
 OWNED_ROW_BITS = 4  # so many low bits of an index do not choose its task, so that two do not write one cache line
-X = 0
