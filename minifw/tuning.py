@@ -138,7 +138,7 @@ SCRATCH_GAP_BYTES = 3 * 64  # between a task's scratch arrays, for the same reas
 
 # The most rows for each number of vectors, by the number of registers, from the best width on. The sums, one row of B
 # and one element of A must fit. Eight sums keep two multiply-add units with a latency of four busy, and more save loads
-TILE_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {2: 6, 3: 4, 1: 12}}
+TILE_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {3: 4, 2: 6, 1: 12}}
 LEAST_TILE_SUMS = 8  # vectors. A lower tile takes several panels abreast
 OWN_HEIGHT_GAIN = 1.04  # from which a lower tile is worth compiling for some number of rows (order)
 RAGGED_DEPTH = 128  # from which the tests for a last, overlapping tile cost nothing, so that all sizes share that code
@@ -268,8 +268,8 @@ PREFETCHED_STRIDE = 2  # lines, and pixels for each output, that are prefetched 
 
 # Loops, transposes and indexing
 
-VECTORS_IN_STEP = {32: 6, 16: 3}  # through a long formula, by the number of registers. More would spill
-ROWS_IN_STEP = {32: 4, 16: 2}  # that are each reduced to a number together, since each is one chain
+VECTORS_IN_STEP = {32: 6, 16: 4}  # through a long formula, by the number of registers. More would spill
+ROWS_IN_STEP = {32: 4, 16: 3}  # that are each reduced to a number together, since each is one chain
 LONG_RUN = (
     4096  # terms, from which a row is summed in several chains, since there may be no rows to take in step (order)
 )
