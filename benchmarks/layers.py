@@ -87,6 +87,14 @@ TYPICAL = {
     "grouped": Layer(16, 256, (28, 28), 256, 3, group=32),
     "depthwise": Layer(16, 144, (28, 28), 144, 3, group=144),
 }
+AWKWARD = [
+    Layer(1, 128, (56, 56), 128, 3, stride=2, group=32, order="NCHW"),
+    Layer(4, 256, (28, 28), 256, 3, stride=2, group=32, order="NCHW"),
+    Layer(1, 240, (28, 28), 240, 5, group=240, order="NCHW"),
+    Layer(2, 96, (56, 56), 96, 5, group=96, order="NCHW"),
+    Layer(1, 144, (40, 40), 144, 5, stride=2, group=144, order="NCHW"),
+]
+"""They have so little arithmetic that two changes of layout cost as much."""
 
 
 def random_layers(seed, count=40):
@@ -197,7 +205,7 @@ def tables(seed=0):
     yield table("Pass", each)
     dense = [TYPICAL["3x3"], TYPICAL["1x1"], Layer(4, 192, (35, 35), 192, 3, group=2)]
     yield table("int8 layer", {str(layer): quantised(layer) for layer in dense})
-    yield table("Random layer", {str(layer): forward(layer) for layer in random_layers(seed)})
+    yield table("Layer", {str(layer): forward(layer) for layer in [*random_layers(seed), *AWKWARD]})
 
 
 if __name__ == "__main__":
