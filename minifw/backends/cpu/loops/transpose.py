@@ -16,21 +16,23 @@ from minifw.compiler.ir.walks import Dims
 from minifw.compiler.rounding import ceil_div
 
 
-def transpose_block(source: Pointer, pitch: Int, to: Pointer, to_pitch: Int, rows: Int, columns: Int) -> None:
-    """`to[j, i] = source[i, j]`, for at most a vector's worth of rows and of columns."""
+def transpose_block(
+    source: Pointer, pitch: Int, to: Pointer, to_pitch: Int, rows: Int, columns: Int, pads: bool = False
+) -> None:
+    """`to[j, i] = source[i, j]`, for at most a vector's worth of rows and of columns. If it `pads`, zeros fill the vectors."""
     lanes = builder().target.lanes(source.dtype)
     blank = constant(0, source.dtype, lanes)
     loaded = [
         blank if (i < rows) is False else (source + i * pitch).load(lanes, columns, i < rows) for i in range(lanes)
     ]
     # A few packed rows, such as the colours of an image, are interleaved.
-    if isinstance(rows, int) and rows <= tuning.INTERLEAVED_ROWS and to_pitch is rows:
+    if isinstance(rows, int) and rows <= tuning.INTERLEAVED_ROWS and to_pitch is rows and not pads:
         for start in range(0, rows * lanes, lanes):
             (to + start).store(_interleaved(loaded[:rows], start), columns * rows - start)
         return
     for j, column in enumerate(transposed(loaded)):
         if (j < columns) is not False:
-            (to + j * to_pitch).store(column, rows, j < columns)
+            (to + j * to_pitch).store(column, lanes if pads else rows, j < columns)
 
 
 def _interleaved(rows: Sequence[Register], start: int) -> Register:

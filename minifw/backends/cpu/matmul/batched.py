@@ -85,7 +85,7 @@ def _pack(is_transposed: bool, width: int, *, b: Pointer, pitch: Int, to: Pointe
         for k in loop(depth, step=lanes):
             for whole in cases((j + lanes <= columns) & (k + lanes <= depth)):
                 height, length = (lanes if whole else at_most(left, lanes) for left in (columns - j, depth - k))
-                transpose_block(b + j * pitch + k, pitch, to + k * width + j, width, height, length)
+                transpose_block(b + j * pitch + k, pitch, to + k * width + j, width, height, length, pads=True)
 
 
 class _Pitches(NamedTuple):
@@ -101,7 +101,7 @@ def _tiles(design: _Design, *, m: Matrices, finish: Finish, pitches: _Pitches, c
     """A column of tiles. `count` is of the last vector's lanes, unless that is whole."""
     a_row, a_step = (1, pitches.a) if design.a_transposed else (pitches.a, 1)
     width = design.vectors * builder().target.lanes(m.b.dtype)
-    tile = RegisterTile(design.height, width, a_row, a_step, pitches.b, ragged=design.height > 1)
+    tile = RegisterTile(design.height, width, a_row, a_step, pitches.b, ragged=design.height > 1, b_is_padded=True)
     accesses = tuple(map(Access.strided, pitches.arrays, design.column_strides))
     epilogue = Epilogue(design.formula, accesses, pitches.columns, pitches.origin)
     product(tile, epilogue, m=m, finish=finish, count=count)
@@ -224,9 +224,10 @@ class BatchedProduct(Kernel):
 
     def _room(self, dtype: DType, rows_at_once: int, keeps_sums: bool) -> _Room:
         rows, depth, columns = self.sides
-        width = self._tile[1] * target.current().lanes(dtype)
+        lanes = target.current().lanes(dtype)
+        width = self._tile[1] * lanes
         padded = round_up(columns, width)
-        packs = self.b.is_transposed or rows > tuning.UNPACKED_ROWS
+        packs = self.b.is_transposed or rows > tuning.UNPACKED_ROWS or columns % lanes > 0
         keeps_panels = rows_at_once < rows and depth * padded <= tuning.KEPT_PANEL_ELEMENTS
         panel_size = depth * padded if keeps_panels else min(depth, self.slab) * width
         sum_size = rows_at_once * (padded if keeps_sums else width) if depth > self.slab else 0

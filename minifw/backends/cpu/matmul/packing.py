@@ -43,12 +43,16 @@ class Strides(NamedTuple):
 
 
 def copy_block(source: Pointer, strides: Strides, to: Pointer, rows: int, columns: int) -> None:
+    """Zeros fill the last vector of each row."""
     lanes = builder().target.lanes(source.dtype)
     pitch = round_up(columns, lanes)
     if strides.column == 1:
         for k in loop(rows):
-            copy_run(source + k * strides.row, to + k * pitch, columns)
+            for j in range(0, columns, lanes):
+                (to + k * pitch + j).store((source + k * strides.row + j).load(lanes, columns - j))
         return
     for j, width in pieces(columns, lanes):
         for k, height in pieces(rows, lanes):
-            transpose_block(source + j * strides.column + k, strides.column, to + k * pitch + j, pitch, width, height)
+            transpose_block(
+                source + j * strides.column + k, strides.column, to + k * pitch + j, pitch, width, height, pads=True
+            )

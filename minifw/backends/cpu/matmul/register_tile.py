@@ -62,6 +62,8 @@ class RegisterTile(NamedTuple):
     """What is prefetched lies in so many rows, so many bytes apart. It is taken a line from each row in turn."""
     box: tuple[int, ...] = ()
     """For rows that are `Windows`, the taps along each axis, and lastly the length of a run of memory."""
+    b_is_padded: bool = False
+    """Its rows are whole vectors, so the last needs no mask, nor a register for that."""
     b_panel: int = 0
     """If B is several panels abreast, each `b_step` wide: how far apart they lie."""
 
@@ -177,7 +179,10 @@ def _accumulate(
     ]
     for offset, k in _terms(tile, m.depth, m.windows, warm):
         line = m.b + ((m.b_rows + k).load() if m.b_rows else k * tile.b_step)
-        right = {j: (line + tile.b_offset(j)).load(lanes, count) for j, count in counts.items()}
+        right = {
+            j: (line + tile.b_offset(j)).load(lanes, lanes if tile.b_is_padded else count)
+            for j, count in counts.items()
+        }
         for i, row in enumerate(starts):
             left = (row + offset).splat(lanes)
             for j, b in right.items():

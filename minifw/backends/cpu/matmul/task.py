@@ -135,7 +135,9 @@ class Task:
                 yield Panel(tile._replace(scattered=scattered), b, following, sums, panels.column(group, block))
 
     def tile(self, width: int) -> RegisterTile:
-        return RegisterTile(self.design.height, width, 0, 0, 0, self.design.ragged, self.design.bytewise)
+        return RegisterTile(
+            self.design.height, width, 0, 0, 0, self.design.ragged, self.design.bytewise, b_is_padded=True
+        )
 
     def multiply(
         self, panel: Panel, slab: Int, a: Pointer, windows: Windows | None = None, targets: Pointer | None = None

@@ -24,10 +24,11 @@ from minifw.backends.cpu.memory import LINE
 from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
+from minifw.codegen.builder import builder
 from minifw.codegen.control import loop, pieces, unravel
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, at_most, where
+from minifw.codegen.values import Int, at_most, constant, where
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.rounding import ceil_div, round_up
@@ -119,6 +120,10 @@ def _multiply(design: _Design, epilogue: Epilogue, *, operands: _Operands, array
     rows = own_rows[1] - own_rows[0]
     streams = [(a, a_pitch), (b, slabs.pitch)] if slabs.is_input else [(a, a_pitch)]
     shares = ceil_div(slabs.width, tile.width)  # of the next run, which the products prefetch between them
+    lanes = builder().target.lanes(b.dtype)
+    if packed and slabs.width % lanes:  # no copy touches the lanes beyond a row
+        for k in loop(tuning.SUM_RUN):
+            (packed + k * tile.b_step + slabs.width // lanes * lanes).store(constant(0, b.dtype, lanes))
     for group in loop(groups[1], groups[0]):
         source = b + group * slabs.channels
         top = group * design.rows + own_rows[0]
@@ -188,7 +193,7 @@ class TransposedProduct(Kernel):
         copied_rows = cuts[2].longest if copies else 0
         a_step = _spread_pitch(copied_rows, dtype) if copies else a_pitch
         b_step = _spread_pitch(slabs.width, dtype) if packs else slabs.pitch
-        tile = RegisterTile(height, width, 1, a_step, b_step, rows % height > 0)
+        tile = RegisterTile(height, width, 1, a_step, b_step, rows % height > 0, b_is_padded=packs)
         return cls(detail, _Design(slabs, rows, tile, copied_rows), packs, geometry, cuts, cycles)
 
     @property

@@ -110,7 +110,9 @@ def _sum_tiles(
     for width in piece_length(i * of_x.width, of_x.channels, of_x.width):
         for rows in piece_length(j * of_dy.width, of_dy.channels, of_dy.width):
             height = tile_height(rows, width, sums.at.dtype)
-            tile = RegisterTile(height, width, 1, round_up(rows, lanes), round_up(width, lanes), rows % height > 0)
+            tile = RegisterTile(
+                height, width, 1, round_up(rows, lanes), round_up(width, lanes), rows % height > 0, b_is_padded=True
+            )
             for start in loop(stop, first, run):
                 depth = at_most(stop - start, run)
                 a = dy.tiles(of_dy, shared[1], j, (start, start + depth), rows)
