@@ -135,7 +135,8 @@ def _print_summary(report: dict[str, Any]) -> None:
         f"threads: {report['threads']}",
     )
     if limits := report.get("roofline"):
-        rates = f"{limits['operations_per_second'] / 1e9:.0f} Gop/s, {limits['bytes_per_second'] / 1e9:.0f} GB/s from memory"
+        operations, bytes_read = (limits[f"{unit}_per_second"] / 1e9 for unit in ("operations", "bytes"))
+        rates = f"{operations:.0f} Gop/s and {bytes_read:.0f} GB/s from memory"
         share = limits["least_ms"] / report["latency_ms"]["median"]
         say(f"roofline: {limits['least_ms']:.3f} ms at {rates}; the median run reaches {share:.0%} of that speed")
     if peer := report.get("onnxruntime"):

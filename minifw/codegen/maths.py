@@ -24,7 +24,7 @@ from minifw.tensor_types import FLOAT32, FLOAT64, INT32, INT64
 _LN2_HIGH = 0.693359375  # it has few bits, so its multiples are exact
 _LN2_LOW = -2.1219444005469057e-4  # the rest of ln(2)
 _ROUNDER = 1.5 * 2**23 + 254  # adding it leaves the nearest integer in the low bits, with twice an exponent's bias
-# For |r| <= ln(2) / 2: exp(r) to 1e-7, by the least largest error, and expm1(r) / r to 1e-8, through Chebyshev's points.
+# For |r| <= ln(2) / 2: exp(r) to 1e-7 by a minimax fit, and expm1(r) / r to 1e-8 through Chebyshev's points.
 _EXP_SERIES = [1.0, 0.999999705, 0.499991461, 0.166676401, 0.0418983906, 0.00829022953]
 _EXPM1_SERIES = [1.00000001, 0.500000001, 0.166665052, 0.0416664649, 0.00836915396, 0.00139336479]
 

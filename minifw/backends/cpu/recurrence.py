@@ -127,7 +127,7 @@ def _structure(given: Sequence[Expr], results: Sequence[Expr]) -> Hashable:
     """What leads from some expressions to others. In place of each stands its number, as a search finds it."""
     found = [*given, *results]
     numbers = {expr: i for i, expr in enumerate(found)}
-    lines: list[Hashable] = [(expr.size, expr.dtype) for expr in given]
+    lines: list[object] = [(expr.size, expr.dtype) for expr in given]
     for expr in islice(found, len(given), None):
         for arg in expr.args:
             if arg.expr not in numbers:

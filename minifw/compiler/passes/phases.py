@@ -114,7 +114,7 @@ class _Run:
 
 
 def _sources_among(stages: Sequence[Stage], kept: Collection[Expr]) -> Iterator[tuple[Expr, _Source]]:
-    """Of some phases, the arrays that are far larger than the factors that they come from, as a long text's scores are."""
+    """Of some phases, the arrays that are far larger than their factors, as the scores of a long text are."""
     rows = _rows_of_first(stages[0])
     for i, stage in enumerate(stages if rows else ()):
         for expr in stage.stores:

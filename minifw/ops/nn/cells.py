@@ -43,7 +43,7 @@ class Direction(NamedTuple):
     peepholes: Array | None
     activations: Sequence[Activation]
     note: Callable[[Callable[[], Array]], Array]
-    """Each product with R goes through it. The forward pass records them, and the backward pass need not repeat them."""
+    """Each product with R goes through it. The forward pass records them, and the backward pass reads them."""
 
     def product(self, h: Array, gates: slice = slice(None)) -> Array:
         return self.note(lambda: h @ self.r[gates].T + self.bias[gates])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers.recordings import assert_matches, run
 
-from minifw.core import CreateOperator
+from minifw.core import CreateOperator, Net
 
 WARMUPS = {"start_warmup_multiplier": 0.2, "constant_warmup_num_iter": 2, "linear_warmup_num_iter": 4}
 STAGES = {
@@ -39,6 +39,27 @@ def rate(count, **arguments):
 def test_policy(policy, arguments, factors):
     for i, factor in factors.items():
         assert_matches(rate([i], policy=policy, **arguments), np.float32(-0.5 * factor), f"at {i}", 1e-6)
+
+
+@pytest.mark.parametrize(("policy", "arguments", "factors"), RATES)
+def test_policy_compiled(ws, policy, arguments, factors):
+    net = Net("rate")
+    net.LearningRate("i", "lr", base_lr=-0.5, policy=policy, **arguments)
+    ws.feed("i", np.int64([0]))
+    running = ws.create_net(net)
+    for i, factor in factors.items():
+        ws.feed("i", np.int64([i]))
+        running.run()
+        assert_matches(ws.fetch("lr"), np.float32(-0.5 * factor), f"at {i}", 1e-6)
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_each_growing_cycle_starts_on_its_first_iteration(factor):
+    arguments = {"policy": "cosine", "period": 7, "t_mult": factor, "lr_shrink": 1, "min_lr": 0, "max_lr": 1}
+    for cycle in range(1, 14):
+        start = 7 * sum(factor**k for k in range(cycle))
+        assert rate([start], **arguments) == -0.5
+        assert rate([start - 1], **arguments) > -0.03
 
 
 @pytest.mark.parametrize("dtype", ["i4", "u1", "i8"])

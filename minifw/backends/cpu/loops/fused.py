@@ -118,11 +118,12 @@ def _reduce_rows(
     epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], columns: Sequence[Int], stride: Int, chains: int
 ) -> None:
     """Evaluate ranges of the rows and the columns. The totals of the rows go to the partial results, `stride` apart."""
+    top, bottom = rows
     left, right = columns
     reductions = epilogue.formula.reductions
     is_one_chain = chains == 1 or (not chains and is_long(epilogue.formula))
     together = tuning.ROWS_IN_STEP[builder().target.registers] if is_one_chain else 1
-    for group in _in_groups(*rows, together):
+    for group in _in_groups(top, bottom, together):
         epilogue.locate(arrays, group)
         for start in loop(right, left, LONGEST_SUM):
             totals = _reduce_run(epilogue, arrays, group, start, at_most(start + LONGEST_SUM, right), max(chains, 1))
@@ -146,8 +147,10 @@ def _loop_band(
 ) -> None:
     """Without `columns` it computes one number for each row, so its vectors run down the rows."""
     epilogue = Epilogue(formula, tuple(map(Access, row_walks, column_strides)), 0 if columns is None else columns)
-    rows = band.top, band.bottom
-    _reduce_rows(epilogue, arrays, *(((0, 1), rows) if columns is None else (rows, (0, columns))), 1, chains)
+    if columns is None:
+        _reduce_rows(epilogue, arrays, (0, 1), (band.top, band.bottom), 1, chains)
+    else:
+        _reduce_rows(epilogue, arrays, (band.top, band.bottom), (0, columns), 1, chains)
 
 
 def _by_rows(dims: Dims, size: int, columns: int) -> Access:

@@ -83,8 +83,8 @@ class _Bin(NamedTuple):
     def horizontal(self) -> tuple[Pointer, Int, Int]:
         return self.grid + 3, self.column, self.shape[2]
 
-    def sample_count(self) -> Int:
-        return at_least(_sample_count(self.grid) * _sample_count(self.grid + 3), 1)
+    def sample_count(self) -> Register:
+        return as_register(at_least(_sample_count(self.grid) * _sample_count(self.grid + 3), 1))
 
     def samples(self) -> Iterator[Taps]:
         """Those that are not outside the image."""
@@ -126,7 +126,7 @@ def _pool_regions(
         for taps in found.samples():
             _join(largest, x + found.image, taps, out, channels)
             inside.value += 1
-        samples = as_register(found.sample_count())
+        samples = found.sample_count()
         floor = where(inside.value < samples, constant(0, x.dtype), -inf)  # a sample that is outside counts as 0
         for c, n in vectors(channels, 0, lanes):
             total = (out + c).load(lanes, n)
@@ -194,7 +194,7 @@ def _spread_regions(
             for c in loop(stop, first):
                 _route(found, x + found.image + c, (given + c).load(), to + found.image + c)
             continue
-        samples = as_register(found.sample_count()).astype(x.dtype)
+        samples = found.sample_count().astype(x.dtype)
         for taps in found.samples():
             for pixel, weight in taps:
                 out = to + found.image + pixel * channels

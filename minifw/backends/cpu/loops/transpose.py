@@ -19,7 +19,10 @@ from minifw.compiler.rounding import ceil_div
 def transpose_block(
     source: Pointer, pitch: Int, to: Pointer, to_pitch: Int, rows: Int, columns: Int, pads: bool = False
 ) -> None:
-    """`to[j, i] = source[i, j]`, for at most a vector's worth of rows and of columns. If it `pads`, zeros fill the vectors."""
+    """`to[j, i] = source[i, j]`, for at most a vector's worth of rows and of columns.
+
+    If it `pads`, it stores whole vectors, which end in zeros.
+    """
     lanes = builder().target.lanes(source.dtype)
     blank = constant(0, source.dtype, lanes)
     loaded = [

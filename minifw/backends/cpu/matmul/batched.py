@@ -268,7 +268,7 @@ def _lies_along(x: Symbolic, axis: int) -> bool:
 
 
 def _readable(x: Symbolic) -> tuple[Symbolic, _Layout]:
-    """x as it lies. If its matrices lie along neither axis, a copy with each once, however often the batch repeats it."""
+    """x as it lies. If its matrices lie along neither axis, a copy that has each of them once."""
     if not _lies_along(x, -1) and not _lies_along(x, -2):
         batch = [size if stride else 1 for size, stride in zip(x.shape[:-2], x.strides, strict=False)]
         x = x.strided([*batch, *x.shape[-2:]], x.strides).dense().broadcast_to(x.shape)

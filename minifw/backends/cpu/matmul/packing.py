@@ -48,8 +48,8 @@ def copy_block(source: Pointer, strides: Strides, to: Pointer, rows: int, column
     pitch = round_up(columns, lanes)
     if strides.column == 1:
         for k in loop(rows):
-            for j in range(0, columns, lanes):
-                (to + k * pitch + j).store((source + k * strides.row + j).load(lanes, columns - j))
+            for left in range(0, columns, lanes):
+                (to + k * pitch + left).store((source + k * strides.row + left).load(lanes, columns - left))
         return
     for j, width in pieces(columns, lanes):
         for k, height in pieces(rows, lanes):

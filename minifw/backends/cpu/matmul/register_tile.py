@@ -150,8 +150,9 @@ def _terms(
             warm(i)
             yield from ((k * tile.a_step, k) for k in loop(at_most((i + 1) * share, depth), i * share))
         return
-    for i in range(tile.height) if warm else ():
-        warm(i)
+    if warm:
+        for i in range(tile.height):
+            warm(i)
     if windows is None:
         yield from ((k * tile.a_step, k) for k in loop(depth))
         return
@@ -218,8 +219,8 @@ def _by_columns(
         (parked + (j * len(rows) + i * lanes)).store(total.value)
     rest = [(j, used) for j, used in counts.items() if used is not lanes]
     whole = ((j, lanes) for j in loop((len(counts) - len(rest)) * lanes, step=lanes))
-    for j, used in chain(whole, rest):
-        yield j, used, [(parked + (j * len(rows) + i * lanes)).load(lanes) for i in rows]
+    for column, used in chain(whole, rest):
+        yield column, used, [(parked + (column * len(rows) + i * lanes)).load(lanes) for i in rows]
 
 
 def product(

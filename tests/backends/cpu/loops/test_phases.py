@@ -58,3 +58,15 @@ def test_softmax_by_phases_is_right_and_writes_only_its_result():
     np.testing.assert_allclose(ws.fetch("y"), grown / grown.sum(2, keepdims=True), rtol=1e-5)
     [stage] = explain(ws, *ws.nets)
     assert stage.memory == ws.fetch("y").nbytes
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 70_003), 1), ((5, 4099), 1), ((3, 2, 4100), 1), ((4, 5000), 0)])
+@pytest.mark.parametrize("kind", ["Sum", "Max", "Min"])
+def test_long_reductions_and_those_of_a_few_long_rows(ws, kind, shape, axis):
+    x = np.random.default_rng(0).integers(-99, 100, shape).astype("f")
+    net = core.Net("reduce")
+    getattr(net, f"Reduce{kind}")("x", "y", axes=[axis], keepdims=0)
+    ws.feed("x", x)
+    with target.using(target.named(checked=True)):
+        ws.create_net(net).run()
+    np.testing.assert_array_equal(ws.fetch("y"), getattr(x, kind.lower())(axis))

@@ -47,3 +47,35 @@ def test_an_image_of_one_pixel_gets_its_gradient_from_the_middle_tap(ws, stride)
         core.CreateOperator("ConvBackwardData", ["x", "w", "dy"], "dx", kernel=3, pad=1, stride=stride, engine="DIRECT")
     )
     np.testing.assert_allclose(ws.fetch("dx")[..., 0, 0], dy[..., 0, 0] @ w[..., 1, 1], rtol=1e-5, atol=1e-6)
+
+
+def predictor_of(kind, inputs, **arguments):
+    net = core.Net("product")
+    getattr(net, kind)(["a", "b"], "y", **arguments)
+    init = core.Net("init")
+    for name, array in inputs.items():
+        init.GivenTensorFill([], name, shape=array.shape, values=array)
+    return workspace.Predictor(init, net, inputs=[name for name in "ab" if name not in inputs])
+
+
+@pytest.mark.parametrize("name", ["host", "avx2", "sse4"])
+@pytest.mark.parametrize(("depth", "columns"), [(7, 64), (33, 203), (2050, 130)])
+def test_a_row_or_two_get_the_bits_that_they_have_in_a_batch(depth, columns, name):
+    """They take several panels abreast."""
+    if not target.runs_here(chosen := target.named(name, checked=True)):
+        pytest.skip(f"this processor cannot run {name}")
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((13, depth), "f"), rng.standard_normal((depth, columns), "f")
+    with target.using(chosen):
+        predictor = predictor_of("MatMul", {"b": b})
+        one, two, every = (predictor.run([a[:rows]])[0] for rows in (1, 2, 13))
+    np.testing.assert_allclose(every, a.astype("d") @ b, atol=1e-5 * abs(every).max())
+    np.testing.assert_equal((one, two), (every[:1], every[:2]))
+
+
+@pytest.mark.parametrize(("depth", "rows", "columns"), [(300, 256, 64), (131, 512, 193), (70, 768, 128), (200, 65, 21)])
+def test_a_transposed_product_whose_factors_are_copied(depth, rows, columns):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, (depth, width)).astype("f") for width in (rows, columns))
+    with target.using(target.named(checked=True)):
+        np.testing.assert_array_equal(predictor_of("MatMul", {}, trans_a=1).run([a, b])[0], a.T @ b)
