@@ -22,6 +22,9 @@ import sizes
 import training
 from timing import table
 
+from minifw.backends.cpu.threads import get_num_threads
+from minifw.codegen import target
+
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGES = DOCS / "performance.md", DOCS / "performance-tables.md"
 COLOURS = {"minifw": "#1f6feb", "OpenVINO": "#7d8590", "onnxruntime": "#afb8c1", "PyTorch": "#e8a87c"}
@@ -32,6 +35,7 @@ def between(name):
 
 
 def put(name, text):
+    text += f"\n\nMeasured on {get_num_threads()} {target.current().cpu.replace('znver', 'Zen ')} cores."
     print(text, end="\n\n", flush=True)
     for page in PAGES:
         page.write_text(between(name).sub(lambda _: f"\n{text}\n\n", page.read_text(), count=1))

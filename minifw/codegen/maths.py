@@ -37,14 +37,10 @@ def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 
 
 def _doublings(x: Register) -> tuple[Register, Register]:
-    """n + `_ROUNDER`, and r, with x = n ln(2) + r.
-
-    Float32 happens to hold ln(2) to 2e-9, so one product does, if it is not rounded.
-    """
+    """n + `_ROUNDER`, and r, with x = n ln(2) + r."""
     shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
-    for part in [math.log(2)] if builder().target.has_fma else [_LN2_HIGH, _LN2_LOW]:
-        x = multiply_add(shifted - _ROUNDER, -part, x)
-    return shifted, x
+    n = shifted - _ROUNDER
+    return shifted, multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
 
 
 def exp(x: Register) -> Register:
@@ -59,16 +55,20 @@ def exp(x: Register) -> Register:
     return power * first.view(FLOAT32) * ((bits << 23) - first).view(FLOAT32)
 
 
+def _moderate_expm1(x: Register) -> Register:
+    """2**n * expm1(r) + (2**n - 1), for |x| up to 80."""
+    shifted, r = _doublings(x)
+    power = (shifted.view(INT32) - 127 << 23).view(FLOAT32)
+    return multiply_add(r * polynomial(r, _EXPM1_SERIES), power, power - 1.0)
+
+
 def expm1(x: Register) -> Register:
-    return where(abs(x) < 0.34, x * polynomial(x, _EXPM1_SERIES), exp(x) - 1.0)
+    return where(abs(x) < 20.0, with_sign_of(x, _moderate_expm1(x)), exp(x) - 1.0)
 
 
 def tanh(x: Register) -> Register:
-    """From expm1(2 |x|) = 2**n * expm1(r) + (2**n - 1). Beyond 10 it rounds to 1, so n stays small."""
-    size = at_most(abs(x), 10.0)
-    shifted, r = _doublings(size + size)
-    power = (shifted.view(INT32) - 127 << 23).view(FLOAT32)
-    grown = multiply_add(r * polynomial(r, _EXPM1_SERIES), power, power - 1.0)
+    size = at_most(abs(x), 10.0)  # from where it rounds to 1
+    grown = _moderate_expm1(size + size)
     return with_sign_of(x, grown / (grown + 2.0))
 
 

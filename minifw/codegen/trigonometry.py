@@ -1,5 +1,6 @@
 """The circular and hyperbolic functions and their inverses in the kernel language, for float32."""
 
+import math
 from functools import reduce
 from itertools import pairwise
 from math import factorial, log, pi, sqrt
@@ -71,8 +72,8 @@ def arccos(x: Register) -> Register:
 
 def _half_exp(x: Register) -> Register:
     """exp(x) / 2, which is finite for a little longer than exp(x)."""
-    root = exp(x * 0.5)
-    return root * 0.5 * root
+    is_large = x > 80.0
+    return exp(where(is_large, x - 80.0, x)) * where(is_large, constant(math.exp(80) / 2, x.dtype, x.lanes), 0.5)
 
 
 def sinh(x: Register) -> Register:

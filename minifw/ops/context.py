@@ -59,10 +59,11 @@ class Context:
     Unless the key is None, the net's random numbers follow from it alone.
     """
 
-    @property
-    def host_xp(self) -> ArrayModule:
-        """For the inputs that lie on the `host`, whatever the operator's device is."""
-        return self.xp if isinstance(self.xp, Recorder) else np
+    def on_host(self, x: Array) -> tuple[ArrayModule, Array]:
+        """An input whose port is on the `host`, with the module to compute with it there."""
+        if isinstance(self.xp, Recorder):
+            return self.xp, x
+        return np, np.array(x.tolist(), x.dtype)
 
     def call(self, primitive: Primitive[...], *args: Any) -> Array:
         """Call a primitive. In an operator that runs alone, this lets the back end use a kernel for it."""

@@ -57,6 +57,19 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
+def _leading_to_state(nodes: Sequence[Node], state: Collection[str]) -> set[Node]:
+    """Those that write a state, and the gradients that they follow from."""
+    found = set()
+    used: set[Tensor] = set()
+    for node in reversed(nodes):
+        writes_state = any(y.name in state for y in node.outputs)
+        if writes_state or not used.isdisjoint(node.outputs):
+            used.update(node.inputs)
+            if writes_state or node.call.hints.is_gradient:
+                found.add(node)
+    return found
+
+
 class PlanCache(dict[Hashable, T]):
     """The newest plans of one segment."""
 
@@ -162,13 +175,12 @@ class Segment:
 
     def _worth_storing(self, graph: Graph) -> Iterator[str]:
         read = {x for node in graph.nodes for x in node.inputs}
-        state = set(self.inputs)
+        updating = _leading_to_state(graph.nodes, set(self.inputs))
         for node in graph.nodes:
             # What an operator gives beside its main result or a state, such as the gradient of the images or
             # a dropout mask, is rarely fetched.
-            mains = node.outputs if node.call.hints.is_gradient else node.outputs[:1]
-            is_used = any(y in read or y.name in self.needed for y in mains)
-            by_products = is_used or any(y.name in state for y in node.outputs)
+            main = node.outputs[0]
+            by_products = main in read or main.name in self.needed or node in updating
             for y in node.outputs:
                 is_result = y not in read and not by_products
                 if graph.last[y.name] is y and (is_result or y.name in self.needed or y.type.size <= 1):

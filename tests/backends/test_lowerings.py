@@ -9,7 +9,7 @@ from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.proto.devices import device_of
 
 WITHOUT_A_KERNEL = {
-    "cpu": {"reduce_bags", "find_distinct", "suppress", "largest_in_bins", "pool_regions_gradient"},
+    "cpu": {"reduce_bags", "find_distinct", "suppress"},
     "cuda": {
         "reduce_bags",
         "find_distinct",

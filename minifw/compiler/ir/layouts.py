@@ -107,7 +107,7 @@ def composed(outer: Dims, inner: Dims) -> Dims | None:
     order = sorted(outer, key=lambda dim: -dim[1])
     is_whole = merged(order) == in_order(prod(extent for extent, _ in inner))
     axes = regrouped(inner, tuple(extent for extent, _ in order)) if is_whole else None
-    return axes and merged(dim for each in outer for dim in axes[order.index(each)])
+    return None if axes is None else merged(dim for each in outer for dim in axes[order.index(each)])
 
 
 def order_of_copy(axes: Sequence[Dims]) -> Order:

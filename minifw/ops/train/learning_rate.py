@@ -7,6 +7,8 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
@@ -258,8 +260,9 @@ class LearningRate(
         return [TensorType((), FLOAT32)]
 
     def forward(self, ctx: Context, count: Array) -> list[Array]:
-        xp = ctx.host_xp
-        rate = (self.base_lr * self.schedule(xp, count.reshape(()).astype(FLOAT64))).astype(FLOAT32)
+        xp, count = ctx.on_host(count)
+        with np.errstate(all="ignore"):  # a policy computes all its cases, and only one need have a value
+            rate = (self.base_lr * self.schedule(xp, count.reshape(()).astype(FLOAT64))).astype(FLOAT32)
         ctx.insist(abs(rate) < math.inf, lambda: f"the policy {self.policy!r} has no value at iteration {count.item()}")
         return [ctx.xp.asarray(rate)]
 

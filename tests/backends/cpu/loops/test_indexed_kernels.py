@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from minifw import core
 from minifw.codegen import target
+from minifw.workspace import Predictor
 
 
 @given(
@@ -42,3 +43,21 @@ def test_an_index_out_of_range_is_refused_and_touches_nothing(kind, index, shape
     op = core.CreateOperator(kind, list(inputs)[: 2 if kind == "Gather" else 3], "y", axis=0)
     with target.using(target.named(checked=True)), pytest.raises(RuntimeError, match=f"from -4 to 3; got {index}"):
         run([op], inputs, "created")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_chain_of_reshapes_and_transposes(seed):
+    rng = np.random.default_rng(seed)
+    factors = [2, 2, 3, 4, 5]
+    expected = x = np.arange(240, dtype="f")
+    net = core.Net("chain")
+    y = net.Negative("x", "negated")
+    for i in range(4):
+        shape = [int(part.prod()) for part in np.array_split(rng.permutation(factors), rng.integers(2, 6))]
+        axes = rng.permutation(len(shape)).tolist()
+        y = net.Reshape(y, [f"reshaped {i}", f"old {i}"], shape=shape)[0].Transpose([], f"turned {i}", axes=axes)
+        expected = expected.reshape(shape).transpose(axes)
+    net.AddExternalOutput(net.BatchMatMul([y, y], "y", trans_b=1))
+    with target.using(target.named(checked=True)):
+        [got] = Predictor(core.Net("init"), net, inputs=["x"]).run([x])
+    np.testing.assert_array_equal(got, expected @ expected.mT)
