@@ -22,6 +22,7 @@ class _Linear(torch.autograd.Function):
         x, w = ctx.saved_tensors
         wants_x, wants_w, wants_b = ctx.needs_input_grad
         dx = _linear(dy, w.T) if wants_x else None
+        x, dy = x.flatten(0, -2), dy.flatten(0, -2)
         dw = _linear(dy.T, x.T) if wants_w else None
         return dx, dw, dy.sum(0) if wants_b else None
 

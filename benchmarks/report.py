@@ -15,7 +15,6 @@ import guard
 import inference
 import layers
 import operators
-import real_models
 import recurrent
 import resources
 import sizes
@@ -82,6 +81,8 @@ def chart():
 
 
 def measure_models():
+    import real_models  # the other parts do without torchvision
+
     for title, entries in real_models.GROUPS.items():
         put(f"{title.lower()} models", table(title, real_models.results(entries)))
 
