@@ -71,8 +71,8 @@ def chart():
                     i - 0.4 + (j + 0.5) * width, best / ms, width, color=COLOURS[peer], label=peer if i == 0 else None
                 )
                 if peer == "minifw":
-                    ax.bar_label(bars, fmt="{:.2f}x")
-        ax.set_xticks(range(len(results)), [name.partition(",")[0] for name in results], rotation=20)
+                    ax.bar_label(bars, fmt="{:.1f}x")
+        ax.set_xticks(range(len(results)), [name.partition(",")[0] for name in results], rotation=20, ha="right")
         ax.set_title(title)
         ax.spines[["top", "right"]].set_visible(False)
     figure.supylabel("Speed, with the fastest peer as 1")

@@ -18,7 +18,7 @@ MAX_SLICES = 64  # each has its own launches, so this bounds the time to plan
 PHASE_ELEMENTS = 1 << 11  # of each array, that go through all phases together. A few such fit the first-level cache
 PHASE_LOOKAHEAD = 8  # other stages that may lie between two phases, such as those that make a mask
 LEAST_BAND_ROWS = 48  # if phases have products, so that a panel is used a few times from the first-level cache
-RECOMPUTED_COLUMNS = 512  # from which the backward pass computes attention's weights again, rather than keep them
+RECOMPUTED_COLUMNS = 512  # from which the backward pass computes attention's weights again (manual)
 RECOMPUTED_DEPTH = 256  # of the products that lead to them at most. No head is larger
 BANDED_CACHES = 0.25  # that the images between a depthwise layer and a 1x1 layer fill, from which they go by bands
 BAND_CACHE_SHARE = 1 / 4  # for a band of them
@@ -270,9 +270,7 @@ PREFETCHED_STRIDE = 2  # lines, and pixels for each output, that are prefetched 
 
 VECTORS_IN_STEP = {32: 6, 16: 4}  # through a long formula, by the number of registers. More would spill
 ROWS_IN_STEP = {32: 4, 16: 3}  # that are each reduced to a number together, since each is one chain
-LONG_RUN = (
-    4096  # terms, from which a row is summed in several chains, since there may be no rows to take in step (order)
-)
+LONG_RUN = 4096  # terms, from which a row is summed in several chains, since it may be the only row (order)
 RUN_CHAINS = 4  # so many, which hide the latency of an addition (order)
 SPELLED_TERMS = 4  # up to which a sum of long rows in memory is written out, to need no partial results (order)
 REDUCED_ROWS = 4  # summed in registers between two updates of the partial results (order)

@@ -27,7 +27,7 @@ class Definition(TypedDefinition):
 
     @cached_property
     def _stills_blas(self) -> bool:
-        return self.node.call.device == CPU and self.node.work in tuning.ONE_THREAD_WORK
+        return self.node.call.device == CPU and int(self.node.work) in tuning.ONE_THREAD_WORK
 
     def evaluate(self, backend: Backend, arrays: list[Array]) -> list[Array]:
         """On real arrays."""

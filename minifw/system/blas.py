@@ -9,9 +9,8 @@ from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
-from minifw.system.locks import fork_safe_lock
+from minifw.system.locks import limiting
 
-_lock = fork_safe_lock()
 _limit = ExitStack()
 _callers = 0
 
@@ -25,14 +24,14 @@ def _libraries() -> ThreadpoolController:
 def on_one_thread() -> Iterator[None]:
     """The setting is the process's, so the first caller makes it and the last one takes it back."""
     global _callers
-    with _lock:
+    with limiting:
         if not _callers:
             _limit.enter_context(_libraries().limit(limits=1))
         _callers += 1
     try:
         yield
     finally:
-        with _lock:
+        with limiting:
             _callers -= 1
             if not _callers:
                 _limit.close()

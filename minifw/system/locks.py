@@ -26,8 +26,11 @@ def fork_safe_lock() -> threading.RLock:
     return lock
 
 
+limiting = fork_safe_lock()
+"""Held while the threads of NumPy's BLAS are set. No other lock is taken meanwhile."""
+
 compiling = fork_safe_lock()
-"""Held while LLVM is in use. It is the innermost lock, because a GPU compiles a kernel while it holds its own."""
+"""Held while LLVM is in use. It comes inside the others, because a GPU compiles a kernel while it holds its own."""
 
 planning = fork_safe_lock()
 """Held while plans and worker threads are made, so that a fork cannot interrupt their lazy imports either."""
