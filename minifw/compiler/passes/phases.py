@@ -176,7 +176,7 @@ def _parted(stages: Sequence[Stage], run: Sequence[Stage]) -> tuple[list[Stage],
 def with_only_live_stores(stages: Sequence[Stage], kept: Collection[Expr]) -> list[Stage]:
     """A stage with phases stores only what is `kept`, or is read by a later stage that does not compute it again.
 
-    A product goes if all its readers do.
+    A product is left out if all its readers compute it again.
     """
     live: set[Expr] = set()
     result = []

@@ -42,13 +42,12 @@ class RecurrentNetwork(Recurrent, inputs="X+", outputs="Y+"):
             values = step(xp, *steps.arguments(rows, carried), {})
             return [values[i] for i in (*self.results, *kept)]
 
-        first = steps.first
-        histories = recur(xp, advance, first, steps.sequences, False)
+        histories = recur(xp, advance, steps.first, steps.sequences, False)
         outputs = [
-            as_sequence(histories[i]) if offset == ALL else steps.last(histories[i], first[i])
+            as_sequence(histories[i]) if offset == ALL else steps.last(histories[i], steps.first[i])
             for i, offset in self.aliases
         ]
-        saved = [keys.astype(first[0].dtype), *histories[count:]]
+        saved = [keys.astype(steps.first[0].dtype), *histories[count:]]
         return [*outputs, xp.concatenate([x.ravel() for x in saved])]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:

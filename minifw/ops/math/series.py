@@ -68,8 +68,6 @@ class NormalTail(NamedTuple):
         above, below = _PRECISE_MILLS_RATIO if x.dtype == FLOAT64 else _MILLS_RATIO
         return cls(distance, bell, _horner(above, distance) / _horner(below, distance) * bell)
 
-
-def normal_cdf(xp: ArrayModule, x: Array) -> Array:
-    """The probability that a standard normal variable is below x."""
-    tail = NormalTail.at(xp, x).probability
-    return xp.where(x < 0, tail, 1 - tail)
+    def below(self, xp: ArrayModule, x: Array) -> Array:
+        """P(Z < x), for the x that this is the tail at."""
+        return xp.where(x < 0, self.probability, 1 - self.probability)

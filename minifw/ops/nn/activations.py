@@ -3,7 +3,7 @@
 import math
 
 from minifw.ops.gradient_maker import GradientMaker
-from minifw.ops.math.series import NormalTail, normal_cdf
+from minifw.ops.math.series import NormalTail
 from minifw.ops.math.unary import Unary
 from minifw.ops.shape_rules import NUMBERS
 from minifw.proto.caffe2_pb2 import OperatorDef
@@ -243,7 +243,8 @@ class Gelu(Unary, reads="dY X"):
         if self.fast_gelu:
             p = sigmoid(xp, x * (_LINEAR + _CUBIC * x * x))
             return dy * (p + x * p * (1 - p) * (_LINEAR + 3 * _CUBIC * x * x))
-        return dy * (normal_cdf(xp, x) + x * NormalTail.at(xp, x).bell * (2 * math.pi) ** -0.5)
+        tail = NormalTail.at(xp, x)
+        return dy * (tail.below(xp, x) + x * tail.bell * (2 * math.pi) ** -0.5)
 
 
 # (1 + tanh(u)) / 2 is sigmoid(2 u), and these are the coefficients of 2 u.

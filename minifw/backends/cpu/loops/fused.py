@@ -95,14 +95,14 @@ def _reduce_run(
 
     given: list[Row] = [(row, None, True) for row in rows]
     first, *others = totals
+    rest = right - (right - left) % (chains * lanes) if others else left
     if others:
-        start, left = left, right - (right - left) % (chains * lanes)
-        for column in loop(left, start, chains * lanes):
+        for column in loop(rest, left, chains * lanes):
             for i, chain in enumerate(totals):
                 join(chain, epilogue.compute(arrays, given, column + i * lanes, lanes, lanes), lanes)
         for chain in others:
             join(first, [[total.value for total in of_row] for of_row in chain], lanes)
-    for column, count in vectors(right, left, lanes):
+    for column, count in vectors(right, rest, lanes):
         join(first, epilogue.compute(arrays, given, column, lanes, count), count)
     return [[fold_lanes(f, x.value) for f, x in zip(combiners, of_row, strict=True)] for of_row in first]
 
