@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 from contextlib import suppress
@@ -66,6 +67,16 @@ def strict_again():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs a GPU")
+
+
+def pytest_runtest_teardown(item):
+    """After a fault on a GPU, CUDA refuses all that the process asks. So it ends, and xdist starts another."""
+    if item.get_closest_marker("gpu") and gpu_count() and "PYTEST_XDIST_WORKER" in os.environ:
+        runtime = importlib.import_module("cupy_backends.cuda.api.runtime")
+        try:
+            runtime.deviceSynchronize()
+        except runtime.CUDARuntimeError:
+            os._exit(1)
 
 
 def _forget_gpus():

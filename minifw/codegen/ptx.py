@@ -1,6 +1,7 @@
 """A kernel as PTX, in which each thread of a GPU runs one task."""
 
 import hashlib
+import re
 from dataclasses import replace
 
 import llvmlite
@@ -51,9 +52,17 @@ def entry(launch: Launch) -> Function:
     return Function(body.symbol, text, (), GPU if len(launch.leaves) <= _MAX_PARAMETERS else _NEWER)
 
 
+def _with_bounded_high_products(code: str) -> str:
+    """The high half of a product is below both factors, so a minimum leaves it as it is, but hides where it came from.
+
+    NVIDIA's assembler would join such a product with a 64-bit subtraction after it, and lose the carry of `x - 0`.
+    """
+    return re.sub(r"mul\.hi\.u32\s+(\S+), (\S+), (\S+);", r"\g<0> min.u32 \1, \1, \3;", code)
+
+
 def compiled(function: Function) -> bytes:
     key = f"{hashlib.sha256(function.text.encode()).hexdigest()}-{GPU.cpu}-{llvmlite.__version__}"
     if (code := disk_cache.read(key)) is None:
         code = compiler.assembly(function, full_pipeline=True).encode()
         disk_cache.write(key, code)
-    return code
+    return _with_bounded_high_products(code.decode()).encode()
