@@ -1,26 +1,30 @@
-"""A GPU beside PyTorch with cuDNN's benchmark mode, channels-last, in float32 without TF32. Batches stay on the GPU."""
+"""A GPU beside PyTorch in its faster layout, with cuDNN's benchmark mode, in float32 without TF32. Data stays there."""
 
 import copy
 
 import torch
 from models import MODELS, build
-from timing import check_close, race
+from timing import best_modes, check_close, race
 from torch import nn
 from training import RATE, Case, training_net
 
 from minifw import core, workspace
+from minifw.backends.cuda import cudnn
 from minifw.backends.registry import backend_for
 from minifw.proto.devices import device_of, device_option
+from minifw.workspace.explaining import explain
 
 GPU, DEVICE = device_option("cuda"), "cuda"
 BATCH, REPEATS = 32, 10
+LAYOUTS = torch.contiguous_format, torch.channels_last
 
 DEPTHWISE = [(96, 56, 7), (384, 14, 7), (128, 32, 13), (128, 32, 31)]
 """Channels, side and kernel."""
 DENSE = [(64, 56, 3), (256, 14, 3), (512, 28, 1)]
 FC = [(512, 4096), (4096, 1024)]
 """Rows and width."""
-STEPS = [Case("LeNet", (BATCH, 1, 28, 28)), Case("MobileNetV2", (BATCH, 3, 224, 224))]
+STEPS = [("LeNet", (1, 28, 28), 2), ("MobileNetV2", (3, 224, 224), 2), ("ResNet-18", (3, 224, 224), 0.9)]
+"""Model, image and target."""
 
 
 def wait():
@@ -37,7 +41,13 @@ def seconds(contenders):
     contenders = {name: repeated(run) for name, run in contenders.items()}
     for run in [*contenders.values()] * 3:
         run()
-    return {name: time / REPEATS for name, time in race(contenders, seconds=0.1, rounds=3, prepare=wait).items()}
+    times = best_modes(race(contenders, seconds=0.05, rounds=3, prepare=wait))
+    return {name: time / REPEATS for name, time in times.items()}
+
+
+def algorithms(ws, running):
+    """Those of its convolutions and products."""
+    return sorted({stage.algorithm for stage in explain(ws, running.name)} & {"CUBLAS", "CUDNN", "DEPTHWISE", "DIRECT"})
 
 
 def channels_last(x):
@@ -46,13 +56,17 @@ def channels_last(x):
 
 def layer(module, shape, kind, **arguments):
     """The forward pass and all gradients of one layer."""
-    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-    module = module.to(DEVICE, memory_format=torch.channels_last)
-    x = torch.randn(shape, device=DEVICE).contiguous(memory_format=layout).requires_grad_()
+    module = module.to(DEVICE)
+    x = torch.randn(shape, device=DEVICE)
     dy, inputs = torch.randn_like(x), dict(zip("XWb", [x, *module.parameters()], strict=False))
 
-    def on_pytorch():
-        return torch.autograd.grad(module(x), [*inputs.values()], dy)
+    def on_pytorch(layout):
+        own = copy.deepcopy(module).to(memory_format=layout)
+        own_x, own_dy = (each.clone(memory_format=layout) for each in (x, dy))
+        own_x.requires_grad_()
+        return lambda: (y := own(own_x), *torch.autograd.grad(y, [own_x, *own.parameters()], own_dy))
+
+    peers = {f"PyTorch: {layout}": on_pytorch(layout) for layout in LAYOUTS[: 2 if len(shape) == 4 else 1]}
 
     ws, net = workspace.Workspace(), core.Net("layer")
     gradients = net.AddGradientOperators({getattr(net, kind)([*inputs], "Y", **arguments): "dY"})
@@ -61,9 +75,9 @@ def layer(module, shape, kind, **arguments):
     for name, array in (inputs | {"dY": dy}).items():
         ws.feed(name, channels_last(array), GPU)
     (running := ws.create_net(net)).run()
-    for name, expected in zip(net.Proto().external_output, [module(x), *on_pytorch()], strict=True):
+    for name, expected in zip(net.Proto().external_output, on_pytorch(LAYOUTS[0])(), strict=True):
         check_close(f"{kind} {shape}: {name}", ws.fetch(name), channels_last(expected), 1e-3)
-    return seconds({"minifw": running.run, "PyTorch": on_pytorch})
+    return seconds({"minifw": running.run} | peers), algorithms(ws, running)
 
 
 def convolution(channels, side, kernel, group):
@@ -91,47 +105,51 @@ def training_step(case):
         ws.feed(name, host.fetch(name), None if name == "step" else GPU)
     net.RunAllOnGPU()
     x, label = (torch.from_numpy(array).to(DEVICE) for array in case.batch())
-    x = x.contiguous(memory_format=torch.channels_last)
 
-    def on_pytorch():
-        own = copy.deepcopy(model).to(DEVICE, memory_format=torch.channels_last)
+    def on_pytorch(layout):
+        own = copy.deepcopy(model).to(DEVICE, memory_format=layout)
+        own_x = x.contiguous(memory_format=layout)
         optimizer = torch.optim.SGD(own.parameters(), RATE, momentum=0.9, fused=True)
 
         def step():
             optimizer.zero_grad()
-            (loss := nn.functional.cross_entropy(own(x), label)).backward()
+            (loss := nn.functional.cross_entropy(own(own_x), label)).backward()
             optimizer.step()
             return loss.detach()
 
         return step
 
-    eager, captured = on_pytorch(), on_pytorch()
     (running := ws.create_net(net)).run()
-    check_close(case, ws.fetch("loss"), eager().item(), 1e-3)
+    check_close(case, ws.fetch("loss"), on_pytorch(LAYOUTS[0])().item(), 1e-3)
     wait()
-    return seconds({"minifw": running.run, "PyTorch": eager, "graph": graphed(captured)})
+    contenders = {"minifw": running.run}
+    for layout in LAYOUTS:
+        contenders |= {f"PyTorch: {layout}": on_pytorch(layout), f"graph: {layout}": graphed(on_pytorch(layout))}
+    return seconds(contenders), algorithms(ws, running)
 
 
 def rows():
-    """Each row's title, target and times."""
+    """Each row's title, target, times and algorithms. The most telling come first."""
+    for model, image, target in STEPS:
+        yield f"{model} step", target, *training_step(Case(model, (BATCH, *image)))
     for c, side, k in DEPTHWISE:
-        yield f"Depthwise {k}x{k}, {c}x{side}x{side}", 2, convolution(c, side, k, c)
+        yield f"Depthwise {k}x{k}, {c}x{side}x{side}", 2, *convolution(c, side, k, c)
     for c, side, k in DENSE:
-        yield f"Dense {k}x{k}, {c}x{side}x{side}", 0.9, convolution(c, side, k, 1)
+        yield f"Dense {k}x{k}, {c}x{side}x{side}", 0.9, *convolution(c, side, k, 1)
     for count, width in FC:
-        yield f"FC, {count}x{width}", 0.9, layer(nn.Linear(width, width), (count, width), "FC")
-    for case in STEPS:
-        yield f"{case.model} step", 2, training_step(case)
+        yield f"FC, {count}x{width}", 0.9, *layer(nn.Linear(width, width), (count, width), "FC")
 
 
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    print(f"| {torch.cuda.get_device_name()} | minifw (ms) | PyTorch (ms) | Its CUDA graph (ms) | Speedup | Target |")
-    print("|---" * 6 + "|")
-    for title, target, times in rows():
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, minifw with cuDNN {cudnn.version() or 'missing'}"
+    )
+    print("| Work | minifw (ms) | PyTorch (ms) | Its CUDA graph (ms) | Speedup | Target | Algorithms |")
+    print("|---" * 7 + "|")
+    for title, target, times, used in rows():
         cells = [f"{times[name] * 1e3:.3g}" if name in times else "" for name in ("minifw", "PyTorch", "graph")]
         ratio = times["PyTorch"] / times["minifw"]
-        print(
-            f"| {title} | {' | '.join(cells)} | {ratio:.2f}x | {target}x{', missed' * (ratio < target)} |", flush=True
-        )
+        cells += [f"{ratio:.2f}x", f"{target}x{', missed' * (ratio < target)}", ", ".join(used)]
+        print(f"| {title} | {' | '.join(cells)} |", flush=True)

@@ -59,7 +59,7 @@ def rows(title, contenders_now, counts):
             check_close(f"{title} on {name}", result, results["minifw"])
         times = race(contenders, seconds=0.15, rounds=3 if threads > 2 else 1)
         first = first or times
-        cells = [f"{times[name] * 1e3:.3g} ({first[name] / times[name]:.1f}x)" for name in times]
+        cells = [f"{float(f'{times[name] * 1e3:.3g}'):g} ({first[name] / times[name]:.1f}x)" for name in times]
         cells += [""] * ("onnxruntime" not in times)
         yield f"| {title} | {threads} | {' | '.join(cells)} | {speedup(times):.2f}x |"
 

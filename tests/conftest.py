@@ -100,6 +100,7 @@ def use_cupy(monkeypatch):
         monkeypatch.setitem(sys.modules, "cudnn", None)
 
     _forget_gpus()
+    cupy_stand_in.cuda.Device(0).use()
     yield use
     _forget_gpus()
     gpu_emulator.assemble()

@@ -15,9 +15,29 @@ from minifw.codegen.target import Target
 GPU = Target("nvptx64-nvidia-cuda", "sm_75", frozenset({"ptx70"}))
 """The oldest GPU that CUDA 13 runs on. The driver translates its PTX for any later one."""
 
-_MAX_PARAMETERS = 512
+MAX_PARAMETERS = 512
 _NEWER = replace(GPU, features=frozenset({"ptx81"}))
 """For a kernel with more parameters, up to eight times as many. It needs the driver of CUDA 12.1."""
+
+STEP = "minifw_step"
+SHARED = "minifw_shared"
+"""Functions that a kernel calls to work with the other threads of its block."""
+MAX_SHARED_BYTES = 48 << 10
+
+_BLOCK_FUNCTIONS = """
+@{symbol}_shared = internal addrspace(3) global [{nbytes} x i8] undef, align 32
+define internal ptr @minifw_shared(i32 %nbytes) alwaysinline {{
+  ret ptr addrspacecast (ptr addrspace(3) @{symbol}_shared to ptr)
+}}
+define internal i1 @minifw_step(i32 %number) alwaysinline convergent {{
+  %first = icmp eq i32 %number, 0
+  br i1 %first, label %go, label %wait
+wait:
+  call void @llvm.nvvm.barrier.cta.sync.all(i32 0)
+  br label %go
+go:
+  ret i1 true
+}}"""
 
 _ENTRY = """
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
@@ -46,10 +66,13 @@ def entry(launch: Launch) -> Function:
     parameters = ", ".join(f"{_parameter_type(leaf)} %p{i}" for i, leaf in enumerate(launch.leaves))
     # A GPU would make an unaligned access byte by byte, so its kernels must align each to its whole size.
     text = body.text.replace(f"void @{body.symbol}", "internal void @body").replace(", align 1\n", "\n")
+    if shared := re.search(rf"@{SHARED}\(i32 (\d+)\)", text):
+        text = re.sub(rf"declare .* @({STEP}|{SHARED})\(.*", "", text).replace("nounwind", "nounwind convergent")
+        text += _BLOCK_FUNCTIONS.format(symbol=body.symbol, nbytes=shared[1])
     text += _ENTRY.format(
         symbol=body.symbol, parameters=parameters, block=tuning.GPU_BLOCK, blocks=tuning.GPU_LEAST_BLOCKS
     )
-    return Function(body.symbol, text, (), GPU if len(launch.leaves) <= _MAX_PARAMETERS else _NEWER)
+    return Function(body.symbol, text, (), GPU if len(launch.leaves) <= MAX_PARAMETERS else _NEWER)
 
 
 def _with_bounded_high_products(code: str) -> str:

@@ -4,7 +4,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers.gpu import cupy_stand_in
 from helpers.whole_nets.checks import Fault, Trial, check
 from helpers.whole_nets.intervals import Interval
 from helpers.whole_nets.models import KINDS, build, place_of
@@ -31,10 +30,8 @@ def test_on_the_cpu(seed):
     check(seed)
 
 
-@pytest.mark.gpu_emulated
 @pytest.mark.parametrize("seed", [seed for seed in SEEDS if place_of(seed) == "gpu"])
-def test_on_the_emulated_gpu(seed, use_cupy):
-    use_cupy(cupy_stand_in)
+def test_on_a_gpu(seed, cuda):
     check(seed)
 
 

@@ -63,7 +63,7 @@ NO_KERNEL = [
     Fallback(".*", "blobs of float16", _lacks_float16),
     Fallback(".*", NOT_TRACED, _has_no_numbers),
     Fallback("UniqueUniformFill", "reading an array's elements in Python"),
-    Fallback(".*", "(batched_matmul|recur) on this device", _is_on_gpu),
+    Fallback(".*", "recur on this device", _is_on_gpu),
     Fallback("Pow|PowGradient", "(power|log) of float64"),
     Fallback("Einsum", "the product of u?int.*"),
     Fallback("LT|LE|GT|GE", ".* of bool"),

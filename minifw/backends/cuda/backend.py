@@ -70,7 +70,7 @@ class CudaBackend(Gpu):
 
     def borrow(self, given: Any) -> Array:
         """A CuPy view of a DLPack array on this GPU, once the work that the caller has started on it is done."""
-        with self.cuda.Device(self.device.number):
+        with self.as_current():
             array = self.xp.from_dlpack(given)
             self.cuda.get_current_stream().synchronize()
         return array
@@ -78,7 +78,7 @@ class CudaBackend(Gpu):
     def export(self, value: Value) -> Array:
         """A row-major CuPy copy for a user, ready for use on any stream."""
         self.synchronize()
-        with self.cuda.Device(self.device.number):
+        with self.as_current():
             array = value.data.copy(order="C")
             self.cuda.get_current_stream().synchronize()
         return array

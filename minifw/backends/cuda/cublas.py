@@ -106,13 +106,16 @@ class MatrixProduct(Kernel):
     gpu: Gpu
     problem: MatrixProblem
     precision: Precision
+    count: int = 1
+    """Of the products, whose matrices follow each other."""
 
     @property
     def summary(self) -> Summary:
-        return Summary("CUBLAS", "matmul", self.problem.work)
+        return Summary("CUBLAS", "matmul", self.count * self.problem.work)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Callback]:
         p = self.problem
-        a = Matrices(inputs[0], p.rows).T if p.a_transposed else Matrices(inputs[0], p.depth)
-        b = Matrices(inputs[1], p.depth).T if p.b_transposed else Matrices(inputs[1], p.columns)
-        yield Gemm(self.gpu, self.precision, (p.rows, p.columns, p.depth), (a, b, Matrices(sink.target, p.columns)))
+        a = Matrices(inputs[0], p.rows if p.a_transposed else p.depth, p.rows * p.depth, p.a_transposed)
+        b = Matrices(inputs[1], p.depth if p.b_transposed else p.columns, p.depth * p.columns, p.b_transposed)
+        c = Matrices(sink.target, p.columns, p.rows * p.columns)
+        yield Gemm(self.gpu, self.precision, (p.rows, p.columns, p.depth), (a, b, c), self.count)

@@ -18,10 +18,11 @@ from minifw.compiler.rounding import round_up
 from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Axis, Window
-from minifw.tensor_types import FLOAT16, FLOAT32, FLOAT64, UINT8, Shape
+from minifw.tensor_types import FLOAT16, FLOAT32, UINT8, Shape
 
 _WORKSPACE_ALIGNMENT = 256
-_TYPES = {FLOAT16: "HALF", FLOAT32: "FLOAT", FLOAT64: "DOUBLE"}
+_TYPES = {FLOAT16: "HALF", FLOAT32: "FLOAT"}
+"""For float64, version 1.18 of the frontend builds plans whose results are wrong."""
 _PASSES: dict[Primitive[...], str] = {
     convolve: "conv_fprop",
     convolve_data_gradient: "conv_dgrad",
@@ -86,7 +87,9 @@ def describe(cudnn: Any, handle: int, p: Problem, precision: Precision) -> Any:
 def _graph(gpu: Gpu, p: Problem, precision: Precision) -> Any:
     """The graph with its candidate plans, or None. Those that round more than asked, or do not repeat, are barred."""
     cudnn, handle = _library(gpu)
-    if cudnn is None or not 1 <= len(p.window) <= 3 or any(_trailing_pad(axis) < 0 for axis in p.window):
+    if cudnn is None or p.dtype not in _TYPES:
+        return None
+    if not 1 <= len(p.window) <= 3 or any(_trailing_pad(axis) < 0 for axis in p.window):
         return None
     barred = ["NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION"]
     barred += [] if precision.tf32 or p.dtype != FLOAT32 else ["TENSOR_CORE", "DOWN_CONVERT_INPUTS"]

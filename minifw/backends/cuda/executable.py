@@ -9,9 +9,11 @@ import numpy as np
 
 from minifw.backends import verdicts
 from minifw.backends.cuda.gpu import Gpu, Placed
-from minifw.backends.cuda.graphs import Graphs, launch_all
+from minifw.backends.cuda.graphs import Graphs, Piece, launch_all
 from minifw.backends.cuda.inlets import Inlet
+from minifw.backends.cuda.joining import joined, put_off
 from minifw.backends.cuda.loops import loop_launch, transpose_launch
+from minifw.backends.cuda.ring import Ring
 from minifw.backends.cuda.threads import Threads
 from minifw.backends.describing import describe
 from minifw.backends.interface import Executable, Trace
@@ -21,7 +23,7 @@ from minifw.backends.values import Value
 from minifw.backends.verdicts import Verdict
 from minifw.codegen import ptx
 from minifw.codegen.kernel import ARENA_SLOT, Address, Launch
-from minifw.compiler.ir.expressions import Expr, Input, reachable
+from minifw.compiler.ir.expressions import Expr, Fallback, Input, reachable
 from minifw.compiler.ir.layouts import memory_order
 from minifw.compiler.passes.arena import place_buffers
 from minifw.compiler.passes.pipeline import to_stages
@@ -82,7 +84,9 @@ class GpuExecutable(Executable):
         self._inlets = {i: Inlet(gpu, form) for i, (expr, form) in enumerate(trace.inputs) if expr in read}
         self._evidence = [i for i, (expr, _) in enumerate(trace.inputs) if expr in checked]
 
-        self._stages, data = to_stages([trace.inputs[i][0] for i in self._inlets], results)
+        stages, data = to_stages([trace.inputs[i][0] for i in self._inlets], results)
+        ordered, last = put_off(stages)
+        self._stages = ordered + last
         with gpu.activate():
             self._data = [gpu.xp.asarray(array) for array in data]
         basics = Basics(loop_launch, transpose_launch, partial(_view, gpu))
@@ -90,7 +94,12 @@ class GpuExecutable(Executable):
         self._calls = [[Threads(gpu, x) if isinstance(x, Launch) else x for x in own] for own in self._launches]
         self._arena_bytes = place_buffers(self._stages)
         self._arena = gpu.arena()
-        self._graphs = Graphs(gpu, self._stages, self._calls)
+        self._ring = Ring(gpu, self._block_bytes) if trace.state else None
+        pieces = [
+            Piece(not isinstance(stage.head, Fallback), calls)
+            for stage, calls in zip(ordered, self._calls, strict=False)
+        ]
+        self._graphs = Graphs(gpu, [*pieces, Piece(True, [Threads(gpu, launch) for launch in joined(last)])])
 
     def _bases(self, inputs: Sequence[Value], block: Any) -> tuple[int, ...]:
         addresses = [inlet.address(inputs[i]) for i, inlet in self._inlets.items()]
@@ -105,7 +114,7 @@ class GpuExecutable(Executable):
                 x.confirm()
         gpu = self._gpu
         with gpu.lock, gpu.activate():
-            block = gpu.cuda.alloc(self._block_bytes or SPACING)
+            block = self._ring.take() if self._ring else gpu.cuda.alloc(self._block_bytes or SPACING)
             launch(self._bases(inputs, block))
             verdict = self._verdict(inputs, block) if self._checks else None
         return [Placed(gpu, block, start, form, verdict, is_state) for start, form, is_state in self._outputs]

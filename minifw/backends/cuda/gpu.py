@@ -68,9 +68,16 @@ class Gpu:
         """Graphs are captured apart from the default stream, so that they take in no other thread's work."""
         return self.cuda.Stream(non_blocking=True)
 
+    def as_current(self) -> Any:
+        """A context. Leaving it opens the GPU from before, so a thread that has opened none stays with this one."""
+        device = self.cuda.Device(self.device.number)
+        if not self.cuda.driver.ctxGetCurrent():
+            device.use()
+        return device
+
     @contextmanager
     def activate(self) -> Iterator[None]:
-        with self.cuda.Device(self.device.number), self.cuda.Stream.null:
+        with self.as_current(), self.cuda.Stream.null:
             yield
 
     def wait(self) -> None:

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
 from minifw.codegen.kernel import Callback
-from minifw.compiler.ir.expressions import Fallback
-from minifw.compiler.ir.stage import Stage
 
 
 def launch_all(calls: Sequence[Callback], bases: Sequence[int]) -> None:
@@ -19,7 +17,7 @@ def launch_all(calls: Sequence[Callback], bases: Sequence[int]) -> None:
         call(bases)
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     is_capturable: bool
     calls: list[Callback]
 
@@ -28,15 +26,14 @@ class Graphs:
     """A graph fixes its addresses. The memory pool hands out the same few in turn, so there is a graph for each set of
     addresses that has come up twice."""
 
-    def __init__(self, gpu: Gpu, stages: Sequence[Stage], calls: Sequence[Sequence[Callback]]) -> None:
-        """`calls` has those of each stage."""
+    def __init__(self, gpu: Gpu, pieces: Sequence[Piece]) -> None:
         self._gpu = gpu
-        runs = groupby(zip(stages, calls, strict=True), lambda pair: not isinstance(pair[0].head, Fallback))
-        self._pieces = [_Piece(capturable, [call for _, own in run for call in own]) for capturable, run in runs]
+        runs = groupby((piece for piece in pieces if piece.calls), lambda piece: piece.is_capturable)
+        self._pieces = [Piece(capturable, [call for piece in run for call in piece.calls]) for capturable, run in runs]
         self._graphs: OrderedDict[tuple[int, ...], list[Any] | None] = OrderedDict()
         self._has_failed = False
 
-    def _capture(self, piece: _Piece, bases: Sequence[int]) -> Any:
+    def _capture(self, piece: Piece, bases: Sequence[int]) -> Any:
         """The graph, or None."""
         if self._has_failed or not piece.is_capturable:
             return None

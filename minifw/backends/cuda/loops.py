@@ -1,19 +1,20 @@
-"""Elementwise loops, reductions and transposes. Neighbouring threads take neighbouring elements."""
+"""Elementwise loops and transposes. Neighbouring threads take neighbouring elements."""
 
+from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 from minifw import tuning
+from minifw.backends.cuda.reductions import reduce_launch
 from minifw.backends.cuda.threads import WARP, thread
 from minifw.backends.epilogue import Epilogue
-from minifw.backends.operations import FUNCTIONS, neutral
-from minifw.codegen.control import Variable, loop, ravel
-from minifw.codegen.kernel import Address, Launch, kernel
+from minifw.codegen.control import ravel, when
+from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
+from minifw.codegen.values import within
 from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.compiler.ir.walks import Dims, ReducedAxes
-from minifw.compiler.rounding import ceil_div
-
-MAX_ROWS = 4096  # in one running sum, which loses digits as it grows
+from minifw.compiler.ir.walks import Dims
+from minifw.compiler.rounding import ceil_div, round_up
 
 
 def lanes_for(sink: Sink, columns: int) -> int:
@@ -29,46 +30,37 @@ def lanes_for(sink: Sink, columns: int) -> int:
     return 1 if any(n % tuning.GPU_VECTOR for n in multiples) else tuning.GPU_VECTOR
 
 
-@kernel
-def elementwise(epilogue: Epilogue, size: int, lanes: int, *, arrays: Arrays) -> None:
-    for [i] in thread([size // lanes]):
-        epilogue.compute_one(arrays, i * lanes, lanes)
+class Loop(NamedTuple):
+    epilogue: Epilogue
+    size: int
+    lanes: int
+
+    @property
+    def threads(self) -> int:
+        """In whole warps, so that each warp of a launch is in one of its loops."""
+        return round_up(self.size // self.lanes, WARP)
 
 
 @kernel
-def reduce(epilogue: Epilogue, axes: ReducedAxes, parts: int, lanes: int, *, arrays: Arrays) -> None:
-    """From (outer, extent, inner) to (outer, parts, inner). A part is every `parts`-th row."""
-    outer, extent, inner = axes
-    combiners = [combiner for combiner, _ in epilogue.formula.reductions]
-    for i, part, j in thread([outer, parts, inner // lanes]):
-        totals = [Variable(neutral(f, to.dtype, lanes)) for f, to in zip(combiners, arrays.partials, strict=True)]
-        for row in loop(extent, part, parts):
-            terms = epilogue.compute_one(arrays, ravel([i, row, j * lanes], axes), lanes)
-            for combiner, total, term in zip(combiners, totals, terms, strict=True):
-                total.value = FUNCTIONS[combiner](total.value, term)
-        for to, total in zip(arrays.partials, totals, strict=True):
-            (to + ravel([i, part, j * lanes], [outer, parts, inner])).store(total.value)
+def elementwise(loops: tuple[Loop, ...], *, arrays: Sequence[Arrays]) -> None:
+    first = 0
+    for each, own in zip(loops, arrays, strict=True):
+        i = task_index() - first
+        with when(within(i, each.size // each.lanes)):
+            each.epilogue.compute_one(own, i * each.lanes, each.lanes)
+        first += each.threads
 
 
-def _parts(axes: ReducedAxes, least_rows: int) -> int:
-    """Into how many a sum is cut. That decides its order, so it ignores what else is fused into the loop."""
-    outer, extent, inner = axes
-    if extent <= tuning.GPU_UNSPLIT_ROWS:
-        return 1
-    vectors = inner if inner % tuning.GPU_VECTOR else inner // tuning.GPU_VECTOR  # at best
-    wanted = max(tuning.GPU_ENOUGH_THREADS // (outer * vectors), WARP // vectors, ceil_div(extent, MAX_ROWS))
-    return min(ceil_div(extent, least_rows), wanted)
+def elementwise_launch(sinks: Sequence[Sink]) -> Launch:
+    """None of them may read what another writes."""
+    loops = tuple(Loop(Epilogue.by_elements(sink), sink.size, lanes_for(sink, sink.size)) for sink in sinks)
+    return elementwise(loops, arrays=[sink.arrays for sink in sinks]).over(sum(each.threads for each in loops))
 
 
 def loop_launch(sink: Sink) -> Launch:
-    epilogue = Epilogue.by_elements(sink)
     if (axes := sink.reduced) is None:
-        lanes = lanes_for(sink, sink.size)
-        return elementwise(epilogue, sink.size, lanes, arrays=sink.arrays).over(sink.size // lanes)
-    lanes = lanes_for(sink, axes.inner)
-    parts = _parts(axes, tuning.GPU_SERIAL_ROWS if sink.adds_partials else tuning.GPU_FIRST_ROWS)
-    size = axes.outer * parts * axes.inner
-    return reduce(epilogue, axes, parts, lanes, arrays=sink.with_partials(size)).over(size // lanes)
+        return elementwise_launch([sink])
+    return reduce_launch(sink, axes, lanes_for(sink, axes.inner))
 
 
 @kernel

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import islice
+from math import prod
 
 from minifw import tuning
 from minifw.backends.autotune import Option, fastest
@@ -31,7 +32,7 @@ from minifw.compiler.trace.primitives.convolution import (
     unfold,
 )
 from minifw.compiler.trace.primitives.indexing import blend, take
-from minifw.compiler.trace.primitives.matmul import matmul
+from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.primitives.pooling import (
     window_argmax,
     window_max,
@@ -79,8 +80,12 @@ def _matmul(gpu: Gpu, a: Symbolic, b: Symbolic) -> Symbolic:
     require_wide(a)
     p = MatrixProblem.of(a, b)
     precision = Precision.of(a.dtype, a.tape.hints)
-    factors = [_for_library(x, precision) for x in (a.T if p.a_transposed else a, b.T if p.b_transposed else b)]
-    return call_kernel(MatrixProduct(gpu, p, precision), factors, (p.rows, p.columns), precision.sums).astype(a.dtype)
+    batch = a.shape[:-2]
+    swapped = (*range(len(batch)), -1, -2)
+    as_they_lie = a.transpose(swapped) if p.a_transposed else a, b.transpose(swapped) if p.b_transposed else b
+    factors = [_for_library(x, precision) for x in as_they_lie]
+    product = MatrixProduct(gpu, p, precision, prod(batch))
+    return call_kernel(product, factors, (*batch, p.rows, p.columns), precision.sums).astype(a.dtype)
 
 
 def _by_library(
@@ -149,6 +154,7 @@ def _convolution(
 def lowering(backend: Backend, gpu: Gpu) -> Lowering:
     rules: dict[Primitive[...], Callable[..., Symbolic]] = {
         matmul: partial(_matmul, gpu),
+        batched_matmul: partial(_matmul, gpu),
         convolve: partial(_convolution, backend, gpu, convolve),
         convolve_data_gradient: partial(_convolution, backend, gpu, convolve_data_gradient),
         convolve_filter_gradient: partial(_convolution, backend, gpu, convolve_filter_gradient),

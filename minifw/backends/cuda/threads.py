@@ -1,6 +1,7 @@
 """Running a launch on a GPU, where each task is a thread."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -9,11 +10,14 @@ from typing import Any
 from minifw import tuning
 from minifw.backends.cuda.gpu import Gpu
 from minifw.codegen import ptx
+from minifw.codegen.builder import builder
 from minifw.codegen.control import unravel, when
 from minifw.codegen.kernel import Address, Function, Launch, task_index
-from minifw.codegen.values import Int
+from minifw.codegen.memory import Pointer
+from minifw.codegen.values import Int, Register
 from minifw.compiler.rounding import ceil_div
 from minifw.system.locks import cached_property
+from minifw.tensor_types import BOOL, UINT8
 
 WARP = 32
 
@@ -22,6 +26,18 @@ def thread(extents: Sequence[int]) -> Iterator[list[Int]]:
     """The running thread's coordinates, if it has any: the last block may have threads to spare."""
     with when(task_index() < prod(extents)):
         yield unravel(task_index(), extents)
+
+
+def step(number: int) -> AbstractContextManager[None]:
+    """A part of a kernel, at its top level, that starts when all the threads of a block have ended the one before."""
+    b = builder()
+    return when(Register(b.assign(b.call("i1", ptx.STEP, ("i32", str(number)))), BOOL))
+
+
+def shared_memory(nbytes: int) -> Pointer:
+    """Where the threads of a block leave each other something for the next step. A kernel asks for it once."""
+    b = builder()
+    return Pointer(b.assign(b.call("ptr", ptx.SHARED, ("i32", str(nbytes)))), UINT8)
 
 
 @cache

@@ -45,8 +45,6 @@ class Sink:
     totals: Sequence[Address] = ()
     partials: Sequence[Address] = ()
     """What the launches so far leave of each reduction, as (outer, parts, inner)."""
-    adds_partials: bool = False
-    """Its operands are the partial results of an earlier launch."""
     temporaries: list[Buffer] = field(default_factory=list)
     """In the arena, from the stage's first launch to its last."""
 
@@ -95,6 +93,5 @@ class Sink:
             operands=self.partials,
             reduced=ReducedAxes(outer, size // (outer * inner), inner),
             totals=self.totals,
-            adds_partials=True,
             temporaries=self.temporaries,
         )

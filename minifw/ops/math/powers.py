@@ -32,7 +32,12 @@ def _integer_power(ctx: Context, a: Array, b: Array) -> Array:
 
 
 def _truncated_power(ctx: Context, a: Array, b: Array) -> Array:
-    y = ctx.xp.power(a.astype(FLOAT64), b.astype(FLOAT64))
+    """CUDA's power is off by up to two units in the last place, which would take the root of 9 down to 2."""
+    xp = ctx.xp
+    b = b.astype(FLOAT64)
+    y = xp.power(a.astype(FLOAT64), b)
+    may_be_whole = b * 64 == xp.floor(b * 64)  # no integer but 0 and 1 has a higher root that is whole
+    y = xp.where(may_be_whole & (xp.abs(y - xp.rint(y)) <= xp.abs(y) * 2.0**-51), xp.rint(y), y)
     limits = np.iinfo(a.dtype)
     ctx.insist((y >= float(limits.min)) & (y < float(limits.max + 1)), lambda: f"a power does not fit {a.dtype}")
     return y

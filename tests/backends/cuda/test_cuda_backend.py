@@ -1,5 +1,6 @@
 """The GPU path: on the stand-in for CuPy, and on a real GPU where there is one."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -106,6 +107,46 @@ def test_each_gpu_does_its_own_work(use_cupy):
     ws.run(core.CreateOperator("MatMul", ["positive", "identity"], "Y", device_option=second, engine="CUBLAS"))
     assert ws.blobs["Y"].value.data.device.id == 1
     np.testing.assert_array_equal(ws.fetch("Y"), [[0, 2], [3, 0]])
+
+
+@pytest.mark.gpu_emulated
+def test_a_thread_opens_no_gpu_but_those_that_it_uses(use_cupy):
+    def work(first):
+        if first is not None:
+            cupy_stand_in.cuda.Device(first).use()
+        ws = recordings.run(
+            [core.CreateOperator("Relu", "X", "Y")], {"X": X}, "created", device=core.DeviceOption(CUDA, 1)
+        )
+        ws.fetch("Y")
+        return cupy_stand_in.cuda.opened_gpus(), cupy_stand_in.cuda.current_gpu()
+
+    use_cupy(cupy_stand_in)
+    for first, expected in [(None, ({1}, 1)), (0, ({0, 1}, 0))]:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(work, first).result() == expected
+
+
+HUGE = 2**62 + 1
+NANS = np.float32([1, 9, *[np.nan] * 5000])
+
+
+@pytest.mark.parametrize("way", recordings.WAYS)
+@pytest.mark.parametrize(
+    ("kind", "inputs", "expected"),
+    [
+        ("Div", [np.int64([3 * 2**60 + 3, -HUGE]), np.int64([3, 1])], np.int64([2**60 + 1, -HUGE])),
+        ("Pow", [np.int32([9, 49, 81, 10, 3]), np.float32([0.5, 1.5, 0.25, 0.5, 19])], np.int32([3, 343, 3, 3, 3**19])),
+        ("ArgMax", [NANS], np.int64([2])),
+        *(
+            ("SparseToDense", [np.int32([2, 0, 2]), np.array([5, 6, 7], dtype)], np.array([6, 0, 12], dtype))
+            for dtype in ("i1", "u1", "i2", "u2", "i8")
+        ),
+    ],
+)
+def test_where_cupy_differs_from_numpy(kind, inputs, expected, way, cuda):
+    named = dict(zip("AB", inputs, strict=False))
+    ws = recordings.run([core.CreateOperator(kind, [*named], "Y")], named, way, device=cuda)
+    np.testing.assert_array_equal(ws.fetch("Y"), expected, strict=True)
 
 
 def _no_driver():

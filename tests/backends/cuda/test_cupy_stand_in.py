@@ -124,7 +124,8 @@ def test_real_cupy_has_every_name():
         "Device MemoryPointer Module Stream UnownedMemory alloc alloc_pinned_memory get_current_stream get_elapsed_time"
     )
     assert [name for name in used.split() if not hasattr(real.cuda, name)] == []
-    for kind in ("Event", "Graph", "MemoryPointer", "Module", "Stream"):
+    assert hasattr(real.cuda.driver, "ctxGetCurrent")
+    for kind in ("Device", "Event", "Graph", "MemoryPointer", "Module", "Stream"):
         methods = {name for name, x in vars(getattr(cp.cuda, kind)).items() if name[0] != "_" and callable(x)}
         assert methods <= {*dir(getattr(real.cuda, kind))}
     assert [name for name in members if not hasattr(real.ndarray, name)] == []

@@ -18,7 +18,6 @@ from testing import test_caffe2_own_tests as caffe2
 from minifw import core, tuning, workspace
 from minifw.backends.cuda import cudnn, loops
 from minifw.backends.cuda.precision import Precision
-from minifw.backends.epilogue import Epilogue
 from minifw.backends.problem import Problem
 from minifw.codegen import ptx
 from minifw.codegen.kernel import Buffer
@@ -26,8 +25,10 @@ from minifw.compiler.ir.formula import Formula, Instruction
 from minifw.compiler.ir.sink import Sink
 from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
 from minifw.compiler.trace.primitives.window import Axis, Window
+from minifw.proto.caffe2_pb2 import NetDef
 from minifw.tensor_types import FLOAT16, FLOAT32, UINT8
 from minifw.testing.case import Case
+from minifw.workspace.explaining import explain
 
 # Shrinking would compile kernels by the thousand. The fixtures hold nothing that one example could leave to the next.
 some_examples = settings(max_examples=settings().max_examples // 4, phases=[Phase.generate])
@@ -120,12 +121,22 @@ def test_large_depthwise_kernels(image, kernel, channels, multiplier, cuda):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 1e-3), (np.float64, 1e-13)])
-@pytest.mark.parametrize("engine", ["DEPTHWISE", "CUBLAS", "CUDNN"])
-def test_other_float_types(engine, dtype, tolerance, cuda, request):
-    if engine == "CUDNN":
-        request.getfixturevalue("with_cudnn")
+@pytest.mark.parametrize("engine", ["DEPTHWISE", "CUBLAS"])
+def test_other_float_types(engine, dtype, tolerance, cuda):
     x, w = random(2, 16, 6, 5, dtype=dtype), random(16, 4, 3, 3, dtype=dtype)
     check(cuda, engine, planar(pad=1, group=4), x, w, tolerance=tolerance)
+
+
+def test_float16_by_cudnn(cuda, with_cudnn):
+    x, w = random(2, 16, 6, 5, dtype="f2"), random(16, 4, 3, 3, dtype="f2")
+    check(cuda, "CUDNN", planar(pad=1, group=4), x, w, tolerance=1e-3)
+
+
+def test_float64_never_goes_to_cudnn(cuda, with_cudnn):
+    x, w = random(2, 16, 6, 5, dtype="f8"), random(16, 16, 3, 3, dtype="f8")
+    case = Case([core.CreateOperator("Conv", ["X", "W"], "Y", kernel=3, engine="CUDNN")], {"X": x, "W": w}, ["Y"], cuda)
+    np.testing.assert_allclose(case.run()[0], planar().forward(x, w), rtol=0, atol=1e-12)
+    assert "CUBLAS" in case.algorithms()
 
 
 def test_a_batch_is_unfolded_in_parts(cuda, monkeypatch):
@@ -196,7 +207,16 @@ def test_pooling_and_columns(test, cuda, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axes"), [((70001,), [0]), ((3, 4100, 8), [1]), ((5, 300), [1]), ((130, 3, 70), [0, 2]), ((200, 5), [0])]
+    ("shape", "axes"),
+    [
+        ((70001,), [0]),
+        ((3, 4100, 8), [1]),
+        ((5, 300), [1]),
+        ((130, 3, 70), [0, 2]),
+        ((200, 5), [0]),
+        ((1000, 148), [0]),
+        ((37, 11, 12), [1]),
+    ],
 )
 def test_reductions_in_several_launches(shape, axes, cuda):
     x = random(*shape)
@@ -205,6 +225,41 @@ def test_reductions_in_several_launches(shape, axes, cuda):
     total, largest = Case(ops, {"X": x}, ["Sum", "Max"], cuda).run()
     np.testing.assert_allclose(total, x.sum(tuple(axes), "d"), rtol=1e-5, atol=1e-4)
     np.testing.assert_array_equal(largest, x.max(tuple(axes)))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_as_many_reductions_as_a_stage_can_have(dtype, cuda):
+    x, scales = random(300, 8, dtype=dtype), range(2, 2 + tuning.MAX_FUSED_ROOTS)
+    ops = [core.CreateOperator("Scale", "X", f"X{k}", scale=float(k)) for k in scales]
+    ops += [core.CreateOperator("ReduceSum", f"X{k}", f"Y{k}", axes=[0], keepdims=0) for k in scales]
+    ws = workspace.Workspace()
+    ws.feed("X", x, cuda)
+    ws.create_net(NetDef(name="sums", op=ops, device_option=cuda, external_output=[f"Y{k}" for k in scales])).run()
+    for k in scales:
+        np.testing.assert_allclose(ws.fetch(f"Y{k}"), k * x.sum(0, "d"), atol=1e-3)
+
+
+@pytest.mark.parametrize("trans_a", [0, 1])
+@pytest.mark.parametrize("trans_b", [0, 1])
+def test_batched_products(trans_a, trans_b, cuda):
+    a, b = random(2, 3, 4, 5), random(3, 5, 6)
+    given = {"A": a.mT.copy() if trans_a else a, "B": b.mT.copy() if trans_b else b}
+    op = core.CreateOperator(
+        "BatchMatMul", [*given], "Y", trans_a=trans_a, trans_b=trans_b, broadcast=1, engine="CUBLAS"
+    )
+    case = Case([op], given, ["Y"], cuda)
+    np.testing.assert_allclose(case.run()[0], a @ b, atol=1e-5)
+    assert "CUBLAS" in case.algorithms()
+
+
+def test_no_high_product_reaches_the_assembler_bare(cuda):
+    """If one did, this Col2Im would read far outside its columns."""
+    case = test_recordings.cases("Im2Col")[7]
+    recordings.check(case, "created", cuda)
+    ws = recordings.run(recordings.backward(case)[0], recordings.feeds(case), "created", device=cuda)
+    code = "".join(ptx.compiled(f).decode() for stage in explain(ws, "net") for f in stage.functions)
+    lines = [line for line in code.splitlines() if "mul.hi.u32" in line]
+    assert lines and all("min.u32" in line for line in lines)
 
 
 @test_recordings.every_file
@@ -243,7 +298,7 @@ def test_the_last_threads_of_a_tensor_beyond_32_bits_reach_its_end():
     formula, whole = Formula((*reads, Instruction("add", (0, 1), UINT8)), (2,), ()), ((x.size, 1),)
     at_x, at_row = (Buffer(array.nbytes).pointer(UINT8) for array in (x, row))
     sink = Sink(formula, x.size, [whole, ((rows, 0), (columns, 1)), whole], operands=[at_x, at_row], stores=[at_x])
-    launch = loops.elementwise(Epilogue.by_elements(sink), x.size, 1, arrays=sink.arrays)
+    launch = loops.loop_launch(sink)
     gpu_emulator.run_threads(launch, [a.ctypes.data for a in (x, row, x)], range(x.size - columns, x.size + 100))
     np.testing.assert_array_equal(x[-2:], [0 * row, row + 7])
     assert "mul.wide.u32" in ptx.compiled(ptx.entry(launch)).decode()  # the thread's number has 64 bits

@@ -8,8 +8,12 @@ import pytest
 from helpers.gpu import cuda_stand_in, cupy_stand_in
 
 from minifw import brew, core, model_helper, optimizer, workspace
-from minifw.backends.cuda import cublas
+from minifw.backends.cuda import cublas, joining
+from minifw.backends.cuda.loops import elementwise_launch
+from minifw.backends.cuda.ring import Ring
+from minifw.backends.registry import backend_for
 from minifw.proto.caffe2_pb2 import CPU, CUDA
+from minifw.proto.devices import device_of
 from minifw.workspace.current import current
 
 
@@ -85,6 +89,36 @@ def test_a_steady_loop_is_all_graph_replays(cuda, monkeypatch):
     train(cuda, net := create(cuda), 30)
     monkeypatch.setattr("minifw.backends.cuda.graphs.launch_all", lambda *_: pytest.fail("a plain launch"))
     assert np.isfinite(train(cuda, net, 6)).all()
+
+
+def test_a_loop_that_runs_ahead_is_all_graph_replays(cuda, monkeypatch):
+    workspace.RunNet(net := create(cuda), 40)
+    monkeypatch.setattr("minifw.backends.cuda.graphs.launch_all", lambda *_: pytest.fail("a plain launch"))
+    workspace.RunNet(net, 20)
+    assert np.isfinite(workspace.FetchBlob("loss"))
+
+
+def test_a_ring_lends_no_block_twice_and_goes_with_its_last_loan(cuda):
+    ring = Ring(gpu := backend_for(device_of(cuda)), 256)
+    with gpu.activate():
+        kept = ring.take() + 64
+        turns = []
+        for _ in range(8):
+            block = ring.take()
+            turns.append(block.ptr)
+    assert turns == turns[:2] * 4 and len({kept.ptr - 64, *turns}) == 3
+    del kept, block
+    assert ring._blocks() is None
+
+
+def test_the_updates_share_a_launch(cuda, monkeypatch):
+    launches = []
+    monkeypatch.setattr(
+        joining, "elementwise_launch", lambda sinks: launches.append(sinks) or elementwise_launch(sinks)
+    )
+    train(cuda, create(cuda), 1)
+    sizes = [{sink.size for sink in sinks} for sinks in launches]
+    assert any({workspace.FetchBlob(name).size for name in ("conv_w", "fc_w")} <= each for each in sizes)
 
 
 @pytest.fixture

@@ -28,9 +28,18 @@ runtime = SimpleNamespace(getDeviceCount=lambda: GPUS, CUDARuntimeError=CUDARunt
 class _State(threading.local):
     def __init__(self):
         self.devices, self.streams, self.capture = [0], [], None
+        self.opened = set()
 
 
 _state = _State()
+
+
+driver = SimpleNamespace(ctxGetCurrent=lambda: len(_state.opened))
+
+
+def opened_gpus():
+    """Those on which this thread has opened a context."""
+    return _state.opened
 
 
 def current_gpu():
@@ -54,12 +63,18 @@ class Device:
         assert 0 <= number < GPUS
         self.id = number
 
+    def use(self):
+        _state.devices[-1] = self.id
+        _state.opened.add(self.id)
+
     def __enter__(self):
         _state.devices.append(self.id)
+        self.use()
         return self
 
     def __exit__(self, *_):
         _state.devices.pop()
+        Device(current_gpu()).use()
 
 
 class Event:

@@ -11,7 +11,7 @@ from helpers.convolution_reference import Convolution
 from helpers.gpu import cuda_stand_in as cuda
 from helpers.gpu.gpu_emulator import to_tf32
 
-data_type = Enum("data_type", {"HALF": "f2", "FLOAT": "f4", "DOUBLE": "f8"})
+data_type = Enum("data_type", {"HALF": "f2", "FLOAT": "f4"})
 heur_mode = Enum("heur_mode", "A FALLBACK")
 numerical_note = Enum("numerical_note", "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION NONDETERMINISTIC")
 PLANS = {"tensor cores": numerical_note.TENSOR_CORE, "atomics": numerical_note.NONDETERMINISTIC, "plain": 0, "wrong": 0}

@@ -21,8 +21,9 @@ import numpy as np
 import pytest
 
 from helpers.gpu import cuda_stand_in as cuda
+from minifw import tuning
 from minifw.backends.cuda import cublas, threads
-from minifw.codegen import compiler, target
+from minifw.codegen import compiler, ptx, target
 from minifw.codegen.kernel import Address, Function
 from minifw.codegen.memory import FAULT
 
@@ -31,18 +32,33 @@ unassembled = {}
 _seen = set()
 
 _DRIVER = """
-define void @run_threads(ptr %kernel, ptr %words, ptr %bases, i64 %first, i64 %step, i64 %stop) {
+define void @run_steps(ptr %kernel, ptr %words, ptr %bases, ptr %shared, i64 %first, i64 %step, i64 %stop) {
 start:
   br label %next
 next:
   %task = phi i64 [%first, %start], [%following, %next]
-  call void %kernel(i64 %task, ptr %words, ptr %bases, ptr null)
+  call void %kernel(i64 %task, ptr %words, ptr %bases, ptr %shared)
   %following = add i64 %task, %step
   %done = icmp eq i64 %following, %stop
   br i1 %done, label %end, label %next
 end:
   ret void
 }"""
+_BLOCK_FUNCTIONS = f"""
+define internal i1 @{ptx.STEP}(i32 %number, ptr %bases) {{
+  %at = getelementptr i64, ptr %bases, i64 1
+  %running = load i32, ptr %at
+  %is = icmp eq i32 %number, %running
+  ret i1 %is
+}}
+define internal ptr @{ptx.SHARED}(i64 %nbytes, ptr %scratch, i64 %task) {{
+  %block = udiv i64 %task, {tuning.GPU_BLOCK}
+  %start = mul i64 %block, %nbytes
+  %own = getelementptr i8, ptr %scratch, i64 %start
+  ret ptr %own
+}}"""
+_STEP = re.compile(rf"@{ptx.STEP}\(i32 (\d+)\)")
+_SHARED = re.compile(rf"@{ptx.SHARED}\(i32 (\d+)\)")
 _ACCESS = re.compile(r"^.*(?:load|store) (?:<(\d+) x )?(half|float|double|i\d+)\b.*ptr (%\w+), align 1$", re.M)
 
 
@@ -61,6 +77,13 @@ def _with_alignment_checks(text):
     return _ACCESS.sub(checked, text)
 
 
+def _with_steps(text):
+    """All threads take one step, whose number follows the bases, and then all take the next."""
+    text = re.sub(rf"declare .* @({ptx.STEP}|{ptx.SHARED})\(.*", "", text)
+    text = _STEP.sub(rf"@{ptx.STEP}(i32 \1, ptr %bases)", text)
+    return _SHARED.sub(rf"@{ptx.SHARED}(i64 \1, ptr %scratch, i64 %task)", text) + _BLOCK_FUNCTIONS
+
+
 @cache
 def _host():
     """Without masked accesses, which a GPU lacks too."""
@@ -70,15 +93,15 @@ def _host():
 
 @cache
 def _on_host(function):
-    text = _with_alignment_checks(function.text)
+    text = _with_steps(_with_alignment_checks(function.text))
     symbol = f"emulated_{hashlib.sha256((text + function.symbol).encode()).hexdigest()[:32]}"
     return compiler.address_of(Function(symbol, text.replace(function.symbol, symbol), (), function.target))
 
 
 @cache
 def _run_threads():
-    address = compiler.address_of(Function("run_threads", _DRIVER, (), target.named()))
-    return ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64)(address)
+    address = compiler.address_of(Function("run_steps", _DRIVER, (), target.named()))
+    return ctypes.CFUNCTYPE(None, *[c_void_p] * 4, c_int64, c_int64, c_int64)(address)
 
 
 def run_threads(launch, arguments, tasks):
@@ -90,9 +113,14 @@ def run_threads(launch, arguments, tasks):
             words += [0, x, start, start + leaf.buffer.nbytes]
         else:
             words.append(struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x)
-    words, bases = np.array(words, np.int64), np.zeros(1, np.int64)
-    kernel = _on_host(launch.entry(_host()))
-    _run_threads()(kernel, words.ctypes.data, bases.ctypes.data, tasks.start, tasks.step, tasks.stop)
+    words = np.array(words, np.int64)
+    function = launch.entry(_host())
+    shared = cuda.aligned_bytes(sum(map(int, _SHARED.findall(function.text))) * len(tasks) // tuning.GPU_BLOCK)
+    shared[:] = 255
+    for step in _STEP.findall(function.text) or [0]:
+        bases = np.int64([0, int(step)])
+        addresses = (array.ctypes.data for array in (words, bases, shared))
+        _run_threads()(_on_host(function), *addresses, tasks.start, tasks.step, tasks.stop)
     if compiler.fault.value:
         compiler.fault.value = 0
         pytest.fail(f"{launch.body.__name__} made an access that is outside its buffer, or not aligned")
