@@ -1,4 +1,4 @@
-"""Run the tests that need a GPU and then its benchmark, from a plain checkout, within 8 minutes."""
+"""Run the tests that need a GPU and its benchmark, from a plain checkout, within 8 minutes."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
@@ -18,11 +19,11 @@ PYTEST = ["-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors",
 STAGES = [
     ("CuPy, a GPU and minifw's dependencies", 30, ["-c", IMPORTS]),
     ("Tests marked gpu", 220, [*PYTEST, "-m", "gpu"]),
-    ("Caffe2's own tests", 80, [*PYTEST, "-n", "3", "tests/testing/test_caffe2_own_tests.py"]),
+    ("The benchmark", 200, ["benchmarks/gpu.py"]),
     ("The demo", 40, ["-c", "from minifw.cli import main; main()", "demo", "--device", "cuda"]),
-    ("The benchmark", SECONDS, ["benchmarks/gpu.py"]),
+    ("Caffe2's own tests", 100, [*PYTEST, "-n", "3", "tests/testing/test_caffe2_own_tests.py"]),
 ]
-"""Each one's name, limit in seconds, and arguments for Python."""
+"""Each one's name, limit in seconds, and arguments for Python. The most important come first."""
 
 
 def run(arguments: list[str], limit: float) -> str:
@@ -34,6 +35,19 @@ def run(arguments: list[str], limit: float) -> str:
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_stage(arguments: list[str], limit: float, report: Path) -> str:
+    """Tests that were all skipped have not passed."""
+    if limit <= 0:
+        return "not run"
+    if "pytest" not in arguments:
+        return run(arguments, limit)
+    outcome = run([*arguments, f"--junitxml={report}"], limit)
+    if outcome != "passed":
+        return outcome
+    counts = ElementTree.parse(report).getroot()[0].attrib
+    return "not run" if counts["skipped"] == counts["tests"] else outcome
 
 
 def main() -> int:
@@ -53,12 +67,13 @@ def main() -> int:
         os.environ.setdefault("MINIFW_CACHE", f"{folder}/cache")
         for name, limit, arguments in STAGES:
             start = time.monotonic()
-            results.append((name, run(arguments, min(limit, end - start)), time.monotonic() - start))
+            outcome = run_stage(arguments, min(limit, end - start), Path(folder, "report.xml"))
+            results.append((name, outcome, time.monotonic() - start))
             if results[0][1] != "passed":
                 break
     print("\n".join(["", *(f"{name:40}{outcome:12}{seconds:4.0f} s" for name, outcome, seconds in results)]))
     if not options.shared.is_dir():
-        print(f"Caffe2's own tests were skipped: there is no {options.shared}")
+        print(f"Caffe2's own tests were not run: there is no {options.shared}")
     return any(outcome != "passed" for _, outcome, _ in results)
 
 

@@ -14,7 +14,6 @@ WITHOUT_A_KERNEL = {
         "reduce_bags",
         "find_distinct",
         "add_at",
-        "batched_matmul",
         "recur",
         "put",
         "top_positions",

@@ -15,7 +15,9 @@ LONGEST_SUM = 1 << 14  # terms that are added one after another, which bounds th
 
 def task_count(cycles: float, per_thread: int = tuning.TASKS_PER_THREAD, fixed: bool = False) -> int:
     """How many tasks to cut some work into. A cut that orders a sum is `fixed`, whatever the number of threads."""
-    wanted = tuning.NOMINAL_THREADS if fixed else get_num_threads() * per_thread
+    wanted = tuning.LEAST_SUM_TASKS if fixed else get_num_threads() * per_thread
+    while fixed and wanted < tuning.MOST_SUM_TASKS and cycles > wanted * tuning.SUM_TASK_CYCLES:
+        wanted *= 2
     while cycles > wanted * tuning.MAX_TASK_CYCLES:
         wanted *= 2
     worthwhile = max(int(cycles // tuning.MIN_TASK_CYCLES), 1)

@@ -38,7 +38,7 @@ def b_cycles(is_packed: bool) -> float:
 
 
 class Blocking:
-    """If the epilogue `reduces`, the cut orders its sums, and so ignores the number of threads."""
+    """If the epilogue `reduces`, the cut of the rows orders its sums, and so ignores the number of threads."""
 
     @staticmethod
     def of(rows: int, height: int, panels: Panels, dtype: DType, traffic: Traffic, reduces: bool) -> "Blocking":
@@ -54,18 +54,42 @@ class Blocking:
         per_vector = self._terms + tuning.PRODUCT_FINISH_TERMS * panels.groups * panels.planes
         vectors = (rows + tuning.PRODUCT_START_ROWS) * ceil_div(panels.columns, panels.lanes)
         self.cycles = vectors * per_vector * tuning.MULTIPLY_ADD_CYCLES
-        self._tasks = task_count(self.cycles, traffic.tasks_per_thread, fixed=reduces)
-        self._threads = min(self._tasks, tuning.SUM_THREADS if reduces else get_num_threads())
-        most_shares = panels.groups * panels.blocks
-        options = sorted({min(1 << k, most_shares) for k in range(most_shares.bit_length() + 1)})
-        self.cuts = min(map(self._cuts, options), key=self._overhead)
+        tasks = task_count(self.cycles, traffic.tasks_per_thread)
+        threads = min(tasks, get_num_threads())
+        if reduces:
+            by_row, *columns = self._for_sums()
+            least_shares = prod(cut.parts for cut in columns)  # with fewer, those rows might not fit in the cache
+            others = (cuts[1:] for cuts in self._options(tasks, threads))
+            options = [[by_row, *each] for each in others if prod(cut.parts for cut in each) >= least_shares]
+        else:
+            options = self._options(tasks, threads)
+        self.cuts = self._best(options, threads)
         """Of the rows, the groups and the blocks of columns."""
+
+    def _options(self, tasks: int, threads: int) -> list[list[Cut]]:
+        most_shares = self.panels.groups * self.panels.blocks
+        shares = sorted({min(1 << k, most_shares) for k in range(most_shares.bit_length() + 1)})
+        return [self._cuts(each, tasks, threads) for each in shares]
+
+    def _best(self, options: list[list[Cut]], threads: int) -> list[Cut]:
+        return min(options, key=lambda cuts: self._overhead(cuts, threads))
+
+    def _for_sums(self) -> list[Cut]:
+        """The finest cuts that cost few threads little more than those that suit them."""
+        most = task_count(self.cycles, fixed=True)
+        threads = min(most, tuning.SUM_THREADS)
+        counts = [min(most, tuning.LEAST_SUM_TASKS)]
+        while counts[-1] < most:
+            counts.append(2 * counts[-1])
+        candidates = [self._best(self._options(tasks, threads), threads) for tasks in counts]
+        allowed = self._overhead(candidates[0], threads) + tuning.FINER_SUM_SHARE * self.cycles
+        return next(cuts for cuts in reversed(candidates) if self._overhead(cuts, threads) <= allowed)
 
     def _kept_blocks(self, by_block: Cut) -> int:
         """For how many blocks at once a task keeps sums in memory."""
         return by_block.longest if self.panels.slabs > 1 else int(self.panels.planes > 1)
 
-    def _cuts(self, wanted_shares: int) -> list[Cut]:
+    def _cuts(self, wanted_shares: int, tasks: int, threads: int) -> list[Cut]:
         """Tasks that each take one of about so many shares of the columns, and as many rows as fit in the cache."""
         panels = self.panels
         traffic = self._traffic
@@ -76,16 +100,16 @@ class Blocking:
         per_row = sums + traffic.row_elements + traffic.group_elements * by_group.longest
         room = int(traffic.cache_share * (target.current().cache_bytes // self.dtype.itemsize))
         most_rows = max(room // per_row, traffic.least_rows, self.height)
-        chunks = round_up(ceil_div(self.rows, most_rows), ceil_div(self._threads, shares))
-        return [Cut.into(self.rows, max(ceil_div(self._tasks, shares), chunks), self.height), by_group, by_block]
+        chunks = round_up(ceil_div(self.rows, most_rows), ceil_div(threads, shares))
+        return [Cut.into(self.rows, max(ceil_div(tasks, shares), chunks), self.height), by_group, by_block]
 
-    def _overhead(self, cuts: list[Cut]) -> float:
+    def _overhead(self, cuts: list[Cut], threads: int) -> float:
         """Each chunk of rows goes through all of B, and each share of the columns through all the rows."""
         by_row, by_group, by_block = cuts
         reading_a = self.rows * self._traffic.a_cycles * (by_block.parts * by_group.parts)
         reading_b = self.panels.columns * self._traffic.b_cycles * by_row.parts
-        rounds = ceil_div(prod(cut.parts for cut in cuts), self._threads)
-        idle = prod(cut.longest / cut.total for cut in cuts) * rounds * self._threads - 1
+        rounds = ceil_div(prod(cut.parts for cut in cuts), threads)
+        idle = prod(cut.longest / cut.total for cut in cuts) * rounds * threads - 1
         return self._terms * (reading_a + reading_b) + idle * self.cycles
 
     @property
