@@ -19,6 +19,7 @@ class Builder:
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.block = "start"
+        self.task = "%task"
         self._count = 0
         self._known: dict[str, str] = {}  # pure instructions that dominate the current line
 

@@ -98,7 +98,7 @@ def _rebuild(structure: Any, leaf: Callable[[_Leaf], Any]) -> Any:
 
 def task_index() -> Register:
     """Which of a launch's tasks this is."""
-    return Register("%task")
+    return Register(builder().task)
 
 
 @dataclass(frozen=True)
@@ -151,19 +151,28 @@ def _write(body: Callable[..., None], static: tuple[Any, ...], structure: Any, e
 _ATTRIBUTES = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
 
 
+Structure = tuple[tuple[str, Hashable], ...]
+Code = tuple[Callable[..., None], tuple[Any, ...], Structure]
+"""All of a launch that its function depends on. A kernel that runs other launches takes theirs as it is written."""
+
+
 @dataclass(slots=True)
 class Launch:
     """A kernel function with its arguments, to be run once for each of `tasks` tasks."""
 
     body: Callable[..., None]
     static: tuple[Any, ...]
-    structure: Hashable
+    structure: Structure
     leaves: list[Any]
     tasks: int = 1
     cycles: float = 0
     """A rough estimate for all the tasks on one core of a CPU."""
     rounds: int = 1
     """Consecutive launches with several rounds take turns. In each round the tasks go on counting from the last."""
+
+    @property
+    def code(self) -> Code:
+        return self.body, self.static, self.structure
 
     def over(self, tasks: int, cycles: float = 0) -> "Launch":
         return Launch(self.body, self.static, self.structure, self.leaves, tasks, cycles)
@@ -180,6 +189,14 @@ class Launch:
             else:
                 arguments.append(as_register(x, FLOAT64 if isinstance(x, float) else INT64).typed)
         b.do(b.call("void", function.symbol, *arguments))
+
+    def inline(self, task: Register) -> None:
+        """Write its body into the kernel that is being written."""
+        b = builder()
+        leaves = iter(self.leaves)
+        outer, b.task = b.task, task.ref
+        self.body(*self.static, **{name: _rebuild(item, lambda _: next(leaves)) for name, item in self.structure})
+        b.task = outer
 
     def function(self, target: Target) -> Function:
         """The function `void (task, *leaves)`."""

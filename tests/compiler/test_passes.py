@@ -153,7 +153,7 @@ def test_a_chain_of_layers_needs_the_memory_of_two(xp):
     for i in range(10):
         y = layer(f"layer {i}", y)
     stages, _ = assign_addresses(stages_of(y), [x.expr], [y.expr])
-    assert place_buffers(stages) == 2 * (x.expr.nbytes + tuning.ARENA_GAP_BYTES)
+    assert place_buffers([[stage] for stage in stages]) == 2 * (x.expr.nbytes + tuning.ARENA_GAP_BYTES)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -165,7 +165,7 @@ def test_arrays_that_live_together_never_overlap(xp, seed):
         arrays.append(layer(f"layer {i}", source[: random.randint(1, len(source))]))
     y = xp.concatenate(random.sample(arrays[1:], 5))
     stages, _ = assign_addresses(stages_of(y), [x.expr], [y.expr])
-    size = place_buffers(stages)
+    size = place_buffers([[stage] for stage in stages])
     uses = {}
     for i, stage in enumerate(stages):
         for buffer in (*stage.buffers_read, *stage.buffers_written):

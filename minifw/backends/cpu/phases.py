@@ -1,6 +1,6 @@
 """The launch of a stage with phases. A task takes its rows a band at a time through all of them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minifw import tuning
@@ -9,14 +9,12 @@ from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, unravel, vectors, when
-from minifw.codegen.kernel import Address, Launch, kernel, task_index
+from minifw.codegen.kernel import Address, Code, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Size, at_least, at_most, equal, where
 from minifw.compiler.ir.kernel import Band, Reach
 from minifw.compiler.ir.stage import Phases, Stage
 from minifw.compiler.rounding import ceil_div
-
-_Code = tuple[Callable[..., None], tuple[Any, ...], Hashable]
 
 
 class _Phase(NamedTuple):
@@ -27,7 +25,7 @@ class _Phase(NamedTuple):
     scale: Int
     """Its own rows, for each of the stage's."""
 
-    def call(self, code: _Code, band: Band, top: Int, low: Int) -> None:
+    def call(self, code: Code, band: Band, top: Int, low: Int) -> None:
         """The inner arrays hold the rows from `top` on, or the lines from `low`. A phase uses their true numbers."""
         pairs = zip(self.leaves, self.row_sizes, strict=True)
         moved = [x + (0 - top * sizes[0] - low * sizes[1]) if sizes else x for x, sizes in pairs]
@@ -57,7 +55,7 @@ class _Leading(NamedTuple):
 
 @kernel
 def _in_bands(
-    codes: tuple[_Code, ...], *, phases: Sequence[_Phase], leading: _Leading | None, rows: Int, bands: Cut, cut: Cut
+    codes: tuple[Code, ...], *, phases: Sequence[_Phase], leading: _Leading | None, rows: Int, bands: Cut, cut: Cut
 ) -> None:
     """`bands` cuts one period of the rows, and `cut` gives each task some of all the bands."""
     first, stop = cut.range(task_index())
@@ -110,6 +108,6 @@ def phases_launch(phases: Phases) -> Launch:
         tasks = min(tasks, max(phases.rows // tuning.LONG_TASK_ROWS, get_num_threads() * tuning.TASKS_PER_THREAD))
     is_ordered = any(stage.sink.reduces or stage.banding.sums_rows for stage in phases.stages if stage.banding)
     cut = Cut.into(ceil_div(phases.rows, phases.period) * bands.parts, tasks, bands.parts if is_ordered else 1)
-    codes = tuple((launch.body, launch.static, launch.structure) for launch in launches)
+    codes = tuple(launch.code for launch in launches)
     launch = _in_bands(codes, phases=arguments, leading=leading, rows=phases.rows, bands=bands, cut=cut)
     return launch.over(cut.parts, cycles)

@@ -3,14 +3,14 @@
 The step's launches take turns for as many rounds as there are rows, and each round moves their pointers on by a row.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from minifw.backends.cpu.loops.fused import loop_launch
 from minifw.backends.cpu.nesting import nested_launches
-from minifw.codegen.kernel import Address, Launch, kernel, task_index
+from minifw.codegen.kernel import Address, Code, Launch, kernel, task_index
 from minifw.codegen.values import Int
 from minifw.compiler.ir.expressions import Constant, Expr, Input, KernelCall, Place, copy_of, reachable
 from minifw.compiler.ir.formula import Formula, Instruction
@@ -34,25 +34,16 @@ class _Home(NamedTuple):
 
 
 @kernel
-def _in_round(
-    body: Callable[..., None],
-    static: tuple[Any, ...],
-    structure: Hashable,
-    *,
-    leaves: Sequence[Any],
-    strides: Sequence[Int | None],
-    tasks: Int,
-) -> None:
+def _in_round(code: Code, *, leaves: Sequence[Any], strides: Sequence[Int | None], tasks: Int) -> None:
     done = task_index() // tasks
     moved = [x if stride is None else x + done * stride for x, stride in zip(leaves, strides, strict=True)]
-    Launch(body, static, structure, moved).call(task_index() % tasks)
+    Launch(*code, moved).call(task_index() % tasks)
 
 
 def _repeated(launch: Launch, homes: Sequence[_Home | None], rounds: int) -> Launch:
     """`homes` has that of each of its leaves which points into one."""
     strides = [home.stride // x.dtype.itemsize if home else None for x, home in zip(launch.leaves, homes, strict=True)]
-    inner = launch.body, launch.static, launch.structure
-    outer = _in_round(*inner, leaves=launch.leaves, strides=strides, tasks=launch.tasks)
+    outer = _in_round(launch.code, leaves=launch.leaves, strides=strides, tasks=launch.tasks)
     return replace(outer.over(launch.tasks, launch.cycles), rounds=rounds)
 
 

@@ -70,7 +70,7 @@ def staged(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> tuple[Addressed, 
     """The stages, the launches of each, and the size of their arena."""
     addressed = to_stages(inputs, outputs, Caching(target.current().cache_bytes, get_num_threads(), sums_at_once))
     launches = [launches_of(stage, _BASICS) for stage in addressed.stages]
-    return addressed, launches, place_buffers(addressed.stages)
+    return addressed, launches, place_buffers([[stage] for stage in addressed.stages])
 
 
 def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Assembled:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from minifw.backends import verdicts
 from minifw.backends.cuda.gpu import Gpu, Placed
 from minifw.backends.cuda.graphs import Graphs, Piece, launch_all
 from minifw.backends.cuda.inlets import Inlet
-from minifw.backends.cuda.joining import joined, put_off
+from minifw.backends.cuda.joining import Wave, in_waves, joined
 from minifw.backends.cuda.loops import loop_launch, transpose_launch
 from minifw.backends.cuda.ring import Ring
 from minifw.backends.cuda.threads import Threads
@@ -22,7 +22,7 @@ from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value
 from minifw.backends.verdicts import Verdict
 from minifw.codegen import ptx
-from minifw.codegen.kernel import ARENA_SLOT, Address, Launch
+from minifw.codegen.kernel import ARENA_SLOT, Address, Callback, Launch
 from minifw.compiler.ir.expressions import Expr, Fallback, Input, reachable
 from minifw.compiler.ir.layouts import memory_order
 from minifw.compiler.passes.arena import place_buffers
@@ -85,21 +85,28 @@ class GpuExecutable(Executable):
         self._evidence = [i for i, (expr, _) in enumerate(trace.inputs) if expr in checked]
 
         stages, data = to_stages([trace.inputs[i][0] for i in self._inlets], results)
-        ordered, last = put_off(stages)
-        self._stages = ordered + last
+        waves = in_waves(stages)
+        self._stages = [stage for wave in waves for stage in wave]
         with gpu.activate():
             self._data = [gpu.xp.asarray(array) for array in data]
         basics = Basics(loop_launch, transpose_launch, partial(_view, gpu))
-        self._launches = [launches_of(stage, basics) for stage in self._stages]
-        self._calls = [[Threads(gpu, x) if isinstance(x, Launch) else x for x in own] for own in self._launches]
-        self._arena_bytes = place_buffers(self._stages)
+        self._launches = {stage: launches_of(stage, basics) for stage in self._stages}
+        self._arena_bytes = place_buffers(waves)
         self._arena = gpu.arena()
         self._ring = Ring(gpu, self._block_bytes) if trace.state else None
-        pieces = [
-            Piece(not isinstance(stage.head, Fallback), calls)
-            for stage, calls in zip(ordered, self._calls, strict=False)
-        ]
-        self._graphs = Graphs(gpu, [*pieces, Piece(True, [Threads(gpu, launch) for launch in joined(last)])])
+        self._graphs = Graphs(gpu, [self._piece(wave) for wave in waves])
+
+    def _piece(self, wave: Wave) -> Piece:
+        launches: Iterable[Launch | Callback] = (x for stage in wave for x in self._launches[stage])
+        if len(wave) > 1:
+            launches = joined(cast(Iterable[Launch], launches))
+        calls = [Threads(self._gpu, x) if isinstance(x, Launch) else x for x in launches]
+        return Piece(not isinstance(wave[0].head, Fallback), calls)
+
+    @cached_property
+    def _calls(self) -> list[list[Callback]]:
+        """Of each stage apart."""
+        return [self._piece([stage]).calls for stage in self._stages]
 
     def _bases(self, inputs: Sequence[Value], block: Any) -> tuple[int, ...]:
         addresses = [inlet.address(inputs[i]) for i, inlet in self._inlets.items()]
@@ -141,7 +148,7 @@ class GpuExecutable(Executable):
 
     @cached_property
     def _lines(self) -> list[StageInfo]:
-        functions = [[ptx.entry(x) for x in own if isinstance(x, Launch)] for own in self._launches]
+        functions = [[ptx.entry(x) for x in own if isinstance(x, Launch)] for own in self._launches.values()]
         return describe(self._stages, functions)
 
     def explain(self) -> list[StageInfo]:

@@ -1,20 +1,17 @@
 """Elementwise loops and transposes. Neighbouring threads take neighbouring elements."""
 
-from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cuda.reductions import reduce_launch
-from minifw.backends.cuda.threads import WARP, thread
+from minifw.backends.cuda.threads import thread
 from minifw.backends.epilogue import Epilogue
-from minifw.codegen.control import ravel, when
-from minifw.codegen.kernel import Address, Launch, kernel, task_index
+from minifw.codegen.control import ravel
+from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import within
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.ir.walks import Dims
-from minifw.compiler.rounding import ceil_div, round_up
+from minifw.compiler.rounding import ceil_div
 
 
 def lanes_for(sink: Sink, columns: int) -> int:
@@ -30,37 +27,17 @@ def lanes_for(sink: Sink, columns: int) -> int:
     return 1 if any(n % tuning.GPU_VECTOR for n in multiples) else tuning.GPU_VECTOR
 
 
-class Loop(NamedTuple):
-    epilogue: Epilogue
-    size: int
-    lanes: int
-
-    @property
-    def threads(self) -> int:
-        """In whole warps, so that each warp of a launch is in one of its loops."""
-        return round_up(self.size // self.lanes, WARP)
-
-
 @kernel
-def elementwise(loops: tuple[Loop, ...], *, arrays: Sequence[Arrays]) -> None:
-    first = 0
-    for each, own in zip(loops, arrays, strict=True):
-        i = task_index() - first
-        with when(within(i, each.size // each.lanes)):
-            each.epilogue.compute_one(own, i * each.lanes, each.lanes)
-        first += each.threads
-
-
-def elementwise_launch(sinks: Sequence[Sink]) -> Launch:
-    """None of them may read what another writes."""
-    loops = tuple(Loop(Epilogue.by_elements(sink), sink.size, lanes_for(sink, sink.size)) for sink in sinks)
-    return elementwise(loops, arrays=[sink.arrays for sink in sinks]).over(sum(each.threads for each in loops))
+def elementwise(epilogue: Epilogue, size: int, lanes: int, *, arrays: Arrays) -> None:
+    for [i] in thread([size // lanes]):
+        epilogue.compute_one(arrays, i * lanes, lanes)
 
 
 def loop_launch(sink: Sink) -> Launch:
-    if (axes := sink.reduced) is None:
-        return elementwise_launch([sink])
-    return reduce_launch(sink, axes, lanes_for(sink, axes.inner))
+    if (axes := sink.reduced) is not None:
+        return reduce_launch(sink, axes, lanes_for(sink, axes.inner))
+    lanes = lanes_for(sink, sink.size)
+    return elementwise(Epilogue.by_elements(sink), sink.size, lanes, arrays=sink.arrays).over(sink.size // lanes)
 
 
 @kernel

@@ -37,19 +37,19 @@ class _Gaps:
         spans.insert(k, (start, end))
 
 
-def place_buffers(stages: Sequence[Stage]) -> int:
-    """Set the `start` of each buffer of the arena. Returns the arena's size."""
-    uses = [[*stage.buffers_read, *stage.buffers_written] for stage in stages]
+def place_buffers(waves: Sequence[Sequence[Stage]]) -> int:
+    """Set the `start` of each buffer of the arena, and return its size. A wave's stages may run at the same time."""
+    uses = [[buffer for stage in wave for buffer in (*stage.buffers_read, *stage.buffers_written)] for wave in waves]
     last_use = {buffer: i for i, buffers in enumerate(uses) for buffer in buffers}
     gaps = _Gaps()
     live: dict[Buffer, _Range] = {}
     peak = 0
-    for i, stage in enumerate(stages):
-        for new, old in stage.in_place:
+    for i, wave in enumerate(waves):
+        for new, old in wave[0].in_place if len(wave) == 1 else ():
             if new.slot == ARENA_SLOT and new not in live and old in live and last_use[old] == i:
                 live[new] = live.pop(old)
                 new.start = old.start
-        for buffer in stage.buffers_written:
+        for buffer in (buffer for stage in wave for buffer in stage.buffers_written):
             if buffer.slot == ARENA_SLOT and buffer not in live:
                 live[buffer] = gaps.take(round_up(buffer.nbytes, ALIGNMENT) + tuning.ARENA_GAP_BYTES)
                 buffer.start, end = live[buffer]

@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import recordings
 from helpers.gpu import cuda_stand_in, cupy_stand_in
 
-from minifw import brew, core, model_helper, optimizer, workspace
-from minifw.backends.cuda import cublas, joining
-from minifw.backends.cuda.loops import elementwise_launch
+from minifw import brew, core, model_helper, optimizer, tuning, workspace
+from minifw.backends.cuda import cublas
 from minifw.backends.cuda.ring import Ring
+from minifw.backends.cuda.threads import Threads
 from minifw.backends.registry import backend_for
 from minifw.proto.caffe2_pb2 import CPU, CUDA
 from minifw.proto.devices import device_of
@@ -111,14 +112,21 @@ def test_a_ring_lends_no_block_twice_and_goes_with_its_last_loan(cuda):
     assert ring._blocks() is None
 
 
-def test_the_updates_share_a_launch(cuda, monkeypatch):
-    launches = []
-    monkeypatch.setattr(
-        joining, "elementwise_launch", lambda sinks: launches.append(sinks) or elementwise_launch(sinks)
-    )
-    train(cuda, create(cuda), 1)
-    sizes = [{sink.size for sink in sinks} for sinks in launches]
-    assert any({workspace.FetchBlob(name).size for name in ("conv_w", "fc_w")} <= each for each in sizes)
+def test_more_updates_take_no_more_launches(cuda, monkeypatch):
+    def launches(count):
+        (net := core.Net("updates")).Proto().device_option.CopyFrom(cuda)
+        weights = {f"w{size}": np.arange(3 * size, dtype="f").reshape(3, size) for size in range(2, 2 + count)}
+        for name in weights:
+            net.Sqr(net.Transpose(net.Negative(name, f"{name}_minus"), f"{name}_turned"), f"{name}_new")
+        calls = []
+        monkeypatch.setattr(Threads, "__call__", lambda *arguments: calls.append(queue(*arguments)))
+        ws = recordings.run(net.Proto().op, weights, "created", device=cuda)
+        for name, w in weights.items():
+            np.testing.assert_array_equal(ws.fetch(f"{name}_new"), w.T**2)
+        return len(calls)
+
+    queue = Threads.__call__
+    assert 0 < launches(20) == launches(2) < launches(2 * tuning.GPU_JOINED_LAUNCHES) < 10
 
 
 @pytest.fixture
