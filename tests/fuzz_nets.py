@@ -10,8 +10,9 @@ from tempfile import TemporaryDirectory
 import click
 from helpers import fallbacks
 from helpers.gpu import cupy_stand_in, gpu_emulator
+from helpers.whole_nets import checks, models
 from helpers.whole_nets.checks import Fault, check
-from helpers.whole_nets.models import build, place_of
+from helpers.whole_nets.models import build
 
 from minifw.ops.errors import signature
 from minifw.proto.arguments import argument_value
@@ -30,9 +31,13 @@ def show(seed):
 @click.argument("count", type=int)
 @click.option("--first", default=0, help="The first seed.")
 @click.option("--verbose", is_flag=True, help="Print each net, and the traceback of each failure.")
-def main(count, first, verbose):
+@click.option("--gpu", is_flag=True, help="Put every net on a real GPU.")
+def main(count, first, verbose, gpu):
     faulthandler.enable()
-    sys.modules.update(cupy=cupy_stand_in, cudnn=None)
+    if gpu:
+        models.place_of = checks.place_of = lambda seed: "gpu"
+    else:
+        sys.modules.update(cupy=cupy_stand_in, cudnn=None)
     counts, failures = Counter(), defaultdict(list)
     for seed in range(first, first + count):
         try:
@@ -44,7 +49,7 @@ def main(count, first, verbose):
             line = str(problem).partition("\n")[0]
             line = line if isinstance(problem, Fault) else f"{type(problem).__name__}: {line}"
             failures[line.partition(":")[0]].append(seed)
-            print(f"seed {seed} ({place_of(seed)}): {line}", flush=True)
+            print(f"seed {seed} ({models.place_of(seed)}): {line}", flush=True)
             if verbose:
                 traceback.print_exc()
         gpu_emulator.unassembled.clear()

@@ -52,10 +52,9 @@ def _library(gpu: Gpu) -> tuple[Any, int]:
         return cudnn, cudnn.create_handle()
 
 
-def _trailing_pad(axis: Axis) -> int:
-    """Of the pads that give this many outputs, the nearest to the leading one. More engines take equal pads."""
-    least = (axis.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 - axis.size - axis.pad
-    return min(max(axis.pad, least), least + axis.stride - 1)
+def _has_equal_pads(axis: Axis) -> bool:
+    """Its leading pad, at both ends, gives its outputs. With other pads, cuDNN 9.19 gave a wrong filter gradient."""
+    return (axis.size + 2 * axis.pad - (axis.taps - 1) * axis.dilation - 1) // axis.stride + 1 == axis.outputs
 
 
 def _layout(shape: Shape) -> tuple[list[int], list[int]]:
@@ -71,11 +70,12 @@ def describe(cudnn: Any, handle: int, p: Problem, precision: Precision) -> Any:
     graph = cudnn.pygraph(io_data_type=stored, compute_data_type=summed, handle=handle)
     *operands, (sizes, strides) = map(_layout, p.shapes)
     a, b = (graph.tensor(*layout, uid=uid) for layout, uid in zip(operands, _UIDS, strict=False))
+    pads = [axis.pad for axis in p.window]
     result = getattr(graph, _PASSES[p.primitive])(
         a,
         b,
-        pre_padding=[axis.pad for axis in p.window],
-        post_padding=[_trailing_pad(axis) for axis in p.window],
+        pre_padding=pads,
+        post_padding=pads,
         stride=[axis.stride for axis in p.window],
         dilation=[axis.dilation for axis in p.window],
     )
@@ -89,7 +89,7 @@ def _graph(gpu: Gpu, p: Problem, precision: Precision) -> Any:
     cudnn, handle = _library(gpu)
     if cudnn is None or p.dtype not in _TYPES:
         return None
-    if not 1 <= len(p.window) <= 3 or any(_trailing_pad(axis) < 0 for axis in p.window):
+    if not 1 <= len(p.window) <= 3 or not all(map(_has_equal_pads, p.window)):
         return None
     barred = ["NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION"]
     barred += [] if precision.tf32 or p.dtype != FLOAT32 else ["TENSOR_CORE", "DOWN_CONVERT_INPUTS"]

@@ -47,8 +47,8 @@ def with_cudnn(emulated, monkeypatch):
         pytest.importorskip("cudnn")
 
 
-def check(device, engine, reference, x, w, *, order="NHWC", tolerance=1e-5, **arguments):
-    """The three passes, which must all run on the engine's algorithm."""
+def check(device, engine, reference, x, w, *, order="NHWC", tolerance=1e-5, may_decline=False, **arguments):
+    """The three passes, which must all run on the engine's algorithm, unless that may decline them."""
     fused = arguments.get("fuse_relu_before_depthwise_conv")
     seen, b = np.maximum(x, 0) if fused else x, random(len(w), dtype=x.dtype)
     y = reference.forward(seen, w, b)
@@ -65,7 +65,7 @@ def check(device, engine, reference, x, w, *, order="NHWC", tolerance=1e-5, **ar
         atol = tolerance * np.abs(expected).max(initial=1)
         np.testing.assert_allclose(actual, in_order(expected, order), rtol=0, atol=atol, err_msg=f"{name} by {engine}")
     used = case.algorithms() - {"FUSED", "TRANSPOSE"}
-    assert not len(x) or not engine or used == {engine}
+    assert not len(x) or not engine or may_decline or used == {engine}
     return used
 
 
@@ -79,7 +79,14 @@ def test_any_convolution(engine, cuda, case, order):
 @some_examples
 @given(case=conv.convolutions(most=3))
 def test_any_convolution_by_cudnn(cuda, emulated, with_cudnn, case):
-    check(cuda, "CUDNN" if emulated else "", *case[:3])  # the real one may have no plan, and then another runs
+    reference, x, w, _ = case
+    reference.pads = list(map(max, zip(reference.pads, reference.pads[x.ndim - 2 :], strict=False))) * 2
+    check(cuda, "CUDNN", reference, x, w, may_decline=not emulated)  # the real one may have no plan
+
+
+def test_unequal_pads_never_go_to_cudnn(cuda, with_cudnn):
+    reference = Convolution([3, 3], [0, 1, 1, 1], [1, 1])
+    assert check(cuda, "CUDNN", reference, random(2, 5, 6, 7), random(2, 5, 4, 3), may_decline=True) == {"CUBLAS"}
 
 
 @pytest.mark.parametrize("name", conv.PADDLE)
@@ -134,9 +141,7 @@ def test_float16_by_cudnn(cuda, with_cudnn):
 
 def test_float64_never_goes_to_cudnn(cuda, with_cudnn):
     x, w = random(2, 16, 6, 5, dtype="f8"), random(16, 16, 3, 3, dtype="f8")
-    case = Case([core.CreateOperator("Conv", ["X", "W"], "Y", kernel=3, engine="CUDNN")], {"X": x, "W": w}, ["Y"], cuda)
-    np.testing.assert_allclose(case.run()[0], planar().forward(x, w), rtol=0, atol=1e-12)
-    assert "CUBLAS" in case.algorithms()
+    assert check(cuda, "CUDNN", planar(), x, w, tolerance=1e-13, may_decline=True) == {"CUBLAS"}
 
 
 def test_a_batch_is_unfolded_in_parts(cuda, monkeypatch):
@@ -328,7 +333,7 @@ def test_the_real_frontend_takes_the_graphs(primitive, rank):
     offered = {name for name in vars(cudnn_stand_in.pygraph) if not name.startswith("_")}
     assert offered - {*dir(frontend.pygraph)} == {"STEPS"}
     assert {*cudnn_stand_in.numerical_note.__members__} <= {*frontend.numerical_note.__members__}
-    window = Window([Axis(9, 5, 3, 2, 1, 1), Axis(8, 5, 3, 1, 2, 0), Axis(6, 2, 2, 3, 1, 0)][:rank])
+    window = Window([Axis(9, 5, 3, 2, 1, 1), Axis(8, 4, 3, 1, 2, 0), Axis(6, 2, 2, 3, 1, 0)][:rank])
     for dtype in (FLOAT32, FLOAT16):
         graph = cudnn.describe(
             frontend, 0, Problem(primitive, 2, window, 2, 4, 8, dtype, False), Precision(dtype, FLOAT32)

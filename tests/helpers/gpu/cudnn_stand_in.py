@@ -57,7 +57,7 @@ class pygraph:
 
     def _pass(kind):
         def add(self, a, b, *, pre_padding, post_padding, stride, dilation):
-            assert len(stride) in (2, 3) and min(*pre_padding, *post_padding) >= 0
+            assert len(stride) in (2, 3) and min(pre_padding) >= 0 and pre_padding == post_padding
             self.kind, self.tensors = kind, (a, b, tensor())
             self.geometry = stride, pre_padding + post_padding, dilation
             return self.tensors[2]
