@@ -136,6 +136,7 @@ NANS = np.float32([1, 9, *[np.nan] * 5000])
     [
         ("Div", [np.int64([3 * 2**60 + 3, -HUGE]), np.int64([3, 1])], np.int64([2**60 + 1, -HUGE])),
         ("Pow", [np.int32([9, 49, 81, 10, 3]), np.float32([0.5, 1.5, 0.25, 0.5, 19])], np.int32([3, 343, 3, 3, 3**19])),
+        ("SparseToDense", [np.int32([0, 0]), np.int8([-100, 7])], np.int8([-93])),
         ("ArgMax", [NANS], np.int64([2])),
         *(
             ("SparseToDense", [np.int32([2, 0, 2]), np.array([5, 6, 7], dtype)], np.array([6, 0, 12], dtype))

@@ -206,7 +206,7 @@ class _Function:
         return source if here and host is source._host else _holding(host)
 
     def at(self, target, index, values):
-        if self.name not in ("add", "maximum", "minimum") or target.dtype.itemsize < 4:
+        if self.name not in ("add", "maximum", "minimum") or target.dtype.itemsize < 4 or target.dtype == "i8":
             raise NotImplementedError(f"`{self.name}.at` is not supported for {target.dtype}")
         target._index(self.function.at, index, values)
 

@@ -7,7 +7,7 @@ from math import prod
 from typing import Literal
 
 from minifw.compiler.trace.primitives.primitive import Primitive
-from minifw.tensor_types import INT32, Array, ArrayModule, resized
+from minifw.tensor_types import UINT64, Array, ArrayModule, resized
 
 Joining = Literal["add", "multiply", "maximum", "minimum"]
 
@@ -31,8 +31,8 @@ def add_at(xp: ArrayModule, slices: Array, indices: Array, axis: int, size: int)
     outer = prod(slices.shape[:axis])
     inner = prod(slices.shape[axis + 1 :])
     rows = xp.arange(outer).reshape(outer, 1, 1) * size + indices.reshape(1, len(indices), 1)
-    is_narrow = slices.dtype.kind in "iu" and slices.dtype.itemsize < INT32.itemsize  # which CuPy refuses
-    terms = slices.reshape(slices.size).astype(INT32 if is_narrow else slices.dtype, copy=False)
+    is_integer = slices.dtype.kind in "iu"  # CuPy refuses most integer types. These sums wrap around in the same way
+    terms = slices.reshape(slices.size).astype(UINT64 if is_integer else slices.dtype, copy=False)
     total = xp.zeros(outer * size * inner, terms.dtype)
     positions = rows * inner + xp.arange(inner)
     xp.add.at(total, positions.reshape(slices.size), terms)  # it is quick only on vectors
