@@ -82,7 +82,7 @@ BUCKET_BYTES = 32 << 20  # of tensors in one MPI message. Beside so many, a netw
 SEARCH_RUNS = 5  # of each algorithm. The quickest counts, which leaves out interruptions
 SEARCHED_CUDNN_PLANS = 8  # each takes a while to build, and cuDNN lists the likely ones first
 
-# The GPU. These follow from NVIDIA's documents, and have not been measured on one
+# The GPU. These follow from NVIDIA's documents, and have not been tuned on one
 
 GPU_BLOCK = 256  # threads in a block: eight warps, so that neighbouring rows share the first-level cache
 GPU_LEAST_BLOCKS = 2  # that must fit a multiprocessor together, which leaves a thread 128 registers
@@ -101,7 +101,7 @@ GPU_FEW_TAPS = 3  # up to which neighbouring outputs share so few loads that hal
 GPU_COLUMN_ELEMENTS = 1 << 28  # of a batch that are unfolded at a time for cuBLAS, which bounds that to 1 GiB (order)
 GPU_CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for its largest GPUs
 GPU_CUDNN_WORKSPACE_BYTES = 1 << 30  # beyond which a plan of cuDNN's takes more memory than its speed is worth
-GPU_MAX_GRAPHS = 16  # for one executable. The memory pool hands out fewer sets of addresses than that in turn
+GPU_MAX_GRAPHS = 16  # for one executable, and blocks in its ring. Fewer sets of addresses than that come up in turn
 GPU_MOVES = 3  # times that an input is fed before it gets a fixed place, so that graphs do not depend on its address
 GPU_MAX_PENDING = 4  # runs by which the host may be ahead. Each keeps the values it replaced, in case it is refused
 

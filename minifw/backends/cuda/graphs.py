@@ -23,8 +23,8 @@ class Piece(NamedTuple):
 
 
 class Graphs:
-    """A graph fixes its addresses. The memory pool hands out the same few in turn, so there is a graph for each set of
-    addresses that has come up twice."""
+    """A graph fixes its addresses. The memory pool and the ring hand out the same few in turn, so there is a graph for
+    each set of addresses that has come up twice."""
 
     def __init__(self, gpu: Gpu, pieces: Sequence[Piece]) -> None:
         self._gpu = gpu
