@@ -1,17 +1,17 @@
-"""An ONNX model on the other inference runtimes, in float32, as functions from a NumPy array to a NumPy array."""
+"""An ONNX model on the other inference runtimes, as functions from a NumPy array, or a dict of several, to an array."""
 
 import sys
 
 sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None  # its usage reporting starts there
 
 
-def on_openvino(onnx_model, threads, order="NCHW", cache=None):
+def on_openvino(onnx_model, threads, order="NCHW", cache=None, precision="f32"):
     """`order` is that of the arrays. `cache` is a folder for the compiled model, which is then given by its path."""
     import openvino
 
     engine = openvino.Core()
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
@@ -25,14 +25,17 @@ def on_openvino(onnx_model, threads, order="NCHW", cache=None):
             port.model().set_layout(openvino.Layout("NCHW"))
         model = steps.build()
     request = engine.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
+    return lambda x: request.infer(x, share_inputs=True, share_outputs=True)[0]
 
 
-def on_onnxruntime(onnx_model, threads):
+def on_onnxruntime(onnx_model, threads, is_exact=False):
+    """Unless it `is_exact`, its sums of bytes can saturate."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if is_exact:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(onnx_model, options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"data": x})[0]
+    return lambda x: session.run(None, x if isinstance(x, dict) else {"data": x})[0]

@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
 BOOL, INT8, UINT8, INT32, UINT32, INT64, UINT64 = map(np.dtype, ("?", "i1", "u1", "i4", "u4", "i8", "u8"))
+INT16, UINT16 = map(np.dtype, ("i2", "u2"))
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("f2", "f4", "f8"))
 STRING = np.dtype(object)  # elements are bytes
 

@@ -21,7 +21,8 @@ class Option(NamedTuple):
     """One algorithm for one problem."""
 
     algorithm: str
-    build: Callable[[Symbolic, Symbolic], Symbolic]
+    build: Callable[..., Symbolic]
+    """From the two operands, and for bytes maybe their zero points."""
     cycles: float = 0
     """An estimate, where the back end has one. It need only order the options."""
 

@@ -33,6 +33,8 @@ class Problem(NamedTuple):
     """The filter is a weight that can be prepared once."""
     is_gradient: bool = False
     """It is part of a backward pass, whichever its primitive is."""
+    is_offset: bool = False
+    """The filter is bytes that are unsigned or have a zero point. The `dtype` of all bytes is int8."""
 
     @classmethod
     def of(cls, primitive: Primitive[...], a: Symbolic, b: Symbolic, window: Window, groups: int) -> Self:

@@ -45,6 +45,10 @@ class Target:
     def has_vnni(self) -> bool:
         return ("avx512vnni" if self.has_masks else "avxvnni") in self.features
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return "avx512bf16" in self.features
+
     @cached_property
     def vector_bytes(self) -> int:
         return 64 if self.has_masks else 32 if "avx2" in self.features else 16

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, Union, overload
 import numpy as np
 
 from minifw.codegen.builder import builder
-from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
+from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
 
 Int: TypeAlias = Union[int, "Register"]
 Size: TypeAlias = Any
@@ -331,11 +331,3 @@ def transposed(rows: Sequence[Register]) -> list[Register]:
     for _ in range(half.bit_length()):
         rows = [shuffle(order, rows[i], rows[i + half]) for i in range(half) for order in halves]
     return rows
-
-
-def dot_bytes(total: Register, unsigned: Register, signed: Register) -> Register:
-    """Add to each int32 lane the four products of its bytes. Only for a target that `has_vnni`."""
-    b = builder()
-    operands = total.typed, unsigned.view(UINT8).typed, signed.view(UINT8).typed
-    call = b.call(total.type, f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}", *operands)
-    return Register(b.pure(call), INT32, total.lanes)

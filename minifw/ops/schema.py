@@ -268,6 +268,7 @@ class Gapped(Operator, abstract=True):
     given: tuple[str, ...] | None = None
 
     def check(self) -> None:
+        super().check()
         if self.given is None:
             return
         ports = self.schema.inputs

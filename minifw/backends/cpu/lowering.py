@@ -38,6 +38,7 @@ from minifw.compiler.trace.primitives.convolution import (
     unfold,
 )
 from minifw.compiler.trace.primitives.indexing import add_at, blend, put, take
+from minifw.compiler.trace.primitives.integers import convolve_bytes
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.primitives.pooling import (
     window_argmax,
@@ -54,7 +55,7 @@ from minifw.compiler.trace.primitives.regions import largest_in_bins, pool_regio
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.compiler.trace.tape import Lowering, Untraceable
-from minifw.tensor_types import FLOAT16, INT32, UINT8, DType, TensorType, along
+from minifw.tensor_types import FLOAT16, INT8, INT32, UINT8, DType, TensorType, along
 
 
 def _supports(dtype: DType) -> bool:
@@ -116,7 +117,7 @@ def _offers_planar(x: Symbolic) -> bool:
 
 
 def _convolution(
-    backend: Backend, primitive: Primitive[...], a: Symbolic, b: Symbolic, window: Window, groups: int
+    backend: Backend, primitive: Primitive[...], a: Symbolic, b: Symbolic, window: Window, groups: int, *zeros: Any
 ) -> Symbolic:
     if primitive is convolve_data_gradient:
         _require_few_sweeps(window)
@@ -125,6 +126,8 @@ def _convolution(
     else:
         read, thinned = _without_unread_pixels(a, window)
     problem = Problem.of(primitive, read, b, thinned, groups)
+    if zeros:
+        problem = problem._replace(dtype=INT8, is_offset=b.dtype == UINT8 or zeros[1] is not None)
     channels_last = _options(problem, target.current())
     hints = a.tape.hints
 
@@ -137,7 +140,7 @@ def _convolution(
         return min((option for option in found if forced in (None, option.algorithm)), key=attrgetter("cycles"))
 
     option = a.tape.settle(choose)
-    return option.build(a if option.algorithm == "PLANAR" else read, b)
+    return option.build(a if option.algorithm == "PLANAR" else read, b, *zeros)
 
 
 @lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
@@ -176,6 +179,7 @@ def lowering(backend: Backend) -> Lowering:
         batched_matmul: multiply_batched,
         recur: lower_recurrence,
         convolve: partial(_convolution, backend, convolve),
+        convolve_bytes: partial(_convolution, backend, convolve),
         convolve_data_gradient: partial(_convolution, backend, convolve_data_gradient),
         convolve_filter_gradient: partial(_convolution, backend, convolve_filter_gradient),
         unfold: _unfold,

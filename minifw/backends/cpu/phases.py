@@ -84,22 +84,27 @@ def _launch_of(stage: Stage, phases: Phases) -> Launch:
     return loop_phase(stage.sink, phases.rows)
 
 
+def _in_elements(nbytes: tuple[int, int] | None, x: Address) -> tuple[int, int] | None:
+    """A kernel may read several narrow numbers as one element."""
+    return nbytes and (nbytes[0] // x.dtype.itemsize, nbytes[1] // x.dtype.itemsize)
+
+
 def phases_launch(phases: Phases) -> Launch:
     launches = [_launch_of(stage, phases) for stage in phases.stages]
-    row_sizes = {}
+    row_bytes = {}
     arguments = []
     leading = None
     for stage, launch in zip(phases.stages, launches, strict=True):
         rows, longest = phases.rows_of(stage)
         for x in (*stage.sink.stores, *stage.sink.totals):
             if x.buffer.per_thread:
-                size = x.buffer.nbytes // x.dtype.itemsize // longest
-                row_sizes[x.buffer] = (size, 0)
+                size = x.buffer.nbytes // longest
+                row_bytes[x.buffer] = (size, 0)
                 if phases.reach and stage is phases.stages[0]:
-                    row_sizes[x.buffer] = (0, size)
-                    leading = _Leading(phases.reach, x, size)
+                    row_bytes[x.buffer] = (0, size)
+                    leading = _Leading(phases.reach, x, size // x.dtype.itemsize)
         leaves = launch.leaves[len(Band._fields) :]
-        sizes = [row_sizes.get(x.buffer) if isinstance(x, Address) else None for x in leaves]
+        sizes = [_in_elements(row_bytes.get(x.buffer), x) if isinstance(x, Address) else None for x in leaves]
         arguments.append(_Phase(leaves, sizes, stage.banding.rows // rows if stage.banding else 1))
     cycles = sum(launch.cycles for launch in launches)
     bands = Cut.into(phases.period, ceil_div(phases.period, phases.height), phases.step)

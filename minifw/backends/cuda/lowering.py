@@ -32,6 +32,7 @@ from minifw.compiler.trace.primitives.convolution import (
     unfold,
 )
 from minifw.compiler.trace.primitives.indexing import blend, take
+from minifw.compiler.trace.primitives.integers import convolve_bytes
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.primitives.pooling import (
     window_argmax,
@@ -167,6 +168,7 @@ def lowering(backend: Backend, gpu: Gpu) -> Lowering:
         window_max_gradient: _window_max_gradient,
         take: partial(indexed, Take),
         blend: lambda x, *others: blend.definition(Tracer(x.tape), x, *others),
+        convolve_bytes: lambda x, *others: convolve_bytes.definition(Tracer(x.tape), x, *others),
         accumulate: Accumulate.lower,
     }
     return Lowering(lambda dtype: dtype.kind in "biuf", rules)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Callback, Launch
 from minifw.codegen.values import Size
 from minifw.compiler.ir.sink import Sink
@@ -19,6 +20,11 @@ class Summary(NamedTuple):
     layout: str = ""
     saving: float = 1
     """The factor by which it has fewer multiplications than the definition."""
+
+    def by(self, dot: Dot) -> "Summary":
+        """For a kernel whose work was counted in lanes that hold several terms."""
+        detail = ", ".join(filter(None, [self.detail, dot.value]))
+        return self._replace(detail=detail, work=self.work * dot.terms, saving=self.saving * dot.terms)
 
 
 class Rows(NamedTuple):

@@ -26,7 +26,7 @@ _ELEMENTWISE = """
 """.split()  # noqa: SIM905
 _ON_IMAGES = """
     AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool GroupNormalization
-    InstanceNormalization LRN MaxPool SpaceToDepth
+    ConvInteger InstanceNormalization LRN MaxPool QLinearConv SpaceToDepth
 """.split()  # noqa: SIM905
 _FROM_AN_AXIS_ON = {"LayerNormalization": -1, "RMSNormalization": -1, "Softmax": 1, "LogSoftmax": 1}
 _ALONG_AN_AXIS = {"Concat": 0, "Split": 0, "LpNormalization": -1, "TopK": -1, "Softmax": -1, "LogSoftmax": -1}
@@ -170,6 +170,12 @@ class BatchProof:
             keeps = axis == 0 and not attributes.get("transA") and self._broadcast([x, *filter(None, inputs[2:])]) == -2
         elif kind == "MatMul":
             keeps = axis < x.ndim - 1 and inputs[1].ndim == 2
+        elif kind == "QLinearMatMul":
+            keeps = axis < x.ndim - 1 and inputs[3].ndim == 2 and inputs[1].shape in ((), (1,))
+        elif kind in ("QuantizeLinear", "DequantizeLinear"):
+            keeps = inputs[1].shape in ((), (1,)) or (
+                inputs[1].ndim == 1 and axis != attributes.get("axis", 1) % x.ndim
+            )
         elif kind == "Slice":
             keeps = axis not in [n % x.ndim for n in _listed(inputs, 3, attributes.get("axes", [0]))]
             keeps &= "axes" in attributes or any(inputs[3:4])

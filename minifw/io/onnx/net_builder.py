@@ -20,6 +20,7 @@ from minifw.workspace.explaining import infer_types
 _SPARE_OUTPUTS = {"Concat": 1, "Reshape": 1, "LayerNorm": 2}
 
 Fusion = Callable[["NetBuilder", Symbol], Symbol | None]
+Rewrite = Callable[["NetBuilder", Step], list[Symbol] | None]
 
 
 def definition(step: Step) -> OperatorDef:
@@ -33,9 +34,10 @@ def definition(step: Step) -> OperatorDef:
 
 
 class NetBuilder(Builder):
-    def __init__(self, taken: Iterable[str], fuse: Fusion) -> None:
+    def __init__(self, taken: Iterable[str], fuse: Fusion, rewrite: Rewrite) -> None:
         super().__init__(taken)
         self._fuse = fuse
+        self._rewrite = rewrite
         self.arrays: dict[Symbol, Array] = {}
         """Of every constant and parameter."""
         self.parameters: set[Symbol] = set()
@@ -75,7 +77,7 @@ class NetBuilder(Builder):
         for y in step.outputs:
             y.shape = None
         instantiate(definition(step))  # which refuses wrong arguments
-        return self._folded(step) or step.outputs
+        return self._folded(step) or self._rewrite(self, step) or step.outputs
 
     def op(self, kind: str, *inputs: Symbol, **arguments: Any) -> Symbol:
         """An operator's main output. It may come from one operator that does the work of several."""

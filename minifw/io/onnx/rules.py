@@ -87,6 +87,16 @@ def _registering(table: dict[str, Rule]) -> Callable[[str], Callable[[R], R]]:
 imports, exports = _registering(IMPORTS), _registering(EXPORTS)
 
 
+def with_attributes_of(reader: Rule) -> Callable[[R], R]:
+    """For an import rule that passes all its attributes on to that function, and so supports the same."""
+
+    def decorate(rule: R) -> R:
+        vars(rule)["__signature__"] = inspect.signature(reader)
+        return rule
+
+    return decorate
+
+
 @cache
 def _attributes(rule: Rule) -> dict[str, Any]:
     parameters = inspect.signature(rule).parameters.values()

@@ -24,6 +24,8 @@ from minifw.io.onnx.nodes import (
     schema_of,
     sorted_nodes,
 )
+from minifw.io.onnx.quantized_fusions import keep_bytes
+from minifw.io.onnx.quantized_nodes import in_standard_nodes
 from minifw.io.onnx.reading import read_array, read_attributes
 from minifw.io.onnx.rules import IMPORTS, Symbol, unsupported_attributes
 from minifw.proto.files import FormatError
@@ -70,7 +72,7 @@ class Translator:
         self._copied_bytes_left = COPIED_BYTES + COPIES * sum(prod(x.dims) for x in graph.initializer)
         self._inner_nodes_left = INNER_NODES + COPIES * sum(1 for _ in nodes_within(graph.node))
         self._conversions: dict[tuple[Symbol, DType], Symbol] = {}
-        self.g = NetBuilder(self._names, fuse)
+        self.g = NetBuilder(self._names, fuse, keep_bytes)
         self.problems: list[tuple[str, str, object]] = []
         self.batch = BatchProof(self.g)
 
@@ -93,7 +95,7 @@ class Translator:
         """The outputs of a model's graph, under its own names. They are incomplete if there are `problems`."""
         scope = Scope({x.name: self._initializer(x, x.name) for x in graph.initializer})
         scope.update(inputs)
-        for node in sorted_nodes(graph.node):
+        for node in sorted_nodes(in_standard_nodes(graph.node, self.g.new_name)):
             self.g.place = next(filter(None, node.output), "")
             self._node(node, scope, self._opsets, is_outermost=True)
         missing = [y.name for y in graph.output if y.name not in scope]
@@ -115,7 +117,7 @@ class Translator:
     def _inner(
         self, nodes: Sequence[onnx.NodeProto], scope: Scope, opsets: Opsets, outputs: Iterable[str]
     ) -> list[Symbol]:
-        for node in sorted_nodes(nodes):
+        for node in sorted_nodes(in_standard_nodes(nodes, self.g.new_name)):
             self._node(node, scope, opsets)
         results = []
         for name in outputs:

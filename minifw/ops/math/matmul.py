@@ -24,12 +24,12 @@ def _sides(shape: Shape, axis: int, name: str, transposed: bool = False) -> tupl
     return (columns, rows) if transposed else (rows, columns)
 
 
-def _matrix(x: Array, axis: int, transposed: bool = False) -> Array:
+def as_matrix(x: Array, axis: int, transposed: bool = False) -> Array:
     matrix = x.reshape(_sides(x.shape, axis, "axis"))
     return matrix.T if transposed else matrix
 
 
-class _Dense(Operator, weights="W b"):
+class Dense(Operator, abstract=True, weights="W b"):
     axis: int = 1
     axis_w: int = 1
     float16_compute: bool = False  # a GPU may then keep sums of float16 in float16
@@ -53,7 +53,7 @@ class _Dense(Operator, weights="W b"):
         return 2 * prod(x.shape[: self.axis]) * w.size * products
 
 
-class FC(_Dense, inputs="X W b", outputs="Y", rows="X"):
+class FC(Dense, inputs="X W b", outputs="Y", rows="X"):
     """Y = X @ W.T + b. X is a matrix of the axes before `axis` by the rest, and W likewise with `axis_w`."""
 
     def infer(self, x: TensorType, w: TensorType, b: TensorType) -> list[TensorType]:
@@ -62,14 +62,14 @@ class FC(_Dense, inputs="X W b", outputs="Y", rows="X"):
         return [TensorType(shape, float_type(x, w, b))]
 
     def forward(self, ctx: Context, x: Array, w: Array, b: Array) -> list[Array]:
-        y = _matrix(x, self.axis) @ _matrix(w, self.axis_w, self.outputs_first) + b
+        y = as_matrix(x, self.axis) @ as_matrix(w, self.axis_w, self.outputs_first) + b
         return [y.reshape(ctx.outputs[0].shape)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
         return [g.op(f"{g.definition.type}Gradient", [*g.inputs[:2], g.dy()], [g.dx(1), g.dx(2), g.dx(0)])]
 
 
-class FCGradient(_Dense, inputs="X W dY", outputs="dW db dX?", weights="W"):
+class FCGradient(Dense, inputs="X W dY", outputs="dW db dX?", weights="W"):
     """The gradients of FC."""
 
     def infer(self, x: TensorType, w: TensorType, dy: TensorType) -> list[TensorType]:
@@ -77,12 +77,12 @@ class FCGradient(_Dense, inputs="X W dY", outputs="dW db dX?", weights="W"):
         return [w, TensorType(dy.shape[-1:], float_type(x, w, dy)), x]
 
     def forward(self, ctx: Context, x: Array, w: Array, dy: Array) -> list[Array]:
-        rows = _matrix(x, self.axis)
-        dy = _matrix(dy, -1)
+        rows = as_matrix(x, self.axis)
+        dy = as_matrix(dy, -1)
         dw = dy.T @ rows if self.outputs_first else rows.T @ dy
         outputs = [dw.reshape(w.shape), sum_over(dy, (0,))]
         if self.n_outputs == 3:
-            outputs.append((dy @ _matrix(w, self.axis_w, not self.outputs_first)).reshape(x.shape))
+            outputs.append((dy @ as_matrix(w, self.axis_w, not self.outputs_first)).reshape(x.shape))
         return outputs
 
 
@@ -134,7 +134,7 @@ class MatMul(_Product, inputs="A B like?"):
         return [TensorType((m, n) if like is None else like.shape, float_type(a, b))]
 
     def forward(self, ctx: Context, a: Array, b: Array, like: Array = None) -> list[Array]:
-        y = _matrix(a, self.axis_a, self.trans_a) @ _matrix(b, self.axis_b, self.trans_b)
+        y = as_matrix(a, self.axis_a, self.trans_a) @ as_matrix(b, self.axis_b, self.trans_b)
         return [y.reshape(ctx.outputs[0].shape)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
@@ -158,7 +158,7 @@ def _last_sides(shape: Shape, transposed: bool) -> Shape:
     return (shape[-1], shape[-2]) if transposed else shape[-2:]
 
 
-class _Batched(_Product):
+class Batched(_Product, abstract=True):
     broadcast: bool = False
     keepdims: bool = True
 
@@ -196,7 +196,7 @@ class _Batched(_Product):
         return 2 * prod(batch) * prod(sizes) * self.n_outputs
 
 
-class BatchMatMul(_Batched):
+class BatchMatMul(Batched):
     """Y = A @ B over the last two axes, which may be transposed first. A vector is a row in A and a column in B.
 
     With `broadcast`, the other axes broadcast as in NumPy. Two vectors give the shape (1,), or () without `keepdims`.
@@ -218,7 +218,7 @@ class BatchMatMul(_Batched):
         return [self.gradient_op(g, 0), self.gradient_op(g, 1)]
 
 
-class BatchMatMulGradient(_Batched, inputs="A B dY", outputs="dA dB"):
+class BatchMatMulGradient(Batched, inputs="A B dY", outputs="dA dB"):
     """The gradients of a BatchMatMul that broadcasts."""
 
     def infer(self, a: TensorType, b: TensorType, dy: TensorType) -> list[TensorType]:

@@ -24,7 +24,7 @@ from minifw.ops.nn.window_arguments import AutoPadded, Geometry, register_ranks
 from minifw.ops.shape_rules import float_type, require_shape
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import INT64, Array, ArrayModule, Shape, TensorType
+from minifw.tensor_types import INT8, INT64, UINT8, Array, ArrayModule, Shape, TensorType
 
 MAX_OVERSIZED_TAPS = 1 << 16
 """The limit on a window that is larger than the whole image."""
@@ -115,13 +115,15 @@ class MaxPool(_Pool, outputs="Y indices?"):
 
     `ceil_mode` keeps a last window that reaches past the pads, unless it starts in them. `auto_pad` pads as in ONNX.
     `indices` numbers each first maximum among the elements of X in the order NCHW, or with `storage_order` NCWH.
+    X may also be int8 or uint8.
     """
 
     storage_order: bool = False
 
     def infer(self, x: TensorType) -> list[TensorType]:
-        [y] = super().infer(x)
-        return [y, TensorType(y.shape, INT64)]
+        shape = self.output_shape(x)
+        dtype = x.dtype if x.dtype in (INT8, UINT8) else float_type(x)
+        return [TensorType(shape, dtype), TensorType(shape, INT64)]
 
     def mixes_rows(self, inputs: Sequence[TensorType]) -> bool:
         return self.n_outputs > 1  # the indices count through the batch

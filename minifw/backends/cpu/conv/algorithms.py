@@ -9,23 +9,29 @@ from math import prod
 
 from minifw import tuning
 from minifw.backends.autotune import Option
-from minifw.backends.cpu.conv.direct import convolve_bytes, convolve_directly, direct_filter_gradient
+from minifw.backends.cpu.conv.direct import convolve_directly, direct_filter_gradient
 from minifw.backends.cpu.conv.frames import Frame
+from minifw.backends.cpu.conv.narrow import convolve_pairs, convolve_quads, in_lanes
 from minifw.backends.cpu.conv.planar import Planar
 from minifw.backends.cpu.conv.winograd.blocks import coarsened, on_blocks
 from minifw.backends.cpu.conv.winograd.convolution import convolve_by_winograd, slab_channels
 from minifw.backends.cpu.conv.winograd.filter_gradient import winograd_filter_gradient
 from minifw.backends.cpu.conv.winograd.tiles import tile_count
 from minifw.backends.cpu.conv.winograd.transforms import POINTS, Winograd
-from minifw.backends.cpu.sliding.depthwise import convolve_depthwise, depthwise_filter_gradient
+from minifw.backends.cpu.sliding.depthwise import (
+    convolve_bytes_depthwise,
+    convolve_depthwise,
+    depthwise_filter_gradient,
+)
 from minifw.backends.cpu.sliding.lines import Groups
 from minifw.backends.problem import Problem
 from minifw.backends.sweeps import sweeps
 from minifw.codegen import target
+from minifw.codegen.dots import Dot
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.compiler.trace.primitives.window import Window
 from minifw.compiler.trace.symbolic import Symbolic
-from minifw.tensor_types import INT8, INT32
+from minifw.tensor_types import INT8
 
 # Larger transforms, and longer sums, would come too near a relative error of 1e-5.
 MAX_OUTPUTS = 5
@@ -61,8 +67,8 @@ def _direct(p: Problem) -> Iterator[Option]:
         multiplying = reads * ceil_div(writes * taps, _lanes(p)) * tuning.FILTER_GRADIENT_CYCLES
         per_window = multiplying + tuning.WINDOW_PACK_CYCLES * taps * vectors
     else:
-        build = convolve_bytes if p.dtype == INT8 else convolve_directly
-        terms = ceil_div(reads, INT32.itemsize if p.dtype == INT8 else 1) * taps
+        build = convolve_directly
+        terms = reads * taps
         per_window = terms * (vectors * tuning.MULTIPLY_ADD_CYCLES + tuning.BROADCAST_CYCLES) + tuning.WINDOW_CYCLES
     if p.for_filter or _padding_fits(p):
         yield Option("DIRECT", partial(build, p), _with_weights(p, p.pixels * p.groups * per_window, taps))
@@ -75,7 +81,8 @@ def _depthwise(p: Problem) -> Iterator[Option]:
     per_register = tuning.NARROW_CYCLES if max(p.sides) <= tuning.NARROW_CHANNELS else tuning.SHUFFLED_CYCLES
     per_term = per_register * (groups.lanes / _lanes(p)) ** 2  # each register of a wider shuffle reads them all
     cycles = p.pixels * groups.vectors * p.window.taps * groups.inputs * per_term
-    yield Option("DEPTHWISE", partial(depthwise_filter_gradient if p.for_filter else convolve_depthwise, p), cycles)
+    forward = convolve_bytes_depthwise if p.dtype == INT8 else convolve_depthwise
+    yield Option("DEPTHWISE", partial(depthwise_filter_gradient if p.for_filter else forward, p), cycles)
 
 
 def _transforms(p: Problem) -> Iterator[Winograd]:
@@ -125,9 +132,18 @@ def _winograd(p: Problem, fine: Window) -> Iterator[Option]:
             yield Option("WINOGRAD", partial(convolve_by_winograd, p, f, fine, False), cycles)
 
 
+def _on_bytes(p: Problem) -> Iterator[Option]:
+    if target.current().has_vnni and (p.groups == 1 or not p.is_offset):
+        for option in _direct(in_lanes(p, Dot.QUADS)):
+            yield option._replace(build=partial(convolve_quads, p))
+    else:
+        for option in _direct(in_lanes(p, Dot.PAIRS)):
+            yield option._replace(build=partial(convolve_pairs, p, option.build))
+
+
 def options(p: Problem) -> Iterator[Option]:
     """For channels-last arrays."""
-    yield from _direct(p)
+    yield from _on_bytes(p) if p.dtype == INT8 else _direct(p)
     yield from _depthwise(p)
     if len(p.window) != 2 or p.dtype == INT8:
         return

@@ -20,17 +20,13 @@ from minifw.backends.epilogue import Epilogue
 from minifw.backends.problem import MatrixProblem, Problem
 from minifw.backends.sweeps import Span, Sweep, sweeps
 from minifw.codegen import target
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Sink
-from minifw.compiler.rounding import ceil_div
-from minifw.compiler.trace.joining import pad
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
-from minifw.tensor_types import INT32, INT64, UINT8, DType
-
-_UNSIGNED_ZEROS = -0x7F7F7F80  # four int8 zeros after the shift by 128
-_BYTES_PER_LANE = 4
+from minifw.tensor_types import INT64, DType
 
 
 class _Tables(NamedTuple):
@@ -44,16 +40,17 @@ class _Tables(NamedTuple):
 
 
 @kernel
-def _convolve(design: Design, slab: Slab, *, x: Pointer, operands: Operands, tables: _Tables) -> None:
+def _convolve(
+    design: Design, slab: Slab, *, x: Pointer, fill: Pointer | None, operands: Operands, tables: _Tables
+) -> None:
     task = Task(design, operands)
     pixel = design.panels.groups * slab.all_channels
     frame = Frame(slab.stencils, tables.spans, tables.padded is not None)
     strides = [n * pixel for n in frame.tap_strides]
     if tables.padded:
-        fill = _UNSIGNED_ZEROS if design.bytewise else 0
         own = [group * slab.all_channels for group in task.groups] if design.panels.groups > 1 else None
         copy_padded(
-            slab.stencils, pixel, fill, x=x, to=tables.padded, spans=tables.spans, rows=task.chunk, channels=own
+            slab.stencils, pixel, fill=fill, x=x, to=tables.padded, spans=tables.spans, rows=task.chunk, channels=own
         ).call()
         x = tables.padded
     fill_tables(frame, pixel, task.chunk, tables.sources, tables.targets)
@@ -89,7 +86,8 @@ def _tables(sweep: Sweep, pixel: int, blocking: Blocking) -> _Tables:
 
 @dataclass(frozen=True)
 class Direct(Kernel):
-    """The forward pass or the data gradient. Its inputs are the images, and the filter or its `pack`."""
+    """The forward pass or the data gradient. Its inputs are the images, the filter or its `pack`, and maybe what stands
+    for 0 in the images."""
 
     batch: int
     sweeps: tuple[Sweep, ...]
@@ -97,7 +95,7 @@ class Direct(Kernel):
     """For each sweep."""
     is_packed: bool
     dtype: DType
-    bytewise: bool
+    dot: Dot
 
     @property
     def pack(self) -> Pack:
@@ -107,7 +105,7 @@ class Direct(Kernel):
     @property
     def summary(self) -> Summary:
         terms = sum(prod(sweep.outputs) * sweep.taps for sweep in self.sweeps) * self.panels[0].slab.all_channels
-        return Summary("DIRECT", "", 2 * self.batch * terms * self.rows.columns, "channels-last")
+        return Summary("DIRECT", "", 2 * self.batch * terms * self.rows.columns, "channels-last").by(self.dot)
 
     @property
     def rows(self) -> Rows:
@@ -144,51 +142,37 @@ class Direct(Kernel):
         for sweep, panels, blocking, start in zip(self.sweeps, self.panels, blockings, starts, strict=False):
             operands = blocking.operands(w + start, self.is_packed, arrays)
             tables = _tables(sweep, panels.pixel, blocking)
-            yield blocking.cut(
-                body(blocking.design(epilogue, self.bytewise), panels.slab, operands=operands, tables=tables)
-            )
+            yield blocking.cut(body(blocking.design(epilogue, self.dot), panels.slab, operands=operands, tables=tables))
             arrays = arrays.at_part(blocking.chunks.parts, columns)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        x, w = (pointer.view(self.dtype) for pointer in inputs)
-        return self._launches(partial(_convolve, x=x), w, sink)
+        x, w, *fill = (pointer.view(self.dtype) for pointer in inputs)
+        return self._launches(partial(_convolve, x=x, fill=fill[0] if fill else None), w, sink)
 
     def epilogue_launches(self, sink: Sink) -> Iterator[Launch]:
         return self._launches(_finish_alone, scratch(self.dtype, 0), sink)
 
 
-def _panels(p: Problem, sweep: Sweep, is_packed: bool) -> FilterPanels:
+def _panels(p: Problem, sweep: Sweep, is_packed: bool, dot: Dot) -> FilterPanels:
     reads, writes = p.sides
     if sweep.taps:
         slab = Slab.within(panel_depth(is_packed), sweep.stencils, reads, target.current().lanes(p.dtype))
     else:
         slab = Slab.of_all_taps(sweep.stencils, reads, reads)
-    return FilterPanels.of(p, slab, slab.depth, tile_width(writes, p.dtype))
+    return FilterPanels.of(p, slab, slab.depth, tile_width(writes, p.dtype, dot=dot))
 
 
-def convolve_directly(p: Problem, x: Symbolic, w: Symbolic, bytewise: bool = False) -> Symbolic:
+def convolve_directly(p: Problem, x: Symbolic, w: Symbolic, *fill: Symbolic, dot: Dot = Dot.PLAIN) -> Symbolic:
     """The forward pass or the data gradient. Where each window is one pixel, that is a product of matrices."""
     parts = sweeps(p.window, p.backward)
     rows = p.batch * prod(parts[0].outputs)
     if p.window.taps == 1 and len(parts) == 1 and parts[0].is_pointwise:
         matrices = MatrixProblem(rows, *p.sides, p.dtype, a_transposed=False, b_transposed=p.forward, steady=p.steady)
-        return multiply_rows(matrices, x, w, p.groups, p.batch, bytewise).reshape(p.shapes[2])
+        return multiply_rows(matrices, x, w, p.groups, p.batch, dot).reshape(p.shapes[2])
     is_packed = is_worth_packing(p.steady, rows)
-    panels = tuple(_panels(p, sweep, is_packed) for sweep in parts)
-    kernel = Direct(p.batch, tuple(parts), panels, is_packed, p.dtype, bytewise)
-    return call_kernel(kernel, [x, kernel.pack.of(w) if is_packed else w], p.shapes[2], p.dtype)
-
-
-def convolve_bytes(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:
-    """VNNI multiplies four unsigned by four signed bytes. So x is shifted by 128, and 128 * sum(w) is taken off."""
-    wide = p._replace(dtype=INT32)
-    if not target.current().has_vnni:
-        return convolve_directly(wide, x.astype(INT32), w.astype(INT32))
-    to_whole_lanes = ((0, 0), (0, -p.channels % _BYTES_PER_LANE))
-    x4, w4 = (pad(a.dense().reshape(-1, p.channels), to_whole_lanes) for a in (x, w))
-    in_lanes = wide._replace(channels=ceil_div(p.channels, _BYTES_PER_LANE))
-    y = convolve_directly(in_lanes, x4.astype(UINT8) ^ 128, w4, bytewise=True)
-    return y - w.dense().reshape(len(w), -1).sum(1, INT32) * 128
+    panels = tuple(_panels(p, sweep, is_packed, dot) for sweep in parts)
+    kernel = Direct(p.batch, tuple(parts), panels, is_packed, p.dtype, dot)
+    return call_kernel(kernel, [x, kernel.pack.of(w) if is_packed else w, *fill], p.shapes[2], p.dtype)
 
 
 def direct_filter_gradient(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:

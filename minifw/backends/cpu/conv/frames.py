@@ -55,18 +55,19 @@ class Frame(NamedTuple):
 def copy_padded(
     stencils: tuple[Stencil, ...],
     pitch: int,
-    fill: int,
     *,
+    fill: Pointer | None,
     x: Pointer,
     to: Pointer,
     spans: Sequence[Span],
     rows: Sequence[Int],
     channels: Sequence[Int] | None,
 ) -> None:
-    """The pixels under a range of windows, with `fill` for the padding. Of each, all or a range of its `channels`."""
+    """The pixels under a range of windows, padded with 0 or `fill`. Of each, all or a range of its `channels`."""
     frame = Frame(stencils, spans, True)
     lanes = builder().target.lanes(x.dtype)
     last = spans[-1]
+    padding = fill.splat(lanes) if fill else constant(0, x.dtype, lanes)
 
     def elements(left: Int, right: Int) -> Iterator[tuple[Int, Int]]:
         if channels is None:
@@ -89,7 +90,7 @@ def copy_padded(
             (line + i).store((source + i).load(lanes, count), count)
         for a, b in ((left, start), (end, right)):
             for i, count in elements(a, b):
-                (line + i).store(constant(fill, x.dtype, lanes), count)
+                (line + i).store(padding, count)
 
 
 def fill_tables(frame: Frame, pitch: int, rows: Sequence[Int], sources: Pointer, targets: Pointer | None) -> None:

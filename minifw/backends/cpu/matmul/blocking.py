@@ -11,6 +11,7 @@ from minifw.backends.cpu.tasks import Cut, scratch, task_count
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Launch
 from minifw.codegen.memory import Pointer
 from minifw.compiler.ir.sink import Arrays
@@ -121,9 +122,9 @@ class Blocking:
         stride = self.chunks.longest * row + self.panels.lanes  # the odd vector keeps them in different cache sets
         return Planes(scratch(self.dtype, copies * self.panels.planes * stride), stride)
 
-    def design(self, epilogue: Epilogue, bytewise: bool = False) -> Design:
+    def design(self, epilogue: Epilogue, dot: Dot = Dot.PLAIN) -> Design:
         is_deep = self.panels.depth >= tuning.RAGGED_DEPTH and self.rows > self.height
-        return Design(self.panels, self.height, is_deep or self.rows % self.height > 0, bytewise, epilogue)
+        return Design(self.panels, self.height, is_deep or self.rows % self.height > 0, dot, epilogue)
 
     def operands(self, b: Pointer, is_packed: bool, arrays: Arrays) -> Operands:
         kept = self._kept_blocks(self.cuts[2])

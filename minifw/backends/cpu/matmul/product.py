@@ -14,6 +14,7 @@ from minifw.backends.cpu.tasks import Cut, scratch
 from minifw.backends.epilogue import Epilogue
 from minifw.backends.problem import MatrixProblem
 from minifw.codegen import target
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Rows, Summary
@@ -48,13 +49,13 @@ class Product(Kernel):
     panels: MatrixPanels
     is_packed: bool
     dtype: DType
-    bytewise: bool = False
+    dot: Dot = Dot.PLAIN
 
     @property
     def summary(self) -> Summary:
         panels = self.panels
         multiply_adds = self.batch * self.rows_per_image * self.rows.columns * panels.slabs * panels.depth
-        return Summary("DIRECT", "matmul", 2 * multiply_adds)
+        return Summary("DIRECT", "matmul", 2 * multiply_adds).by(self.dot)
 
     @property
     def rows(self) -> Rows:
@@ -91,14 +92,14 @@ class Product(Kernel):
         a, b = (x.view(self.dtype) for x in inputs)
         panels = self.panels
         epilogue = Epilogue.by_rows(sink, self.rows.columns)
-        design = Design(panels, self._height(tuning.BAND_TILE_ROWS), True, self.bytewise, epilogue)
+        design = Design(panels, self._height(tuning.BAND_TILE_ROWS), True, self.dot, epilogue)
         uncut = [Cut.into(total, 1) for total in (1, panels.groups, panels.blocks)]
         operands = Operands(b, sink.arrays, uncut, gathered=None, sums=None)
         return _multiply(design, band=NO_BAND, a=a, operands=operands).over(1, self._blocking(False).cycles)
 
     def _launch(self, body: Callable[..., Launch], b: Pointer, sink: Sink) -> Launch:
         blocking = self._blocking(sink.reduces)
-        design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.bytewise)
+        design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.dot)
         design = design._replace(abreast=self._abreast(design.height))
         arrays = sink.with_partials(blocking.chunks.parts * self.rows.columns)
         return blocking.cut(body(design, operands=blocking.operands(b, self.is_packed, arrays)))
@@ -112,15 +113,16 @@ class Product(Kernel):
 
 
 def multiply_rows(
-    p: MatrixProblem, a: Symbolic, b: Symbolic, groups: int = 1, batch: int = 0, bytewise: bool = False
+    p: MatrixProblem, a: Symbolic, b: Symbolic, groups: int = 1, batch: int = 0, dot: Dot = Dot.PLAIN
 ) -> Symbolic:
     """`p` is one group's product, and B comes as it lies. Only the rows of one image of a `batch` stay together."""
     lanes = target.current().lanes(p.dtype)
     is_packed = is_worth_packing(p.steady, p.rows)
     depth = slab_size(p.depth, panel_depth(is_packed), lanes)
     strides = Strides(1, p.depth) if p.b_transposed else Strides(p.columns, 1)
-    panels = MatrixPanels(groups, p.depth // depth, depth, p.columns, tile_width(p.columns, p.dtype), lanes, strides)
+    width = tile_width(p.columns, p.dtype, dot=dot)
+    panels = MatrixPanels(groups, p.depth // depth, depth, p.columns, width, lanes, strides)
     batch = batch or p.rows
-    kernel = Product(batch, p.rows // batch, panels, is_packed, p.dtype, bytewise)
+    kernel = Product(batch, p.rows // batch, panels, is_packed, p.dtype, dot)
     inputs = [a, Pack(((panels, 0),), p.dtype).of(b) if is_packed else b]
     return call_kernel(kernel, inputs, (p.rows, groups * p.columns), p.dtype)

@@ -11,19 +11,23 @@ from minifw.backends.epilogue import Epilogue, is_long
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, cases, grid, loop, ravel, when
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer, on_stack
-from minifw.codegen.values import Bool, Int, Register, Size, at_most, constant, dot_bytes, multiply_add
+from minifw.codegen.values import Bool, Int, Register, Size, at_most, constant
 from minifw.compiler.ir.sink import Arrays
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import UINT8, DType
 
 
-def tile_width(columns: int, dtype: DType, most_vectors: int = tuning.TILE_VECTORS) -> int:
+def tile_width(columns: int, dtype: DType, most_vectors: int = tuning.TILE_VECTORS, dot: Dot = Dot.PLAIN) -> int:
     """The columns of a tile. The first choice that leaves no narrow remainder wins."""
-    lanes = target.current().lanes(dtype)
+    processor = target.current()
+    lanes = processor.lanes(dtype)
     vectors = ceil_div(columns, lanes)
-    choices = [n for n in tuning.TILE_ROWS[target.current().registers] if n <= most_vectors]
+    room = processor.registers - 1 - dot.needs_spare_register(processor)  # beside an element of A
+    heights = tuning.TILE_ROWS[processor.registers]
+    choices = [n for n, height in heights.items() if n <= most_vectors and n * height + n <= room]
     return lanes * next((n for n in choices if vectors % n == 0 and (n > 1 or vectors == 1)), choices[0])
 
 
@@ -56,8 +60,8 @@ class RegisterTile(NamedTuple):
     b_step: Size
     ragged: bool
     """The rows are no multiple of the height. The last tile then overlaps the one before, and skips its first rows."""
-    bytewise: bool = False
-    """Each int32 of A holds four unsigned bytes, and each of B four signed ones."""
+    dot: Dot = Dot.PLAIN
+    """What each element of A and B holds."""
     scattered: tuple[int, int] = (1, 0)
     """What is prefetched lies in so many rows, so many bytes apart. It is taken a line from each row in turn."""
     box: tuple[int, ...] = ()
@@ -187,8 +191,7 @@ def _accumulate(
         for i, row in enumerate(starts):
             left = (row + offset).splat(lanes)
             for j, b in right.items():
-                total = c[i, j].value
-                c[i, j].value = dot_bytes(total, left, b) if tile.bytewise else multiply_add(left, b, total)
+                c[i, j].value = tile.dot.add(c[i, j].value, left, b)
         for ahead, done in fetches:
             ahead.fetch(done, tile.scattered)
     return c

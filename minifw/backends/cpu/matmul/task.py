@@ -13,6 +13,7 @@ from minifw.backends.cpu.matmul.register_tile import Ahead, Finish, Matrices, Re
 from minifw.backends.cpu.tasks import Cut
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen.control import loop, ravel, unravel
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, where
@@ -38,7 +39,7 @@ class Design(NamedTuple):
     panels: Panels
     height: int
     ragged: bool
-    bytewise: bool
+    dot: Dot
     epilogue: Epilogue
     abreast: int = 1
     """The packed panels that one tile spans. With a row or two, one panel's sums would wait for each other."""
@@ -135,9 +136,7 @@ class Task:
                 yield Panel(tile._replace(scattered=scattered), b, following, sums, panels.column(group, block))
 
     def tile(self, width: int) -> RegisterTile:
-        return RegisterTile(
-            self.design.height, width, 0, 0, 0, self.design.ragged, self.design.bytewise, b_is_padded=True
-        )
+        return RegisterTile(self.design.height, width, 0, 0, 0, self.design.ragged, self.design.dot, b_is_padded=True)
 
     def multiply(
         self, panel: Panel, slab: Int, a: Pointer, windows: Windows | None = None, targets: Pointer | None = None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import repeat
-from math import inf, prod
+from math import prod
 from operator import itemgetter
 from typing import Literal, NamedTuple
 
@@ -15,13 +15,15 @@ from minifw import tuning
 from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of, prefetch_next_line
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.epilogue import Epilogue
+from minifw.backends.operations import neutral
 from minifw.backends.sweeps import Span, Stencil, Sweep, source_of, target_of
 from minifw.codegen import target
 from minifw.codegen.control import Variable, grid, loop, pieces, unravel, when
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Register, as_register, constant, equal, multiply_add, where
+from minifw.codegen.values import Int, Register, as_register, constant, equal, where
 from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Reach, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.tensor_types import FLOAT32, INT32
@@ -59,6 +61,7 @@ def _join_line(
     count: int,
     x: Pointer,
     other: Pointer,
+    zero: Register | None,
     first_tap: Int,
     totals: Sequence[Variable],
     winners: Sequence[Variable],
@@ -74,7 +77,8 @@ def _join_line(
             value = load(x + (tap * design.columns if join == "fold" else 0) + k * design.pitch, groups.inputs)
             if join == "convolve":
                 weight = load(other + (tap * groups.inputs + j) * design.columns, groups.outputs)
-                total = multiply_add(groups.spread(value, j), weight, total)
+                value = value if zero is None else value.astype(INT32) - zero
+                total = (Dot.PLAIN if zero is None else Dot.PAIRS).add(total, groups.spread(value, j), weight)
             elif join == "route":
                 chosen = equal(load(other + k * design.pitch, 1).astype(INT32), as_register(tap).astype(INT32))
                 total = where(chosen, total + value, total)
@@ -97,7 +101,8 @@ def _join_windows(
     join = design.join
     stencils = design.stencils
     groups = design.groups
-    blank = constant(-inf if join in ("max", "argmax") else 0, x.dtype, groups.lanes)
+    zero = inputs[1].splat(groups.lanes) if len(inputs) == 3 else None
+    blank = neutral("maximum" if join in ("max", "argmax") else "add", x.dtype if zero is None else INT32, groups.lanes)
     totals = [Variable(blank) for _ in range(block.pixels)]
     winners = [Variable(constant(0, INT32, groups.lanes)) for _ in totals if join == "argmax"]
     if design.prefetch:
@@ -113,7 +118,7 @@ def _join_windows(
             start = g * groups.inputs + (pixel + left) * design.pitch
             beside = other + (g * groups.outputs if join == "convolve" else start)
             tap_number = lines.first_tap + sum(t * stencil.tap_step for t, stencil in zip(tap, stencils, strict=False))
-            _join_line(design, block, count, x + start, beside, tap_number, totals, winners)
+            _join_line(design, block, count, x + start, beside, zero, tap_number, totals, winners)
     return [result.value for result in winners or totals]
 
 
@@ -121,7 +126,8 @@ def _join_windows(
 def _slide(
     design: _Design, epilogue: Epilogue, *, band: Band | None, inputs: Sequence[Pointer], arrays: Arrays, lines: _Lines
 ) -> None:
-    """A second input is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each window."""
+    """The last of several inputs is the filter as (taps, inputs, groups * outputs), or for "route" the argmax of each
+    window. Images that are bytes are followed by their zero point."""
     spans = lines.spans
     stencils = design.stencils
     groups = design.groups

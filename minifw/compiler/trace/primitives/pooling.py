@@ -9,7 +9,7 @@ from math import inf
 
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.window import Axis, Window, axis_overlaps, overlaps
-from minifw.tensor_types import INT32, Array, ArrayModule, along, resized
+from minifw.tensor_types import INT32, Array, ArrayModule, along, limits_of, resized
 
 
 def _taps_along(dim: int, axis: Axis) -> Iterator[tuple[object, object]]:
@@ -46,7 +46,7 @@ def window_sum_gradient(xp: ArrayModule, dy: Array, window: Window) -> Array:
 @Primitive
 def window_max(xp: ArrayModule, x: Array, window: Window) -> Array:
     """The largest element of each window, or NaN if it holds one. The padding takes no part."""
-    return _by_axis(xp, x, window, xp.maximum, -inf)[-1]
+    return _by_axis(xp, x, window, xp.maximum, limits_of(x.dtype)[0])[-1]
 
 
 @Primitive

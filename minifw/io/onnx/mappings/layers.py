@@ -45,25 +45,34 @@ def _import_matmul(g: NetBuilder, a: Symbol, b: Symbol) -> Symbol:
     return g.op("BatchMatMul", a, b, broadcast=1, keepdims=0 if may_be_vectors else None)
 
 
-def _matrix(g: GraphBuilder, x: Symbol, axis: int) -> Symbol:
+def as_matrix(g: GraphBuilder, x: Symbol, axis: int) -> Symbol:
     if x.ndim == 2 and axis in (1, -1):
         return x
     return g.node("Flatten", x, axis=axis) if x.constant is None else g.reshape(x, (prod(x.shape[:axis]), -1))
 
 
+def dense_rows(g: GraphBuilder, x: Symbol) -> Symbol:
+    """The input of a fully connected layer, with as many axes as its result."""
+    axis = g.result.ndim - 1
+    if axis == 1:
+        return as_matrix(g, x, 1)
+    if axis == x.ndim - 1:
+        return x
+    return g.reshape(x, [0] * axis + [-1 if None in x.shape[axis:] else prod(x.shape[axis:])])
+
+
 @exports("FC FCTransposed")
 def _export_dense(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, b: Symbol) -> Symbol:
-    axis, matrix = g.result.ndim - 1, _matrix(g, w, op.axis_w)
-    if axis == 1:
-        return g.node("Gemm", _matrix(g, x, 1), matrix, b, transB=int(op.outputs_first))
-    if axis != x.ndim - 1:
-        x = g.reshape(x, [0] * axis + [-1 if None in x.shape[axis:] else prod(x.shape[axis:])])
-    return g.node("Add", g.node("MatMul", x, g.transpose(matrix, (1, 0)) if op.outputs_first else matrix), b)
+    matrix = as_matrix(g, w, op.axis_w)
+    rows = dense_rows(g, x)
+    if rows.ndim == 2:
+        return g.node("Gemm", rows, matrix, b, transB=int(op.outputs_first))
+    return g.node("Add", g.node("MatMul", rows, g.transpose(matrix, (1, 0)) if op.outputs_first else matrix), b)
 
 
 @exports("MatMul")
 def _export_matmul(g: GraphBuilder, op: Any, a: Symbol, b: Symbol, like: Symbol | None = None) -> Symbol:
-    a, b = _matrix(g, a, op.axis_a), _matrix(g, b, op.axis_b)
+    a, b = as_matrix(g, a, op.axis_a), as_matrix(g, b, op.axis_b)
     y = g.node("Gemm", a, b, transA=int(op.trans_a), transB=int(op.trans_b))
     return g.reshape_like(y, like) if like else y
 

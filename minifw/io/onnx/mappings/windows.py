@@ -8,11 +8,10 @@ from typing import Any, Literal
 
 from minifw.io.onnx.graph_builder import END, GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports, with_attributes_of
 from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME, Geometry
-from minifw.proto.tensors import data_type_of
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import FLOAT32, INT8, INT64
+from minifw.tensor_types import INT8, INT64
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int]
@@ -122,12 +121,8 @@ def _channels(op: Any, x: Symbol) -> int:
     return channels
 
 
-@imports("Conv")
-def _import_conv(
-    g: NetBuilder,
-    x: Symbol,
+def conv_arguments(
     w: Symbol,
-    b: Symbol | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Sizes = (),
@@ -135,9 +130,15 @@ def _import_conv(
     kernel_shape: Sizes = (),
     pads: Sizes = (),
     strides: Sizes = (),
-) -> Symbol:
+) -> dict[str, Any]:
     window = spelt(kernel=_kernel(kernel_shape, w), stride=strides, dilation=dilations) | _padding(auto_pad, pads)
-    return g.op("Conv", x, w, *filter(None, [b]), group=group if group != 1 else None, **window)
+    return {"group": group if group != 1 else None} | window
+
+
+@imports("Conv")
+@with_attributes_of(conv_arguments)
+def _import_conv(g: NetBuilder, x: Symbol, w: Symbol, b: Symbol | None = None, **attributes: Any) -> Symbol:
+    return g.op("Conv", x, w, *filter(None, [b]), **conv_arguments(w, **attributes))
 
 
 @imports("ConvTranspose")
@@ -192,23 +193,20 @@ def _with_bias(g: GraphBuilder, images: Symbol, rank: int, b: Symbol | None = No
     return g.node("Add", images, g.unsqueeze(b, range(1, rank + 1))) if b else images
 
 
+def conv_operands(g: GraphBuilder, op: Any, x: Symbol, w: Symbol) -> tuple[Symbol, Symbol, dict[str, Any]]:
+    """The images, the filters and the attributes for ONNX's convolutions."""
+    images, attributes = _windowed(g, op, x, w)
+    return images, g.channels_first(op, w), attributes | {"group": op.groups(_channels(op, x))}
+
+
 @exports("Conv Conv1D Conv2D Conv3D DepthwiseConv")
 def _export_conv(g: GraphBuilder, op: Any, x: Symbol, w: Symbol, *b: Symbol) -> Symbol:
-    images, attributes = _windowed(g, op, x, w)
-    attributes["group"] = op.groups(_channels(op, x))
-    filters = g.channels_first(op, w)
+    images, filters, attributes = conv_operands(g, op, x, w)
     images = g.node("Relu", images) if op.fuse_relu_before_depthwise_conv else images
     if x.dtype != INT8:
         return g.in_order(op, g.node("Conv", images, filters, *b, **attributes))
     y = g.node("ConvInteger", images, filters, **attributes)
     return g.in_order(op, _with_bias(g, y, x.ndim - 2, *b))
-
-
-def _pooled(g: NetBuilder, kind: str, x: Symbol, **arguments: Any) -> list[Symbol]:
-    if x.dtype.kind == "f":
-        return g.ops(kind, [x], g.output_count, **arguments)
-    y, *indices = g.ops(kind, [g.op("Cast", x, to=data_type_of(FLOAT32))], g.output_count, **arguments)
-    return [g.op("Cast", y, to=data_type_of(x.dtype)), *indices]  # ONNX pools integers of 8 bits only
 
 
 def _import_pool(
@@ -231,7 +229,7 @@ def _import_pool(
     require(not is_disputed, "runtimes disagree on count_include_pad together with ceil_mode and dilations")
     window = spelt(kernel=kernel_shape, stride=strides, dilation=dilations) | _padding(auto_pad, pads)
     flags = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "storage_order": storage_order}
-    return _pooled(g, kind, x, p=p, **window, **{name: 1 for name, flag in flags.items() if flag})
+    return g.ops(kind, [x], g.output_count, p=p, **window, **{name: 1 for name, flag in flags.items() if flag})
 
 
 def _import_global_pool(kind: str, g: NetBuilder, x: Symbol, *, p: float | None = None) -> Symbol:

@@ -1,0 +1,82 @@
+"""Sums of bytes are exact, with VNNI and without."""
+
+import numpy as np
+import pytest
+from helpers.convolution_reference import Convolution, in_order
+from helpers.recordings import run
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minifw import core
+from minifw.codegen import target
+from minifw.workspace.explaining import explain
+
+TARGETS = ["host", "avx2", "sse4"]
+
+
+def checked(name):
+    if not target.runs_here(chosen := target.named(name, checked=True)):
+        pytest.skip(f"this processor cannot run {name}")
+    return target.using(chosen)
+
+
+def planned(net, **inputs):
+    ws = run([], inputs)
+    ws.create_net(net).run()
+    return ws, explain(ws, net.Name())
+
+
+def random_bytes(rng, shape, dtype):
+    """Half of them are at the ends of the range, where saturating instructions go wrong."""
+    limits = np.iinfo(dtype)
+    ends = rng.choice([limits.min, limits.max], shape)
+    return np.where(rng.random(shape) < 0.5, ends, rng.integers(limits.min, limits.max + 1, shape)).astype(dtype)
+
+
+def random_layer(rng):
+    """The reference, and the shapes of x and w."""
+    kinds = [(1, rng.choice([1, 3, 5, 16, 70]), rng.choice([1, 7, 24, 80])), (rng.integers(2, 40), 1, 1)]
+    kinds.append((rng.integers(2, 4), *rng.choice([1, 2, 6, 17], 2)))
+    group, channels, filters = kinds[rng.choice([0, 0, 1, 2])]
+    rank = rng.choice([1, 2, 2, 2, 3])
+    kernel, strides, dilations = rng.integers(1, 4, (3, rank))
+    pads = rng.integers(0, 3, 2 * rank)
+    if rng.random() < 0.5:
+        kernel[:] = rng.choice([1, 3])
+        strides[:] = dilations[:] = 1
+        pads[:] = kernel[0] // 2
+    sizes = dilations * (kernel - 1) + rng.integers(1, 20 // rank + 4, rank)
+    reference = Convolution(strides.tolist(), pads.tolist(), dilations.tolist(), int(group))
+    return reference, (rng.integers(1, 3), group * channels, *sizes), (group * filters, channels, *kernel)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@given(seed=st.integers(0, 2**32))
+def test_a_convolution_of_bytes_is_exact(name, seed):
+    rng = np.random.default_rng(seed)
+    reference, x_shape, w_shape = random_layer(rng)
+    x, w = (random_bytes(rng, shape, rng.choice(["u1", "i1"])) for shape in (x_shape, w_shape))
+    zeros = {"X_zero": random_bytes(rng, (), x.dtype), "W_zero": random_bytes(rng, rng.choice([1, len(w)]), w.dtype)}
+    zeros = {port: zero for port, zero in zeros.items() if rng.random() < 0.6}
+    w_zero = np.reshape(zeros.get("W_zero", 0), (-1, *[1] * (w.ndim - 1)))
+    expected = reference.forward(x.astype(int) - zeros.get("X_zero", 0), w.astype(int) - w_zero)
+
+    order = rng.choice(["NCHW", "NHWC"])
+    net = core.Net("net")
+    arguments = reference.arguments(w) | ({"given": [*zeros]} if zeros else {})
+    net.ConvInteger(["x", "w", *zeros], "y", order=order, engine=rng.choice(["", "DIRECT", "WINOGRAD"]), **arguments)
+    with checked(name):
+        ws, _ = planned(net, x=in_order(x, order), w=in_order(w, order), **zeros)
+    np.testing.assert_array_equal(ws.fetch("y"), in_order(expected, order).astype("i4"), strict=True)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(("dtype", "zero"), [("u1", 0), ("u1", 255), ("i1", 127)])
+def test_the_longest_sum_of_the_largest_products_is_exact(name, dtype, zero):
+    terms = 33025
+    b = np.full((terms, 3), np.iinfo(dtype).max if zero == 0 else np.iinfo(dtype).min, dtype)
+    net = core.Net("net")
+    net.MatMulInteger(["a", "b", "a_zero", "b_zero"], "y")
+    with checked(name):
+        ws, _ = planned(net, a=np.full((2, terms), 255, "u1"), b=b, a_zero=np.uint8(0), b_zero=np.array(zero, dtype))
+    np.testing.assert_array_equal(ws.fetch("y"), np.full((2, 3), terms * 255 * (255 if zero == 0 else -255)))
