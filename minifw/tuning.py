@@ -176,6 +176,11 @@ GATHERED_B_CYCLES = 0.4  # and of a panel that it gathers or transforms
 PACK_CYCLES = 0.25  # to copy an element into a panel, or into Im2Col's columns
 BAND_TILE_ROWS = 120  # for which a phase's tile is chosen. Every height divides it, so the tallest wins
 
+# bfloat16
+
+LEAST_ROUNDED_USES = 16  # of each factor of a matrix product, that repay rounding it (order)
+ROUNDING_CYCLES = 0.15  # to round an element of a filter that is being trained, with its trips to memory
+
 # Batched products
 
 TRANSPOSED_RUN = 48  # terms in one chain if A is transposed. They are a band's rows, so whole tiles (order)

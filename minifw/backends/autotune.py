@@ -16,6 +16,9 @@ from minifw.compiler.trace.tape import Tape
 from minifw.refusals import require
 from minifw.tensor_types import FLOAT64, INT8, Array
 
+BFLOAT16_TOLERANCE = 2.0**-6
+"""Four times the rounding error of one factor."""
+
 
 class Option(NamedTuple):
     """One algorithm for one problem."""
@@ -42,6 +45,7 @@ def measure(backend: Backend, problem: Problem, option: Option, operands: Sequen
 
 def fastest(backend: Backend, problem: Problem, options: Iterable[Option], tolerance: float = 1e-4) -> int:
     """The number of the fastest option, among those that agree with the definition on random operands."""
+    tolerance = BFLOAT16_TOLERANCE if problem.may_round else tolerance
     scale, tolerance = (127, 0) if problem.dtype == INT8 else (1, tolerance)
     rng = np.random.default_rng(0)
     operands = [backend.upload(rng.uniform(-scale, scale, shape).astype(problem.dtype)) for shape in problem.shapes[:2]]

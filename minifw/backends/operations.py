@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from minifw.codegen import division, maths, trigonometry
+from minifw.codegen import division, dots, maths, trigonometry
 from minifw.codegen.values import Register, at_least, at_most, constant, equal, intrinsic, multiply_add, where
 from minifw.compiler.ir.operations import Combiner, Operation
 from minifw.tensor_types import DType, limits_of
@@ -34,6 +34,7 @@ FUNCTIONS: dict[Operation, Callable[..., Register]] = {
     "floor_divide": division.floor_divide,
     "fmod": division.fmod,
     "copy": lambda x: x,
+    "to_bfloat16": dots.to_bfloat16,
     "multiply_add": multiply_add,
     "multiply_subtract": lambda a, b, c: multiply_add(a, b, -c),
     "subtract_product": lambda a, b, c: multiply_add(-a, b, c),

@@ -35,6 +35,8 @@ class Problem(NamedTuple):
     """It is part of a backward pass, whichever its primitive is."""
     is_offset: bool = False
     """The filter is bytes that are unsigned or have a zero point. The `dtype` of all bytes is int8."""
+    may_round: bool = False
+    """The factors may be rounded to bfloat16."""
 
     @classmethod
     def of(cls, primitive: Primitive[...], a: Symbolic, b: Symbolic, window: Window, groups: int) -> Self:

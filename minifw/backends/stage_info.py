@@ -24,7 +24,7 @@ class StageInfo:
     work: int = 0
     """Arithmetic operations by the definition, with a multiply-add as two."""
     arithmetic: int = 0
-    """Those that are left in its algorithm's products, which for Winograd's are fewer."""
+    """Those that are left in its algorithm's products, which for Winograd's are fewer. A lane of terms is one."""
     traffic: int = 0
     """Bytes that it must read and write."""
     seconds: float | None = None

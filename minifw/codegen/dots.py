@@ -4,8 +4,8 @@ from enum import Enum
 
 from minifw.codegen.builder import builder
 from minifw.codegen.target import Target
-from minifw.codegen.values import Register, multiply_add
-from minifw.tensor_types import INT16, INT32, UINT8
+from minifw.codegen.values import Register, as_register, first_lane, multiply_add, shuffle
+from minifw.tensor_types import FLOAT32, INT16, INT32, UINT8, UINT16, UINT32, DType
 
 
 class Dot(Enum):
@@ -22,6 +22,20 @@ class Dot(Enum):
     @property
     def terms(self) -> int:
         return {Dot.PLAIN: 1, Dot.QUADS: 4}.get(self, 2)
+
+    @property
+    def total(self) -> DType:
+        """The type of a sum of narrow terms."""
+        return FLOAT32 if self is Dot.BFLOAT16 else INT32
+
+    @property
+    def factor(self) -> DType:
+        """The type of a term, for a dot of pairs. A bfloat16 is held as its bits."""
+        return UINT16 if self is Dot.BFLOAT16 else INT16
+
+    def narrowed(self, x: Register) -> Register:
+        """As such a term."""
+        return to_bfloat16(x) if self is Dot.BFLOAT16 else x.astype(INT16)
 
     def needs_spare_register(self, target: Target) -> bool:
         """It multiplies and adds in two instructions."""
@@ -60,3 +74,20 @@ def _bfloat16(total: Register, left: Register, right: Register) -> Register:
     halves = f"<{2 * total.lanes} x bfloat>"
     factors = ((halves, b.pure(f"bitcast {x} to {halves}")) for x in (left, right))
     return _x86(f"avx512bf16.dpbf16ps.{total.lanes * 32}", total, total.typed, *factors)
+
+
+def to_bfloat16(x: Register) -> Register:
+    """The bits of the bfloat16 that is nearest to each float32. Only for a target that `has_bfloat16`."""
+    b = builder()
+    lanes = b.target.lanes(FLOAT32)
+    whole = as_register(x, lanes=lanes) if x.lanes == 1 else shuffle([i % x.lanes for i in range(lanes)], x)
+    halves = f"<{lanes} x bfloat>"
+    rounded = b.pure(b.call(halves, f"llvm.x86.avx512bf16.cvtneps2bf16.{lanes * 32}", whole.typed))
+    bits = Register(b.pure(f"bitcast {halves} {rounded} to <{lanes} x i16>"), UINT16, lanes)
+    return first_lane(bits) if x.lanes == 1 else shuffle(range(x.lanes), bits)
+
+
+def paired(first: Register, second: Register, dtype: DType) -> Register:
+    """From two vectors of 16-bit terms, one whose lanes hold a term of each."""
+    low, high = (x.view(UINT16).astype(UINT32) for x in (first, second))
+    return (low | high << 16).view(dtype)

@@ -10,6 +10,7 @@ from minifw.proto.caffe2_pb2 import DeviceOption, NetDef
 from minifw.proto.declarations import InputShapes
 from minifw.proto.files import FormatError, is_minidb, is_onnx, refuse_foreign
 from minifw.proto.nets import TEXT_SUFFIXES, is_path
+from minifw.proto.precision import Precision
 from minifw.refusals import listed
 from minifw.workspace.model import Model
 from minifw.workspace.predictor import Predictor
@@ -111,11 +112,12 @@ def load(
     device: str | DeviceOption | None = None,
     input_shapes: InputShapes | None = None,
     outputs: Iterable[Any] | None = None,
+    precision: Precision | None = None,
 ) -> Predictor:
     """A `Predictor` for an ONNX model, a predictor database, an init net and a predict net, or a folder with one.
 
     An ONNX model or a net may also be a message or bytes. `input_shapes` overrides the shapes that an ONNX model
-    states, with None for a free size. `device` and `outputs` are as for `Predictor`.
+    states, with None for a free size. `device`, `outputs` and `precision` are as for `Predictor`.
     """
     files = model_files(*model)
     if is_onnx_model(files):
@@ -125,4 +127,4 @@ def load(
         init_net, net = _nets(files, input_shapes)
         opened = _labelled(Model(init_net, net, outputs=outputs), files)
     require_weights(opened)
-    return Predictor.of(opened, device)
+    return Predictor.of(opened, device, precision)

@@ -139,7 +139,10 @@ class _Tracing:
         self._tape = Tape(backend.lowering())
         self._xp = Tracer(self._tape)
         self._arrays: dict[Tensor, Symbolic] = {}
-        self.labels = [Label(i, node.call.definition.type, node.call.outputs[0]) for i, node in enumerate(nodes)]
+        self.labels = [
+            Label(i, call.definition.type, call.outputs[0], call.hints.allows_bfloat16)
+            for i, call in enumerate(node.call for node in nodes)
+        ]
         self.checks: dict[Expr, int] = {}
         """With the position of the first node that makes each."""
 

@@ -11,6 +11,7 @@ from minifw.ops.errors import OperatorError
 from minifw.ops.schema import Operator, instantiate
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef
 from minifw.proto.devices import device_of
+from minifw.proto.precision import BFLOAT16_ENGINE
 from minifw.refusals import Refusal, require
 from minifw.system.devices import CPU, Device
 from minifw.system.locks import cached_property
@@ -57,7 +58,9 @@ class Call:
     def hints(self) -> Hints:
         """For the choice of its kernels."""
         engines = tuple(self.engines)
-        return self.op.hints._replace(algorithms=engines, allows_tf32="TENSORCORE" in engines)
+        return self.op.hints._replace(
+            algorithms=engines, allows_tf32="TENSORCORE" in engines, allows_bfloat16=BFLOAT16_ENGINE in engines
+        )
 
     @property
     def shape_inputs(self) -> list[str]:

@@ -9,6 +9,7 @@ from minifw.core.reference import blob_name
 from minifw.core.scope import CurrentDeviceScope
 from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef, PlanDef, TensorProto
+from minifw.proto.precision import Precision
 from minifw.proto.tensors import data_type_of, dtype_of
 from minifw.refusals import leniency, warn_user
 from minifw.tensor_types import OPAQUE, TensorType
@@ -113,11 +114,16 @@ def RunNetOnce(net: Any) -> bool:
     return True
 
 
-def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[Any] | None = None) -> bool:
-    """Check a net and keep it for `RunNet`. Its inputs must exist; those in `input_blobs` may be fed later."""
+def CreateNet(
+    net: Any, overwrite: bool = False, input_blobs: Iterable[Any] | None = None, precision: Precision | None = None
+) -> bool:
+    """Check a net and keep it for `RunNet`. Its inputs must exist; those in `input_blobs` may be fed later.
+
+    With `precision` "bfloat16", its products may round their factors to that.
+    """
     for name in input_blobs or ():
         CreateBlob(name)
-    current.ws.create_net(net, overwrite)
+    current.ws.create_net(net, overwrite, precision)
     return True
 
 

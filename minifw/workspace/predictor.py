@@ -15,6 +15,7 @@ from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
 from minifw.proto.declarations import BlobInfo
 from minifw.proto.devices import device_of, device_option
+from minifw.proto.precision import Precision, set_precision
 from minifw.refusals import leniency, listed
 from minifw.runtime.bound_net import BoundNet
 from minifw.runtime.cutting import cut_into_segments
@@ -55,7 +56,8 @@ class Predictor:
     """A model with its weights loaded. Any number of threads may call `run` at once.
 
     The nets are messages, `Net`s, bytes or paths. `device` ("cpu", "cuda", "cuda:1" or a `DeviceOption`) overrides the
-    devices that they name. `inputs` and `outputs` override the blobs that `run` takes and returns.
+    devices that they name. `inputs` and `outputs` override the blobs that `run` takes and returns. With `precision`
+    "bfloat16", products may round their factors to that.
     """
 
     def __init__(
@@ -65,20 +67,22 @@ class Predictor:
         device: str | DeviceOption | None = None,
         inputs: Iterable[Any] | None = None,
         outputs: Iterable[Any] | None = None,
+        precision: Precision | None = None,
     ) -> None:
-        self._load(Model(init_net, predict_net, inputs, outputs), device)
+        self._load(Model(init_net, predict_net, inputs, outputs), device, precision)
 
     @classmethod
-    def of(cls, model: Model, device: str | DeviceOption | None = None) -> Self:
+    def of(cls, model: Model, device: str | DeviceOption | None = None, precision: Precision | None = None) -> Self:
         predictor = cls.__new__(cls)
-        predictor._load(model, device)
+        predictor._load(model, device, precision)
         return predictor
 
-    def _load(self, model: Model, device: str | DeviceOption | None) -> None:
+    def _load(self, model: Model, device: str | DeviceOption | None, precision: Precision | None) -> None:
         model.refuse_incomplete()
         self.inputs = tuple(model.inputs)
         self.outputs = tuple(model.outputs)
         net = as_net(model.predict_net) if device is None else on_device(model.predict_net, device_option(device))
+        set_precision(net, precision)
         net.external_output[:] = self.outputs
         self._name = net.name
         self._parts = cut_into_segments(net, at_repeats=True)

@@ -12,6 +12,7 @@ from minifw.ops.io import python_functions
 from minifw.ops.train.roles import roles_of
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
 from minifw.proto.nets import free_blobs
+from minifw.proto.precision import Precision, set_precision
 from minifw.refusals import suggest
 from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.segment import Part
@@ -85,8 +86,10 @@ class Workspace(BlobStore):
         self.random_streams.note_net(roles_of([call.op for call in running.calls]))
         return running
 
-    def create_net(self, net: Any, overwrite: bool = False) -> RunningNet:
+    def create_net(self, net: Any, overwrite: bool = False, precision: Precision | None = None) -> RunningNet:
         """Check a net and keep it under its name, for running many times on compiled kernels."""
+        if precision is not None:
+            set_precision(net := as_net(net), precision)
         running = self.prepare(net)
         if running.name in self.nets and not overwrite:
             raise RuntimeError(f"net {running.name!r} already exists; pass overwrite=True to replace it")

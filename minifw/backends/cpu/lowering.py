@@ -15,7 +15,8 @@ from minifw.backends.cpu.loops.indexed import JoinAt, Take
 from minifw.backends.cpu.loops.ranking import TopPositions
 from minifw.backends.cpu.loops.regions import LargestInBins, PoolRegions, SpreadRegions
 from minifw.backends.cpu.matmul.batched import multiply_batched
-from minifw.backends.cpu.matmul.product import multiply_rows
+from minifw.backends.cpu.matmul.lanes import may_round
+from minifw.backends.cpu.matmul.product import multiply_bfloat16, multiply_rows
 from minifw.backends.cpu.matmul.transposed import multiply_transposed
 from minifw.backends.cpu.ragged.bags import bag_kernel
 from minifw.backends.cpu.ragged.steps import step_kernel
@@ -27,6 +28,7 @@ from minifw.backends.interface import Backend, RaggedKernel
 from minifw.backends.problem import MatrixProblem, Problem, require_wide
 from minifw.backends.sweeps import backward_sweep_count, sweeps
 from minifw.codegen import target
+from minifw.codegen.dots import Dot
 from minifw.codegen.target import Target
 from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.primitives.accumulating import accumulate
@@ -125,7 +127,7 @@ def _convolution(
         thinned = window
     else:
         read, thinned = _without_unread_pixels(a, window)
-    problem = Problem.of(primitive, read, b, thinned, groups)
+    problem = Problem.of(primitive, read, b, thinned, groups)._replace(may_round=may_round(a))
     if zeros:
         problem = problem._replace(dtype=INT8, is_offset=b.dtype == UINT8 or zeros[1] is not None)
     channels_last = _options(problem, target.current())
@@ -155,10 +157,17 @@ def _fastest(backend: Backend, problem: Problem, processor: Target) -> int:
     return fastest(backend, problem, _options(problem, processor))
 
 
+def _repays_rounding(p: MatrixProblem) -> bool:
+    return min(p.depth, p.columns, p.columns if p.steady else p.rows) >= tuning.LEAST_ROUNDED_USES
+
+
 def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:
     require_wide(a)
     p = MatrixProblem.of(a, b)
-    if p.a_transposed and not p.steady:
+    is_gradient = p.a_transposed and not p.steady
+    if may_round(a) and a.tape.settle(partial(_repays_rounding, p)):
+        return multiply_transposed(a.T, b, dot=Dot.BFLOAT16) if is_gradient else multiply_bfloat16(p, a, b)
+    if is_gradient:
         return multiply_transposed(a.T, b)
     return multiply_rows(p, a, b.T if p.b_transposed else b)
 

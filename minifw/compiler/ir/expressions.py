@@ -26,6 +26,7 @@ class Label(NamedTuple):
     position: int
     operator: str
     output: str
+    allows_bfloat16: bool = False
 
 
 class View(NamedTuple):

@@ -20,11 +20,11 @@ class Summary(NamedTuple):
     layout: str = ""
     saving: float = 1
     """The factor by which it has fewer multiplications than the definition."""
+    dot: Dot = Dot.PLAIN
 
     def by(self, dot: Dot) -> "Summary":
         """For a kernel whose work was counted in lanes that hold several terms."""
-        detail = ", ".join(filter(None, [self.detail, dot.value]))
-        return self._replace(detail=detail, work=self.work * dot.terms, saving=self.saving * dot.terms)
+        return self._replace(work=self.work * dot.terms, dot=dot)
 
 
 class Rows(NamedTuple):

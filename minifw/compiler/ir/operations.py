@@ -20,8 +20,8 @@ Bound = Literal["at_least", "at_most"]
 MultiplyAdd = Literal["multiply_add", "multiply_subtract", "subtract_product"]
 """a * b + c, a * b - c and c - a * b, each rounded once."""
 
-Operation = Literal[Ufunc, Bound, MultiplyAdd, "where", "copy", "astype", "position"]
-"""`position` has no operands, and gives each element its own index."""
+Operation = Literal[Ufunc, Bound, MultiplyAdd, "where", "copy", "astype", "to_bfloat16", "position"]
+"""`to_bfloat16` gives the bits, as uint16. `position` has no operands, and gives each element its own index."""
 
 SLOW: frozenset[Operation] = frozenset({*get_args(Series), "sqrt", "divide", "power"})
 """Those that take many times as long as a multiplication."""

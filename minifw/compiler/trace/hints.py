@@ -24,3 +24,5 @@ class Hints(NamedTuple):
     """Then its sums may be kept in float16."""
     allows_tf32: bool = False
     """float32 factors may be rounded to 10 bits."""
+    allows_bfloat16: bool = False
+    """Or to 7."""

@@ -30,7 +30,7 @@ from minifw.compiler.ir.walks import ReducedAxes, cuts_of, inverse
 from minifw.compiler.trace.primitives.matmul import batched_matmul, matmul
 from minifw.compiler.trace.strided import Strided
 from minifw.compiler.trace.tape import Tape, Untraceable
-from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Shape, along
+from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT16, DType, Shape, along
 
 Axes = int | Sequence[int] | None
 
@@ -168,6 +168,11 @@ def _apply(operation: Operation, operands: Sequence[Symbolic], dtype: DType) -> 
         for x, steps, dims in zip(operands, strides, walks, strict=True)
     ]
     return Symbolic(tape, tape.add(Elementwise(operation, tuple(views), prod(core), dtype)), shape, result_strides)
+
+
+def to_bfloat16(x: Symbolic) -> Symbolic:
+    """The bits of float32 that is rounded to bfloat16, for a kernel that multiplies those."""
+    return _apply("to_bfloat16", [x], UINT16)
 
 
 def _has_code(ufunc: Ufunc, dtype: DType) -> bool:

@@ -5,19 +5,26 @@ An estimate is in the cycles of one core. It need only order the options.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from math import prod
 
 from minifw import tuning
 from minifw.backends.autotune import Option
 from minifw.backends.cpu.conv.direct import convolve_directly, direct_filter_gradient
 from minifw.backends.cpu.conv.frames import Frame
-from minifw.backends.cpu.conv.narrow import convolve_pairs, convolve_quads, in_lanes
+from minifw.backends.cpu.conv.narrow import (
+    convolve_bfloat16,
+    convolve_pairs,
+    convolve_pairs_by_winograd,
+    convolve_quads,
+    in_lanes,
+)
 from minifw.backends.cpu.conv.planar import Planar
 from minifw.backends.cpu.conv.winograd.blocks import coarsened, on_blocks
 from minifw.backends.cpu.conv.winograd.convolution import convolve_by_winograd, slab_channels
 from minifw.backends.cpu.conv.winograd.filter_gradient import winograd_filter_gradient
 from minifw.backends.cpu.conv.winograd.tiles import tile_count
-from minifw.backends.cpu.conv.winograd.transforms import POINTS, Winograd
+from minifw.backends.cpu.conv.winograd.transforms import INTEGER_GAIN, POINTS, Winograd
 from minifw.backends.cpu.sliding.depthwise import (
     convolve_bytes_depthwise,
     convolve_depthwise,
@@ -31,19 +38,20 @@ from minifw.codegen.dots import Dot
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.compiler.trace.primitives.window import Window
 from minifw.compiler.trace.symbolic import Symbolic
-from minifw.tensor_types import INT8
+from minifw.tensor_types import INT8, INT32
 
 # Larger transforms, and longer sums, would come too near a relative error of 1e-5.
 MAX_OUTPUTS = 5
 MAX_GRADIENT_OUTPUTS = 4
 MAX_TERMS = {4: 8192, 6: 1024, 8: 256}  # added one after another, by the number of Winograd's points
+MAX_INTEGER_TERMS = 2**31 // (INTEGER_GAIN * 255**2)  # beyond which Winograd's result might overflow
 
 
 def _lanes(p: Problem) -> int:
     return target.current().lanes(p.dtype)
 
 
-def _with_weights(p: Problem, arithmetic: float, planes: int) -> float:
+def _with_weights(p: Problem, arithmetic: float, planes: float) -> float:
     """With the time to stream so many planes of weights, which partly overlaps it."""
     streaming = planes * p.groups * p.channels * p.filters * p.dtype.itemsize / tuning.WEIGHT_BYTES_PER_CYCLE
     return max(arithmetic, streaming) + tuning.UNHIDDEN_SHARE * min(arithmetic, streaming)
@@ -57,14 +65,15 @@ def _padding_fits(p: Problem) -> bool:
     return bool(max(prod(frame.extents) for frame in frames) <= allowed)
 
 
-def _direct(p: Problem) -> Iterator[Option]:
+def _direct(p: Problem, dot: Dot = Dot.PLAIN) -> Iterator[Option]:
+    """`dot` is for a filter's gradient. The other passes count their channels in lanes."""
     reads, writes = p.sides
     taps = p.window.taps
     vectors = ceil_div(writes, _lanes(p))
     build: Callable[[Problem, Symbolic, Symbolic], Symbolic]
     if p.for_filter:  # its vectors run across taps too, and it packs the windows
-        build = direct_filter_gradient
-        multiplying = reads * ceil_div(writes * taps, _lanes(p)) * tuning.FILTER_GRADIENT_CYCLES
+        build = partial(direct_filter_gradient, dot=dot)
+        multiplying = reads * ceil_div(writes * taps, _lanes(p)) * tuning.FILTER_GRADIENT_CYCLES / dot.terms
         per_window = multiplying + tuning.WINDOW_PACK_CYCLES * taps * vectors
     else:
         build = convolve_directly
@@ -110,46 +119,69 @@ def _transform_cycles(p: Problem) -> float:
     return tuning.GROUPED_TRANSFORM_CYCLES if fills_vectors else tuning.RAGGED_TRANSFORM_CYCLES
 
 
-def _winograd(p: Problem, fine: Window) -> Iterator[Option]:
+def _winograd(p: Problem, f: Winograd, fine: Window) -> Iterator[Option]:
     """`fine` is the true window, if the problem's pixels are blocks."""
     reads, writes = p.sides
+    terms = f.dot.terms
     vectors = ceil_div(writes, _lanes(p))
-    multiplying = max(reads, tuning.LEAST_PLANE_DEPTH) * vectors * tuning.PLANE_MULTIPLY_ADD_CYCLES
+    multiplying = max(reads / terms, tuning.LEAST_PLANE_DEPTH) * vectors * tuning.PLANE_MULTIPLY_ADD_CYCLES
     per_tile = multiplying + _transform_cycles(p) * (ceil_div(reads, _lanes(p)) + vectors)
-    for f in _transforms(p):
-        [sweep] = sweeps(p.window, p.backward)
-        tiles = tile_count(p.batch, sweep, f)
-        for_tiles = p.groups * f.planes * (tiles * per_tile)
-        for_filter = p.groups * f.planes * (reads * vectors * tuning.FILTER_TRANSFORM_CYCLES)
-        is_late = p.for_filter or tiles <= tuning.FEW_TILES
-        cycles = _with_weights(p, for_tiles + for_filter, p.window.taps if is_late else f.planes)
-        if p.for_filter:
-            yield Option("WINOGRAD", partial(winograd_filter_gradient, p, f), cycles)
-            continue
-        yield Option("WINOGRAD", partial(convolve_by_winograd, p, f, fine, is_late), cycles)
-        if p.steady and is_late:  # a weight's transform may instead be made once
-            cycles = _with_weights(p, for_tiles, f.planes)
-            yield Option("WINOGRAD", partial(convolve_by_winograd, p, f, fine, False), cycles)
+    [sweep] = sweeps(p.window, p.backward)
+    tiles = tile_count(p.batch, sweep, f)
+    for_tiles = p.groups * f.planes * (tiles * per_tile)
+    for_filter = p.groups * f.planes * (reads * vectors * tuning.FILTER_TRANSFORM_CYCLES)
+    is_late = p.for_filter or tiles <= tuning.FEW_TILES
+    cycles = _with_weights(p, for_tiles + for_filter, p.window.taps if is_late else f.planes / terms)
+    if p.for_filter:
+        yield Option("WINOGRAD", partial(winograd_filter_gradient, p, f), cycles)
+        return
+    yield Option("WINOGRAD", partial(convolve_by_winograd, p, f, fine, is_late), cycles)
+    if p.steady and is_late:  # a weight's transform may instead be made once
+        cycles = _with_weights(p, for_tiles, f.planes / terms)
+        yield Option("WINOGRAD", partial(convolve_by_winograd, p, f, fine, False), cycles)
+
+
+def _winograd_in_pairs(p: Problem, dot: Dot) -> Iterator[Option]:
+    """Only the smallest transform: larger ones would overflow int16, and magnify the rounding of bfloat16."""
+    smallest = Winograd(2, 3)
+    if len(p.window) == 2 and not p.for_filter and p.sides[0] % dot.terms == 0 and smallest in _transforms(p):
+        yield from _winograd(p, smallest._replace(dot=dot), p.window)
 
 
 def _on_bytes(p: Problem) -> Iterator[Option]:
     if target.current().has_vnni and (p.groups == 1 or not p.is_offset):
         for option in _direct(in_lanes(p, Dot.QUADS)):
             yield option._replace(build=partial(convolve_quads, p))
-    else:
-        for option in _direct(in_lanes(p, Dot.PAIRS)):
-            yield option._replace(build=partial(convolve_pairs, p, option.build))
+        return
+    for option in _direct(in_lanes(p, Dot.PAIRS)):
+        yield option._replace(build=partial(convolve_pairs, p))
+    if p.window.taps * p.channels <= MAX_INTEGER_TERMS:
+        for option in _winograd_in_pairs(p._replace(dtype=INT32), Dot.PAIRS):
+            yield option._replace(build=partial(convolve_pairs_by_winograd, option.build))
+
+
+def _on_bfloat16(p: Problem) -> Iterator[Option]:
+    if p.for_filter:
+        yield from _direct(p, Dot.BFLOAT16)
+        return
+    rounding = 0 if p.steady else prod(p.shapes[1]) * tuning.ROUNDING_CYCLES
+    for option in _direct(in_lanes(p, Dot.BFLOAT16)):
+        yield Option("DIRECT", partial(convolve_bfloat16, p), option.cycles + rounding)
+    yield from _winograd_in_pairs(p, Dot.BFLOAT16)
 
 
 def options(p: Problem) -> Iterator[Option]:
     """For channels-last arrays."""
     yield from _on_bytes(p) if p.dtype == INT8 else _direct(p)
     yield from _depthwise(p)
+    if p.may_round:
+        yield from _on_bfloat16(p)
     if len(p.window) != 2 or p.dtype == INT8:
         return
-    yield from _winograd(p, p.window)
+    for f in _transforms(p):
+        yield from _winograd(p, f, p.window)
     if p.groups == 1 and not p.backward and (coarse := coarsened(p)):
-        for option in _winograd(coarse, p.window):
+        for option in chain.from_iterable(_winograd(coarse, f, p.window) for f in _transforms(coarse)):
             cycles = option.cycles + p.pixels * tuning.BLOCK_CYCLES
             yield Option("WINOGRAD", partial(on_blocks, p, coarse, option), cycles)
 

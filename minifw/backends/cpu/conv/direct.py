@@ -175,12 +175,12 @@ def convolve_directly(p: Problem, x: Symbolic, w: Symbolic, *fill: Symbolic, dot
     return call_kernel(kernel, [x, kernel.pack.of(w) if is_packed else w, *fill], p.shapes[2], p.dtype)
 
 
-def direct_filter_gradient(p: Problem, x: Symbolic, dy: Symbolic) -> Symbolic:
+def direct_filter_gradient(p: Problem, x: Symbolic, dy: Symbolic, dot: Dot = Dot.PLAIN) -> Symbolic:
     """dy.T @ windows."""
     [sweep] = sweeps(p.window, backward=False)
     if sweep.is_pointwise:
-        return multiply_transposed(dy, x, p.groups).reshape(p.shapes[2])
+        return multiply_transposed(dy, x, p.groups, dot).reshape(p.shapes[2])
     slab = Slab.within(slab_columns(p.filters), sweep.stencils, p.channels, target.current().lanes(p.dtype))
     slabs = WindowSlabs(p.groups, p.channels, prod(slab.counts), slab.depth, slab)
-    kernel = TransposedProduct.of("filter gradient", p.pixels, p.filters, slabs, p.dtype, sweep.spans)
+    kernel = TransposedProduct.of("filter gradient", p.pixels, p.filters, slabs, p.dtype, dot, sweep.spans)
     return kernel.total(dy, x).reshape(p.shapes[2])

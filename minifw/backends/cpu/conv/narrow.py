@@ -1,39 +1,26 @@
-"""Convolutions of bytes, on kernels whose lanes hold several channels each."""
+"""Convolutions of bytes and of bfloat16, on kernels whose lanes hold several channels each."""
 
 from collections.abc import Callable
-from functools import reduce
-from operator import or_
 
 from minifw.backends.cpu.conv.direct import convolve_directly
+from minifw.backends.cpu.conv.winograd.transforms import INTEGER_GAIN
+from minifw.backends.cpu.matmul.lanes import across_rows, along_rows
 from minifw.backends.problem import Problem
 from minifw.codegen.dots import Dot
 from minifw.compiler.rounding import ceil_div
-from minifw.compiler.trace.joining import pad
 from minifw.compiler.trace.primitives.integers import centred, signed, unsigned, unsigned_zero
 from minifw.compiler.trace.primitives.pooling import window_sum
 from minifw.compiler.trace.symbolic import Symbolic
 from minifw.compiler.trace.tracer import Tracer
 from minifw.tensor_types import FLOAT32, INT8, INT16, INT32
 
-Build = Callable[..., Symbolic]
 _IN_EVERY_BYTE = 0x01010101
 
 
 def in_lanes(p: Problem, dot: Dot) -> Problem:
-    """The problem that a kernel sees, for which a channel is a lane."""
-    return p._replace(dtype=INT32, channels=ceil_div(p.channels, dot.terms))
-
-
-def _whole_lanes(x: Symbolic, channels: int, dot: Dot) -> Symbolic:
-    """With zeros after each run of so many channels, where those do not fill their last lane."""
-    return pad(x.dense().reshape(-1, channels), ((0, 0), (0, -channels % dot.terms)))
-
-
-def _images_in_quads(x: Symbolic, channels: int) -> Symbolic:
-    """The planes of a photograph are joined by shifts, since copying so few channels of each pixel would be slow."""
-    if x.shape[-1] >= Dot.QUADS.terms or x.shape[-1] != channels or x.strides[-1] == 1:
-        return _whole_lanes(x, channels, Dot.QUADS)
-    return reduce(or_, (x[..., i].astype(INT32) << 8 * i for i in range(channels)))
+    """The problem that a direct kernel sees, for which a lane is one of the channels that it sums over."""
+    lanes = ceil_div(p.sides[0], dot.terms)
+    return (p._replace(channels=lanes) if p.forward else p._replace(filters=lanes))._replace(dtype=dot.total)
 
 
 def _window_totals(p: Problem, x: Symbolic, zero: Symbolic) -> Symbolic:
@@ -52,21 +39,39 @@ def convolve_quads(
 
     With a for the zero of x and b for that of w: sum((x - a)(w - b)) = sum(x w) - a sum(w) - b sum(x - a).
     """
-    a = unsigned_zero(Tracer(x.tape), x, x_zero)
+    a: Symbolic = unsigned_zero(Tracer(x.tape), x, x_zero)
     x = unsigned(x)
-    filters = w if w.dtype == INT8 else signed(w)
-    operands = _images_in_quads(x, p.channels), _whole_lanes(filters, p.channels, Dot.QUADS)
+    filters: Symbolic = w if w.dtype == INT8 else signed(w)
+    operands = (along_rows(each, p.channels, Dot.QUADS) for each in (x, filters))
     y = convolve_directly(in_lanes(p, Dot.QUADS), *operands, a * _IN_EVERY_BYTE, dot=Dot.QUADS)
     y = y - a * filters.dense().reshape(len(w), -1).sum(1, INT32)
     if w_zero is None and w.dtype == INT8:
         return y
-    b = unsigned_zero(Tracer(w.tape), w, w_zero) - 128
+    b: Symbolic = unsigned_zero(Tracer(w.tape), w, w_zero) - 128
     return y - b.reshape(-1) * _window_totals(p, x, a)
 
 
 def convolve_pairs(
-    p: Problem, build: Build, x: Symbolic, w: Symbolic, x_zero: Symbolic | None = None, w_zero: Symbolic | None = None
+    p: Problem, x: Symbolic, w: Symbolic, x_zero: Symbolic | None = None, w_zero: Symbolic | None = None
 ) -> Symbolic:
     """int16 holds a byte less its zero point. `vpmaddubsw`, which would take the bytes, saturates."""
-    operands = centred(x, x_zero, INT16), centred(w, w_zero, INT16)
-    return build(*(_whole_lanes(each, p.channels, Dot.PAIRS) for each in operands), dot=Dot.PAIRS)
+    operands = (along_rows(centred(*each, INT16), p.channels, Dot.PAIRS) for each in ((x, x_zero), (w, w_zero)))
+    return convolve_directly(in_lanes(p, Dot.PAIRS), *operands, dot=Dot.PAIRS)
+
+
+def convolve_pairs_by_winograd(
+    build: Callable[[Symbolic, Symbolic], Symbolic],
+    x: Symbolic,
+    w: Symbolic,
+    x_zero: Symbolic | None = None,
+    w_zero: Symbolic | None = None,
+) -> Symbolic:
+    """F(2x2, 3x3) adds 4 pixels or 9 weights, which int16 still holds."""
+    return build(centred(x, x_zero, INT16), centred(w, w_zero, INT32)) >> INTEGER_GAIN.bit_length() - 1
+
+
+def convolve_bfloat16(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:
+    """The forward pass or the data gradient."""
+    dot = Dot.BFLOAT16
+    filters = along_rows(w, p.channels, dot) if p.forward else across_rows(w.dense().reshape(p.groups, p.filters, -1))
+    return convolve_directly(in_lanes(p, dot), along_rows(x, p.sides[0], dot), filters, dot=dot)

@@ -6,6 +6,7 @@ from functools import partial
 
 from minifw import tuning
 from minifw.backends.cpu.matmul.blocking import Blocking, Traffic, b_cycles
+from minifw.backends.cpu.matmul.lanes import across_rows, along_rows
 from minifw.backends.cpu.matmul.packing import Strides, slab_size
 from minifw.backends.cpu.matmul.panels import MatrixPanels, Pack, is_worth_packing, panel_depth
 from minifw.backends.cpu.matmul.register_tile import tile_height, tile_width
@@ -19,6 +20,7 @@ from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Sink
+from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel
 from minifw.tensor_types import DType
 
@@ -126,3 +128,9 @@ def multiply_rows(
     kernel = Product(batch, p.rows // batch, panels, is_packed, p.dtype, dot)
     inputs = [a, Pack(((panels, 0),), p.dtype).of(b) if is_packed else b]
     return call_kernel(kernel, inputs, (p.rows, groups * p.columns), p.dtype)
+
+
+def multiply_bfloat16(p: MatrixProblem, a: Symbolic, b: Symbolic) -> Symbolic:
+    dot = Dot.BFLOAT16
+    columns = along_rows(b.T, p.depth, dot) if p.b_transposed else across_rows(b)
+    return multiply_rows(p._replace(depth=ceil_div(p.depth, dot.terms)), along_rows(a, p.depth, dot), columns, dot=dot)

@@ -25,14 +25,15 @@ from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
 from minifw.codegen.builder import builder
-from minifw.codegen.control import loop, pieces, unravel
+from minifw.codegen.control import cases, loop, pieces, unravel
+from minifw.codegen.dots import Dot, paired
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, constant, where
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.rounding import ceil_div, round_up
-from minifw.compiler.trace.symbolic import Symbolic, call_kernel
+from minifw.compiler.trace.symbolic import Symbolic, call_kernel, to_bfloat16
 from minifw.tensor_types import FLOAT32, DType
 
 
@@ -60,8 +61,20 @@ def _is_crowded(pitch: int, dtype: DType, limit: int) -> bool:
 
 @kernel
 def _copy_rows(width: int, pitch: int, to_pitch: int, *, source: Pointer, to: Pointer, count: Int) -> None:
-    for k in loop(count):
-        copy_run(source + k * pitch, to + k * to_pitch, width)
+    """If the source's elements are half as wide, two of its rows make one."""
+    if source.dtype == to.dtype:
+        for k in loop(count):
+            copy_run(source + k * pitch, to + k * to_pitch, width)
+        return
+    lanes = builder().target.lanes(to.dtype)
+    for k in loop(count, step=2):
+        for is_pair in cases(k + 1 < count):
+            for j, used in pieces(width, lanes):
+                first = (source + k * pitch + j).load(lanes, used)
+                second = (
+                    (source + (k + 1) * pitch + j).load(lanes, used) if is_pair else constant(0, first.dtype, lanes)
+                )
+                (to + k // 2 * to_pitch + j).store(paired(first, second, to.dtype), used)
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,8 @@ class _Operands(NamedTuple):
     packed: Pointer | None
     copied: Pointer | None
     """Scratch memory for a run of A, if it is not read where it lies."""
+    staged: Pointer | None
+    """For the windows of a run, before their rows are paired."""
     sums: Pointer
     geometry: Any
     cuts: Sequence[Cut]
@@ -113,23 +128,25 @@ class _Operands(NamedTuple):
 @kernel
 def _multiply(design: _Design, epilogue: Epilogue, *, operands: _Operands, arrays: Arrays) -> None:
     slabs, _, tile, copied_rows = design
-    a, b, packed, copied, sums, geometry, cuts = operands
+    a, b, packed, copied, staged, sums, geometry, cuts = operands
+    run = tuning.SUM_RUN * tile.dot.terms
     numbers = unravel(task_index(), [cut.parts for cut in cuts])
     (first, stop), groups, own_rows, own_slabs = (cut.range(i) for cut, i in zip(cuts, numbers, strict=True))
     a_pitch = slabs.groups * design.rows
     rows = own_rows[1] - own_rows[0]
     streams = [(a, a_pitch), (b, slabs.pitch)] if slabs.is_input else [(a, a_pitch)]
     shares = ceil_div(slabs.width, tile.width)  # of the next run, which the products prefetch between them
-    lanes = builder().target.lanes(b.dtype)
+    lanes = builder().target.lanes(sums.dtype)
     if packed and slabs.width % lanes:  # no copy touches the lanes beyond a row
         for k in loop(tuning.SUM_RUN):
-            (packed + k * tile.b_step + slabs.width // lanes * lanes).store(constant(0, b.dtype, lanes))
+            (packed + k * tile.b_step + slabs.width // lanes * lanes).store(constant(0, packed.dtype, lanes))
     for group in loop(groups[1], groups[0]):
         source = b + group * slabs.channels
         top = group * design.rows + own_rows[0]
         for slab in loop(own_slabs[1], own_slabs[0]):
-            for start in loop(stop, first, tuning.SUM_RUN):
-                end = at_most(start + tuning.SUM_RUN, stop)
+            for start in loop(stop, first, run):
+                end = at_most(start + run, stop)
+                depth = (end - start + tile.dot.terms - 1) // tile.dot.terms
                 left = a + start * a_pitch + top
                 right = packed or source + start * slabs.pitch
                 if copied:
@@ -139,16 +156,19 @@ def _multiply(design: _Design, epilogue: Epilogue, *, operands: _Operands, array
                         copied_rows, a_pitch, tile.a_step, source=source_rows, to=copied, count=end - start
                     ).call()
                     left = copied + (top - first_row)
-                if packed:
+                if packed and staged:
+                    slabs.pack(source, staged, slabs.width, slab, (start, end), geometry)
+                    _copy_rows(
+                        slabs.width, slabs.width, tile.b_step, source=staged, to=packed, count=end - start
+                    ).call()
+                elif packed:
                     slabs.pack(source, packed, tile.b_step, slab, (start, end), geometry)
                 for j, width in pieces(slabs.width, tile.width):
-                    turns = tile.turns(rows, end - start)
+                    turns = tile.turns(rows, depth)
                     share = j // tile.width
-                    prefetch = [
-                        Ahead.over(at + end * n, tuning.SUM_RUN * n // shares, turns, share) for at, n in streams
-                    ]
+                    prefetch = [Ahead.over(at + end * n, run * n // shares, turns, share) for at, n in streams]
                     finish = Finish(arrays, where(end < stop, 0, 1), numbers[0] * a_pitch + top, slab * slabs.width + j)
-                    m = Matrices(left, right + j, rows, end - start, Sums(sums + j * rows, start - first))
+                    m = Matrices(left, right + j, rows, depth, Sums(sums + j * rows, start - first))
                     multiply(tile._replace(width=width), epilogue, m=m, finish=finish, prefetch=prefetch).call()
 
 
@@ -179,21 +199,23 @@ class TransposedProduct(Kernel):
     cycles: float
 
     @classmethod
-    def of(cls, detail: str, depth: int, rows: int, slabs: Slabs, dtype: DType, geometry: Any = None) -> Self:
+    def of(cls, detail: str, depth: int, rows: int, slabs: Slabs, dtype: DType, dot: Dot, geometry: Any = None) -> Self:
         lanes = target.current().lanes(dtype)
         width = tile_width(slabs.width, dtype)
         height = tile_height(rows, min(width, slabs.width), dtype)
         vectors = slabs.groups * rows * slabs.count * ceil_div(slabs.width, lanes)
-        cycles = (depth + tuning.PRODUCT_FINISH_TERMS) * vectors * tuning.MULTIPLY_ADD_CYCLES
+        cycles = (depth / dot.terms + tuning.PRODUCT_FINISH_TERMS) * vectors * tuning.MULTIPLY_ADD_CYCLES
         cuts = _cuts(depth, rows, height, slabs, cycles)
         is_crowded = _is_crowded(slabs.pitch, dtype, tuning.CROWDED_B_BYTES) and rows >= tuning.LEAST_COPY_USES
-        packs = is_crowded or not slabs.is_input or slabs.channels % (lanes // 2) > 0
+        is_paired = dot is not Dot.PLAIN
+        packs = is_paired or is_crowded or not slabs.is_input or slabs.channels % (lanes // 2) > 0
         a_pitch = slabs.groups * rows
-        copies = _is_crowded(a_pitch, dtype, tuning.CROWDED_A_BYTES) and slabs.width >= tuning.LEAST_COPY_USES
+        is_a_crowded = _is_crowded(a_pitch, dtype, tuning.CROWDED_A_BYTES) and slabs.width >= tuning.LEAST_COPY_USES
+        copies = is_paired or is_a_crowded
         copied_rows = cuts[2].longest if copies else 0
         a_step = _spread_pitch(copied_rows, dtype) if copies else a_pitch
         b_step = _spread_pitch(slabs.width, dtype) if packs else slabs.pitch
-        tile = RegisterTile(height, width, 1, a_step, b_step, rows % height > 0, b_is_padded=packs)
+        tile = RegisterTile(height, width, 1, a_step, b_step, rows % height > 0, dot, b_is_padded=packs)
         return cls(detail, _Design(slabs, rows, tile, copied_rows), packs, geometry, cuts, cycles)
 
     @property
@@ -203,33 +225,37 @@ class TransposedProduct(Kernel):
     @property
     def summary(self) -> Summary:
         multiply_adds = self.cuts[0].total * self.design.slabs.groups * self.design.rows * self.rows.columns
-        return Summary("DIRECT", self.detail, 2 * multiply_adds)
+        return Summary("DIRECT", self.detail, 2 * multiply_adds, dot=self.design.tile.dot)
 
     def total(self, a: Symbolic, b: Symbolic) -> Symbolic:
         """The sum of the parts, as (groups * rows, columns)."""
         shape = (self.cuts[0].parts, self.design.slabs.groups * self.design.rows, self.rows.columns)
-        return call_kernel(self, [b, a], shape, a.dtype).sum(0)
+        factors = [b, a] if self.design.tile.dot is Dot.PLAIN else [to_bfloat16(x.dense()) for x in (b, a)]
+        return call_kernel(self, factors, shape, a.dtype).sum(0)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         b, a = inputs
         slabs, _, tile, copied_rows = self.design
-        packed = scratch(b.dtype, tuning.SUM_RUN * tile.b_step) if self.packs else None
-        copied = scratch(b.dtype, tuning.SUM_RUN * tile.a_step) if copied_rows else None
-        sums = scratch(b.dtype, self.cuts[2].longest * round_up(slabs.width, tile.width))
-        operands = _Operands(a, b, packed, copied, sums, self.geometry, self.cuts)
+        dtype = b.dtype if tile.dot is Dot.PLAIN else tile.dot.total
+        packed = scratch(dtype, tuning.SUM_RUN * tile.b_step) if self.packs else None
+        copied = scratch(dtype, tuning.SUM_RUN * tile.a_step) if copied_rows else None
+        is_staged = dtype != b.dtype and self.geometry is not None
+        staged = scratch(b.dtype, tuning.SUM_RUN * tile.dot.terms * slabs.width) if is_staged else None
+        sums = scratch(dtype, self.cuts[2].longest * round_up(slabs.width, tile.width))
+        operands = _Operands(a, b, packed, copied, staged, sums, self.geometry, self.cuts)
         launch = _multiply(
             self.design, Epilogue.by_rows(sink, self.rows.columns), operands=operands, arrays=sink.arrays
         )
         yield launch.over(prod(cut.parts for cut in self.cuts), self.cycles)
 
 
-def multiply_transposed(a: Symbolic, b: Symbolic, groups: int = 1) -> Symbolic:
+def multiply_transposed(a: Symbolic, b: Symbolic, groups: int = 1, dot: Dot = Dot.PLAIN) -> Symbolic:
     """From (..., groups * rows) and (..., groups * columns) to (groups * rows, columns)."""
     rows = a.shape[-1] // groups
     columns = b.shape[-1] // groups
     lanes = target.current().lanes(a.dtype)
     if groups == 1 and columns < 2 * lanes <= rows:  # vectors run along the columns, which the other way fills better
-        return multiply_transposed(b, a).T
+        return multiply_transposed(b, a, dot=dot).T
     width = slab_size(columns, slab_columns(rows), lanes)
     slabs = Slabs(groups, columns, columns // width, width)
-    return TransposedProduct.of("transposed matmul", a.size // a.shape[-1], rows, slabs, a.dtype).total(a, b)
+    return TransposedProduct.of("transposed matmul", a.size // a.shape[-1], rows, slabs, a.dtype, dot).total(a, b)

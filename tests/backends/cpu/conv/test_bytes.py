@@ -3,27 +3,13 @@
 import numpy as np
 import pytest
 from helpers.convolution_reference import Convolution, in_order
-from helpers.recordings import run
+from helpers.narrow import checked, planned, random_layer
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minifw import core
-from minifw.codegen import target
-from minifw.workspace.explaining import explain
 
 TARGETS = ["host", "avx2", "sse4"]
-
-
-def checked(name):
-    if not target.runs_here(chosen := target.named(name, checked=True)):
-        pytest.skip(f"this processor cannot run {name}")
-    return target.using(chosen)
-
-
-def planned(net, **inputs):
-    ws = run([], inputs)
-    ws.create_net(net).run()
-    return ws, explain(ws, net.Name())
 
 
 def random_bytes(rng, shape, dtype):
@@ -31,23 +17,6 @@ def random_bytes(rng, shape, dtype):
     limits = np.iinfo(dtype)
     ends = rng.choice([limits.min, limits.max], shape)
     return np.where(rng.random(shape) < 0.5, ends, rng.integers(limits.min, limits.max + 1, shape)).astype(dtype)
-
-
-def random_layer(rng):
-    """The reference, and the shapes of x and w."""
-    kinds = [(1, rng.choice([1, 3, 5, 16, 70]), rng.choice([1, 7, 24, 80])), (rng.integers(2, 40), 1, 1)]
-    kinds.append((rng.integers(2, 4), *rng.choice([1, 2, 6, 17], 2)))
-    group, channels, filters = kinds[rng.choice([0, 0, 1, 2])]
-    rank = rng.choice([1, 2, 2, 2, 3])
-    kernel, strides, dilations = rng.integers(1, 4, (3, rank))
-    pads = rng.integers(0, 3, 2 * rank)
-    if rng.random() < 0.5:
-        kernel[:] = rng.choice([1, 3])
-        strides[:] = dilations[:] = 1
-        pads[:] = kernel[0] // 2
-    sizes = dilations * (kernel - 1) + rng.integers(1, 20 // rank + 4, rank)
-    reference = Convolution(strides.tolist(), pads.tolist(), dilations.tolist(), int(group))
-    return reference, (rng.integers(1, 3), group * channels, *sizes), (group * filters, channels, *kernel)
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -80,3 +49,18 @@ def test_the_longest_sum_of_the_largest_products_is_exact(name, dtype, zero):
     with checked(name):
         ws, _ = planned(net, a=np.full((2, terms), 255, "u1"), b=b, a_zero=np.uint8(0), b_zero=np.array(zero, dtype))
     np.testing.assert_array_equal(ws.fetch("y"), np.full((2, 3), terms * 255 * (255 if zero == 0 else -255)))
+
+
+@pytest.mark.parametrize("name", ["avx2", "sse4"])
+@pytest.mark.parametrize(
+    ("channels", "size", "algorithm"), [(916, 5, "WINOGRAD"), (18, 21, "WINOGRAD"), (920, 5, "DIRECT")]
+)
+def test_winograd_takes_the_sums_that_it_holds_exactly(name, channels, size, algorithm):
+    x = np.full((1, channels, size, size), 255, "u1")
+    w = np.full((100, channels, 3, 3), 255, "u1")
+    net = core.Net("net")
+    net.ConvInteger(["x", "w"], "y", pad=1, engine="WINOGRAD")
+    with checked(name):
+        ws, stages = planned(net, x=x, w=w)
+    assert [stage.algorithm for stage in stages if "int16 pairs" in stage.detail] == [algorithm]
+    np.testing.assert_array_equal(ws.fetch("y"), Convolution([1, 1], [1] * 4, [1, 1]).forward(x, w))

@@ -23,6 +23,7 @@ from minifw.backends.problem import Problem
 from minifw.backends.sweeps import Span, Sweep, sweeps
 from minifw.codegen import target
 from minifw.codegen.control import loop, when
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, equal
@@ -49,14 +50,23 @@ class WinogradPanels(FilterPanels):
     @property
     def plane(self) -> int:
         """The odd vector keeps the planes out of each other's cache sets."""
-        return self.depth * self.width + self.lanes
+        return self.product_depth * self.width + self.lanes
+
+    @property
+    def product_depth(self) -> int:
+        return self.depth // self.f.dot.terms
+
+    @property
+    def of_tiles(self) -> Transform:
+        f = self.f
+        return Transform(f.input_matrix, f.outputs, self.pixel, self.depth, self.lanes, f.dot)
 
     @property
     def packed_size(self) -> int:
         return self.gathered_size if self.is_late else self.planes * self.plane
 
     def transform(self, panel: Pointer, to: Pointer, width: int) -> None:
-        transform_filter(self.f, self.depth * round_up(width, self.lanes), self.plane, w=panel, to=to).call()
+        transform_filter(self.f, self.depth, round_up(width, self.lanes), self.plane, w=panel, to=to).call()
 
     def pack(self, b: Pointer, to: Pointer, spare: Pointer, group: Int, slab: Int, block: Int, width: int) -> None:
         self.gather(b, to if self.is_late else spare, group, slab, block, width)
@@ -64,10 +74,10 @@ class WinogradPanels(FilterPanels):
             self.transform(spare, to, width)
 
 
-def slab_channels(p: Problem, is_late: bool) -> int:
+def slab_channels(p: Problem, is_late: bool, dot: Dot = Dot.PLAIN) -> int:
     """That one product sums over."""
     limit = tuning.LATE_WINOGRAD_CHANNELS if is_late else tuning.WINOGRAD_CHANNELS
-    return slab_size(p.sides[0], limit, target.current().lanes(p.dtype))
+    return dot.terms * slab_size(p.sides[0] // dot.terms, limit, target.current().lanes(p.dtype))
 
 
 class _Images(NamedTuple):
@@ -81,20 +91,21 @@ class _Images(NamedTuple):
 def _convolve(
     design: Design,
     panels: WinogradPanels,
-    rule: Rule,
+    rule: Rule | None,
     has_tiles: bool,
     *,
     images: _Images,
     operands: Operands,
     transformed: Pointer | None,
-    guarding: Guarding,
+    guarding: Guarding | None,
 ) -> None:
     task = Task(design, operands)
     f = panels.f
     depth = panels.depth
     over_x, over_y = tiling(f, panels.slab.stencils, images.spans)
-    transform = Transform(f.input_matrix, f.outputs, panels.pixel, depth, panels.lanes)
-    guarding.mark(rule, panels, images.x, over_x, task.chunk)
+    transform = panels.of_tiles
+    if rule and guarding:
+        guarding.mark(rule, panels, images.x, over_x, task.chunk)
     for group, slab in task.slabs():
         number = group * panels.slabs + slab
         if has_tiles:
@@ -102,7 +113,7 @@ def _convolve(
         else:
             a = images.tiles
             transform.write(images.x + number * depth, over_x, task.chunk, depth, a)
-        for tile, b, following, sums, column in task.panels_of(group, slab, round_up(depth, panels.lanes)):
+        for tile, b, following, sums, column in task.panels_of(group, slab, transform.row(depth)):
             assert sums
             if transformed:
                 panels.transform(b, transformed, tile.width)
@@ -111,17 +122,19 @@ def _convolve(
                 left = a.at + e * a.stride
                 right = b + e * panels.plane
                 kept = Sums(sums.at + e * sums.stride, slab)
-                turns = tile.turns(task.rows, depth)
+                turns = tile.turns(task.rows, panels.product_depth)
                 if transformed:
                     ahead = Ahead.over(following, ceil_div(panels.gathered_size, f.planes), turns, e)
                 else:
                     ahead = Ahead.over(right + panels.plane, panels.plane, turns)
-                multiply(tile, None, m=Matrices(left, right, task.rows, depth, kept), prefetch=[ahead]).call()
+                m = Matrices(left, right, task.rows, panels.product_depth, kept)
+                multiply(tile, None, m=m, prefetch=[ahead]).call()
             with when(equal(slab, panels.slabs - 1)):
-                guarding.redo(rule, panels, images.x, over_x, task.chunk, column, tile.width)
+                if rule and guarding:
+                    guarding.redo(rule, panels, images.x, over_x, task.chunk, column, tile.width)
                 to = Outputs(task.arrays, task.chunk, column)
                 finish_tiles(
-                    f, design.epilogue, tile.width, sums=sums, redone=guarding.redone, grid=over_y, to=to
+                    f, design.epilogue, tile.width, sums=sums, redone=guarding and guarding.redone, grid=over_y, to=to
                 ).call()
 
 
@@ -138,7 +151,7 @@ def _finish_alone(design: Design, panels: WinogradPanels, *, spans: Sequence[Spa
 
 @dataclass(frozen=True)
 class WinogradConvolution(Kernel):
-    """Its inputs are the images, the filter or its `Pack`, the guard's gains, and the filter for the guard.
+    """Its inputs are the images, the filter or its `Pack`, and for a guard its gains and the filter.
 
     If it `has_tiles`, the transformed tiles of the whole batch follow.
     """
@@ -149,13 +162,15 @@ class WinogradConvolution(Kernel):
     is_packed: bool
     has_tiles: bool
     dtype: DType
-    guard: Guard
+    guard: Guard | None
+    """Integers need none."""
 
     @property
     def summary(self) -> Summary:
         terms = prod(self.sweep.outputs) * self.sweep.taps * self.panels.slab.all_channels
         f = self.panels.f
-        return Summary("WINOGRAD", str(f), 2 * self.batch * terms * self.rows.columns, "channels-last", f.saving)
+        work = 2 * self.batch * terms * self.rows.columns
+        return Summary("WINOGRAD", str(f), work, "channels-last", f.saving, f.dot)
 
     @property
     def rows(self) -> Rows:
@@ -176,7 +191,7 @@ class WinogradConvolution(Kernel):
         traffic = Traffic(
             a_cycles=tuning.A_CYCLES if self.has_tiles else tuning.TILE_A_CYCLES,
             b_cycles=tuning.GATHERED_B_CYCLES if panels.is_late else tuning.TRANSFORMED_B_CYCLES,
-            row_elements=0 if self.has_tiles else panels.planes * panels.depth,
+            row_elements=0 if self.has_tiles else panels.planes * panels.product_depth,
             group_elements=pixels,
             cache_share=tuning.WINOGRAD_CACHE_SHARE,
             tasks_per_thread=1,  # each streams a larger filter than a direct task does
@@ -186,27 +201,28 @@ class WinogradConvolution(Kernel):
 
     def _arguments(self, blocking: Blocking, w: Pointer, sink: Sink) -> tuple[Design, Operands]:
         # As ragged, the products' code is shared by images of all sizes.
-        design = blocking.design(Epilogue.by_rows(sink, self.rows.columns))._replace(ragged=True)
+        design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.panels.f.dot)._replace(ragged=True)
         start = 0 if self.is_packed else self.sweep.first_tap * self.panels.tap_stride
         arrays = sink.with_partials(blocking.chunks.parts * self.rows.columns)
         return design, blocking.operands(w + start, self.is_packed, arrays)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        x, w, gains, raw_filter, *given_tiles = inputs
+        x, w, *others = inputs
         panels = self.panels
+        guard = self.guard
         blocking = self._blocking(sink.reduces)
         design, operands = self._arguments(blocking, w, sink)
-        pitch = round_up(panels.depth, panels.lanes)
-        tiles = Planes(given_tiles[0], blocking.rows * pitch + panels.lanes) if given_tiles else blocking.planes(pitch)
+        pitch = panels.of_tiles.row(panels.depth)
+        tiles = Planes(others[-1], blocking.rows * pitch + panels.lanes) if self.has_tiles else blocking.planes(pitch)
         launch = _convolve(
             design,
             panels,
-            self.guard.rule,
+            guard.rule if guard else None,
             self.has_tiles,
             images=_Images(x, self.sweep.spans, tiles),
             operands=operands,
             transformed=scratch(self.dtype, panels.planes * panels.plane) if panels.is_late else None,
-            guarding=self.guard.guarding(self.sweep, panels, blocking.chunks, gains, raw_filter),
+            guarding=guard.guarding(self.sweep, panels, blocking.chunks, others[0], others[1]) if guard else None,
         )
         yield blocking.cut(launch)
 
@@ -220,20 +236,22 @@ def convolve_by_winograd(p: Problem, f: Winograd, fine: Window, is_late: bool, x
     """`fine` is the true window, if the problem's pixels are blocks."""
     [sweep] = sweeps(p.window, p.backward)
     reads, writes = p.sides
-    slab = Slab.of_all_taps(sweep.stencils, reads, slab_channels(p, is_late))
-    width = tile_width(writes, p.dtype, tuning.LATE_TILE_VECTORS if is_late else tuning.WINOGRAD_TILE_VECTORS)
+    slab = Slab.of_all_taps(sweep.stencils, reads, slab_channels(p, is_late, f.dot))
+    width = tile_width(writes, p.dtype, tuning.LATE_TILE_VECTORS if is_late else tuning.WINOGRAD_TILE_VECTORS, f.dot)
     panels = WinogradPanels.of(p, slab, slab.channels, width, f, is_late)
     is_packed = p.steady or not is_late
     pack = Pack(((panels, sweep.first_tap * panels.tap_stride),), p.dtype)
-    limit = None if p.is_gradient else widest_range(f, panels.depth, p.groups)
     operand = pack.of(w) if is_packed else w
-    keeps_taps = is_packed and is_late  # so the guard needs no other copy of the filter
-    guard = Guard(Rule(f, limit, tuple(map(Coarsening.of, fine))), None if keeps_taps else Weights.of(p, w))
-    inputs = [x, operand, gains(p, w), operand if keeps_taps else as_it_lies(w)]
+    inputs = [x, operand]
+    guard = None
+    if f.dot is not Dot.PAIRS:
+        limit = None if p.is_gradient or f.dot is Dot.BFLOAT16 else widest_range(f, panels.depth, p.groups)
+        keeps_taps = is_packed and is_late  # so the guard needs no other copy of the filter
+        guard = Guard(Rule(f, limit, tuple(map(Coarsening.of, fine))), None if keeps_taps else Weights.of(p, w))
+        inputs += [gains(p, w), operand if keeps_taps else as_it_lies(w)]
     has_tiles = is_late and panels.blocks > tuning.FEW_BLOCKS
     if has_tiles:
-        transform = Transform(f.input_matrix, f.outputs, panels.pixel, panels.depth, panels.lanes)
         over_x, _ = tiling(f, sweep.stencils, sweep.spans)
-        inputs.append(Tiles(transform, over_x, tile_count(p.batch, sweep, f)).of(x))
+        inputs.append(Tiles(panels.of_tiles, over_x, tile_count(p.batch, sweep, f)).of(x))
     kernel = WinogradConvolution(p.batch, sweep, panels, is_packed, has_tiles, p.dtype, guard)
     return call_kernel(kernel, inputs, p.shapes[2], p.dtype)

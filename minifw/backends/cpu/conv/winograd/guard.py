@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 
     f: Winograd
     limit: float | None
-    """On the ratio of energies in a tile. A gradient has none, and need only be finite."""
+    """On the ratio of energies in a tile. A gradient and bfloat16 have none, and need only be finite."""
     axes: tuple[Coarsening, ...]
 
 

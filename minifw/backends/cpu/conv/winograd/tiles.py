@@ -10,6 +10,7 @@ from minifw.backends.cpu.matmul.task import Planes
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.sweeps import Span, Stencil, Sweep
 from minifw.codegen.control import loop, pieces
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most
@@ -43,6 +44,11 @@ class Transform(NamedTuple):
     channels: int
     width: int
     lanes: int
+    dot: Dot = Dot.PLAIN
+
+    def row(self, width: int) -> int:
+        """The lanes that so many channels of a tile take."""
+        return round_up(width // self.dot.terms, self.lanes)
 
     @property
     def blocks(self) -> int:
@@ -50,15 +56,17 @@ class Transform(NamedTuple):
 
     def plane(self, tiles: int) -> int:
         """The odd vector keeps the planes out of each other's cache sets."""
-        return tiles * round_up(self.width, self.lanes) + self.lanes
+        return tiles * self.row(self.width) + self.lanes
 
     def write(self, x: Pointer, grid: Grid, tiles: tuple[Int, Int], width: int, to: Planes) -> None:
         """A range of tiles, for the `width` channels at `x`."""
-        transform_tiles(self.matrix, self.step, width, x=x, pitch=self.channels, grid=grid, tiles=tiles, to=to).call()
+        transform_tiles(
+            self.matrix, self.step, width, self.dot, x=x, pitch=self.channels, grid=grid, tiles=tiles, to=to
+        ).call()
 
     def find(self, whole: Planes, block: Int, tile: Int, width: int) -> Planes:
         """In the transform of a batch, the planes of one block from a tile on."""
-        start = block * len(self.matrix) ** 2 * whole.stride + tile * round_up(width, self.lanes)
+        start = block * len(self.matrix) ** 2 * whole.stride + tile * self.row(width)
         return Planes(whole.at + start, whole.stride)
 
 
@@ -84,7 +92,9 @@ class Tiles(Kernel):
         return self.transform.blocks * len(self.transform.matrix) ** 2 * self.transform.plane(self.count)
 
     def of(self, x: Symbolic) -> Symbolic:
-        return call_kernel(self, [x], (self.size,), x.dtype)
+        return call_kernel(
+            self, [x], (self.size,), x.dtype if self.transform.dot is Dot.PLAIN else self.transform.dot.total
+        )
 
     @property
     def summary(self) -> Summary:

@@ -8,6 +8,7 @@ There is a plane for each pair of points, with the horizontal point as the major
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from minifw.backends.cpu.matmul.task import Planes
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
+from minifw.codegen.dots import Dot, paired
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, Register, Size, at_least, at_most, multiply_add, within
@@ -24,6 +26,7 @@ from minifw.compiler.rounding import round_up
 
 # Besides 0 and infinity, each of these with both signs. They keep the entries of all three matrices near 1.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+INTEGER_GAIN = 4
 
 Matrix = tuple[tuple[float, ...], ...]
 """n rows: for 0, for the pairs of points, and for infinity. The second of a pair negates every other entry."""
@@ -32,6 +35,8 @@ Matrix = tuple[tuple[float, ...], ...]
 class Winograd(NamedTuple):
     outputs: int
     taps: int
+    dot: Dot = Dot.PLAIN
+    """Of its products. With int16 pairs it is exact: G is doubled, so that the result is `INTEGER_GAIN` too large."""
 
     def __str__(self) -> str:
         return f"F({self.outputs}x{self.outputs}, {self.taps}x{self.taps})"
@@ -66,8 +71,9 @@ def matrices(f: Winograd) -> tuple[Matrix, Matrix, Matrix]:
     """A, G and Bt. The rows of Bt are the monic Lagrange polynomials, whose denominators go to G."""
     points = np.array([0, *(sign * p for p in POINTS[f.points] for sign in (1, -1))])
     others = [np.delete(points, i) for i in range(len(points))]
-    a, g = (np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]) for size in f)
+    a, g = (np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]) for size in (f.outputs, f.taps))
     g[:-1] /= np.prod(points[:, None] - others, axis=1)[:, None]
+    g *= 2 if f.dot is Dot.PAIRS else 1
     bt = [*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]]
     a_, g_, bt_ = (tuple(map(tuple, np.asarray(matrix).tolist())) for matrix in (a, g, bt))
     return a_, g_, bt_
@@ -111,11 +117,10 @@ def _from_points(matrix: Matrix, xs: Sequence[Register]) -> list[Register]:
     ]
 
 
-def _to_planes(matrix: Matrix, square: Iterable[Sequence[Register]], to: Iterator[Pointer]) -> None:
-    """Taking the square row by row and storing it column by column keeps few values alive."""
+def _to_planes(matrix: Matrix, square: Iterable[Sequence[Register]]) -> Iterator[Register]:
+    """Taking the square row by row and giving it column by column keeps few values alive."""
     for column in zip(*(_to_points(matrix, row) for row in square), strict=True):
-        for x in _to_points(matrix, column):
-            next(to).store(x)
+        yield from _to_points(matrix, column)
 
 
 def _from_planes(matrix: Matrix, at: Iterator[Pointer], lanes: int) -> Iterator[list[Register]]:
@@ -175,10 +180,21 @@ class Grid(NamedTuple):
 
 @kernel
 def transform_tiles(
-    matrix: Matrix, step: int, width: int, *, x: Pointer, pitch: Int, grid: Grid, tiles: Sequence[Int], to: Planes
+    matrix: Matrix,
+    step: int,
+    width: int,
+    dot: Dot,
+    *,
+    x: Pointer,
+    pitch: Int,
+    grid: Grid,
+    tiles: Sequence[Int],
+    to: Planes,
 ) -> None:
-    """`width` channels of a range of tiles, to (plane, tile, channel) with rows of whole vectors."""
-    lanes = builder().target.lanes(x.dtype)
+    """`width` channels of a range of tiles, to (plane, tile, lane) with rows of whole vectors."""
+    processor = builder().target
+    lanes = processor.vector_bytes // x.dtype.itemsize
+    row_lanes = round_up(width // dot.terms, processor.lanes(to.at.dtype))
     size = len(matrix[0])
     first, stop = tiles
     for number in loop(stop, first):
@@ -191,17 +207,30 @@ def transform_tiles(
             square = (
                 [(source + i * pitch + b * pitch).load(lanes, count, exists) for i, b, exists in row] for row in pixels
             )
-            _to_planes(matrix, square, to.walk((number - first) * round_up(width, lanes) + c))
+            planes = to.walk((number - first) * row_lanes + c // dot.terms)
+            for value, at in zip(_to_planes(matrix, square), planes, strict=False):
+                at.store(value if dot is Dot.PLAIN else dot.narrowed(value).view(at.dtype))
 
 
 @kernel
-def transform_filter(f: Winograd, size: int, plane: int, *, w: Pointer, to: Pointer) -> None:
-    """From (taps, size) to (planes, size), where `size` is whole vectors."""
+def transform_filter(f: Winograd, depth: int, pitch: int, plane: int, *, w: Pointer, to: Pointer) -> None:
+    """From (taps, depth, pitch) to (planes, lanes of the depth, pitch), where `pitch` is whole vectors."""
     lanes = builder().target.lanes(w.dtype)
     taps = range(f.taps)
-    for k in loop(size, step=lanes):
-        square = ([(w + k + (i * f.taps + j) * size).load(lanes) for j in taps] for i in taps)
-        _to_planes(f.filter_matrix, square, Planes(to, plane).walk(k))
+
+    def transformed(at: Pointer) -> Iterator[Register]:
+        square = ([(at + (i * f.taps + j) * depth * pitch).load(lanes) for j in taps] for i in taps)
+        return _to_planes(f.filter_matrix, square)
+
+    for k in loop(depth * pitch // f.dot.terms, step=lanes):
+        if f.dot is Dot.PLAIN:
+            values = transformed(w + k)
+        else:
+            first = w + (k + k // pitch * pitch)
+            even, odd = (map(f.dot.narrowed, transformed(at)) for at in (first, first + pitch))
+            values = map(paired, even, odd, repeat(to.dtype))
+        for value, at in zip(values, Planes(to, plane).walk(k), strict=False):
+            at.store(value)
 
 
 class Outputs(NamedTuple):
