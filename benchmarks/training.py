@@ -85,9 +85,9 @@ def training_net(model, case):
     return ws, net
 
 
-def on_minifw(model, case):
+def on_minifw(model, case, precision=None):
     (ws, net), (x, label) = training_net(model, case), case.batch()
-    running = ws.create_net(net)
+    running = ws.create_net(net, precision=precision)
 
     def step():
         ws.feed("data", x)
@@ -98,7 +98,7 @@ def on_minifw(model, case):
     return step
 
 
-def on_pytorch(model, case, mode):
+def on_pytorch(model, case, mode, precision=None):
     torch.set_num_threads(get_num_threads())
     layout = torch.channels_last if mode != "eager" and len(case.shape) == 4 else torch.contiguous_format
     model, (x, label) = copy.deepcopy(model).to(memory_format=layout), case.batch()
@@ -108,7 +108,8 @@ def on_pytorch(model, case, mode):
         optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, fused=True)
 
     def loss_of(x, label):
-        return (functional.mse_loss if case.model == "U-Net" else functional.cross_entropy)(model(x), label)
+        with torch.autocast("cpu", enabled=precision == "bfloat16"):
+            return (functional.mse_loss if case.model == "U-Net" else functional.cross_entropy)(model(x), label)
 
     if mode == "compiled":
         loss_of = torch.compile(loss_of)
@@ -123,20 +124,21 @@ def on_pytorch(model, case, mode):
     return step
 
 
-def measure(case, modes=("eager", "channels-last", "compiled")):
+def measure(case, modes=("eager", "channels-last", "compiled"), precision=None):
     torch.compiler.reset()
     model = build(MODELS[case.model]).train()
-    contenders = {"minifw": on_minifw(model, case)} | {
-        f"PyTorch: {mode}": on_pytorch(model, case, mode) for mode in modes
+    contenders = {"minifw": on_minifw(model, case, precision)} | {
+        f"PyTorch: {mode}": on_pytorch(model, case, mode, precision) for mode in modes
     }
-    if onednn.matters_to(model):
+    if onednn.matters_to(model) and not precision:  # in bfloat16 it takes oneDNN's products anyway
         for mode in ("eager", "channels-last"):  # the compiler takes oneDNN's product only with constant weights
             contenders[f"PyTorch: {mode}, oneDNN"] = on_pytorch(onednn.converted(model), case, mode)
     losses = {name: [step() for _ in range(COMPARED_STEPS)] for name, step in contenders.items()}
     # Rounding errors grow from step to step, and dropout draws other masks.
+    first, later = (0.02, 0.1) if precision else (0.02 if "Dropout" in case.model else 1e-4, 0.02)
     for name, theirs in losses.items():
-        check_close(f"{case} on {name}", losses["minifw"][:1], theirs[:1], 0.02 if "Dropout" in case.model else 1e-4)
-        check_close(f"{case} on {name}", losses["minifw"], theirs, 0.02)
+        check_close(f"{case} on {name}", losses["minifw"][:1], theirs[:1], first)
+        check_close(f"{case} on {name}", losses["minifw"], theirs, later)
     return best_modes(race(contenders, seconds=0.5, rounds=5))
 
 

@@ -18,9 +18,10 @@ from minifw import workspace
 from minifw.backends.stage_info import StageInfo
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json, say_table
 from minifw.cli.peer import agree, difference, on_onnxruntime
-from minifw.cli.source import MODEL_HELP, Source, device_option, model_argument, shape_option
+from minifw.cli.source import MODEL_HELP, Source, device_option, model_argument, precision_option, shape_option
 from minifw.io.layers import Outline
 from minifw.proto.files import atomic_write
+from minifw.proto.precision import Precision
 from minifw.workspace.benchmarking import profile
 
 MAX_PROFILED_RUNS = 50
@@ -163,6 +164,7 @@ def _comparison(times: Sequence[float], ours: Sequence[Any], theirs: Sequence[An
 @model_argument
 @shape_option
 @device_option
+@precision_option
 @click.option("--threads", type=click.IntRange(1, 1024), help="How many to run on.  [default: the usable cores]")
 @click.option("--against", type=click.Choice(["onnxruntime"]), help="Time it too, on as many threads of the CPU.")
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=3.0, show_default=True, help="How long to time.")
@@ -173,6 +175,7 @@ def bench(
     paths: list[Path],
     shapes: list[str],
     device: str,
+    precision: Precision | None,
     threads: int | None,
     against: str | None,
     seconds: float,
@@ -186,7 +189,7 @@ def bench(
         workspace.set_num_threads(threads)
     threads = workspace.get_num_threads()
     source = Source(paths, shapes)
-    predictor = source.predictor(device)
+    predictor = source.predictor(device, precision)
     inputs = source.random_inputs()
     arrays = [inputs[name] for name in predictor.inputs]
     calls = [partial(predictor.run, arrays)]

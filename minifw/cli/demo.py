@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from minifw import core, workspace
+from minifw.cli.source import precision_option
 from minifw.io import mobile_exporter
 from minifw.io.idx import LabelledImages, read_images
 from minifw.modeling import brew, data_parallel, optimizer
 from minifw.modeling.model_helper import ModelHelper
 from minifw.proto import caffe2_pb2
+from minifw.proto.precision import Precision
 
 SAMPLE = Path(__file__).parent / "fashion_mnist"
 MODEL_FILES = ("init_net.pb", "predict_net.pb")
@@ -58,7 +60,7 @@ def schedule(steps: int) -> dict[str, Any]:
     return {"policy": "composite", "sub_policy_num_iters": [peak, steps], **stages}
 
 
-def train(data: LabelledImages, classes: int, epochs: int, seed: int) -> None:
+def train(data: LabelledImages, classes: int, epochs: int, seed: int, precision: Precision | None = None) -> None:
     """Under MPI, the ranks share each batch."""
     batch = min(BATCH, len(data.labels))
     batches = len(data.labels) // batch
@@ -72,7 +74,7 @@ def train(data: LabelledImages, classes: int, epochs: int, seed: int) -> None:
     model.param_init_net.set_rand_seed(seed)
     model.net.set_rand_seed(seed + 1)
     workspace.RunNetOnce(model.param_init_net)
-    workspace.CreateNet(model.net, input_blobs=["data", "label"])
+    workspace.CreateNet(model.net, input_blobs=["data", "label"], precision=precision)
 
     rng, quiet = np.random.default_rng(seed), data_parallel.rank() > 0
     with tqdm(total=epochs * batches * batch, desc="training", unit=" images", disable=quiet or None) as progress:
@@ -119,10 +121,11 @@ def export_and_predict(model: ModelHelper, folder: Path, images: NDArray[np.uint
     help="A folder with MNIST's four IDX files, gzipped or not.  [default: a sample of Fashion-MNIST]",
 )
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+@precision_option
 @click.option("--epochs", type=click.IntRange(min=1), default=10, show_default=True)
 @click.option("--seed", type=click.IntRange(0, 2**31), default=0, show_default=True)
 @click.option("--export", type=click.Path(file_okay=False, path_type=Path), help="Keep the model in this folder.")
-def demo(data: Path, device: str, epochs: int, seed: int, export: Path | None) -> None:
+def demo(data: Path, device: str, precision: Precision | None, epochs: int, seed: int, export: Path | None) -> None:
     """Train a convnet on Fashion-MNIST, then export it and predict with the copy. It also runs under mpiexec."""
     training, held_out = read_images(data, "train"), read_images(data, "t10k")
     sizes = training.images.shape[1:], held_out.images.shape[1:]
@@ -141,7 +144,7 @@ def demo(data: Path, device: str, epochs: int, seed: int, export: Path | None) -
     if device == "cuda":
         option = core.DeviceOption(caffe2_pb2.CUDA, data_parallel.local_rank() % (workspace.NumCudaDevices() or 1))
     with workspace.WorkspaceGuard(workspace.Workspace()), core.DeviceScope(option):
-        train(training, classes, epochs, seed)
+        train(training, classes, epochs, seed, precision)
         if not leads:
             return
         model, probabilities = test(held_out, classes)

@@ -11,7 +11,8 @@ from minifw.cli.array_files import find_inputs, write_arrays
 from minifw.cli.classes import Guess, as_scores, best_guesses, read_labels
 from minifw.cli.images import ImageSettings, image_options
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json, say_table
-from minifw.cli.source import MODEL_HELP, Source, device_option, model_argument, shape_option
+from minifw.cli.source import MODEL_HELP, Source, device_option, model_argument, precision_option, shape_option
+from minifw.proto.precision import Precision
 from minifw.refusals import listed
 
 TOP = 5
@@ -57,6 +58,7 @@ def _print_guesses(examples: Sequence[Sequence[Guess]]) -> None:
 @click.option("--top", type=click.IntRange(min=1), help=f"Print the best classes.  [default for an image: {TOP}]")
 @click.option("--labels", type=click.Path(path_type=Path), help="A text file with a line for each class.")
 @device_option
+@precision_option
 @force_option
 @json_option
 def run(
@@ -67,6 +69,7 @@ def run(
     top: int | None,
     labels: Path | None,
     device: str,
+    precision: Precision | None,
     force: bool,
     as_json: bool,
     **image_settings: Any,
@@ -84,7 +87,7 @@ def run(
     if not has_image and images != ImageSettings():
         raise ValueError("--size, --mean, --scale, --imagenet and --bgr are for PNG and JPEG files, and none is given")
     inputs = source.read_inputs(places, images)
-    outputs = dict(zip(model.outputs, map(_printable, source.predictor(device).run(inputs)), strict=True))
+    outputs = dict(zip(model.outputs, map(_printable, source.predictor(device, precision).run(inputs)), strict=True))
     is_asked = bool(top or labels)
     is_classifier = has_image and all(rows is None or len(rows) == 1 for rows in map(as_scores, outputs.values()))
     guesses = _classified(outputs, top or TOP, labels) if is_asked or (is_classifier and not as_json) else {}

@@ -15,6 +15,7 @@ from minifw.io.layers import Outline, layers
 from minifw.io.loading import is_onnx_model, model_files, open_model, require_weights
 from minifw.ops.shape_rules import MAX_RANK
 from minifw.proto.declarations import FREE, declared_interface
+from minifw.proto.precision import PRECISIONS, Precision
 from minifw.refusals import listed
 from minifw.tensor_types import FLOAT32, TensorType
 from minifw.workspace.model import Model
@@ -31,6 +32,9 @@ shape_option = click.option(
     help="An input's shape in place of the model's own, or one named size.",
 )
 device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+precision_option = click.option(
+    "--precision", type=click.Choice(PRECISIONS), help="To which products may round their factors.  [default: float32]"
+)
 MODEL_HELP = "MODEL is an ONNX file, or a Caffe2 model: a folder, an init net and a predict net, or a minidb."
 
 
@@ -157,9 +161,9 @@ class Source:
         self.require_shapes(list(self.dims))
         return bytes(to_onnx(self.model.init_net, self.model.predict_net, self.dims).SerializeToString())
 
-    def predictor(self, device: str = "cpu") -> Predictor:
+    def predictor(self, device: str = "cpu", precision: Precision | None = None) -> Predictor:
         self.require_runnable()
-        return Predictor.of(self.model, device)
+        return Predictor.of(self.model, device, precision)
 
     def require_runnable(self) -> None:
         require_weights(self.model)

@@ -23,18 +23,12 @@ class Dot(Enum):
     def terms(self) -> int:
         return {Dot.PLAIN: 1, Dot.QUADS: 4}.get(self, 2)
 
-    @property
-    def total(self) -> DType:
-        """The type of a sum of narrow terms."""
-        return FLOAT32 if self is Dot.BFLOAT16 else INT32
-
-    @property
-    def factor(self) -> DType:
-        """The type of a term, for a dot of pairs. A bfloat16 is held as its bits."""
-        return UINT16 if self is Dot.BFLOAT16 else INT16
+    def total(self, factor: DType) -> DType:
+        """The type of a sum of such factors."""
+        return factor if self is Dot.PLAIN else FLOAT32 if self is Dot.BFLOAT16 else INT32
 
     def narrowed(self, x: Register) -> Register:
-        """As such a term."""
+        """As a term of a pair. A bfloat16 is held as its bits."""
         return to_bfloat16(x) if self is Dot.BFLOAT16 else x.astype(INT16)
 
     def needs_spare_register(self, target: Target) -> bool:

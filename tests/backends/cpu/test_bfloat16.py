@@ -56,7 +56,7 @@ def test_a_matrix_product(seed, trans_a, trans_b, batch):
     net.BatchMatMul(["a", "b"], "y", trans_a=trans_a, trans_b=trans_b)
     with with_bfloat16():
         ws, stages = planned(net, "bfloat16", a=a.mT.copy() if trans_a else a, b=b.mT.copy() if trans_b else b)
-    assert batch or any("bfloat16" in stage.detail for stage in stages)
+    assert (batch and (trans_a or k % 2)) or any("bfloat16" in stage.detail for stage in stages)
     assert_is_product(ws, stages, "y", np.matmul, a, b)
 
 
@@ -119,3 +119,14 @@ def test_the_kernels_compile_for_a_processor_with_the_instructions(operator, dty
     for function in functions:
         functions += function.callees
     assert any(instruction in compiler.assembly(function) for function in functions)
+
+
+def test_attention_rounds_its_weights_within_its_phases():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 3, 150, 32), "f")
+    net = core.Net("net")
+    net.BatchMatMul([net.BatchMatMul(["q", "k"], "scores", trans_b=1).Softmax([], "weights", axis=3), "v"], "y")
+    with with_bfloat16():
+        ws, stages = planned(net, "bfloat16", q=q, k=k, v=v)
+        assert stages[-1].detail.endswith("phases, bfloat16 pairs")
+        assert_is_product(ws, stages, "scores", np.matmul, q, k.mT)
+        assert_is_product(ws, stages, "y", np.matmul, ws.fetch("weights"), v)

@@ -20,7 +20,7 @@ _IN_EVERY_BYTE = 0x01010101
 def in_lanes(p: Problem, dot: Dot) -> Problem:
     """The problem that a direct kernel sees, for which a lane is one of the channels that it sums over."""
     lanes = ceil_div(p.sides[0], dot.terms)
-    return (p._replace(channels=lanes) if p.forward else p._replace(filters=lanes))._replace(dtype=dot.total)
+    return (p._replace(channels=lanes) if p.forward else p._replace(filters=lanes))._replace(dtype=dot.total(p.dtype))
 
 
 def _window_totals(p: Problem, x: Symbolic, zero: Symbolic) -> Symbolic:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.loops.transpose import Stack, transpose_block
+from minifw.backends.cpu.matmul.lanes import across_rows, may_round
 from minifw.backends.cpu.matmul.register_tile import Finish, Matrices, RegisterTile, Sums, product
 from minifw.backends.cpu.tasks import Cut, scratch, task_count
 from minifw.backends.epilogue import Access, Epilogue
@@ -20,6 +21,7 @@ from minifw.backends.problem import require_wide
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import cases, loop, unravel, when
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer, either
 from minifw.codegen.values import Int, Size, at_most, equal, where
@@ -29,7 +31,7 @@ from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Rows, Summ
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.ir.walks import strides_along
 from minifw.compiler.rounding import ceil_div, round_up
-from minifw.compiler.trace.symbolic import Symbolic
+from minifw.compiler.trace.symbolic import Symbolic, to_bfloat16
 from minifw.tensor_types import DType, Shape
 
 
@@ -40,6 +42,7 @@ class _Design(NamedTuple):
     vectors: int
     a_transposed: bool
     b_transposed: bool
+    dot: Dot
 
 
 class _Sizes(NamedTuple):
@@ -101,7 +104,7 @@ def _tiles(design: _Design, *, m: Matrices, finish: Finish, pitches: _Pitches, c
     """A column of tiles. `count` is of the last vector's lanes, unless that is whole."""
     a_row, a_step = (1, pitches.a) if design.a_transposed else (pitches.a, 1)
     width = design.vectors * builder().target.lanes(m.b.dtype)
-    tile = RegisterTile(design.height, width, a_row, a_step, pitches.b, ragged=design.height > 1, b_is_padded=True)
+    tile = RegisterTile(design.height, width, a_row, a_step, pitches.b, design.height > 1, design.dot, b_is_padded=True)
     accesses = tuple(map(Access.strided, pitches.arrays, design.column_strides))
     epilogue = Epilogue(design.formula, accesses, pitches.columns, pitches.origin)
     product(tile, epilogue, m=m, finish=finish, count=count)
@@ -188,16 +191,17 @@ class BatchedProduct(Kernel):
 
     batch: Shape
     sides: tuple[int, int, int]
-    """The rows, the depth and the columns."""
+    """The rows, the depth in lanes and the columns."""
     a: _Layout
     b: _Layout
     a_is_dense: bool
     """It is the whole of its expression, in order."""
     slab: int
+    dot: Dot
 
     @property
     def summary(self) -> Summary:
-        return Summary("DIRECT", "batched matmul", 2 * prod(self.batch) * prod(self.sides))
+        return Summary("DIRECT", "batched matmul", 2 * prod(self.batch) * prod(self.sides)).by(self.dot)
 
     @property
     def rows(self) -> Rows:
@@ -235,16 +239,18 @@ class BatchedProduct(Kernel):
         return _Room(panels, depth * keeps_panels, int(packs), scratch(dtype, sum_size), rows_at_once * keeps_sums)
 
     def _arguments(self, inputs: Sequence[Address], sink: Sink, room: _Room) -> tuple[_Design, _Operands]:
-        a, b = inputs
+        a, b = (x.view(self.dot.total(x.dtype)) for x in inputs)
         rows, _, columns = self.sides
         strides = [strides_along(dims, (*self.batch, rows, columns)) for dims in sink.walks]
         column_strides = tuple(each[-1] if columns > 1 else 1 for each in strides)
-        design = _Design(sink.formula, column_strides, *self._tile, self.a.is_transposed, self.b.is_transposed)
+        design = _Design(
+            sink.formula, column_strides, *self._tile, self.a.is_transposed, self.b.is_transposed, self.dot
+        )
         sizes = _Sizes(self.batch, *self.sides, self.slab)
         return design, _Operands(self.a.at(a), self.b.at(b), sink.arrays, [x[:-1] for x in strides], sizes, room)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
-        dtype = inputs[0].dtype
+        dtype = self.dot.total(inputs[0].dtype)
         rows, depth, _ = self.sides
         products = prod(self.batch)
         cycles = self._cycles(dtype)
@@ -256,7 +262,7 @@ class BatchedProduct(Kernel):
         yield _multiply(design, given=given, chunks=chunks, cut=cut).over(cut.parts, cycles)
 
     def phase(self, inputs: Sequence[Address], sink: Sink, longest: int) -> Launch:
-        dtype = inputs[0].dtype
+        dtype = self.dot.total(inputs[0].dtype)
         rows = self.sides[0]
         room = self._room(dtype, rows if self.a.is_transposed else min(longest, rows), self.a.is_transposed)
         design, given = self._arguments(inputs, sink, room)
@@ -276,19 +282,40 @@ def _readable(x: Symbolic) -> tuple[Symbolic, _Layout]:
     return x, _Layout(x.offset, x.strides[:-2], x.strides[-1 if is_transposed else -2], is_transposed)
 
 
+def _swapped(x: Symbolic) -> Symbolic:
+    return x.transpose((*range(x.ndim - 2), -1, -2))
+
+
+def _rounded(x: Symbolic, is_transposed: bool) -> tuple[Symbolic, _Layout]:
+    """As bfloat16, with a layout in lanes. The terms of x are its last axis, and are to lie together."""
+    x = to_bfloat16(x)
+    x = x if _lies_along(x, -1) else x.dense()
+    *batch_strides, pitch, _ = (stride // Dot.BFLOAT16.terms for stride in x.strides)
+    return x, _Layout(0, tuple(batch_strides), pitch, is_transposed)
+
+
 def multiply_batched(a: Symbolic, b: Symbolic) -> Symbolic:
     """The order of its sums follows from the layout that A had when it was first traced."""
     require_wide(a)
     *batch, rows, depth = a.shape
+    columns = b.shape[-1]
     a, a_layout = _readable(a)
     b, b_layout = _readable(b)
-    if a.tape.settle(lambda: a_layout.is_transposed and not b_layout.is_transposed and b.shape[-1] > rows):
-        swapped = (*range(len(batch)), -1, -2)  # only A can come a band at a time, so it is to be the larger
-        return multiply_batched(b.transpose(swapped), a.transpose(swapped)).transpose(swapped)
-    slab = a.tape.settle(lambda: tuning.TRANSPOSED_RUN if a_layout.is_transposed else tuning.PANEL_DEPTH)
+    if a.tape.settle(lambda: a_layout.is_transposed and not b_layout.is_transposed and columns > rows):
+        return _swapped(
+            multiply_batched(_swapped(b), _swapped(a))
+        )  # only A comes a band at a time: let it be the larger
+    sums_rows = a.tape.settle(lambda: a_layout.is_transposed)
+    dot = Dot.PLAIN
+    if may_round(a) and not sums_rows and depth % 2 == 0 and min(rows, depth, columns) >= tuning.LEAST_ROUNDED_USES:
+        dot = Dot.BFLOAT16
+        a, a_layout = _rounded(a, is_transposed=False)
+        b, b_layout = _rounded(_swapped(b), is_transposed=True) if b_layout.is_transposed else _readable(across_rows(b))
+    slab = tuning.TRANSPOSED_RUN if sums_rows else tuning.PANEL_DEPTH
     last_two = (-1, -2) if a_layout.is_transposed else (-2, -1)
     is_dense = a.walk((*range(len(batch)), *last_two)).is_whole
-    shape = (*batch, rows, b.shape[-1])
-    batched = BatchedProduct(tuple(batch), (rows, depth, b.shape[-1]), a_layout, b_layout, is_dense, slab)
-    call = KernelCall(batched, (a.expr.whole, b.expr.whole), prod(shape), a.dtype)
+    sides = rows, depth // dot.terms, columns
+    batched = BatchedProduct(tuple(batch), sides, a_layout, b_layout, is_dense, slab, dot)
+    shape = (*batch, rows, columns)
+    call = KernelCall(batched, (a.expr.whole, b.expr.whole), prod(shape), dot.total(a.dtype))
     return Symbolic(a.tape, a.tape.add(call), shape)

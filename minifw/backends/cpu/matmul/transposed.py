@@ -236,7 +236,7 @@ class TransposedProduct(Kernel):
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         b, a = inputs
         slabs, _, tile, copied_rows = self.design
-        dtype = b.dtype if tile.dot is Dot.PLAIN else tile.dot.total
+        dtype = tile.dot.total(b.dtype)
         packed = scratch(dtype, tuning.SUM_RUN * tile.b_step) if self.packs else None
         copied = scratch(dtype, tuning.SUM_RUN * tile.a_step) if copied_rows else None
         is_staged = dtype != b.dtype and self.geometry is not None

@@ -92,9 +92,7 @@ class Tiles(Kernel):
         return self.transform.blocks * len(self.transform.matrix) ** 2 * self.transform.plane(self.count)
 
     def of(self, x: Symbolic) -> Symbolic:
-        return call_kernel(
-            self, [x], (self.size,), x.dtype if self.transform.dot is Dot.PLAIN else self.transform.dot.total
-        )
+        return call_kernel(self, [x], (self.size,), self.transform.dot.total(x.dtype))
 
     @property
     def summary(self) -> Summary:
