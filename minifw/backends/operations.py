@@ -30,7 +30,7 @@ FUNCTIONS: dict[Operation, Callable[..., Register]] = {
     "sqrt": lambda x: intrinsic("sqrt", x),
     "floor": lambda x: intrinsic("floor", x),
     "ceil": lambda x: intrinsic("ceil", x),
-    "rint": lambda x: intrinsic("roundeven", x),
+    "rint": lambda x: intrinsic("rint", x),  # which LLVM joins with a conversion to integers
     "floor_divide": division.floor_divide,
     "fmod": division.fmod,
     "copy": lambda x: x,

@@ -6,10 +6,12 @@ The step's launches take turns for as many rounds as there are rows, and each ro
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from minifw.backends.cpu.loops.fused import loop_launch
 from minifw.backends.cpu.nesting import nested_launches
+from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Code, Launch, kernel, task_index
 from minifw.codegen.values import Int
 from minifw.compiler.ir.expressions import Constant, Expr, Input, KernelCall, Place, copy_of, reachable
@@ -72,7 +74,9 @@ class Recurrence(Kernel):
     def summary(self) -> Summary:
         inside = reachable(self.results, self.invariants.__contains__)
         calls = [expr for expr in inside if isinstance(expr, KernelCall) and expr not in self.invariants]
-        return Summary("DIRECT", f"{self.length} steps", self.length * sum(call.kernel.summary.work for call in calls))
+        step = [call.kernel.summary for call in calls]
+        dot = max(step, key=attrgetter("work")).dot if step else Dot.PLAIN
+        return Summary("DIRECT", f"{self.length} steps", self.length * sum(each.work for each in step), dot=dot)
 
     @property
     def starts(self) -> list[int]:

@@ -180,18 +180,27 @@ class _Fusion:
             return _fits_epilogue(first.kernel, cuts, reductions)
         return isinstance(first, Looped) and can_nest(cuts)
 
+    def _bottlenecks(self, call: KernelCall) -> Iterator[Expr]:
+        """Those that an epilogue could compute now, and through which alone the kernel's result is needed."""
+        needed: dict[Expr, set[Expr]] = {call: set(self.users[call])}  # each with the users that are still to come
+        while needed and self.must_store.isdisjoint(needed):
+            [user, *_] = in_serial_order(set[Expr]().union(*needed.values()))
+            leaves, cuts, _ = self.trees[user]
+            is_ready = all(leaf.expr is call or leaf.expr in self.stored for leaf in leaves)
+            if not (self._is_inlined(user) and is_ready and _fits_epilogue(call.kernel, cuts, [])):
+                return
+            needed = {expr: users - {user} for expr, users in needed.items() if users != {user}}
+            if not needed:
+                yield user
+            needed[user] = set(self.users[user])
+
     def _end_of_chain(self, call: KernelCall) -> Expr:
         """What to store in place of a kernel's result, if that would only be read to compute one other array."""
         last: Expr = call
-        while last not in self.must_store and len(users := set(self.users[last])) == 1:
-            [user] = users
-            if not self._is_inlined(user) or user.nbytes > last.nbytes:
+        for expr in self._bottlenecks(call):
+            if expr.nbytes > last.nbytes:
                 break
-            leaves, cuts, _ = self.trees[user]
-            is_ready = all(leaf.expr is call or leaf.expr in self.stored for leaf in leaves)
-            if not (is_ready and _fits_epilogue(call.kernel, cuts, [])):
-                break
-            last = user
+            last = expr
         self.must_store.add(last)
         return last
 

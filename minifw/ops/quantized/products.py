@@ -64,7 +64,9 @@ def rescaled(sums: Array, x_scale: Array, w_scale: Array, b: Array) -> Array:
     y = sums.astype(FLOAT32) * scale
     if b is None:
         return y
-    return y + (b.astype(FLOAT32) * scale if b.dtype == INT32 else b)
+    if b.dtype == INT32:
+        b = (b.astype(FLOAT32) * scale).ravel()  # as an array of its own, it leaves the multiply-add to y
+    return y + b
 
 
 class _ConvolvesBytes(Convolution):
