@@ -145,6 +145,7 @@ TILE_ROWS = {32: {4: 6, 3: 8, 5: 5, 2: 12, 1: 12}, 16: {3: 4, 2: 6, 1: 12}}
 LEAST_TILE_SUMS = 8  # vectors. A lower tile takes several panels abreast
 OWN_HEIGHT_GAIN = 1.04  # from which a lower tile is worth compiling for some number of rows (order)
 RAGGED_DEPTH = 128  # from which the tests for a last, overlapping tile cost nothing, so that all sizes share that code
+OVERLAPPED_DEPTH = 16  # from which a narrow product hides the epilogue of the tile before. float32's gain nothing
 TILE_WINDOWS = 8  # rows that start where a table says. Each takes an address register
 TILE_VECTORS = 5  # across a tile at most
 WINOGRAD_TILE_VECTORS = 4  # in Winograd's products, whose many planes of sums must stay in the cache

@@ -70,6 +70,8 @@ class RegisterTile(NamedTuple):
     """Its rows are whole vectors, so the last needs no mask, nor a register for that."""
     b_panel: int = 0
     """If B is several panels abreast, each `b_step` wide: how far apart they lie."""
+    overlaps: bool = False
+    """The epilogue of one tile runs during the product of the next. It has no `Sums`, `Windows` or reductions."""
 
     def b_offset(self, column: int) -> int:
         panel, within = divmod(column, self.b_step) if self.b_panel else (0, column)
@@ -226,6 +228,41 @@ def _by_columns(
         yield column, used, [(parked + (column * len(rows) + i * lanes)).load(lanes) for i in rows]
 
 
+def _overlapped(
+    tile: RegisterTile,
+    epilogue: Epilogue,
+    m: Matrices,
+    finish: Finish,
+    counts: Mapping[int, Int],
+    fetches: Sequence[tuple[Ahead, Variable]],
+) -> None:
+    """Each tile waits in memory, and its rows go through the epilogue between the terms of the next.
+
+    A processor has units that cannot multiply. One after the other, the product or the epilogue would leave some idle.
+    """
+    lanes = builder().target.lanes(m.b.dtype)
+    pitch = len(counts) * lanes
+    parked = on_stack(m.b.dtype, tile.height * pitch)
+
+    def finish_row(top: Int, i: Int) -> None:
+        for j, used in counts.items():
+            result = (parked + i * pitch + j).load(lanes)
+            epilogue.apply(finish.arrays, [(finish.row_of(top + i), result, True)], finish.column + j, lanes, used)
+
+    def between(start: Int, top: Int, i: Int) -> None:
+        _warm(epilogue, finish, True, counts, top, i)
+        with when(start > 0):
+            finish_row(start - tile.height, i)
+
+    last_top = m.rows - tile.height
+    for start in loop(m.rows, step=tile.height):
+        top = at_most(start, last_top)
+        for (i, j), total in _accumulate(tile, m, top, counts, fetches, partial(between, start, top)).items():
+            (parked + i * pitch + j).store(total.value)
+    for i in loop(tile.height, (m.rows - 1) // tile.height * tile.height - last_top):
+        finish_row(last_top, i)
+
+
 def product(
     tile: RegisterTile,
     epilogue: Epilogue | None,
@@ -246,6 +283,10 @@ def product(
     if epilogue and finish:
         for j in counts:
             epilogue.prefetch_shared(finish.arrays, finish.column + j)
+
+        if tile.overlaps:
+            _overlapped(tile, epilogue, m, finish, counts, fetches)
+            return
     for start in loop(m.rows, step=tile.height):
         top = at_most(start, m.rows - tile.height) if tile.ragged else start
         is_new: list[Bool] = [not tile.ragged or i == tile.height - 1 or top + i >= start for i in range(tile.height)]

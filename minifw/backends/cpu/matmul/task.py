@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, repeat
 from typing import NamedTuple
 
+from minifw import tuning
 from minifw.backends.cpu.matmul.panels import Panels
 from minifw.backends.cpu.matmul.register_tile import Ahead, Finish, Matrices, RegisterTile, Sums, Windows, multiply
 from minifw.backends.cpu.tasks import Cut
@@ -148,7 +149,11 @@ class Task:
         # A row or two only stream B, which the processor does best alone.
         prefetch = [ahead] if panel.tile.height > 1 and self.design.abreast == 1 else []
         m = Matrices(a, panel.b, self.rows, panels.depth, panel.sums and Sums(panel.sums.at, slab), windows)
-        multiply(panel.tile, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
+        gains = self.design.dot is not Dot.PLAIN and panels.depth >= tuning.OVERLAPPED_DEPTH
+        tile = panel.tile._replace(
+            overlaps=gains and not (windows or m.sums or self.design.epilogue.formula.reductions)
+        )
+        multiply(tile, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
 
     def finish_alone(self, targets: Pointer | None = None) -> None:
         """The epilogue, on the rows in the order in which `multiply` would finish them."""
