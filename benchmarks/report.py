@@ -1,7 +1,7 @@
 """Measure everything in docs/performance.md, and rewrite its tables and its chart.
 
-Arguments choose among the parts: models, attention, inference, training, layers, operators, guard, embedding, bags,
-recurrent, fetching, sizes, resources, chart.
+Arguments choose among the parts: models, attention, inference, training, precision, layers, operators, guard,
+embedding, bags, recurrent, fetching, sizes, resources, chart.
 """
 
 import re
@@ -25,7 +25,7 @@ from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen import target
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-PAGES = DOCS / "performance.md", DOCS / "performance-tables.md"
+PAGES = DOCS / "performance.md", DOCS / "performance-tables.md", DOCS / "precision.md"
 COLOURS = {"minifw": "#1f6feb", "OpenVINO": "#7d8590", "onnxruntime": "#afb8c1", "PyTorch": "#e8a87c"}
 
 
@@ -99,6 +99,13 @@ def measure_training():
     put("sequence training", table("Step", training.results(training.SEQUENCES), mean=False))
 
 
+def measure_precision():
+    import precision
+
+    for name, measure in precision.TABLES.items():
+        put(name, measure())
+
+
 def measure_layers():
     for name, text in zip(("passes", "int8", "layers"), layers.tables(), strict=True):
         put(name, text)
@@ -109,6 +116,7 @@ PARTS = {
     "attention": lambda: put("attention memory", attention.table()),
     "inference": measure_inference,
     "training": measure_training,
+    "precision": measure_precision,
     "layers": measure_layers,
     "operators": lambda: put("operators", "\n".join(operators.report())),
     "guard": lambda: put("guard", guard.table()),

@@ -44,7 +44,6 @@ from minifw.tensor_types import INT8, INT32
 MAX_OUTPUTS = 5
 MAX_GRADIENT_OUTPUTS = 4
 MAX_TERMS = {4: 8192, 6: 1024, 8: 256}  # added one after another, by the number of Winograd's points
-MAX_INTEGER_TERMS = 2**31 // (INTEGER_GAIN * 255**2)  # beyond which Winograd's result might overflow
 
 
 def _lanes(p: Problem) -> int:
@@ -155,7 +154,8 @@ def _on_bytes(p: Problem) -> Iterator[Option]:
         return
     for option in _direct(in_lanes(p, Dot.PAIRS)):
         yield option._replace(build=partial(convolve_pairs, p))
-    if p.window.taps * p.channels <= MAX_INTEGER_TERMS:
+    largest_product = 255 * (255 if p.is_offset else 128)
+    if p.window.taps * p.channels * largest_product * INTEGER_GAIN < 2**31:
         for option in _winograd_in_pairs(p._replace(dtype=INT32), Dot.PAIRS):
             yield option._replace(build=partial(convolve_pairs_by_winograd, option.build))
 

@@ -51,16 +51,22 @@ def test_the_longest_sum_of_the_largest_products_is_exact(name, dtype, zero):
     np.testing.assert_array_equal(ws.fetch("y"), np.full((2, 3), terms * 255 * (255 if zero == 0 else -255)))
 
 
-@pytest.mark.parametrize("name", ["avx2", "sse4"])
 @pytest.mark.parametrize(
-    ("channels", "size", "algorithm"), [(916, 5, "WINOGRAD"), (18, 21, "WINOGRAD"), (920, 5, "DIRECT")]
+    ("channels", "size", "weight", "algorithm"),
+    [
+        (18, 21, np.uint8(255), "WINOGRAD"),
+        (916, 4, np.uint8(255), "WINOGRAD"),
+        (918, 4, np.uint8(255), "DIRECT"),
+        (1826, 3, np.int8(-128), "WINOGRAD"),
+        (1828, 3, np.int8(-128), "DIRECT"),
+    ],
 )
-def test_winograd_takes_the_sums_that_it_holds_exactly(name, channels, size, algorithm):
+def test_winograd_takes_the_sums_that_it_holds_exactly(channels, size, weight, algorithm):
     x = np.full((1, channels, size, size), 255, "u1")
-    w = np.full((100, channels, 3, 3), 255, "u1")
+    w = np.full((100, channels, 3, 3), weight)
     net = core.Net("net")
     net.ConvInteger(["x", "w"], "y", pad=1, engine="WINOGRAD")
-    with checked(name):
+    with checked("avx2"):
         ws, stages = planned(net, x=x, w=w)
     assert [stage.algorithm for stage in stages if "int16 pairs" in stage.detail] == [algorithm]
     np.testing.assert_array_equal(ws.fetch("y"), Convolution([1, 1], [1] * 4, [1, 1]).forward(x, w))
