@@ -1,4 +1,4 @@
-"""Trained models in int8 and in bfloat16 beside the peers, and training in bfloat16. Arguments choose among the tables."""
+"""Trained models in int8 and bfloat16 beside the peers, and training in bfloat16. Arguments choose the tables."""
 
 import sys
 from functools import partial
