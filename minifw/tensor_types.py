@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -23,16 +23,28 @@ FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("f2", "f4", "f8"))
 STRING = np.dtype(object)  # elements are bytes
 
 
+class Quantization(NamedTuple):
+    """The integers of an Int8 blob stand for (integer - zero_point) * scale. The scale is a float32's value."""
+
+    scale: float
+    zero_point: int
+
+    def __str__(self) -> str:
+        return f"scale {np.float32(self.scale)!s} and zero point {self.zero_point}"
+
+
 @dataclass(frozen=True, slots=True)
 class TensorType:
     shape: Shape
     dtype: DType
     value: tuple[Any, ...] | None = None
     """The elements, flattened, of a setting or of what leads to one."""
+    quantization: Quantization | None = None
+    """What makes it one of Caffe2's Int8 blobs."""
 
     @classmethod
-    def holding(cls, array: Array) -> Self:
-        return cls(array.shape, array.dtype, tuple(array.ravel().tolist()))
+    def holding(cls, array: Array, quantization: Quantization | None = None) -> Self:
+        return cls(array.shape, array.dtype, tuple(array.ravel().tolist()), quantization)
 
     @property
     def ndim(self) -> int:
@@ -54,7 +66,8 @@ class TensorType:
     def __str__(self) -> str:
         if self == OPAQUE:
             return "not a tensor"
-        return f"{'string' if self.dtype == STRING else self.dtype} {self.shape}"
+        plain = f"{'string' if self.dtype == STRING else self.dtype} {self.shape}"
+        return f"{plain} with {self.quantization}" if self.quantization else plain
 
 
 OPAQUE = TensorType((), np.dtype("V0"))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minifw.core.reference import blob_name
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.declarations import FREE, declare_inputs
@@ -39,7 +40,18 @@ def _double_fills(name: str, x: Any) -> list[OperatorDef]:
     return ops
 
 
+def _int8_fill(name: str, x: Int8Tensor) -> OperatorDef:
+    are_bytes = x.data.dtype == np.uint8
+    kind = "Int8GivenTensorFill" if are_bytes else "Int8GivenIntTensorFill"
+    values = x.data.tobytes() if are_bytes else x.data
+    return make_op(
+        kind, [], [name], shape=x.data.shape, values=values, Y_scale=float(x.scale), Y_zero_point=x.zero_point
+    )
+
+
 def _fills(name: str, x: Any) -> list[OperatorDef]:
+    if isinstance(x, Int8Tensor):
+        return [_int8_fill(name, x)]
     if not isinstance(x, np.ndarray):
         raise ValueError(f"blob {name!r} is not a tensor, so a net cannot hold it")
     if x.dtype == np.float64:
@@ -55,7 +67,7 @@ def _fills(name: str, x: Any) -> list[OperatorDef]:
 
 
 def add_tensor(net: NetDef, name: Any, blob: Any) -> None:
-    """Append operators that fill a blob with an array."""
+    """Append operators that fill a blob with an array or an `Int8Tensor`."""
     net.op.extend(_fills(blob_name(name), blob))
 
 

@@ -48,6 +48,8 @@ class Context:
     """What the shape rule inferred. Empty for an operator that has none."""
     key: Array = None
     """For a random operator, two uint32 that differ from run to run."""
+    inputs: Sequence[TensorType] = field(default=(), kw_only=True)
+    """What the shape rule was given."""
     seeds: tuple[int, int] = field(default=(0, 0), kw_only=True)
     """In place of `key` for a random operator with side effects: a number for this run, and that of the next."""
     blobs: Blobs | None = None

@@ -1,6 +1,7 @@
 """Calling an operator's shape rule and its definition, as the traits of its schema promise."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,9 +18,7 @@ def known_elements(x: TensorType) -> Array:
 def output_types(op: Operator, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
     """A rule sees elements only where its schema says so. Otherwise it could pass on ones that it has outdated."""
     reads = op.inputs_in(f"{op.traits.shape_inputs} {op.traits.tensors_or_shapes}")
-    given = [
-        x if read or x.value is None else TensorType(x.shape, x.dtype) for x, read in zip(inputs, reads, strict=True)
-    ]
+    given = [x if read or x.value is None else replace(x, value=None) for x, read in zip(inputs, reads, strict=True)]
     types = op.infer(*given)
     if len(types) < op.n_outputs:
         raise Refusal(f"it gives {len(types)} outputs here; {op.n_outputs} are named")
@@ -31,6 +30,7 @@ class TypedDefinition:
 
     def __init__(self, op: Operator, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> None:
         self.op = op
+        self.input_types = inputs
         self.types = outputs
         traits = op.traits
         described = op.inputs_in(traits.shape_inputs)
@@ -42,7 +42,8 @@ class TypedDefinition:
     def __call__(self, xp: ArrayModule, arrays: list[Array]) -> list[Array]:
         """From one array for each input, and then a random operator's key, to one for each output."""
         op = self.op
-        context = Context(xp, op.definition, self.types, xp.asarray(arrays.pop()) if op.traits.random else None)
+        key = xp.asarray(arrays.pop()) if op.traits.random else None
+        context = Context(xp, op.definition, self.types, key, inputs=self.input_types)
         for i in self.widened:
             arrays[i] = arrays[i].astype(FLOAT32)
         for i, array in self.known:

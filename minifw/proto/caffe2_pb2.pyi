@@ -95,6 +95,26 @@ class TensorProto(_message.Message):
     data_format: int
     def __init__(self, dims: _Optional[_Iterable[int]] = ..., data_type: _Optional[_Union[TensorProto.DataType, str]] = ..., float_data: _Optional[_Iterable[float]] = ..., int32_data: _Optional[_Iterable[int]] = ..., byte_data: _Optional[bytes] = ..., string_data: _Optional[_Iterable[bytes]] = ..., name: _Optional[str] = ..., device_detail: _Optional[_Union[DeviceOption, _Mapping]] = ..., double_data: _Optional[_Iterable[float]] = ..., int64_data: _Optional[_Iterable[int]] = ..., segment: _Optional[_Union[TensorProto.Segment, _Mapping]] = ..., raw_data: _Optional[bytes] = ..., data_format: _Optional[int] = ...) -> None: ...
 
+class QTensorProto(_message.Message):
+    __slots__ = ("dims", "precision", "scale", "bias", "is_signed", "data", "name", "data_type")
+    DIMS_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    IS_SIGNED_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    dims: _containers.RepeatedScalarFieldContainer[int]
+    precision: int
+    scale: float
+    bias: float
+    is_signed: bool
+    data: _containers.RepeatedScalarFieldContainer[int]
+    name: str
+    data_type: TensorProto.DataType
+    def __init__(self, dims: _Optional[_Iterable[int]] = ..., precision: _Optional[int] = ..., scale: _Optional[float] = ..., bias: _Optional[float] = ..., is_signed: _Optional[bool] = ..., data: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., data_type: _Optional[_Union[TensorProto.DataType, str]] = ...) -> None: ...
+
 class TensorProtos(_message.Message):
     __slots__ = ("protos",)
     PROTOS_FIELD_NUMBER: _ClassVar[int]
@@ -232,16 +252,18 @@ class PlanDef(_message.Message):
     def __init__(self, name: _Optional[str] = ..., network: _Optional[_Iterable[_Union[NetDef, _Mapping]]] = ..., execution_step: _Optional[_Iterable[_Union[ExecutionStep, _Mapping]]] = ...) -> None: ...
 
 class BlobProto(_message.Message):
-    __slots__ = ("name", "type", "tensor", "content")
+    __slots__ = ("name", "type", "tensor", "content", "qtensor")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    QTENSOR_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: str
     tensor: TensorProto
     content: bytes
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., tensor: _Optional[_Union[TensorProto, _Mapping]] = ..., content: _Optional[bytes] = ...) -> None: ...
+    qtensor: QTensorProto
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., tensor: _Optional[_Union[TensorProto, _Mapping]] = ..., content: _Optional[bytes] = ..., qtensor: _Optional[_Union[QTensorProto, _Mapping]] = ...) -> None: ...
 
 class DBReaderProto(_message.Message):
     __slots__ = ("name", "source", "db_type", "key", "position", "num_shards", "shard_id")

@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.interface import Run
-from minifw.backends.registry import backend_for
 from minifw.backends.values import Value
-from minifw.ops.definition import known_elements
 from minifw.ops.errors import OperatorError
+from minifw.runtime.definitions import known_value
 from minifw.runtime.random_keys import Draw, Streams, draw_keys, key_value
 from minifw.runtime.repeats import kind_of, wiring
 from minifw.runtime.segment import PlanCache, Segment
 from minifw.runtime.shared_plans import SharedPlan, SharedPlans, make_plan
-from minifw.system.devices import CPU
 
 Scope = dict[str, Value]
 """The values of one call, by blob."""
@@ -25,7 +23,8 @@ def _described(segment: Segment, name: str, value: Value) -> Hashable:
     """All that a plan depends on, in terms that are the same in every process."""
     form = value.form
     kind = form.type
-    return kind.shape, kind.dtype.str, form.device.kind, form.strides, segment.setting_key(name, value)
+    elements = segment.setting_key(name, value)
+    return kind.shape, kind.dtype.str, kind.quantization, form.device.kind, form.strides, elements
 
 
 class _Binding(NamedTuple):
@@ -131,7 +130,7 @@ class BoundSegment:
         sizes = tuple(_described(self.segment, name, scope[name]) for name in self._reads)
         plan = self._plans.get(sizes, partial(self._plan, values))
         computed = [name for i, name in enumerate(self._wanted) if i not in plan.known]
-        known = {self._wanted[i]: backend_for(CPU).adopt(known_elements(y)) for i, y in plan.known.items()}
+        known = {self._wanted[i]: known_value(y) for i, y in plan.known.items()}
         return _Binding(self._bound(plan, values), list(enumerate(computed)), known)
 
     def _say_why(self, scope: Scope, given: Sequence[Value]) -> None:

@@ -11,11 +11,13 @@ from minifw.backends.stage_info import DEFINITION
 from minifw.backends.values import OPAQUE_FORM, Value
 from minifw.ops.context import Blobs, Context, NetRunner, Opaque
 from minifw.ops.errors import OperatorError
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.refusals import Refusal, require
 from minifw.runtime.bound import BoundSegment, Scope
 from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
+from minifw.runtime.int8_values import as_content, marked
 from minifw.runtime.pieces import BoundRows
 from minifw.runtime.random_keys import Draw, KeyedStreams, Streams, draw_seeds
 from minifw.runtime.segment import Part, Segment
@@ -100,6 +102,10 @@ def _subnet(call: Call, number: int, counted: Collection[str], bind_effect: Effe
     return known[number]
 
 
+def _content(value: Value) -> Any:
+    return as_content(value.data, value.form)
+
+
 def _net_runner(
     call: Call, inputs: Sequence[Value], streams: Streams, draws: list[Draw], bind_effect: EffectBinder | None
 ) -> NetRunner:
@@ -109,6 +115,8 @@ def _net_runner(
     adopt = backend_for(call.device).adopt
 
     def value_of(x: Array) -> Value:
+        if isinstance(x, Int8Tensor):
+            return values.get(id(x.data)) or marked(adopt(x.data), x.quantization)
         return values.get(id(x)) or (Value(x, OPAQUE_FORM) if isinstance(x, Opaque | bytes) else adopt(x))
 
     def run_net(number: int, arrays: Sequence[Array], key: object) -> list[Array]:
@@ -117,13 +125,15 @@ def _net_runner(
         randomness = (streams, draws) if key is None else (KeyedStreams(key), [])
         varying = [name for name, x in scope.items() if id(x.data) in counted] if counted else ()
         _subnet(call, number, varying, bind_effect).run(scope, *randomness)
-        return [scope[name].data for name in net.external_output]
+        return [_content(scope[name]) for name in net.external_output]
 
     return run_net
 
 
 def _in_private_layout(y: Array, like: Value) -> bool:
     """Whether a result kept its input's private layout, as a gradient does that is averaged over ranks."""
+    if like.form.type.quantization:
+        return False
     if not (like.form.strides and isinstance(y, np.ndarray) and isinstance(x := like.data, np.ndarray)):
         return False
     return (y.shape, y.dtype) == (x.shape, x.dtype) and y.squeeze().strides == x.squeeze().strides
@@ -136,6 +146,8 @@ def _values(call: Call, results: Sequence[Any], inputs: Sequence[Value]) -> Iter
             yield None
         elif isinstance(y, Opaque | bytes):
             yield Value(y, OPAQUE_FORM)
+        elif isinstance(y, Int8Tensor):
+            yield marked(backend_for(call.device_at(port)).adopt(y.data), y.quantization)
         elif i < len(inputs) and _in_private_layout(y, inputs[i]):
             y.setflags(write=False)
             yield Value(y, inputs[i].form)
@@ -163,7 +175,7 @@ def run_alone(
         elif call.op.traits.effect and call.op.draws:
             context.seeds = draw_seeds(call, streams, draws)
         with backend.activate():
-            return list(_values(call, call.op.forward(context, *(x.data for x in inputs)), inputs))
+            return list(_values(call, call.op.forward(context, *map(_content, inputs)), inputs))
     except Refusal as refusal:
         raise OperatorError.of(call.definition, refusal, [x.form.type for x in inputs]) from None
     except Exception as problem:

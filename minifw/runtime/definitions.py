@@ -9,13 +9,14 @@ from minifw.backends.interface import Backend, Executable
 from minifw.backends.registry import backend_for
 from minifw.backends.stage_info import DEFINITION, StageInfo
 from minifw.backends.values import OPAQUE_FORM, Value
-from minifw.ops.definition import TypedDefinition
+from minifw.ops.definition import TypedDefinition, known_elements
 from minifw.refusals import Refusal
 from minifw.runtime.graph import Node
+from minifw.runtime.int8_values import marked
 from minifw.system import blas
 from minifw.system.devices import CPU
 from minifw.system.locks import cached_property
-from minifw.tensor_types import OPAQUE, Array
+from minifw.tensor_types import OPAQUE, Array, TensorType
 
 
 class Definition(TypedDefinition):
@@ -42,6 +43,11 @@ class Definition(TypedDefinition):
             raise self.node.error(problem) from None
         kind = "out of memory" if isinstance(problem, MemoryError) else type(problem).__name__
         raise self.node.error(f"{kind}: {problem}") from problem
+
+
+def known_value(x: TensorType) -> Value:
+    """On the CPU, of a tensor whose elements planning has found."""
+    return marked(backend_for(CPU).adopt(known_elements(x)), x.quantization)
 
 
 def _row_major(x: Value) -> Array:
@@ -77,7 +83,9 @@ class Interpreted(Executable):
 
     def value_of(self, i: int, y: Array) -> Value:
         """Of the definition's result for one output."""
-        return home.adopt(y) if (home := self.homes[i]) else Value(y, OPAQUE_FORM)
+        if home := self.homes[i]:
+            return marked(home.adopt(y), self.node.outputs[i].type.quantization)
+        return Value(y, OPAQUE_FORM)
 
     def explain(self) -> list[StageInfo]:
         call = self.node.call

@@ -98,15 +98,24 @@ class Call:
         return self.device if self.device == CPU or port not in self.op.traits.host.split() else CPU
 
     def check_inputs(self, inputs: Sequence["Tensor | Form"]) -> None:
-        """Refuse an input that is on the wrong device, or that should be a tensor and is not."""
+        """Refuse an input that is on the wrong device, or that is the wrong kind of blob."""
         traits = self.op.traits
         for name, port, x in zip(self.inputs, self.op.input_ports, inputs, strict=True):
+            if x.type.quantization or traits.int8_inputs:
+                self._check_int8(name, port, x.type)
             if x.type.dtype is OPAQUE.dtype:
                 require(port in traits.opaque_inputs.split(), f"blob {name!r} is not a tensor")
             elif x.device != (wanted := self.device_at(port)):
                 copy = "CopyCPUToGPU" if x.device == CPU else "CopyGPUToCPU" if wanted == CPU else "Copy"
                 anywhere = f"{traits.shape_inputs} {traits.any_device}".split()
                 require(port in anywhere, f"blob {name!r} is on {x.device} but is needed on {wanted}; use {copy}")
+
+    def _check_int8(self, name: str, port: str, x: TensorType) -> None:
+        traits = self.op.traits
+        if port in traits.int8_inputs.split():
+            require(x.quantization, f"blob {name!r} must be an Int8 blob, as Int8Quantize gives; it is {x}")
+        elif x.quantization and port not in traits.opaque_inputs.split():
+            raise Refusal(f"blob {name!r} is an Int8 blob, but {port} takes a plain tensor; use Int8Dequantize")
 
 
 @dataclass(eq=False, slots=True)

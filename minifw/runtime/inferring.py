@@ -80,4 +80,4 @@ def evaluate(node: Node) -> None:
     except Exception as problem:
         definition.fail(problem)
     for y, result in zip(node.outputs, results, strict=True):
-        y.type = TensorType.holding(result)
+        y.type = TensorType.holding(result, y.type.quantization)

@@ -8,9 +8,9 @@ from minifw.backends.interface import Executable
 from minifw.backends.registry import backend_for
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value
-from minifw.ops.definition import known_elements
-from minifw.runtime.definitions import Interpreted
+from minifw.runtime.definitions import Interpreted, known_value
 from minifw.runtime.graph import Node, Tensor
+from minifw.runtime.int8_values import MarkingExecutable
 from minifw.runtime.ragged import Ragged
 from minifw.system.devices import CPU
 
@@ -33,7 +33,7 @@ class _Known(Executable):
     """Gives outputs on the CPU whose elements planning has found, such as a shape."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._values = [backend_for(CPU).adopt(known_elements(y.type)) for y in tensors]
+        self._values = [known_value(y.type) for y in tensors]
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         return self._values
@@ -76,7 +76,9 @@ def _compiled(nodes: Sequence[Node], wanted: Sequence[Tensor]) -> Iterator[Wired
     backend = backend_for(device)
     known = [y for y in wanted if y.device == CPU and y.type.value is not None]
     trace, inputs, outputs = trace_nodes(nodes, {*wanted} - {*known}, backend)
-    yield Wired(backend.compile(trace), inputs, outputs)
+    executable = backend.compile(trace)
+    marks = {i: y.type.quantization for i, y in enumerate(outputs) if y.type.quantization}
+    yield Wired(MarkingExecutable(executable, marks) if marks else executable, inputs, outputs)
     if known:
         yield Wired(_Known(known), [], known)
 

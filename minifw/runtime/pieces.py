@@ -17,11 +17,11 @@ from minifw.compiler.ir.layouts import dense_strides, memory_order
 from minifw.compiler.rounding import round_up
 from minifw.ops.errors import OperatorError
 from minifw.runtime.bound import BoundSegment, Scope
+from minifw.runtime.int8_values import marked_form
 from minifw.runtime.random_keys import Draw, Streams
 from minifw.runtime.row_work import keeps_rows
 from minifw.runtime.segment import Graph, PlanCache, Segment
 from minifw.system.devices import CPU
-from minifw.tensor_types import TensorType
 
 PROBED_COUNTS = (2, 3)
 
@@ -31,7 +31,8 @@ def _with_rows(form: Form, count: int) -> Form:
     shape = (count, *form.type.shape[1:])
     order = [axis for axis in memory_order(form.strides or dense_strides(form.type.shape)) if axis]
     strides = dense_strides(shape, (0, *order))
-    return form_of(shape, form.type.dtype, CPU, None if strides == dense_strides(shape) else strides)
+    plain = form_of(shape, form.type.dtype, CPU, None if strides == dense_strides(shape) else strides)
+    return marked_form(plain, form.type.quantization) if form.type.quantization else plain
 
 
 def _blank(like: Value, count: int) -> Writable:
@@ -107,7 +108,7 @@ class BoundRows:
         inputs = segment.input_tensors([self._fixed.get(name) or scope[name].frozen() for name in segment.inputs])
         for i, x in enumerate(inputs):
             if x.name in self._counted:
-                inputs[i] = replace(x, type=TensorType((count, *x.type.shape[1:]), x.type.dtype), strides=None)
+                inputs[i] = replace(x, type=replace(x.type, shape=(count, *x.type.shape[1:]), value=None), strides=None)
         return segment.graph(inputs)
 
     def _choose_sizes(self, scope: Scope) -> Sequence[int]:

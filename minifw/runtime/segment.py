@@ -31,7 +31,7 @@ def input_tensor(name: str, value: Value, with_elements: bool = False) -> Tensor
     form = value.form
     kind = form.type
     if with_elements and kind != OPAQUE and kind.size <= MAX_SHAPE_ELEMENTS:
-        kind = TensorType.holding(backend_for(form.device).download(value))
+        kind = TensorType.holding(backend_for(form.device).download(value), kind.quantization)
     return Tensor(name, kind, form.device, form.strides)
 
 

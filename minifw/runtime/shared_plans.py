@@ -12,12 +12,13 @@ import numpy as np
 
 from minifw import tuning
 from minifw.backends.cpu.backend import CpuBackend
-from minifw.backends.interface import Run, Runner
+from minifw.backends.interface import Run, Runner, Saved
 from minifw.backends.registry import backend_for
 from minifw.backends.values import Value
 from minifw.codegen import disk_cache
 from minifw.ops.errors import OperatorError
 from minifw.runtime.graph import Call, Tensor
+from minifw.runtime.int8_values import MarkingRunner, Marks
 from minifw.runtime.plan import Plan
 from minifw.runtime.segment import Graph, PlanCache
 from minifw.system.devices import CPU
@@ -67,6 +68,11 @@ def _cpu() -> CpuBackend:
     return cast(CpuBackend, backend_for(CPU))
 
 
+def _restored(saved: Saved, marks: Marks) -> Runner | None:
+    runner = _cpu().restore(saved, _refuse)
+    return MarkingRunner(runner, marks) if runner and marks else runner
+
+
 class SharedPlans:
     """The newest plans of all segments with one structure, for the same choice of weights and of outputs."""
 
@@ -88,11 +94,12 @@ class SharedPlans:
             return make()
         name = "plan-" + hashlib.sha256(self._structure + f"{SOURCE_DIGEST} {key}".encode()).hexdigest()
         if content := disk_cache.read(name, "plans"):
-            saved, reads, known = pickle.loads(content)  # from the user's own folder, like the kernels' machine code
-            if runner := _cpu().restore(saved, _refuse):
+            saved, marks, reads, known = pickle.loads(content)  # from the user's own folder, like the machine code
+            if runner := _restored(saved, marks):
                 return SharedPlan(runner, reads, known)
         plan = make()
         if not (saved := plan.runner.saved()):
             return plan
-        disk_cache.write(name, pickle.dumps((saved, plan.reads, plan.known)), "plans")
-        return plan._replace(runner=_cpu().restore(saved, _refuse) or plan.runner)  # which frees the expressions
+        marks = plan.runner.marks if isinstance(plan.runner, MarkingRunner) else {}
+        disk_cache.write(name, pickle.dumps((saved, marks, plan.reads, plan.known)), "plans")
+        return plan._replace(runner=_restored(saved, marks) or plan.runner)  # which frees the expressions

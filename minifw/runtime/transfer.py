@@ -9,6 +9,9 @@ from minifw.backends import verdicts
 from minifw.backends.registry import backend_for
 from minifw.backends.values import OPAQUE_FORM, Value
 from minifw.ops.context import Opaque
+from minifw.ops.quantized.int8.tensors import Int8Tensor, checked_quantization
+from minifw.refusals import Refusal
+from minifw.runtime.int8_values import as_content, marked
 from minifw.system.devices import CPU, Device
 from minifw.tensor_types import STRING
 
@@ -56,9 +59,19 @@ def _from_dlpack(name: str, given: Any) -> Any:
     return array
 
 
+def _int8_value(name: str, given: Int8Tensor, device: Device) -> Value:
+    value = to_value(name, given.data, device)
+    try:
+        return marked(value, checked_quantization(value.form.type.dtype, given.scale, given.zero_point))
+    except Refusal as refusal:
+        raise TypeError(f"cannot feed blob {name!r}: {refusal}") from None
+
+
 def to_value(name: str, given: Any, device: Device) -> Value:
     """A private copy of `given` on a device. Strings, and blobs that are not tensors, stay on the CPU."""
     if not isinstance(given, np.ndarray):
+        if isinstance(given, Int8Tensor):
+            return _int8_value(name, given, device)
         if isinstance(given, Message):
             given = given.SerializeToString()
         if isinstance(given, str | bytes):
@@ -78,4 +91,4 @@ def to_user(value: Value, on_device: bool = False) -> Any:
     if value.form is OPAQUE_FORM:
         return value.data
     backend = backend_for(value.form.device)
-    return backend.export(value) if on_device else backend.download(value)
+    return as_content(backend.export(value) if on_device else backend.download(value), value.form)

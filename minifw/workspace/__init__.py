@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from minifw import core
 from minifw.core import GlobalInit
 from minifw.core.scope import CurrentNameScope as GetNameScope
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.caffe2_pb2 import CUDA as GpuDeviceType
 from minifw.workspace.background import RunPlanInBackground
 from minifw.workspace.blob import Blob
@@ -20,6 +21,8 @@ from minifw.workspace.functions import (
     FeedBlob,
     FetchBlob,
     FetchBlobs,
+    FetchInt8Blob,
+    FetchInt8BlobRealVal,
     HasBlob,
     InferShapesAndTypes,
     RegisteredOperators,
@@ -53,13 +56,13 @@ if TYPE_CHECKING:
 __all__ = [
     "ApplyTransform", "ApplyTransformIfFaster", "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet",
     "CurrentWorkspace", "DeserializeBlob", "Explain", "FeedBlob", "FeedImmediate", "FetchBlob", "FetchBlobs",
-    "FetchImmediate", "GetBlobSizeBytes", "GetCUDAVersion", "GetCuDNNVersion", "GetGpuPeerAccessPattern",
-    "GetNameScope", "GetNetName", "GetOperatorCost", "GlobalInit", "GpuDeviceType", "HasBlob", "ImmediateBlobs",
-    "InferShapesAndTypes", "IsImmediate", "NumCudaDevices", "NumGpuDevices", "Predictor", "RegisteredOperators",
-    "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce", "RunOperatorOnce", "RunOperatorsOnce",
-    "RunPlan", "RunPlanInBackground", "SerializeBlob", "StartImmediate", "StopImmediate", "StringifyProto",
-    "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs", "get_num_threads", "has_fbgemm",
-    "has_hip_support", "set_num_threads",
+    "FetchImmediate", "FetchInt8Blob", "FetchInt8BlobRealVal", "GetBlobSizeBytes", "GetCUDAVersion", "GetCuDNNVersion",
+    "GetGpuPeerAccessPattern", "GetNameScope", "GetNetName", "GetOperatorCost", "GlobalInit", "GpuDeviceType",
+    "HasBlob", "ImmediateBlobs", "InferShapesAndTypes", "Int8Tensor", "IsImmediate", "NumCudaDevices", "NumGpuDevices",
+    "Predictor", "RegisteredOperators", "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet", "RunNetOnce",
+    "RunOperatorOnce", "RunOperatorsOnce", "RunPlan", "RunPlanInBackground", "SerializeBlob", "StartImmediate",
+    "StopImmediate", "StringifyProto", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs",
+    "get_num_threads", "has_fbgemm", "has_hip_support", "set_num_threads",
 ]  # fmt: skip
 
 C = SimpleNamespace(**vars(core.C), Workspace=Workspace, Blob=Blob, has_mkldnn=False, use_mkldnn=False)

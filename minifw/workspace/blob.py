@@ -10,6 +10,7 @@ from minifw.proto.caffe2_pb2 import BlobProto, DeviceOption
 from minifw.proto.devices import device_of
 from minifw.proto.files import parse_message
 from minifw.runtime.graph import Tensor
+from minifw.runtime.int8_values import as_content
 from minifw.runtime.recipe import Recipe
 from minifw.runtime.segment import input_tensor
 from minifw.runtime.transfer import to_user, to_value
@@ -58,12 +59,13 @@ class Blob:
         """A NumPy copy of the tensor, or `on_device` a CuPy one if it is on a GPU. Anything else is given as it is."""
         if isinstance(self.content, Recipe) and (value := self.content.value_to_give_away(self.name)):
             cpu = backend_for(CPU)
-            return cpu.writable(value) if cpu.is_unshared(value) else cpu.download(value)
+            return as_content(cpu.writable(value) if cpu.is_unshared(value) else cpu.download(value), value.form)
         return to_user(self.value, on_device)
 
     def serialize(self, name: str) -> bytes:
         """A serialized `BlobProto` of that name."""
-        return next(encode_blob(name, self.value.data, chunk=-1)).SerializeToString()
+        value = self.value
+        return next(encode_blob(name, as_content(value.data, value.form), chunk=-1)).SerializeToString()
 
     def deserialize(self, content: bytes) -> None:
         """Take what `serialize` gave, on the device where that was."""

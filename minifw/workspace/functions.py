@@ -7,6 +7,7 @@ from typing import Any
 
 from minifw.core.reference import blob_name
 from minifw.core.scope import CurrentDeviceScope
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import DeviceOption, OperatorDef, PlanDef, TensorProto
 from minifw.proto.precision import Precision
@@ -20,7 +21,7 @@ from minifw.workspace.workspace import as_message, as_net
 
 
 def FeedBlob(name: Any, arr: Any, device_option: DeviceOption | None = None) -> bool:
-    """Store a copy of an array, a number, a list or a string, by default on the current device scope's device."""
+    """Store a copy of an array, a number, a list, a string or an `Int8Tensor`, by default on the scope's device."""
     current.ws.feed(name, arr, CurrentDeviceScope() if device_option is None else device_option)
     return True
 
@@ -30,9 +31,21 @@ def FetchBlob(name: Any, on_device: bool = False) -> Any:
     if leniency.is_on and HasBlob(name) and not current.ws.has_value(text := blob_name(name)):
         warn_user(f"blob {text!r} has no value yet. As in Caffe2, fetching it gives a description")
         return f"{text}, a blob that is uninitialized".encode()
-    if on_device and current.ws.has_blob(name):
-        return current.ws.blobs[name].fetch(on_device)
-    return current.ws.fetch(name)
+    ws = current.ws
+    content = ws.blobs[name].fetch(on_device) if on_device and ws.has_blob(name) else ws.fetch(name)
+    if isinstance(content, Int8Tensor):
+        raise TypeError(f"blob {blob_name(name)!r} is an Int8 blob; use FetchInt8Blob or FetchInt8BlobRealVal")
+    return content
+
+
+def FetchInt8Blob(name: Any) -> Int8Tensor:
+    """A copy of an Int8 blob's integers, with their scale and zero point."""
+    return current.ws.fetch_int8_blob(name)
+
+
+def FetchInt8BlobRealVal(name: Any) -> Any:
+    """The float32 numbers that an Int8 blob stands for."""
+    return FetchInt8Blob(name).real_values()
 
 
 def FetchBlobs(names: Iterable[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from minifw import tuning
 from minifw.backends.registry import backend_for
 from minifw.backends.values import OPAQUE_FORM, Releasable, Value, Writable, form_of
 from minifw.core.reference import blob_name
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
 from minifw.proto.declarations import BlobInfo
@@ -20,6 +21,7 @@ from minifw.refusals import leniency, listed
 from minifw.runtime.bound_net import BoundNet
 from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
+from minifw.runtime.int8_values import as_content, marked
 from minifw.runtime.random_keys import Draw, take_back
 from minifw.runtime.segment import PlanCache, calls_of
 from minifw.runtime.transfer import to_user, to_value
@@ -41,7 +43,7 @@ def _moved(value: Value, device: Device) -> Value:
     if value.form.device == device == CPU and value.form.type.nbytes >= tuning.RELEASED_BYTES:
         return Releasable(value)
     stays = value.form.device == device or value.form is OPAQUE_FORM or value.form.type.dtype == STRING
-    return value if stays else backend_for(device).upload(value.data)
+    return value if stays else marked(backend_for(device).upload(value.data), value.form.type.quantization)
 
 
 class _Arrangement(NamedTuple):
@@ -128,6 +130,8 @@ class Predictor:
 
     def _arranged(self, inputs: Inputs) -> tuple[_Arrangement, Sequence[Any]]:
         """The net for these inputs, and an array for each blob that it is given."""
+        if type(inputs) is Int8Tensor:
+            inputs = [inputs]
         if self._kept:
             inputs = self._kept.completed(inputs)
         if type(inputs) is dict and tuple(inputs) == self.inputs:
@@ -152,7 +156,8 @@ class Predictor:
     def run(self, inputs: Any) -> list[Any]:
         """An array for each of `outputs`, from a list in the order of `inputs`, a dict by name, or the one input.
 
-        A dict may also replace weights. No call sees what another was given or wrote.
+        A dict may also replace weights. No call sees what another was given or wrote. An Int8 blob goes in and comes
+        out as an `Int8Tensor`.
         """
         (given, net), arrays = self._arranged(inputs)
         scope = net.weights.copy()
@@ -170,7 +175,7 @@ class Predictor:
                 y = scope[name]
                 # The references are the value's and the argument's.
                 is_unshared = type(y) is Writable and not y.form.strides and sys.getrefcount(y.data) == 2
-                results.append(y.data if is_unshared else to_user(y))
+                results.append(as_content(y.data, y.form) if is_unshared else to_user(y))
         except BaseException:
             take_back(self._random_streams, draws)
             raise

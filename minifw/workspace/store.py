@@ -5,6 +5,7 @@ from typing import Any
 
 from minifw.core.reference import blob_name
 from minifw.ops.errors import OperatorError
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.ops.random_streams import RandomStreams
 from minifw.proto.caffe2_pb2 import DeviceOption
 from minifw.proto.devices import device_of
@@ -73,6 +74,11 @@ class BlobStore:
         if (blob := self.find(name := blob_name(name))) is None:
             raise RuntimeError(f"blob {name!r} does not exist{suggest(name, self.names())}")
         return blob.fetch()
+
+    def fetch_int8_blob(self, name: Any) -> Int8Tensor:
+        if not isinstance(content := self.fetch(name), Int8Tensor):
+            raise TypeError(f"blob {blob_name(name)!r} is not an Int8 blob; use FetchBlob")
+        return content
 
     feed_blob = feed
     fetch_blob = fetch

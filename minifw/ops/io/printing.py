@@ -9,6 +9,7 @@ from urllib.parse import quote
 import numpy as np
 
 from minifw.ops.context import Context
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import float_type
 from minifw.refusals import printable, require
@@ -55,6 +56,8 @@ class Print(Operator, inputs="X", opaque_inputs="X", any_device="X", effect=True
         return []
 
     def _describe(self, x: Any) -> str:
+        if isinstance(x, Int8Tensor):
+            return f"{x.quantization}, {self._describe(x.data)}"
         if not hasattr(x, "shape"):
             return repr(x) if isinstance(x, bytes) else type(x).__name__
         shown = x.reshape(x.size)[: self.limit or _DEFAULT_LIMIT].tolist()

@@ -7,17 +7,19 @@ import numpy as np
 
 from minifw.ops.context import Opaque
 from minifw.ops.io.db_input import DBReader
+from minifw.ops.quantized.int8.tensors import Int8Tensor, checked_quantization
 from minifw.ops.train.counters import Mutex
-from minifw.proto.caffe2_pb2 import CUDA, BlobProto, DBReaderProto, DeviceOption
+from minifw.proto.caffe2_pb2 import CUDA, BlobProto, DBReaderProto, DeviceOption, QTensorProto, TensorProto
 from minifw.proto.databases import read_records, write_records
 from minifw.proto.files import FilePath, FormatError, parse_message
-from minifw.proto.tensors import data_type_of, fill_tensor, shaped, tensor_elements
+from minifw.proto.tensors import data_type_of, dtype_of, extend_field, fill_tensor, shaped, tensor_elements
 from minifw.refusals import Refusal
-from minifw.tensor_types import Array
+from minifw.tensor_types import INT32, UINT8, Array
 
 CHUNK_ELEMENTS = 1 << 20
 
 _TENSOR = "Tensor"
+_INT8_TENSOR = "Int8TensorCPU"
 _STRING = "std::string"
 _READER = "DBReader"
 _MUTEX = "std::unique_ptr<std::mutex>"
@@ -26,7 +28,7 @@ _CHUNK_MARK = "#%"
 
 class Saved(NamedTuple):
     content: Any
-    """A NumPy array, bytes or an `Opaque`."""
+    """A NumPy array, bytes, an `Int8Tensor` or an `Opaque`."""
     device: DeviceOption | None = None
 
 
@@ -35,10 +37,34 @@ def device_holding(x: Array) -> DeviceOption:
     return DeviceOption() if isinstance(x, np.ndarray) else DeviceOption(device_type=CUDA, device_id=x.device.id)
 
 
+def _to_qtensor(name: str, x: Int8Tensor) -> QTensorProto:
+    """Caffe2 states 8 unsigned bits even for int32, and reads only `data_type`."""
+    message = QTensorProto(name=name, dims=x.data.shape, precision=8, is_signed=False, scale=x.scale, bias=x.zero_point)
+    message.data_type = TensorProto.UINT8 if x.data.dtype == UINT8 else TensorProto.INT32
+    extend_field(message, "data", x.data)
+    return message
+
+
+def _from_qtensor(message: QTensorProto) -> Int8Tensor:
+    dtype = dtype_of(message.data_type)
+    zero_point = int(message.bias) if message.bias.is_integer() else message.bias
+    try:
+        quantization = checked_quantization(dtype, message.scale, zero_point)
+    except Refusal as refusal:
+        raise ValueError(refusal) from None
+    stored = np.asarray(message.data, INT32)
+    elements = stored.astype(dtype)
+    if (changed := stored[elements != stored]).size:
+        raise ValueError(f"it holds {changed[0]}, which does not fit {dtype}")
+    return Int8Tensor(shaped(elements, message.dims), *quantization)
+
+
 def encode_blob(name: str, x: Any, chunk: int = CHUNK_ELEMENTS) -> Iterator[BlobProto]:
     """A blob's content as messages of at most `chunk` elements, or as one message if `chunk` is negative."""
     if isinstance(x, bytes):
         yield BlobProto(name=name, type=_STRING, content=x)
+    elif isinstance(x, Int8Tensor):
+        yield BlobProto(name=name, type=_INT8_TENSOR, qtensor=_to_qtensor(name, x))
     elif isinstance(x, DBReader):
         yield BlobProto(name=name, type=_READER, content=x.state.SerializeToString())
     elif isinstance(x, Mutex):
@@ -88,6 +114,8 @@ def decode_blob(chunks: Sequence[BlobProto], label: str) -> Saved:
             return Saved(_join(chunks), first.tensor.device_detail)
         if len(chunks) > 1:
             raise ValueError(f"it is stored {len(chunks)} times")
+        if first.type == _INT8_TENSOR:
+            return Saved(_from_qtensor(first.qtensor))
         if first.type == _READER:
             return Saved(DBReader(parse_message(DBReaderProto, first.content, label)))
         if first.type not in (_STRING, _MUTEX):

@@ -53,7 +53,7 @@ class Fill(Operator, abstract=True, inputs="like?", outputs="Y", in_place="like:
         return []
 
 
-def _converted(name: str, values: Any, dtype: DType) -> Array:
+def converted_list(name: str, values: Any, dtype: DType) -> Array:
     """A list from an argument as a vector, unless that would change more than a float's rounding."""
     if len(values) and isinstance(values[0], bytes) != (dtype == STRING):
         raise Refusal(f"{name} cannot fill a tensor of {dtype}; got {values[0]!r:.80}")
@@ -97,7 +97,7 @@ class ConstantFill(Fill, inputs="like? V?"):
 
     def element(self, dtype: DType) -> Array:
         default = b"" if dtype == STRING else 0
-        return _converted("value", [default if self.value is None else self.value], dtype)
+        return converted_list("value", [default if self.value is None else self.value], dtype)
 
     def forward(self, ctx: Context, like: Array = None, v: Array = None) -> list[Array]:
         shape = ctx.outputs[0].shape
@@ -190,7 +190,7 @@ class _GivenFill(Fill):
             self.specialise(constant_outputs="Y")
 
     def read_vector(self) -> Array:
-        return _converted("values", self.values, named_type("dtype", getattr(self, "dtype", self.code)))
+        return converted_list("values", self.values, named_type("dtype", getattr(self, "dtype", self.code)))
 
     def infer(self, like: TensorType | None = None) -> list[TensorType]:
         shape = self.filled_shape(like)

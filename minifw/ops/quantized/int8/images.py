@@ -1,0 +1,104 @@
+"""Pooling and resizing Int8 images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from minifw.compiler.trace.primitives.indexing import take
+from minifw.compiler.trace.primitives.pooling import window_sum
+from minifw.ops.context import Context
+from minifw.ops.nn.images import ResizeNearest
+from minifw.ops.nn.pool import AveragePool, MaxPool
+from minifw.ops.nn.regions import RoIAlign
+from minifw.ops.quantized.int8.family import Int8Operator, OnBytes, OnReals, quantization_of, zero_of
+from minifw.ops.quantized.int8.fixed_point import scaled_once, step_ratio
+from minifw.ops.schema import Order
+from minifw.refusals import require
+from minifw.tensor_types import INT32, INT64, Array, Quantization, TensorType, limits_of
+
+
+class Int8MaxPool(OnBytes, MaxPool, outputs="Y"):
+    """MaxPool of an Int8 blob, which keeps its scale and zero point."""
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        [y] = super().forward(ctx, x)
+        return [ctx.xp.maximum(y, zero_of(ctx.xp, ctx.outputs[0])) if self.rectifies else y]
+
+
+class Int8MaxPoolRelu(Int8MaxPool):
+    """Int8MaxPool, and then Relu."""
+
+    rectifies = True
+
+
+class Int8AveragePool(Int8Operator, AveragePool, int8_inputs="X"):
+    """AveragePool of an Int8 blob, as one with `Y_scale` and `Y_zero_point`. The padding always counts."""
+
+    def check(self) -> None:
+        super().check()
+        require(not self.ceil_mode, "it takes no ceil_mode")
+        self.count_include_pad = True
+
+    def output_quantization(self, inputs: Sequence[TensorType]) -> Quantization:
+        step_ratio(quantization_of(inputs[0]).scale, over=self.Y_scale)
+        return self.stated
+
+    def forward(self, ctx: Context, x: Array) -> list[Array]:
+        scale, zero_point = quantization_of(ctx.inputs[0])
+        x = self.channels_last(ctx, x)
+        window = self.window(x.shape[1:-1])
+        dtype = INT32 if window.taps * 255 <= limits_of(INT32)[1] else INT64
+        x = x.astype(dtype) - zero_point
+        if window.is_whole:
+            sums = x.sum(axis=tuple(range(1, x.ndim - 1)), dtype=dtype, keepdims=True)
+        else:
+            sums = window_sum(ctx.xp, x, window)
+        ratio = step_ratio(scale, over=self.Y_scale, terms=window.taps)
+        return [self.in_order(ctx, scaled_once(ctx.xp, sums, ratio, self.Y_zero_point, self.least_byte))]
+
+
+class Int8AveragePoolRelu(Int8AveragePool):
+    """Int8AveragePool, and then Relu."""
+
+    rectifies = True
+
+
+class Int8ResizeNearest(OnBytes, ResizeNearest, inputs="X", shape_inputs=""):
+    """ResizeNearest of an Int8 blob, which keeps its scale and zero point. The order is NHWC by default.
+
+    `output_size` gives the height and the width of Y, in place of the two scales.
+    """
+
+    order: Order = "NHWC"
+    output_size: tuple[int, ...] = ()
+
+    def check(self) -> None:
+        super().check()
+        sizes = self.output_size
+        is_size = len(sizes) == 2 and min(sizes) > 0
+        require(is_size or not sizes, f"output_size must be a height and a width above 0; got {sizes}")
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        [y] = super().infer(*inputs)
+        if not self.output_size:
+            return [y]
+        [x] = inputs
+        require(all(x.shape[axis] for axis in self.spatial_axes(x)), f"X has a spatial size of 0: {x.shape}")
+        sides = dict(zip(self.spatial_axes(x), self.output_size, strict=True))
+        return [replace(y, shape=tuple(sides.get(axis, size) for axis, size in enumerate(x.shape)))]
+
+    def forward(self, ctx: Context, x: Array, scales: Array = None) -> list[Array]:
+        y = ctx.outputs[0]
+        if not y.size:
+            return [ctx.xp.zeros(y.shape, y.dtype)]
+        factors = self.factors(x)
+        for axis in self.spatial_axes(x):
+            size = x.shape[axis]
+            factor = y.shape[axis] / size if self.output_size else factors[axis]
+            x = take(ctx.xp, x, self.sources(ctx.xp, size, y.shape[axis], factor), axis)
+        return [x]
+
+
+class Int8RoIAlign(OnReals, RoIAlign, inputs="X rois"):
+    """RoIAlign of an Int8 blob, as one with `Y_scale` and `Y_zero_point`. The order is NHWC by default."""
+
+    order: Order = "NHWC"
