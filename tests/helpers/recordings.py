@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 from minifw.core import GradientRegistry
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
-from minifw.workspace import Workspace
+from minifw.workspace import Int8Tensor, Workspace
 
 CASES = Path(__file__).parents[1] / "caffe2_recordings" / "cases"
 FILES = CASES.with_name("files")
@@ -34,9 +34,8 @@ class Case:
 
 def operator_files():
     """The operators that have recordings. A missing folder is an error, where `glob` would find nothing."""
-    return sorted(
-        {path.stem for path in CASES.iterdir() if path.suffix == ".npz"} - {"nets", "invalid", "layers", "control"}
-    )
+    mixed = {"nets", "invalid", "layers", "control", "int8"}
+    return sorted({path.stem for path in CASES.iterdir() if path.suffix == ".npz"} - mixed)
 
 
 def load(name):
@@ -44,6 +43,18 @@ def load(name):
     with np.load(CASES / f"{name}.npz") as file:
         arrays = dict(file)
     return [_case(f"{name} {i}: {note}", str(note), f"{i}/", arrays) for i, note in enumerate(arrays["notes"])]
+
+
+def load_int8():
+    """The cases of the Int8 family, with an `Int8Tensor` for each Int8 blob."""
+    with np.load(CASES / "int8.npz") as file:
+        arrays = dict(file)
+    cases = load("int8")
+    for i, case in enumerate(cases):
+        for name, (scale, zero_point) in _under(arrays, f"{i}/quantization/").items():
+            blobs = case.inputs if name in case.inputs else case.outputs
+            blobs[name] = Int8Tensor(blobs[name], float(scale), int(zero_point))
+    return cases
 
 
 def _under(arrays, start):

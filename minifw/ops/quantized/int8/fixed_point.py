@@ -20,6 +20,10 @@ _ADDEND_BITS = 22
 _RATIOS = 2.0**-32, 2.0**16
 """The range of a step of the sums, in steps of the result."""
 _LARGEST_BYTE = 255
+_FRACTION_BITS = 23
+"""What a byte leaves of an int32."""
+_NARROW_EXPONENTS = range(1, 11)
+"""For ratios below 2^-exponent. From 1 on, some sum gives each byte, and up to 10 no product exceeds int32."""
 
 
 def step_ratio(*factors: float, over: float, terms: int = 1) -> float:
@@ -55,14 +59,32 @@ def scaled_once(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, lea
 
 
 def scaled_twice(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, least: int) -> Array:
-    """Likewise, but the product with the ratio's significand is rounded before its exponent is applied."""
+    """Likewise, but the product with the ratio's significand is rounded, with ties up, before its exponent applies."""
     multiplier, shift = _as_fraction(ratio)
-    if shift < _SIGNIFICAND_BITS:
+    exponent = shift - _SIGNIFICAND_BITS
+    if exponent < 0:
         return scaled_once(xp, sums, ratio, zero_point, least)
+    if exponent in _NARROW_EXPONENTS and sums.dtype == INT32:
+        return _scaled_twice_narrowly(xp, sums, ratio, zero_point, least)
     product = (sums.astype(INT64) * multiplier + (1 << _SIGNIFICAND_BITS - 1)) >> _SIGNIFICAND_BITS
-    product = product.astype(INT32)
-    steps = _shifted(product, shift - _SIGNIFICAND_BITS) if shift > _SIGNIFICAND_BITS else product
-    return _saturated(xp, steps, zero_point, least)
+    return _saturated(xp, _shifted(product, exponent) if exponent else product, zero_point, least)
+
+
+def _scaled_twice_narrowly(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, least: int) -> Array:
+    """The same bytes without int64, which takes a fifth off the time of a net of small layers.
+
+    The two roundings are one, of a number that is 2^-(exponent + 1) further from 0. Saturating comes first, so that
+    number fits int32 with 23 bits after the point. The bits of the multiplier that reach below those multiply apart.
+    """
+    multiplier, shift = _as_fraction(ratio)
+    low_bits = shift - _FRACTION_BITS
+    high, low = divmod(multiplier, 1 << low_bits)
+    sums = xp.maximum(sums, round((least - zero_point) / ratio))
+    sums = xp.minimum(sums, round((_LARGEST_BYTE - zero_point) / ratio))
+    middle = np.int32((zero_point + 0.5) * 2**_FRACTION_BITS)
+    nudge = 1 << _FRACTION_BITS - low_bits
+    offset = middle + nudge if least >= zero_point else xp.where(sums < 0, middle - nudge, middle + nudge)
+    return ((sums * high + (sums * low >> low_bits) + offset) >> _FRACTION_BITS).astype(UINT8)
 
 
 def summed(xp: ArrayModule, xs: Sequence[Array], given: Sequence[Quantization], y: Quantization, least: int) -> Array:
