@@ -12,6 +12,7 @@ from minifw.cli.classes import Guess, as_scores, best_guesses, read_labels
 from minifw.cli.images import ImageSettings, image_options
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json, say_table
 from minifw.cli.source import MODEL_HELP, Source, device_option, model_argument, precision_option, shape_option
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.precision import Precision
 from minifw.refusals import listed
 
@@ -19,8 +20,8 @@ TOP = 5
 
 
 def _printable(y: Any) -> Any:
-    """Strings as text, and a blob that is not a tensor as a scalar."""
-    y = np.asarray(y)
+    """Strings as text, an Int8 blob as its real values, and a blob that is not a tensor as a scalar."""
+    y = np.asarray(y.real_values() if isinstance(y, Int8Tensor) else y)
     return np.char.decode(y.astype("S"), errors="replace") if y.dtype.kind in "OS" else y
 
 

@@ -12,6 +12,7 @@ from minifw.io.mobile_exporter import add_tensor, assemble, fetch_all, make_op
 from minifw.io.parameters import find_parameters, statistics, warn_of_folded_batch_norm
 from minifw.modeling.initializers import ExternalInitializer, ParameterTags
 from minifw.modeling.model_helper import ModelHelper
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.ops.schema import instantiate
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
@@ -191,6 +192,8 @@ def trainable(
     opened = open_model(*model, input_shapes=input_shapes)
     require_weights(opened)
     weights = fetch_all(opened.load_weights(), [name for name in opened.needs if name not in opened.inputs])
+    if quantised := [name for name, x in weights.items() if isinstance(x, Int8Tensor)]:
+        raise ValueError(f"{opened.label} cannot be trained, since it has Int8 weights: {listed(quantised)}")
     predict_net = _predict_net(opened, weights)
     head = {} if classes is None else _head_shapes(predict_net, weights, classes)
     shapes = {name: x.shape for name, x in weights.items()} | head

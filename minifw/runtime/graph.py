@@ -102,7 +102,7 @@ class Call:
         traits = self.op.traits
         for name, port, x in zip(self.inputs, self.op.input_ports, inputs, strict=True):
             if x.type.quantization or traits.int8_inputs:
-                self._check_int8(name, port, x.type)
+                self.check_int8(name, port, x.type)
             if x.type.dtype is OPAQUE.dtype:
                 require(port in traits.opaque_inputs.split(), f"blob {name!r} is not a tensor")
             elif x.device != (wanted := self.device_at(port)):
@@ -110,10 +110,11 @@ class Call:
                 anywhere = f"{traits.shape_inputs} {traits.any_device}".split()
                 require(port in anywhere, f"blob {name!r} is on {x.device} but is needed on {wanted}; use {copy}")
 
-    def _check_int8(self, name: str, port: str, x: TensorType) -> None:
+    def check_int8(self, name: str, port: str, x: TensorType) -> None:
+        """Refuse an Int8 blob in place of a plain tensor, and the reverse."""
         traits = self.op.traits
         if port in traits.int8_inputs.split():
-            require(x.quantization, f"blob {name!r} must be an Int8 blob, as Int8Quantize gives; it is {x}")
+            require(x.quantization, f"blob {name!r} is not an Int8 blob, but {port} takes one; use Int8Quantize")
         elif x.quantization and port not in traits.opaque_inputs.split():
             raise Refusal(f"blob {name!r} is an Int8 blob, but {port} takes a plain tensor; use Int8Dequantize")
 

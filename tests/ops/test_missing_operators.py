@@ -15,7 +15,7 @@ WAYS = {
     "method": lambda kind: getattr(core.Net("net"), kind),
     "reference": lambda kind: getattr(core.Net("net").Relu("x"), kind),
     "operator": lambda kind: workspace.Workspace().run(core.CreateOperator(kind, "x", "y")),
-    "several": lambda kind: workspace.Workspace().create_net(net_of(kind, "Int8Softmax")),
+    "several": lambda kind: workspace.Workspace().create_net(net_of(kind, "Int8Tanh")),
     "gradient": lambda kind: core.Net(net_of(kind)).AddGradientOperators(["y0"]),
     "model": lambda kind: workspace.Predictor(NetDef(), net_of(kind)),
 }
@@ -24,8 +24,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_caffe2s_operator_is_unsupported(way):
     with pytest.raises((AttributeError, OperatorError), match="not supported") as raised:
-        WAYS[way]("Int8Relu")
-    assert "'Int8Relu'" in str(raised.value)
+        WAYS[way]("Int8Mul")
+    assert "'Int8Mul'" in str(raised.value)
     assert "did you mean" not in str(raised.value)
 
 

@@ -11,7 +11,7 @@ from minifw.ops.schema import REGISTRY
 nan, inf = np.nan, np.inf
 SPECIAL = np.float32([nan, inf, -inf, 0, -0.0, 1, -1, 0.5, -2.5, 1e4, -1e4, 3e38, -3e38, 1e-38, 88.8, -104, 20])
 BINARY = ["Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Mean", "EQ", "NE", "LT", "GE", "Pow", "Mod"]
-UNARY = [kind for kind, op in REGISTRY.items() if issubclass(op, Unary) and "f" in op.kinds]
+UNARY = [kind for kind, op in REGISTRY.items() if issubclass(op, Unary) and "f" in op.kinds and "Int8" not in kind]
 every_way = pytest.mark.parametrize("way", WAYS)
 
 

@@ -195,8 +195,8 @@ def test_a_seeded_random_operator_moves_on():
 
 def test_unsupported_operators_are_listed_at_once():
     init_net, net = nets(make_op("NoSuchLayer", ["y"], ["z"]), make_op("PSRoIPool", ["z"], ["y"]))
-    init_net.op.append(make_op("Int8GivenTensorFill", [], ["q"]))
-    with pytest.raises(RuntimeError, match="'Int8GivenTensorFill', 'NoSuchLayer', 'PSRoIPool'"):
+    init_net.op.append(make_op("Int8FCPackWeight", [], ["q"]))
+    with pytest.raises(RuntimeError, match="'Int8FCPackWeight', 'NoSuchLayer', 'PSRoIPool'"):
         Predictor(init_net, net)
 
 

@@ -13,8 +13,10 @@ from minifw.core.reference import blob_name
 from minifw.io.free_sizes import FreeSize, Outcome, free_size
 from minifw.io.mobile_exporter import fetch_all
 from minifw.io.onnx.graph_builder import GraphBuilder, Problem
+from minifw.io.onnx.int8_nets import in_qdq_form
 from minifw.io.onnx.node_outcomes import OPSET, value_info
 from minifw.io.onnx.rules import ConversionError, Symbol, needed_steps
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.nets import written_blobs
 from minifw.refusals import listed
 from minifw.tensor_types import FLOAT32
@@ -39,12 +41,17 @@ def _read_inputs(model: Model, shapes: Mapping[Any, Iterable[Any]], dtypes: Mapp
     return inputs
 
 
-def _read_weights(model: Model) -> dict[str, Symbol]:
+def _read_weights(model: Model) -> dict[str, Any]:
     model.refuse_incomplete()
-    arrays = fetch_all(model.load_weights(), [name for name in model.needs if name not in model.inputs])
-    if others := [name for name, x in arrays.items() if not isinstance(x, np.ndarray)]:
+    weights = fetch_all(model.load_weights(), [name for name in model.needs if name not in model.inputs])
+    if others := [name for name, x in weights.items() if not isinstance(x, np.ndarray | Int8Tensor)]:
         raise RuntimeError(f"ONNX cannot hold {listed(others)}, which is not a tensor")
-    return {name: Symbol(name, x.shape, x.dtype, x) for name, x in arrays.items()}
+    return weights
+
+
+def _constant(name: str, weight: Any) -> Symbol:
+    x = weight.data if isinstance(weight, Int8Tensor) else weight
+    return Symbol(name, x.shape, x.dtype, x)
 
 
 def _sizes_that_are_not_free(asked: Mapping[str, Outcome], fed: Mapping[str, Symbol]) -> Iterator[Problem]:
@@ -62,15 +69,18 @@ def to_onnx(
 ) -> onnx.ModelProto:
     """A checked ONNX model with the same inputs and outputs. A name or None in a shape stands for any size.
 
-    The nets are as for `Predictor`. An input is float32 unless the net or `input_types` gives another NumPy type.
+    The nets are as for `Predictor`. An input is float32 unless the net or `input_types` gives another NumPy type. Int8
+    operators are exported in the QDQ form, and an output that is an Int8 blob as its bytes.
     """
     model = Model(init_net, predict_net, input_shapes)
     inputs = _read_inputs(model, input_shapes, input_types or {})
-    known = _read_weights(model)
-    g = GraphBuilder({*inputs, *known, *written_blobs(model.predict_net.op)})
+    weights = _read_weights(model)
+    ops = in_qdq_form(model.predict_net.op, weights)
+    known = {name: _constant(name, x) for name, x in weights.items()}
+    g = GraphBuilder({*inputs, *known, *written_blobs(ops)})
     fed = {name: g.describe(Symbol(name), x) for name, x in inputs.items()}
     known |= fed
-    problems = [*g.convert(model.predict_net.op, known), *_sizes_that_are_not_free(inputs, fed)]
+    problems = [*g.convert(ops, known), *_sizes_that_are_not_free(inputs, fed)]
     if problems := problems or [("output", x, "it cannot be exported") for x in model.outputs if x not in known]:
         raise ConversionError(f"export {model.label} to ONNX", problems)
     captured = {x for symbols in g.captured.values() for x in symbols}

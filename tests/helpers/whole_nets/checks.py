@@ -17,7 +17,7 @@ import numpy as np
 
 from helpers.whole_nets.intervals import Undecided
 from helpers.whole_nets.models import build, place_of
-from helpers.whole_nets.reference import possible_outputs
+from helpers.whole_nets.reference import possible_outputs, without_quantization
 from minifw import core, tuning, workspace
 from minifw.backends.cpu import compiling
 from minifw.backends.cpu.table import assemble
@@ -46,6 +46,10 @@ class Fault(AssertionError):
 
 
 def require_same_bits(kind, name, got, expected):
+    if isinstance(expected, workspace.Int8Tensor):
+        if not isinstance(got, workspace.Int8Tensor) or got.quantization != expected.quantization:
+            raise Fault(f"{kind}: {name} is not an Int8 blob with {expected.quantization}")
+        got, expected = got.data, expected.data
     if not isinstance(expected, np.ndarray):
         return
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
@@ -173,6 +177,7 @@ class Trial:
         return {y for stage in explain(ws, net.name) if stage.algorithm == "WINOGRAD" for y in stage.outputs}
 
     def check_operator(self, op, inputs, results, keys, winograd):
+        results = list(map(without_quantization, results))
         if instantiate(op).traits.runs_alone or any(y.dtype.hasobject for y in results):
             return self.check_effect(op, inputs, results)
         first = op.output[0]

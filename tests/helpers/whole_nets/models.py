@@ -7,6 +7,7 @@ from helpers.whole_nets import (
     detection,
     effects,
     everyday,
+    int8,
     large,
     layers,
     loaders,
@@ -36,6 +37,7 @@ SHARES = {
     detection: 1,
     optimizers: 1,
     effects: 1,
+    int8: 0.2,
     loaders: 0.2,
 }
 """How often the other operators of a net come from each module."""

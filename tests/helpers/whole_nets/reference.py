@@ -35,6 +35,7 @@ from minifw.runtime.graph import Call, Tensor
 from minifw.runtime.inferring import infer_node
 from minifw.system.devices import CPU
 from minifw.tensor_types import TensorType
+from minifw.workspace import Int8Tensor
 
 WINOGRAD_ROUNDINGS = 64
 """Winograd's transforms mix a tile, so each product is rounded as if it were the largest, and magnified."""
@@ -138,13 +139,19 @@ def _sampled(function, x, *rest):
     return settled(y - slack, y + slack, ~np.isfinite(slack))
 
 
+def without_quantization(x):
+    return x.data if isinstance(x, Int8Tensor) else x
+
+
 def possible_outputs(op, inputs, key=None, winograd=None):
     """An `Interval` for each output. `key` is a random operator's, and `winograd` is "chosen" or "forced"."""
     call = Call(op, anywhere=True)
     scope = {}
-    for name, x in zip(op.input, inputs, strict=True):
+    quantizations = [x.quantization if isinstance(x, Int8Tensor) else None for x in inputs]
+    inputs = list(map(without_quantization, inputs))
+    for name, x, quantization in zip(op.input, inputs, quantizations, strict=True):
         elements = tuple(x.ravel().tolist()) if name in call.shape_inputs else None
-        scope[name] = Tensor(name, TensorType(x.shape, x.dtype, elements), CPU)
+        scope[name] = Tensor(name, TensorType(x.shape, x.dtype, elements, quantization), CPU)
     node = infer_node(call, scope)
     arrays = list(map(Interval, inputs))
     if call.op.traits.random:

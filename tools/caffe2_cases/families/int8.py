@@ -142,7 +142,7 @@ def image_cases():
     case("Int8AveragePool", "global", x, global_pooling=1, **NHWC, **stated(x.scale * 0.2))
     case("Int8ResizeNearest", "twice", x, width_scale=2.0, height_scale=2.0, **kept(x))
     case("Int8ResizeNearest", "fractions", x, width_scale=1.5, height_scale=0.7, **kept(x))
-    case("Int8ResizeNearest", "output_size", x, output_size=[10, 4], **kept(x))
+    case("Int8ResizeNearest", "output_size", x, output_size=[14, 27], **kept(x))
     rois = f32([0, 2, 3, 14, 11], [1, 0, 0, 17, 13], [1, 5.5, 4.2, 6, 9])
     bins = {"pooled_h": 2, "pooled_w": 3, "spatial_scale": 0.5}
     case("Int8RoIAlign", "2x2 samples", {"X": x, "R": rois}, sampling_ratio=2, **bins, **kept(x))

@@ -38,7 +38,7 @@ class Int8Dequantize(Operator, inputs="X", outputs="Y", int8_inputs="X", rows="X
         return [to_reals(ctx.xp, x, ctx.inputs[0])]
 
 
-class _Int8Fill(Fill, inputs="", in_place="", any_device=""):
+class Int8Fill(Fill, abstract=True, inputs="", in_place="", any_device=""):
     values: Any = ()
     Y_scale: float = 1.0
     Y_zero_point: int = 0
@@ -65,7 +65,7 @@ class _Int8Fill(Fill, inputs="", in_place="", any_device=""):
         return 0
 
 
-class Int8GivenTensorFill(_Int8Fill):
+class Int8GivenTensorFill(Int8Fill):
     """An Int8 blob of that `shape`, `Y_scale` and `Y_zero_point`, whose bytes are those of the string `values`."""
 
     values: bytes = b""
@@ -74,7 +74,7 @@ class Int8GivenTensorFill(_Int8Fill):
         return np.frombuffer(self.values, UINT8)
 
 
-class Int8GivenIntTensorFill(_Int8Fill):
+class Int8GivenIntTensorFill(Int8Fill):
     """Int8GivenTensorFill for a bias, whose `values` are a list of int32."""
 
     def read_vector(self) -> Array:

@@ -133,9 +133,3 @@ class Int8FC(_Layer, FC):
     def forward(self, ctx: Context, x: Array, w: Array, b: Array) -> list[Array]:
         sums = sums_of_rows(ctx.xp, as_matrix(x, self.axis), as_matrix(w, self.axis_w), *self.zeros(ctx))
         return [self.finished(ctx, sums, b).reshape(ctx.outputs[0].shape)]
-
-
-class Int8FCRelu(Int8FC):
-    """Int8FC, and then Relu."""
-
-    rectifies = True

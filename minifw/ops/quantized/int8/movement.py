@@ -2,8 +2,10 @@
 
 from minifw.ops.nn.channels import ChannelShuffle
 from minifw.ops.quantized.int8.family import OnBytes
+from minifw.ops.shape_rules import MAX_RANK
 from minifw.ops.tensor.reshaping import Flatten, Reshape, Transpose
 from minifw.ops.tensor.slicing import Concat, Slice
+from minifw.refusals import require
 
 
 class Int8Concat(OnBytes, Concat, outputs="Y split_info?"):
@@ -28,7 +30,19 @@ class Int8Reshape(OnBytes, Reshape):
 
 
 class Int8Slice(OnBytes, Slice):
-    """Slice of an Int8 blob."""
+    """Slice of an Int8 blob. In place of `starts` and `ends`, `start_idx` and `end_idx` may cut the axis `dim`."""
+
+    dim: int | None = None
+    start_idx: int = 0
+    end_idx: int = -1
+
+    def check(self) -> None:
+        super().check()
+        if self.dim is None or self.starts or self.ends:
+            return
+        require(0 <= self.dim < MAX_RANK, f"dim must be from 0 to {MAX_RANK - 1}; got {self.dim}")
+        self.starts = (*[0] * self.dim, self.start_idx)
+        self.ends = (*[-1] * self.dim, self.end_idx)
 
 
 class Int8Transpose(OnBytes, Transpose):
