@@ -10,7 +10,7 @@ from minifw.backends.registry import backend_for
 from minifw.backends.values import OPAQUE_FORM, Value
 from minifw.ops.context import Opaque
 from minifw.ops.quantized.int8.tensors import Int8Tensor, checked_quantization
-from minifw.refusals import Refusal
+from minifw.refusals import Refusal, require
 from minifw.runtime.int8_values import as_content, marked
 from minifw.system.devices import CPU, Device
 from minifw.tensor_types import STRING
@@ -60,8 +60,9 @@ def _from_dlpack(name: str, given: Any) -> Any:
 
 
 def _int8_value(name: str, given: Int8Tensor, device: Device) -> Value:
-    value = to_value(name, given.data, device)
     try:
+        require(hasattr(given.data, "dtype"), f"its data must be an array; got {type(given.data).__name__}")
+        value = to_value(name, given.data, device)
         return marked(value, checked_quantization(value.form.type.dtype, given.scale, given.zero_point))
     except Refusal as refusal:
         raise TypeError(f"cannot feed blob {name!r}: {refusal}") from None

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import int8_detector
 from helpers.zoo import crayon_body, mask_rcnn
 
-from minifw import workspace
+from minifw import core, workspace
 from minifw.proto.nets import read_net
 
 
@@ -23,6 +24,33 @@ def test_mask_rcnn_gives_caffe2s_boxes_and_masks(shared):
 
     nothing = predictor.run([np.zeros(known["data"].shape, "f"), known["im_info"]])
     assert [y.shape for y in nothing] == [(0,), (0, 4), (0,), (1,)]
+
+
+def int8_mask_rcnn(shared, change=lambda net: net):
+    """A predictor, the inputs, and Caffe2's results."""
+    folder = shared / "caffe2/zoo/mask_rcnn_2go"
+    known = dict(np.load(folder / "results.npz"))
+    predictor = workspace.Predictor(folder / "int8_init_net.pb", change(read_net(folder / "int8_predict_net.pb")))
+    return predictor, {"data": known["data"].astype("f"), "im_info": known["im_info"]}, known
+
+
+def test_int8_mask_rcnn_gives_caffe2s_boxes_and_masks_where_no_scores_tie(shared):
+    predictor, inputs, _ = int8_mask_rcnn(shared, lambda net: int8_detector.without_ties(net, core.CreateOperator))
+    got = int8_detector.found(*predictor.run(inputs))
+    for name, expected in np.load(int8_detector.RECORDING).items():
+        np.testing.assert_allclose(got[name], expected, rtol=0, atol=1e-3 if name == "boxes" else 1e-6, err_msg=name)
+
+
+def test_int8_mask_rcnn_finds_caffe2s_best_objects_whichever_way_ties_fall(shared):
+    predictor, inputs, known = int8_mask_rcnn(shared)
+    scores, boxes, classes, _ = predictor.run(inputs)
+    for i in np.flatnonzero(known["int8/score_nms"] > 0.25):
+        theirs = known["int8/bbox_nms"][i]
+        alike = (classes == known["int8/class_nms"][i]) & (scores == known["int8/score_nms"][i])
+        assert abs(boxes[alike] - theirs).max(axis=1).min() < 0.05 * (theirs[2:] - theirs[:2]).min()
+
+    nothing = predictor.run(inputs | {"data": inputs["data"] * 0})
+    assert [y.shape for y in nothing] == [(0,), (0, 4), (0,), (0, 81, 24, 24)]
 
 
 def test_the_example_draws_on_the_person(shared, tmp_path):

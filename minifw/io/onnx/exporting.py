@@ -49,11 +49,6 @@ def _read_weights(model: Model) -> dict[str, Any]:
     return weights
 
 
-def _constant(name: str, weight: Any) -> Symbol:
-    x = weight.data if isinstance(weight, Int8Tensor) else weight
-    return Symbol(name, x.shape, x.dtype, x)
-
-
 def _sizes_that_are_not_free(asked: Mapping[str, Outcome], fed: Mapping[str, Symbol]) -> Iterator[Problem]:
     for name, x in asked.items():
         for axis, (size, demanded) in enumerate(zip(x.shape or (), fed[name].shape, strict=True)):
@@ -74,9 +69,8 @@ def to_onnx(
     """
     model = Model(init_net, predict_net, input_shapes)
     inputs = _read_inputs(model, input_shapes, input_types or {})
-    weights = _read_weights(model)
-    ops = in_qdq_form(model.predict_net.op, weights)
-    known = {name: _constant(name, x) for name, x in weights.items()}
+    ops, weights = in_qdq_form(model.predict_net.op, _read_weights(model))
+    known = {name: Symbol(name, x.shape, x.dtype, x) for name, x in weights.items()}
     g = GraphBuilder({*inputs, *known, *written_blobs(ops)})
     fed = {name: g.describe(Symbol(name), x) for name, x in inputs.items()}
     known |= fed

@@ -3,21 +3,21 @@
 Each becomes its float operator, with a DequantizeLinear before each Int8 input and a QuantizeLinear after it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from minifw.io.mobile_exporter import add_tensor, make_op
+from minifw.io.mobile_exporter import make_op
 from minifw.ops.errors import OperatorError
 from minifw.ops.quantized.int8.conversions import Int8Dequantize, Int8Fill, Int8Quantize
 from minifw.ops.quantized.int8.family import Int8Operator, quantization_of
 from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.arguments import make_argument
-from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
+from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
 from minifw.runtime.graph import Call
-from minifw.tensor_types import FLOAT32, INT32, UINT8, Quantization, TensorType
+from minifw.tensor_types import FLOAT32, INT32, UINT8, Array, Quantization, TensorType
 
 _PLAIN = TensorType((), FLOAT32)
 _OWN_DEFAULTS = ("order", "axis", "count_include_pad", "starts", "ends")
@@ -40,27 +40,32 @@ def _float_definition(op: Int8Operator) -> OperatorDef:
 
 
 class _Rewriting:
-    def __init__(self, types: Mapping[str, TensorType]) -> None:
-        self.net = NetDef()
-        self._types = dict(types)
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self.ops: list[OperatorDef] = []
+        self.arrays = {name: x.data if isinstance(x, Int8Tensor) else x for name, x in weights.items()}
+        self._types = {
+            name: TensorType((), x.data.dtype, quantization=x.quantization)
+            for name, x in weights.items()
+            if isinstance(x, Int8Tensor)
+        }
         """Of the Int8 blobs, without their shapes."""
         self._place = ""
 
     def _name(self) -> str:
-        return f"{self._place}/{len(self.net.op)}"
+        return f"{self._place}/{len(self.ops) + len(self.arrays)}"
+
+    def _weight(self, array: Array) -> str:
+        self.arrays[name := self._name()] = array
+        return name
 
     def _add(self, kind: str, *inputs: str, output: str = "") -> str:
-        self.net.op.append(make_op(kind, inputs, [output := output or self._name()]))
+        self.ops.append(make_op(kind, inputs, [output := output or self._name()]))
         return output
 
     def _numbers(self, x: TensorType) -> list[str]:
         """The blobs of its scale and its zero point."""
         scale, zero_point = quantization_of(x)
-        names = []
-        for array in (np.array(scale, FLOAT32), np.array(zero_point, x.dtype)):
-            names.append(self._name())
-            add_tensor(self.net, names[-1], array)
-        return names
+        return [self._weight(np.array(scale, FLOAT32)), self._weight(np.array(zero_point, x.dtype))]
 
     def add(self, definition: OperatorDef) -> None:
         call = Call(definition, anywhere=True)
@@ -73,7 +78,7 @@ class _Rewriting:
             call.check_int8(name, port, x)
         if isinstance(op, Int8Fill):
             [y] = op.infer()
-            add_tensor(self.net, self._place, op.vector.reshape(y.shape))
+            self._add("Alias", self._weight(op.vector.reshape(y.shape)), output=self._place)
             self._types[self._place] = y
         elif isinstance(op, Int8Dequantize):
             self._add("DequantizeLinear", *call.inputs, *self._numbers(inputs[0]), output=self._place)
@@ -81,7 +86,7 @@ class _Rewriting:
             self._add_quantised(op, inputs)
         else:
             require(not any(x.quantization for x in inputs), "in ONNX it cannot take an Int8 blob")
-            self.net.op.append(definition)
+            self.ops.append(definition)
 
     def _add_quantised(self, op: Int8Operator, inputs: Sequence[TensorType]) -> None:
         """The bytes are what changes its order, since runtimes look for DequantizeLinear right next to a layer."""
@@ -110,22 +115,22 @@ class _Rewriting:
             side_outputs = side_outputs or [f"{real}/split_info"]
         definition.input.extend(reads)
         definition.output.extend([real, *side_outputs])
-        self.net.op.append(definition)
+        self.ops.append(definition)
         return self._add("Relu", real) if op.rectifies and op.Y_zero_point else real
 
 
-def in_qdq_form(ops: Iterable[OperatorDef], weights: Mapping[str, Any]) -> Sequence[OperatorDef]:
-    """Operators in which each Int8 blob is a plain tensor of its integers. Some weights may be `Int8Tensor`s."""
-    given = {name: x for name, x in weights.items() if isinstance(x, Int8Tensor)}
-    ops = list(ops)
-    if not given and not any(op.type.startswith("Int8") for op in ops):
-        return ops
-    rewriting = _Rewriting(
-        {name: TensorType((), x.data.dtype, quantization=x.quantization) for name, x in given.items()}
-    )
+def in_qdq_form(
+    ops: Sequence[OperatorDef], weights: Mapping[str, Any]
+) -> tuple[Sequence[OperatorDef], dict[str, Array]]:
+    """Operators and weights in which each Int8 blob is a plain tensor of its integers."""
+    rewriting = _Rewriting(weights)
+    if not any(op.type.startswith("Int8") for op in ops) and not any(
+        isinstance(x, Int8Tensor) for x in weights.values()
+    ):
+        return ops, rewriting.arrays
     for op in ops:
         try:
             rewriting.add(op)
         except Refusal as refusal:
             raise OperatorError.of(op, f"it cannot be exported: {refusal}") from None
-    return rewriting.net.op
+    return rewriting.ops, rewriting.arrays
