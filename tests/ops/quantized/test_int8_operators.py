@@ -11,7 +11,7 @@ from helpers.recordings import WAYS, assert_matches, run
 from minifw.codegen import target
 from minifw.core import CreateOperator, Net
 from minifw.ops import OperatorError
-from minifw.ops.quantized.int8.fixed_point import scaled_twice
+from minifw.ops.quantized.int8.fixed_point import scaled
 from minifw.ops.schema import REGISTRY
 from minifw.workspace import Int8Tensor
 from minifw.workspace.explaining import explain
@@ -74,23 +74,25 @@ def test_caffe2s_results_on_a_gpu(cuda):
         check(case, device=cuda)
 
 
-def rounded_twice(total, ratio):
-    """In exact arithmetic: times the significand with ties up, and then times the power of two with ties outwards."""
+def rounded(total, ratio, twice):
+    """In exact arithmetic, with ties outwards. The product with the significand may be rounded first, with ties up."""
     significand, exponent = np.frexp(ratio)
-    steps = Fraction(floor(int(total) * Fraction(float(significand)) + Fraction(1, 2)), 2 ** -int(exponent))
+    product = int(total) * Fraction(float(significand))
+    steps = Fraction(floor(product + Fraction(1, 2)) if twice else product, 2 ** -int(exponent))
     return floor(abs(steps) + Fraction(1, 2)) * (1 if steps > 0 else -1)
 
 
+@pytest.mark.parametrize("twice", [False, True])
 @pytest.mark.parametrize("exponent", range(14))
 @pytest.mark.parametrize("significand", [0.5, 0.7310586, 0.99999994])
-def test_scaling_next_to_every_tie_and_at_the_ends_of_int32(significand, exponent):
+def test_scaling_next_to_every_tie_and_at_the_ends_of_int32(significand, exponent, twice):
     ratio = float(np.float32(significand)) / 2**exponent
     ties = (np.arange(-257, 257, 3) + 0.5) / ratio
     sums = np.int32([*(ties[:, None] + [-1, 0, 1]).round().ravel(), -(2**31), 2**31 - 1])
-    steps = np.array([rounded_twice(total, ratio) for total in sums])
+    steps = np.array([rounded(total, ratio, twice) for total in sums])
     for zero_point, least in [(0, 0), (255, 0), (77, 0), (77, 77)]:
         expected = np.clip(steps + zero_point, least, 255)
-        np.testing.assert_array_equal(scaled_twice(np, sums, ratio, zero_point, least), expected)
+        np.testing.assert_array_equal(scaled(np, sums, ratio, zero_point, least, twice), expected)
 
 
 LIKE_FLOATS = {
@@ -149,8 +151,9 @@ def test_a_residual_block_stores_only_bytes():
     net = Net("block")
     net.Int8ConvRelu(["x", "w", "b"], "h", kernel=1, order="NHWC", Y_scale=90.0, Y_zero_point=3)
     net.Int8SumRelu(["h", "x"], "y", Y_scale=99.0, Y_zero_point=7)
-    [stage] = explain(run([], inputs), net, created=True)
-    assert stage.operators == ("Int8ConvRelu", "Int8SumRelu") and stage.memory == inputs["x"].data.size
+    *before, last = explain(run([], inputs), net, created=True)
+    assert last.operators == ("Int8ConvRelu", "Int8SumRelu")
+    assert sum(stage.memory for stage in before) < last.memory == inputs["x"].data.size
 
 
 X = blob(1, 4, 4, 2)

@@ -35,7 +35,7 @@ class Int8Dequantize(Operator, inputs="X", outputs="Y", int8_inputs="X", rows="X
         return [TensorType(x.shape, FLOAT32)]
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
-        return [to_reals(ctx.xp, x, ctx.inputs[0])]
+        return [to_reals(x, ctx.inputs[0])]
 
 
 class Int8Fill(Fill, abstract=True, inputs="", in_place="", any_device=""):

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from minifw.ops.context import Context
 from minifw.ops.math.sums import Sum
 from minifw.ops.nn.activations import LeakyRelu, Relu, Sigmoid
 from minifw.ops.nn.softmax import Softmax
 from minifw.ops.quantized.int8.family import Int8Operator, OnBytes, OnReals, quantization_of, zero_of
 from minifw.ops.quantized.int8.fixed_point import step_ratio, summed
+from minifw.ops.quantized.linear import dequantized, quantized
 from minifw.tensor_types import Array, Quantization, TensorType
 
 _PROBABILITY_SCALE = 1 / 256
@@ -45,11 +48,19 @@ class Int8Relu(OnBytes, Relu):
     """Relu of an Int8 blob, which keeps its scale and zero point."""
 
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
-        return [ctx.xp.maximum(inputs[0], zero_of(ctx.xp, ctx.outputs[0]))]
+        return [ctx.xp.maximum(inputs[0], zero_of(ctx.outputs[0]))]
 
 
-class Int8LeakyRelu(OnReals, LeakyRelu):
+class Int8LeakyRelu(Int8Operator, LeakyRelu, int8_inputs="X"):
     """LeakyRelu of an Int8 blob, as one with `Y_scale` and `Y_zero_point`."""
+
+    def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
+        """In steps of Y, as Caffe2 rounds it."""
+        xp = ctx.xp
+        [x] = ctx.inputs
+        ratio = step_ratio(quantization_of(x).scale, over=self.Y_scale)
+        steps = dequantized(inputs[0], np.float32(ratio), zero_of(x))
+        return [quantized(xp, self.f(xp, steps), np.float32(1), zero_of(ctx.outputs[0]))]
 
 
 class Int8Sigmoid(OnReals, Sigmoid):

@@ -21,20 +21,21 @@ def quantization_of(x: TensorType) -> Quantization:
     return x.quantization
 
 
-def scale_of(xp: ArrayModule, x: TensorType) -> Array:
-    return xp.asarray(np.float32(quantization_of(x).scale))
+def _scale_of(x: TensorType) -> Array:
+    return np.float32(quantization_of(x).scale)
 
 
-def zero_of(xp: ArrayModule, x: TensorType) -> Array:
-    return xp.asarray(np.array(quantization_of(x).zero_point, x.dtype))
+def zero_of(x: TensorType) -> Array:
+    """A NumPy scalar, so that what follows from it alone is not traced."""
+    return x.dtype.type(quantization_of(x).zero_point)
 
 
-def to_reals(xp: ArrayModule, x: Array, kind: TensorType) -> Array:
-    return dequantized(x, scale_of(xp, kind), zero_of(xp, kind))
+def to_reals(x: Array, kind: TensorType) -> Array:
+    return dequantized(x, _scale_of(kind), zero_of(kind))
 
 
-def to_bytes(xp: ArrayModule, x: Array, kind: TensorType) -> Array:
-    return quantized(xp, x, scale_of(xp, kind), zero_of(xp, kind))
+def to_bytes(xp: ArrayModule, x: Array, kind: TensorType, by_reciprocal: bool = False) -> Array:
+    return quantized(xp, x, _scale_of(kind), zero_of(kind), by_reciprocal)
 
 
 class Int8Operator(Operator, abstract=True):
@@ -80,8 +81,8 @@ class OnReals(Int8Operator, abstract=True, int8_inputs="X"):
     """The float operator's result for the numbers that X stands for, rounded to bytes."""
 
     def forward(self, ctx: Context, x: Array, *others: Array) -> list[Array]:
-        y, *_ = super().forward(ctx, to_reals(ctx.xp, x, ctx.inputs[0]), *others)
-        return [to_bytes(ctx.xp, y, ctx.outputs[0])]
+        y, *_ = super().forward(ctx, to_reals(x, ctx.inputs[0]), *others)
+        return [to_bytes(ctx.xp, y, ctx.outputs[0], by_reciprocal=True)]
 
 
 class OnBytes(Int8Operator, abstract=True, int8_inputs="X"):

@@ -36,10 +36,14 @@ def step_ratio(*factors: float, over: float, terms: int = 1) -> float:
     return ratio
 
 
+def _sign(x: Array) -> Array:
+    """-1 where x is negative, and otherwise 0."""
+    return x >> (8 * x.dtype.itemsize - 1)
+
+
 def _shifted(x: Array, shift: int) -> Array:
     """x / 2^shift, with ties away from 0."""
-    sign = x >> (8 * x.dtype.itemsize - 1)
-    return (x + sign + (1 << shift - 1)) >> shift
+    return (x + _sign(x) + (1 << shift - 1)) >> shift
 
 
 def _saturated(xp: ArrayModule, steps: Array, zero_point: int, least: int) -> Array:
@@ -52,39 +56,41 @@ def _as_fraction(ratio: float) -> tuple[int, int]:
     return int(fraction * 2**_SIGNIFICAND_BITS), _SIGNIFICAND_BITS - exponent
 
 
-def scaled_once(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, least: int) -> Array:
-    """The byte that is nearest to sums * ratio + zero_point, and at least `least`."""
-    multiplier, shift = _as_fraction(ratio)
-    return _saturated(xp, _shifted(sums.astype(INT64) * multiplier, shift), zero_point, least)
+def scaled(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, least: int, twice: bool = False) -> Array:
+    """The byte that is nearest to sums * ratio + zero_point, and at least `least`. Ties go away from the zero point.
 
-
-def scaled_twice(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, least: int) -> Array:
-    """Likewise, but the product with the ratio's significand is rounded, with ties up, before its exponent applies."""
+    With `twice`, the product with the ratio's significand is first rounded by itself, with ties up.
+    """
     multiplier, shift = _as_fraction(ratio)
     exponent = shift - _SIGNIFICAND_BITS
-    if exponent < 0:
-        return scaled_once(xp, sums, ratio, zero_point, least)
     if exponent in _NARROW_EXPONENTS and sums.dtype == INT32:
-        return _scaled_twice_narrowly(xp, sums, ratio, zero_point, least)
-    product = (sums.astype(INT64) * multiplier + (1 << _SIGNIFICAND_BITS - 1)) >> _SIGNIFICAND_BITS
-    return _saturated(xp, _shifted(product, exponent) if exponent else product, zero_point, least)
+        return _scaled_narrowly(xp, sums, ratio, zero_point, least, twice)
+    product = sums.astype(INT64) * multiplier
+    if twice and exponent >= 0:
+        product = (product + (1 << _SIGNIFICAND_BITS - 1)) >> _SIGNIFICAND_BITS
+        shift = exponent
+    return _saturated(xp, _shifted(product, shift) if shift else product, zero_point, least)
 
 
-def _scaled_twice_narrowly(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, least: int) -> Array:
+def _scaled_narrowly(xp: ArrayModule, sums: Array, ratio: float, zero_point: int, least: int, twice: bool) -> Array:
     """The same bytes without int64, which takes a fifth off the time of a net of small layers.
 
-    The two roundings are one, of a number that is 2^-(exponent + 1) further from 0. Saturating comes first, so that
-    number fits int32 with 23 bits after the point. The bits of the multiplier that reach below those multiply apart.
+    Saturating comes first, so that the result fits int32 with 23 bits after the point. The bits of the multiplier that
+    reach below those multiply apart. Two roundings are one, of a number that is 2^-(exponent + 1) further from 0.
     """
     multiplier, shift = _as_fraction(ratio)
     low_bits = shift - _FRACTION_BITS
     high, low = divmod(multiplier, 1 << low_bits)
     sums = xp.maximum(sums, round((least - zero_point) / ratio))
     sums = xp.minimum(sums, round((_LARGEST_BYTE - zero_point) / ratio))
-    middle = np.int32((zero_point + 0.5) * 2**_FRACTION_BITS)
-    nudge = 1 << _FRACTION_BITS - low_bits
-    offset = middle + nudge if least >= zero_point else xp.where(sums < 0, middle - nudge, middle + nudge)
-    return ((sums * high + (sums * low >> low_bits) + offset) >> _FRACTION_BITS).astype(UINT8)
+    offset = np.int32((zero_point + 0.5) * 2**_FRACTION_BITS)
+    lows = sums * low
+    if twice:
+        nudge = 1 << _FRACTION_BITS - low_bits
+        offset = offset + nudge if least >= zero_point else xp.where(sums < 0, offset - nudge, offset + nudge)
+    else:
+        lows = lows + _sign(sums)
+    return ((sums * high + (lows >> low_bits) + offset) >> _FRACTION_BITS).astype(UINT8)
 
 
 def summed(xp: ArrayModule, xs: Sequence[Array], given: Sequence[Quantization], y: Quantization, least: int) -> Array:

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minifw.compiler.trace.primitives.indexing import take
-from minifw.compiler.trace.primitives.pooling import window_sum
 from minifw.ops.context import Context
 from minifw.ops.nn.images import ResizeNearest
 from minifw.ops.nn.pool import AveragePool, MaxPool
 from minifw.ops.nn.regions import RoIAlign
 from minifw.ops.quantized.int8.family import Int8Operator, OnBytes, OnReals, quantization_of, zero_of
-from minifw.ops.quantized.int8.fixed_point import scaled_once, step_ratio
+from minifw.ops.quantized.int8.fixed_point import scaled, step_ratio
+from minifw.ops.quantized.products import MAX_TERMS, sums_of_windows
 from minifw.ops.schema import Order
 from minifw.refusals import require
-from minifw.tensor_types import INT32, INT64, Array, Quantization, TensorType, limits_of
+from minifw.tensor_types import INT8, INT32, INT64, Array, Quantization, TensorType
 
 
 class Int8MaxPool(OnBytes, MaxPool, outputs="Y"):
@@ -21,7 +21,7 @@ class Int8MaxPool(OnBytes, MaxPool, outputs="Y"):
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         [y] = super().forward(ctx, x)
-        return [ctx.xp.maximum(y, zero_of(ctx.xp, ctx.outputs[0])) if self.rectifies else y]
+        return [ctx.xp.maximum(y, zero_of(ctx.outputs[0])) if self.rectifies else y]
 
 
 class Int8MaxPoolRelu(Int8MaxPool):
@@ -43,17 +43,20 @@ class Int8AveragePool(Int8Operator, AveragePool, int8_inputs="X"):
         return self.stated
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
+        xp = ctx.xp
+        if not x.size:
+            return [xp.zeros(ctx.outputs[0].shape, x.dtype)]
         scale, zero_point = quantization_of(ctx.inputs[0])
         x = self.channels_last(ctx, x)
         window = self.window(x.shape[1:-1])
-        dtype = INT32 if window.taps * 255 <= limits_of(INT32)[1] else INT64
-        x = x.astype(dtype) - zero_point
         if window.is_whole:
-            sums = x.sum(axis=tuple(range(1, x.ndim - 1)), dtype=dtype, keepdims=True)
-        else:
-            sums = window_sum(ctx.xp, x, window)
+            dtype = INT32 if window.taps <= MAX_TERMS else INT64
+            sums = x.sum(axis=tuple(range(1, x.ndim - 1)), dtype=dtype, keepdims=True) - zero_point * window.taps
+        else:  # as a depthwise layer, whose kernel reads bytes
+            ones = xp.full((x.shape[-1], *window.kernel, 1), 1, INT8)
+            sums = sums_of_windows(xp, x, ones, window, x.shape[-1], xp.asarray(zero_of(ctx.inputs[0])), None)
         ratio = step_ratio(scale, over=self.Y_scale, terms=window.taps)
-        return [self.in_order(ctx, scaled_once(ctx.xp, sums, ratio, self.Y_zero_point, self.least_byte))]
+        return [self.in_order(ctx, scaled(xp, sums, ratio, self.Y_zero_point, self.least_byte))]
 
 
 class Int8AveragePoolRelu(Int8AveragePool):

@@ -12,7 +12,7 @@ from minifw.ops.math.matmul import FC, as_matrix
 from minifw.ops.nn.conv import Conv
 from minifw.ops.nn.conv_transpose import ConvTranspose
 from minifw.ops.quantized.int8.family import Int8Operator, quantization_of, zero_of
-from minifw.ops.quantized.int8.fixed_point import scaled_twice, step_ratio
+from minifw.ops.quantized.int8.fixed_point import scaled, step_ratio
 from minifw.ops.quantized.linear import require_type
 from minifw.ops.quantized.products import sums_of_rows, sums_of_windows
 from minifw.refusals import require
@@ -35,11 +35,11 @@ class _Layer(Int8Operator, int8_inputs="X W b"):
 
     def zeros(self, ctx: Context) -> list[Array]:
         """Of X and W."""
-        return [zero_of(ctx.xp, x) for x in ctx.inputs[:2]]
+        return [ctx.xp.asarray(zero_of(x)) for x in ctx.inputs[:2]]
 
     def finished(self, ctx: Context, sums: Array, b: Array) -> Array:
         sums = sums if b is None else sums + b
-        return scaled_twice(ctx.xp, sums, self.ratio(ctx.inputs), self.Y_zero_point, self.least_byte)
+        return scaled(ctx.xp, sums, self.ratio(ctx.inputs), self.Y_zero_point, self.least_byte, twice=True)
 
 
 class _Convolution(_Layer, Conv):
