@@ -17,6 +17,7 @@ from minifw.ops.nn.window_arguments import MAX_STEP, WindowOperator
 from minifw.ops.schema import REGISTRY
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import OperatorDef
+from minifw.workspace import Int8Tensor
 
 MAX_ELEMENTS = 1 << 18
 SIZES = [0, 1, 1, 1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 33, 64, 65, 257, 1000, 4099]
@@ -55,7 +56,18 @@ def _working_steps():
         if "are ignored" not in case.note:
             for op, inputs in recordings.steps(case):
                 steps.setdefault(REGISTRY[op.type], []).append((op, inputs))
+    for case in recordings.load("int8"):  # whose inputs are plain arrays, until `with_int8_blobs` marks them
+        kept = [argument for argument in case.op.arg if not argument.name.startswith("Y_")]
+        op = OperatorDef(type=case.op.type, input=case.op.input, output=case.op.output, arg=kept)
+        steps.setdefault(REGISTRY[op.type], []).append((op, case.inputs))
     return steps
+
+
+def with_int8_blobs(op, inputs):
+    """The inputs, with an Int8 operator's bytes and biases as Int8 blobs."""
+    if not REGISTRY[op.type].traits.int8_inputs:
+        return inputs
+    return {name: Int8Tensor(x, 0.05, 120) if x.dtype in ("u1", "i4") else x for name, x in inputs.items()}
 
 
 def random_array(rng, shape, dtype="f4"):
@@ -126,7 +138,7 @@ def _extreme_window(rng, kind):
     arguments = {"kernels": kernel, "strides": strides, "dilations": dilations, "pads": heads + tails, "group": group}
     for name, value in (arguments | {"order": "NHWC" if nhwc else "NCHW"}).items():
         _set(op, name, value)
-    dtype = rng.choice(["f4"] * 5 + ["f8", "f2", "i1"])
+    dtype = "u1" if kind.startswith("Int8") else rng.choice(["f4"] * 5 + ["f8", "f2", "i1"])
     return op, {x: random_array(rng, (n, *s, c) if nhwc else (n, c, *s), dtype) for x, (n, c, s) in shapes.items()}
 
 

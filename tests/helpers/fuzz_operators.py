@@ -7,18 +7,20 @@ from contextlib import redirect_stderr
 import numpy as np
 
 from helpers import recordings
-from helpers.damaged_operators import MAX_ELEMENTS, damage_elements, draw, random_array
+from helpers.damaged_operators import MAX_ELEMENTS, damage_elements, draw, random_array, with_int8_blobs
 from minifw.backends.stage_info import DEFINITION
 from minifw.codegen import target
 from minifw.core import GradientRegistry
 from minifw.ops.errors import OperatorError, signature
 from minifw.ops.nn.conv import Convolution
+from minifw.ops.quantized.int8.family import OnReals
 from minifw.ops.schema import REGISTRY
 from minifw.proto.arguments import argument_value
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.files import FormatError
 from minifw.runtime.graph import Call
 from minifw.runtime.inferring import build_graph
+from minifw.workspace import Int8Tensor
 from minifw.workspace.explaining import explain
 
 TOPICS = sorted(REGISTRY)
@@ -35,11 +37,12 @@ def assert_clear(error):
 def _results(op, inputs, way):
     """The outputs, or the message of a refusal."""
     try:
-        ws = recordings.run([op], inputs, way)
+        ws = recordings.run([op], with_int8_blobs(op, inputs), way)
     except OperatorError as error:
         assert_clear(error)
         return str(error)
-    return {name: ws.fetch(name) for name in op.output if ws.has_blob(name)}
+    outputs = {name: ws.fetch(name) for name in op.output if ws.has_blob(name)}
+    return {name: y.data if isinstance(y, Int8Tensor) else y for name, y in outputs.items()}
 
 
 def _on_definitions(op, inputs):
@@ -72,6 +75,8 @@ def _compare(op, inputs):
         wanted = expected[name]
         assert (y.shape, y.dtype) == (wanted.shape, wanted.dtype), f"{name} has another type"
         right = _close(y, wanted)
+        if issubclass(REGISTRY[op.type], OnReals):  # floats that are close may lie on two sides of a tie
+            right |= abs(y.astype(int) - wanted) == 1
         if _spreads_nan(op, inputs):
             right |= np.isnan(y) | np.isnan(wanted)
         if not right.all():  # where the definition itself is lost to rounding, it is no guide
@@ -85,7 +90,7 @@ def _check_operator(rng, op, inputs, compiled):
     """Yields what happened, and returns the outputs if there are any."""
     op.device_option.random_seed = 1
     try:
-        ws, call = recordings.run([], inputs), Call(op)
+        ws, call = recordings.run([], with_int8_blobs(op, inputs)), Call(op)
         scope = {name: ws.blobs[name].tensor(with_elements=name in call.shape_inputs) for name in inputs}
         nodes = [] if call.op.traits.runs_alone or {*op.input} - {*inputs} else build_graph([call], scope)
     except OperatorError as error:

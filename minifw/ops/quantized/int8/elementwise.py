@@ -1,6 +1,5 @@
 """Sums and activations of Int8 blobs."""
 
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,21 +7,16 @@ from minifw.ops.context import Context
 from minifw.ops.math.sums import Sum
 from minifw.ops.nn.activations import LeakyRelu, Relu, Sigmoid
 from minifw.ops.nn.softmax import Softmax
-from minifw.ops.quantized.int8.family import Int8Operator, OnBytes, OnReals, quantization_of, zero_of
+from minifw.ops.quantized.int8.family import OnBytes, OnReals, Rescaling, quantization_of, zero_of
 from minifw.ops.quantized.int8.fixed_point import step_ratio, summed
 from minifw.ops.quantized.linear import dequantized, quantized
-from minifw.tensor_types import Array, Quantization, TensorType
+from minifw.tensor_types import Array
 
 _PROBABILITY_SCALE = 1 / 256
 
 
-class Int8Sum(Int8Operator, Sum, int8_inputs="X"):
+class Int8Sum(Rescaling, Sum):
     """The sum of Int8 blobs of one shape, each with its own scale, as one with `Y_scale` and `Y_zero_point`."""
-
-    def output_quantization(self, inputs: Sequence[TensorType]) -> Quantization:
-        for x in inputs:
-            step_ratio(quantization_of(x).scale, over=self.Y_scale)
-        return self.stated
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
         return [summed(ctx.xp, xs, [*map(quantization_of, ctx.inputs)], self.stated, self.least_byte)]
@@ -51,7 +45,7 @@ class Int8Relu(OnBytes, Relu):
         return [ctx.xp.maximum(inputs[0], zero_of(ctx.outputs[0]))]
 
 
-class Int8LeakyRelu(Int8Operator, LeakyRelu, int8_inputs="X"):
+class Int8LeakyRelu(Rescaling, LeakyRelu):
     """LeakyRelu of an Int8 blob, as one with `Y_scale` and `Y_zero_point`."""
 
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
+from minifw.ops.quantized.int8.fixed_point import step_ratio
 from minifw.ops.quantized.int8.tensors import checked_quantization
 from minifw.ops.quantized.linear import dequantized, quantized, require_type
 from minifw.ops.schema import Operator
@@ -49,7 +50,8 @@ class Int8Operator(Operator, abstract=True):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Its traits are those of its last base, where they would be those of its first."""
-        cls.traits = replace(cls.__bases__[-1].traits, int8_inputs=cls.traits.int8_inputs)
+        last = cast(type[Operator], cls.__bases__[-1])
+        cls.traits = replace(last.traits, int8_inputs=cls.traits.int8_inputs)
         super().__init_subclass__(**keywords)
 
     def check(self) -> None:
@@ -60,7 +62,7 @@ class Int8Operator(Operator, abstract=True):
     def least_byte(self) -> int:
         return self.Y_zero_point if self.rectifies else 0
 
-    def infer(self, *inputs: TensorType) -> list[TensorType]:
+    def infer(self, *inputs: Any, **_: Any) -> list[TensorType]:
         for port, x in zip(self.input_ports, inputs, strict=True):
             self.check_input(port, x)
         y, *others = super().infer(*(TensorType(x.shape, FLOAT32) if x.quantization else x for x in inputs))
@@ -75,6 +77,15 @@ class Int8Operator(Operator, abstract=True):
 
     def gradient(self, g: GradientMaker) -> Any:
         return Operator.gradient(self, g)
+
+
+class Rescaling(Int8Operator, abstract=True, int8_inputs="X"):
+    """It takes the steps of each input to those of Y, so their scales must not be too far apart."""
+
+    def output_quantization(self, inputs: Sequence[TensorType]) -> Quantization:
+        for x in inputs:
+            step_ratio(quantization_of(x).scale, over=self.Y_scale)
+        return self.stated
 
 
 class OnReals(Int8Operator, abstract=True, int8_inputs="X"):

@@ -1,6 +1,5 @@
 """Pooling and resizing Int8 images."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from minifw.compiler.trace.primitives.indexing import take
@@ -8,12 +7,12 @@ from minifw.ops.context import Context
 from minifw.ops.nn.images import ResizeNearest
 from minifw.ops.nn.pool import AveragePool, MaxPool
 from minifw.ops.nn.regions import RoIAlign
-from minifw.ops.quantized.int8.family import Int8Operator, OnBytes, OnReals, quantization_of, zero_of
+from minifw.ops.quantized.int8.family import OnBytes, OnReals, Rescaling, quantization_of, zero_of
 from minifw.ops.quantized.int8.fixed_point import scaled, step_ratio
 from minifw.ops.quantized.products import MAX_TERMS, sums_of_windows
 from minifw.ops.schema import Order
 from minifw.refusals import require
-from minifw.tensor_types import INT8, INT32, INT64, Array, Quantization, TensorType
+from minifw.tensor_types import INT8, INT32, INT64, Array, TensorType
 
 
 class Int8MaxPool(OnBytes, MaxPool, outputs="Y"):
@@ -30,17 +29,13 @@ class Int8MaxPoolRelu(Int8MaxPool):
     rectifies = True
 
 
-class Int8AveragePool(Int8Operator, AveragePool, int8_inputs="X"):
+class Int8AveragePool(Rescaling, AveragePool):
     """AveragePool of an Int8 blob, as one with `Y_scale` and `Y_zero_point`. The padding always counts."""
 
     def check(self) -> None:
         super().check()
         require(not self.ceil_mode, "it takes no ceil_mode")
         self.count_include_pad = True
-
-    def output_quantization(self, inputs: Sequence[TensorType]) -> Quantization:
-        step_ratio(quantization_of(inputs[0]).scale, over=self.Y_scale)
-        return self.stated
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         xp = ctx.xp
@@ -80,11 +75,10 @@ class Int8ResizeNearest(OnBytes, ResizeNearest, inputs="X", shape_inputs=""):
         is_size = len(sizes) == 2 and min(sizes) > 0
         require(is_size or not sizes, f"output_size must be a height and a width above 0; got {sizes}")
 
-    def infer(self, *inputs: TensorType) -> list[TensorType]:
-        [y] = super().infer(*inputs)
+    def infer(self, x: TensorType, scales: TensorType | None = None) -> list[TensorType]:
+        [y] = super().infer(x)
         if not self.output_size:
             return [y]
-        [x] = inputs
         require(all(x.shape[axis] for axis in self.spatial_axes(x)), f"X has a spatial size of 0: {x.shape}")
         sides = dict(zip(self.spatial_axes(x), self.output_size, strict=True))
         return [replace(y, shape=tuple(sides.get(axis, size) for axis, size in enumerate(x.shape)))]

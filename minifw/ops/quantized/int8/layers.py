@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -109,7 +110,7 @@ class Int8ConvTranspose(_Convolution, ConvTranspose):
         super().check()
         require(max(self.values("dilation")) == 1, f"it takes no dilation; got {self.values('dilation')}")
 
-    def infer(self, *inputs: TensorType) -> list[TensorType]:
+    def infer(self, *inputs: Any, **_: Any) -> list[TensorType]:
         types = super().infer(*inputs)
         strides = self.per_axis("stride", inputs[0].ndim - 2)
         require(prod(strides) <= MAX_PHASES, f"the strides {strides} may multiply to at most {MAX_PHASES}")
