@@ -1,6 +1,5 @@
 """Sums and activations of Int8 blobs."""
 
-
 import numpy as np
 
 from minifw.ops.context import Context
