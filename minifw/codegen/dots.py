@@ -74,6 +74,9 @@ def to_bfloat16(x: Register) -> Register:
     """The bits of the bfloat16 that is nearest to each float32. Only for a target that `has_bfloat16`."""
     b = builder()
     lanes = b.target.lanes(FLOAT32)
+    if (half := x.lanes // 2) >= lanes:
+        low, high = (to_bfloat16(shuffle(range(start, start + half), x)) for start in (0, half))
+        return shuffle(range(x.lanes), low, high)
     whole = as_register(x, lanes=lanes) if x.lanes == 1 else shuffle([i % x.lanes for i in range(lanes)], x)
     halves = f"<{lanes} x bfloat>"
     rounded = b.pure(b.call(halves, f"llvm.x86.avx512bf16.cvtneps2bf16.{lanes * 32}", whole.typed))

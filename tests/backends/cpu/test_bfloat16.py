@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from helpers.convolution_reference import Convolution, in_order
 from helpers.narrow import checked, planned, random_layer, with_bfloat16
+from helpers.random_nets import RandomNet
 from helpers.recordings import run
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from minifw import core
@@ -130,3 +131,17 @@ def test_attention_rounds_its_weights_within_its_phases():
         assert stages[-1].detail.endswith("phases, bfloat16 pairs")
         assert_is_product(ws, stages, "scores", np.matmul, q, k.mT)
         assert_is_product(ws, stages, "y", np.matmul, ws.fetch("weights"), v)
+
+
+@settings(max_examples=max(settings.default.max_examples // 8, 1))
+@given(seed=st.integers(0, 2**32))
+@example(seed=707)  # a kernel with vectors of several registers
+def test_a_blob_has_the_same_bits_stored_and_replayed(seed):
+    model = RandomNet(seed, training=True)
+    names = sorted({name for op in model.net.Proto().op for name in op.output})
+    storing = model.net.Clone("storing")
+    storing.Proto().external_output.extend(names)
+    with with_bfloat16():
+        replayed, stored = (planned(net, "bfloat16", **model.arrays)[0] for net in (model.net, storing))
+        for name in names:
+            np.testing.assert_array_equal(replayed.fetch(name), stored.fetch(name), name)

@@ -10,6 +10,7 @@ from minifw.codegen.dots import Dot
 from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.primitives.integers import centred, signed, unsigned, unsigned_zero
 from minifw.compiler.trace.primitives.pooling import window_sum
+from minifw.compiler.trace.primitives.window import Axis
 from minifw.compiler.trace.symbolic import Symbolic
 from minifw.compiler.trace.tracer import Tracer
 from minifw.tensor_types import FLOAT32, INT8, INT16, INT32
@@ -26,7 +27,7 @@ def in_lanes(p: Problem, dot: Dot) -> Problem:
 def _window_totals(p: Problem, x: Symbolic, zero: Symbolic) -> Symbolic:
     """Of x - zero over each window and all channels. float32 holds them exactly."""
     pixels = x.sum(-1, INT32, keepdims=True) - zero * p.channels
-    if p.window.taps == 1 and p.window.input_shape == p.window.output_shape:
+    if all(axis == Axis(axis.size, axis.size, 1) for axis in p.window):
         return pixels
     totals: Symbolic = x.tape.lower(window_sum, pixels.astype(FLOAT32), p.window)
     return totals.astype(INT32)
@@ -42,13 +43,14 @@ def convolve_quads(
     a: Symbolic = unsigned_zero(Tracer(x.tape), x, x_zero)
     x = unsigned(x)
     filters: Symbolic = w if w.dtype == INT8 else signed(w)
+    totals = _window_totals(p, x, a) if p.is_offset else None  # first, so that the kernel's epilogue can read them
     operands = (along_rows(each, p.channels, Dot.QUADS) for each in (x, filters))
     y = convolve_directly(in_lanes(p, Dot.QUADS), *operands, a * _IN_EVERY_BYTE, dot=Dot.QUADS)
     y = y - a * filters.dense().reshape(len(w), -1).sum(1, INT32)
-    if w_zero is None and w.dtype == INT8:
+    if totals is None:
         return y
     b: Symbolic = unsigned_zero(Tracer(w.tape), w, w_zero) - 128
-    return y - b.reshape(-1) * _window_totals(p, x, a)
+    return y - b.reshape(-1) * totals
 
 
 def convolve_pairs(

@@ -259,8 +259,9 @@ def _overlapped(
         top = at_most(start, last_top)
         for (i, j), total in _accumulate(tile, m, top, counts, fetches, partial(between, start, top)).items():
             (parked + i * pitch + j).store(total.value)
-    for i in loop(tile.height, (m.rows - 1) // tile.height * tile.height - last_top):
-        finish_row(last_top, i)
+    last_start = (m.rows - 1) // tile.height * tile.height
+    for row in loop(tile.height, last_start - last_top):
+        finish_row(last_top, row)
 
 
 def product(

@@ -70,3 +70,10 @@ def test_winograd_takes_the_sums_that_it_holds_exactly(channels, size, weight, a
         ws, stages = planned(net, x=x, w=w)
     assert [stage.algorithm for stage in stages if "int16 pairs" in stage.detail] == [algorithm]
     np.testing.assert_array_equal(ws.fetch("y"), Convolution([1, 1], [1] * 4, [1, 1]).forward(x, w))
+
+
+def test_a_tap_that_meets_only_padding_adds_nothing():
+    net = core.Net("net")
+    net.ConvInteger(["x", "w", "zero", "zero"], "y", pads=[1, 0], strides=[2])
+    ws, _ = planned(net, x=np.uint8([[[2]]]), w=np.uint8([[[9]]]), zero=np.uint8(120))
+    assert ws.fetch("y").tolist() == [[[0]]]
