@@ -9,6 +9,7 @@ import numpy as np
 from helpers import (
     everyday_examples,  # noqa: F401, it adds to EXAMPLES
     math_examples,  # noqa: F401, it adds to EXAMPLES
+    quantized_examples,  # noqa: F401, it adds to EXAMPLES
     recordings,
     vision_examples,  # noqa: F401, it adds to EXAMPLES
 )

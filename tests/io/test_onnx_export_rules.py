@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 
 import numpy as np
 import pytest
-from helpers import vision_export_cases  # noqa: F401, it adds to the cases
+from helpers import quantized_export_cases, vision_export_cases  # noqa: F401, they add to the cases
 from helpers.export_cases import CASES, NO_EFFECT, TRANSFERS
 from helpers.math_export_cases import OVERFLOWING
 
@@ -111,6 +111,7 @@ def in_onnxruntime(model, fed):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # its fusions of QDQ nodes are not exact
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, fed)
 
 

@@ -19,7 +19,7 @@ from minifw.ops import OperatorError  # noqa: E402
 from minifw.proto.files import FormatError  # noqa: E402
 from minifw.workspace import Workspace  # noqa: E402
 
-LEAST_PASSED = 1600
+LEAST_PASSED = 1820
 ROUNDED_EARLY = {"test_attention_4d_causal_fp16_expanded"}
 """Its expected values come from a softmax that rounds each step to float16, and it allows less than one such rounding.
 It does not count as passed, and must be at least as near the result in float64 as they are."""

@@ -6,6 +6,7 @@ import pytest
 from helpers import everyday_examples, math_examples, shape_examples, vision_examples  # noqa: F401, they add to EXAMPLES
 from helpers.gpu import cupy_stand_in
 from helpers.operator_examples import EXAMPLES
+from helpers.quantized_examples import ONLY_FLOAT32
 from helpers.recordings import WAYS, check, check_float16, retyped
 
 from minifw import core
@@ -31,7 +32,9 @@ def test_float32(case, way):
     check(in_float32(case), way, tolerance=1e-5)
 
 
-@every_example
+@pytest.mark.parametrize(
+    "case", [case for case in EXAMPLES if case.op.type not in ONLY_FLOAT32], ids=lambda case: case.name
+)
 def test_float16(case):
     check_float16(in_float32(case))
 

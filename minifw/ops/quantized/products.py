@@ -109,7 +109,7 @@ class MatMulInteger(Batched, Gapped, inputs="A B A_zero? B_zero?", weights="B B_
 
     def check(self) -> None:
         super().check()
-        require(not (self.trans_a or self.trans_b), "it takes no trans_a or trans_b")
+        require(not (self.trans_a or self.trans_b or self.keepdims), "it takes no trans_a, trans_b or keepdims")
 
     def infer(self, *inputs: TensorType) -> list[TensorType]:
         a, b, a_zero, b_zero = self.with_gaps(inputs)

@@ -11,7 +11,7 @@ from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports, with_attributes_of
 from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME, Geometry
 from minifw.refusals import Refusal, require
-from minifw.tensor_types import INT8, INT64
+from minifw.tensor_types import FLOAT32, INT8, INT64
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int]
@@ -255,7 +255,8 @@ def _export_pool(g: GraphBuilder, op: Any, x: Symbol) -> list[Symbol]:
     others = _pool_attributes(op)
     if op.global_pooling:
         require(op.n_outputs == 1, "ONNX's GlobalMaxPool gives no indices")
-        return [g.in_order(op, g.node(f"Global{kind}", g.channels_first(op, x), p=others.get("p")))]
+        floats = x if x.dtype.kind == "f" else g.cast(x, FLOAT32)
+        return [g.in_order(op, g.node(f"Global{kind}", g.channels_first(op, floats), p=others.get("p")))]
     images, attributes = _windowed(g, op, x)
     pads = attributes.get("pads", [])
     fits = all(pad < taps for pad, taps in zip(pads, cycle(attributes["kernel_shape"])))
