@@ -33,6 +33,12 @@ _ALONG_AN_AXIS = {"Concat": 0, "Split": 0, "LpNormalization": -1, "TopK": -1, "S
 """These two tables have the default of the attribute `axis`. Softmax moved from the first to the second in opset 13."""
 _SHIFTING = ("tf_crop_and_resize", "tf_half_pixel_for_nn")
 """The ways to resize that move the elements even at a scale of 1."""
+_PRODUCTS_OF_BYTES = {"MatMulInteger": (1, [3]), "QLinearMatMul": (3, [4, 5])}
+"""The position among the inputs of the second factor, and those of the numbers that it may have for each column."""
+
+
+def _is_single(numbers: Symbol) -> bool:
+    return numbers.shape in ((), (1,))
 
 
 def _listed(inputs: Sequence[Any], position: int, attribute: Any) -> Any:
@@ -138,6 +144,13 @@ class BatchProof:
 
     def _axis_after(self, kind: str, opset: int, inputs: list[Any], attributes: dict[str, Any], y: Symbol) -> int:
         x = inputs[0]
+        if kind in _PRODUCTS_OF_BYTES:
+            position, for_columns = _PRODUCTS_OF_BYTES[kind]
+            for i, numbers in enumerate(inputs):
+                if numbers and i not in (0, position):
+                    is_shared = _is_single(numbers) or (i in for_columns and numbers.ndim == 1)
+                    require(is_shared and numbers not in self._axes, "its scales may differ among the examples")
+            return self._axis_after("MatMul", opset, [x, inputs[position]], attributes, y)
         if kind in _ELEMENTWISE:
             return y.ndim + self._broadcast([*filter(None, inputs)])
         if kind == "MatMul" and inputs[1] in self._axes:
@@ -170,12 +183,9 @@ class BatchProof:
             keeps = axis == 0 and not attributes.get("transA") and self._broadcast([x, *filter(None, inputs[2:])]) == -2
         elif kind == "MatMul":
             keeps = axis < x.ndim - 1 and inputs[1].ndim == 2
-        elif kind == "QLinearMatMul":
-            keeps = axis < x.ndim - 1 and inputs[3].ndim == 2 and inputs[1].shape in ((), (1,))
         elif kind in ("QuantizeLinear", "DequantizeLinear"):
-            keeps = inputs[1].shape in ((), (1,)) or (
-                inputs[1].ndim == 1 and axis != attributes.get("axis", 1) % x.ndim
-            )
+            scale = inputs[1]
+            keeps = _is_single(scale) or (scale.ndim == 1 and axis != attributes.get("axis", 1) % x.ndim)
         elif kind == "Slice":
             keeps = axis not in [n % x.ndim for n in _listed(inputs, 3, attributes.get("axes", [0]))]
             keeps &= "axes" in attributes or any(inputs[3:4])

@@ -4,17 +4,23 @@ tensors in bytes.
 Elementwise operators need no rule: the compiler computes them, and the conversions around them, in an epilogue.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minifw.io.onnx.net_builder import NetBuilder
+from minifw.io.onnx.net_builder import NetBuilder, Rewrite, definition
 from minifw.io.onnx.rules import Step, Symbol
 from minifw.ops.quantized.linear import BYTES
-from minifw.tensor_types import FLOAT32, INT32, UINT8
+from minifw.ops.schema import instantiate
+from minifw.tensor_types import FLOAT32, INT32, UINT8, DType
 
-_SELECTING = "MaxPool Reshape Flatten Transpose Squeeze ExpandDims StridedSlice Gather Split".split()  # noqa: SIM905
-"""Their results are elements of their first input."""
+ORDINARY_SCALES = 2.0**-100, 2.0**100
+"""Their reciprocals keep all their digits, and their products with integers are finite."""
+_SELECTING = """
+    DepthToSpace Expand ExpandDims Flatten Gather Reshape SpaceToDepth Split Squeeze StridedSlice Tile Transpose
+""".split()  # noqa: SIM905
+"""Their results are elements of their first input, whatever those are."""
 
 
 class Coded(NamedTuple):
@@ -39,13 +45,20 @@ def _bytes_behind(x: Symbol) -> Coded | None:
     return coded if coded and (coded.zero or coded.integers).dtype in BYTES else None
 
 
-def _code(g: NetBuilder, x: Coded | None) -> tuple[Any, ...] | None:
-    """The type, the scale and the zero point, if those are known, the same throughout, and keep the order."""
+class _Code(NamedTuple):
+    dtype: DType
+    scale: float
+    zero: int
+
+
+def _code(g: NetBuilder, x: Coded | None) -> _Code | None:
+    """If it is known, is the same throughout, and keeps the integers apart and in order."""
     if not x or x.axis is not None or x.scale not in g.arrays or (x.zero and x.zero not in g.arrays):
         return None
     scale = g.arrays[x.scale].item()
     zero = g.arrays[x.zero].item() if x.zero else 0
-    return ((x.zero or x.integers).dtype, scale, zero) if 0 < scale < np.inf else None
+    low, high = ORDINARY_SCALES
+    return _Code((x.zero or x.integers).dtype, scale, zero) if low < scale < high else None
 
 
 def unless_zero(g: NetBuilder, zero: Symbol | None) -> Symbol | None:
@@ -71,7 +84,12 @@ def layer(g: NetBuilder, kind: str, x: Coded, w: Coded, b: Symbol | None = None,
     return g.gapped(kind, inputs | weights, 1, **arguments)[0]
 
 
-def _product(g: NetBuilder, step: Step) -> Symbol | None:
+def _transposed(g: NetBuilder, matrix: Coded) -> Coded:
+    axis = None if matrix.axis is None else 1 - matrix.axis % 2
+    return matrix._replace(integers=g.transpose(matrix.integers, (1, 0)), axis=axis)
+
+
+def _product(g: NetBuilder, step: Step) -> list[Symbol] | None:
     x, w = map(_bytes_behind, step.inputs[:2])
     if not x or not w or x.axis is not None or (rank := step.inputs[1].rank) is None:
         return None
@@ -80,30 +98,60 @@ def _product(g: NetBuilder, step: Step) -> Symbol | None:
     if w.axis is not None and w.axis % rank != (0 if outputs_first else 1):
         return None
     if step.kind == "Conv":
-        return layer(g, "QuantizedConv", x, w, *step.inputs[2:], **arguments)
-    if rank != 2 or arguments.get("trans_a"):
+        return [layer(g, "QuantizedConv", x, w, *step.inputs[2:], **arguments)]
+    if rank != 2 or (arguments.get("trans_a") and step.inputs[0].rank != 2):
         return None
-    w = w if outputs_first else w._replace(integers=g.transpose(w.integers, (1, 0)))
+    x = _transposed(g, x) if arguments.get("trans_a") else x
+    w = w if outputs_first else _transposed(g, w)
     axis = -1 if step.kind == "BatchMatMul" else arguments.get("axis")
-    return layer(g, "QuantizedFC", x, w, *step.inputs[2:], axis=axis)
+    return [layer(g, "QuantizedFC", x, w, *step.inputs[2:], axis=axis)]
 
 
-def _on_bytes(g: NetBuilder, step: Step) -> list[Symbol] | None:
-    """Select among the bytes, and dequantise afterwards."""
-    count = len(step.inputs) if step.kind == "Concat" else 1
-    sources = [_bytes_behind(x) for x in step.inputs[:count]]
-    codes = {_code(g, x) for x in sources}
-    if None in codes or len(codes) > 1 or (first := sources[0]) is None:
-        return None
-    inputs = [*(x.integers for x in sources if x), *step.inputs[count:]]
-    results = list(g.ops(step.kind, inputs, len(step.outputs), **step.arguments))
+def _on_bytes(g: NetBuilder, step: Step, sources: Sequence[Coded], **changes: Any) -> list[Symbol]:
+    """Select among the bytes of its first inputs, and dequantise afterwards as for the first."""
+    integers, scale, zero, axis = sources[0]
+    inputs = [*(x.integers for x in sources), *step.inputs[len(sources) :]]
+    results = list(g.ops(step.kind, inputs, len(step.outputs), **step.arguments | changes))
     for i, y in enumerate(results if step.kind == "Split" else results[:1]):
-        y.dtype = first.integers.dtype
-        results[i] = g.op("DequantizeLinear", y, first.scale, *filter(None, [first.zero]))
+        y.dtype = (zero or integers).dtype
+        results[i] = g.op("DequantizeLinear", y, scale, *filter(None, [zero]), axis=axis)
     return results
 
 
-def _quantized(g: NetBuilder, step: Step) -> Symbol | None:
+def _selection(g: NetBuilder, step: Step) -> list[Symbol] | None:
+    x = _bytes_behind(step.inputs[0])
+    if not x:
+        return None
+    if x.axis is None:
+        return _on_bytes(g, step, [x])
+    if step.kind == "Transpose" and (rank := step.inputs[0].rank):  # as of a weight with a scale for each output
+        order = step.arguments.get("axes", range(rank)[::-1])
+        return _on_bytes(g, step, [x._replace(axis=order.index(x.axis % rank))])
+    return None
+
+
+def _resizing(g: NetBuilder, step: Step) -> list[Symbol] | None:
+    arguments = step.arguments
+    only_selects = arguments.get("mode") == "nearest" and arguments.get("coordinates") != "tf_crop_and_resize"
+    return _selection(g, step) if only_selects else None
+
+
+def _padding(g: NetBuilder, step: Step) -> list[Symbol] | None:
+    """The zero point stands for the default value."""
+    x = _bytes_behind(step.inputs[0])
+    code = _code(g, x)
+    if not x or not code or step.arguments.get("value") or "value" in instantiate(definition(step)).input_ports:
+        return None
+    return _on_bytes(g, step, [x], value=float(code.zero))
+
+
+def _of_one_code(g: NetBuilder, step: Step) -> list[Symbol] | None:
+    sources = [_bytes_behind(x) for x in step.inputs]
+    codes = {_code(g, x) for x in sources}
+    return None if None in codes or len(codes) > 1 else _on_bytes(g, step, [*filter(None, sources)])
+
+
+def _quantized(g: NetBuilder, step: Step) -> list[Symbol] | None:
     x, *numbers = step.inputs
     wanted = _coded(step, "QuantizeLinear")
     if not wanted or wanted.axis is not None:
@@ -111,20 +159,24 @@ def _quantized(g: NetBuilder, step: Step) -> Symbol | None:
     source = _bytes_behind(x)
     code = _code(g, wanted._replace(zero=wanted.zero or g.constant(0, UINT8)))
     if source and code and code == _code(g, source):
-        return source.integers
+        return [source.integers]
     if x.producer and x.producer.kind == "Concat":  # each part's own kernel can then quantise it
         parts = [g.op("QuantizeLinear", part, *numbers, **step.arguments) for part in x.producer.inputs]
-        return g.op("Concat", *parts, **x.producer.arguments)
+        return [g.op("Concat", *parts, **x.producer.arguments)]
     return None
+
+
+_RULES: dict[str, Rewrite] = {
+    **dict.fromkeys(["Conv", "FC", "FCTransposed", "BatchMatMul"], _product),
+    **dict.fromkeys(_SELECTING, _selection),
+    "Concat": _of_one_code,
+    "MaxPool": _of_one_code,
+    "Pad": _padding,
+    "QuantizeLinear": _quantized,
+    "Resize": _resizing,
+}
 
 
 def keep_bytes(g: NetBuilder, step: Step) -> list[Symbol] | None:
     """Other outputs for a new operator, which it takes less work on floats to compute."""
-    if step.kind in (*_SELECTING, "Concat"):
-        return _on_bytes(g, step)
-    y = None
-    if step.kind in ("Conv", "FC", "FCTransposed", "BatchMatMul"):
-        y = _product(g, step)
-    elif step.kind == "QuantizeLinear":
-        y = _quantized(g, step)
-    return [y] if y else None
+    return _RULES[step.kind](g, step) if step.kind in _RULES else None

@@ -25,7 +25,7 @@ from minifw.io.onnx.nodes import (
     sorted_nodes,
 )
 from minifw.io.onnx.quantized_fusions import keep_bytes
-from minifw.io.onnx.quantized_nodes import in_standard_nodes
+from minifw.io.onnx.quantized_nodes import in_standard_nodes, opsets_for
 from minifw.io.onnx.reading import read_array, read_attributes
 from minifw.io.onnx.rules import IMPORTS, Symbol, unsupported_attributes
 from minifw.proto.files import FormatError
@@ -209,6 +209,7 @@ class Translator:
         g = self.g
         results: Sequence[Symbol | None] = [None] * len(node.output)
         try:
+            opsets = opsets_for(node, opsets)
             inputs = self._inputs(node, scope, opsets)
             attributes = read_attributes(node)
             g.opset = opsets.get("", 0)

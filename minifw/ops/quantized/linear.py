@@ -133,10 +133,12 @@ class DynamicQuantizeLinear(Operator, inputs="X", outputs="Y scale zero"):
 
     def forward(self, ctx: Context, x: Array) -> list[Array]:
         xp = ctx.xp
-        # Column by column, a product can find the extremes of its result as it makes it.
-        rows = x.reshape(-1, *x.shape[-1:] or [1]) if x.size else xp.zeros((1, 1), FLOAT32)
-        low = xp.minimum(rows.min(axis=0).min(), 0)
-        high = xp.maximum(rows.max(axis=0).max(), 0)
+        # Channel by channel, a product can find the extremes of its result as it makes it.
+        filled = x.reshape(x.shape or 1) if x.size else xp.zeros((1,), FLOAT32)
+        channels = 1 if filled.ndim > 3 else filled.ndim - 1
+        others = tuple(axis for axis in range(filled.ndim) if axis != channels)
+        low = xp.minimum(filled.min(axis=others).min(), 0)
+        high = xp.maximum(filled.max(axis=others).max(), 0)
         steps = limits_of(UINT8)[1]
         scale = xp.where(high == low, 1, (high - low) / steps)
         zero = _saturated(xp, -low / scale, 0, steps).astype(UINT8)

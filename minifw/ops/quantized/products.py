@@ -1,7 +1,9 @@
 """Convolutions and matrix products of bytes. Their sums are exact."""
 
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
+from operator import add
 
 from minifw.compiler.trace.primitives.convolution import convolve
 from minifw.compiler.trace.primitives.integers import centred, convolve_bytes
@@ -56,6 +58,13 @@ def sums_of_rows(xp: ArrayModule, x: Array, w: Array, x_zero: Array, w_zero: Arr
     if not w.size:
         return xp.zeros((len(x), len(w)), INT32)
     return sums_of_windows(xp, x[:, None], w[:, None], _ONE_PIXEL, 1, x_zero, w_zero)[:, 0]
+
+
+def _product_in_pieces(a: Array, b: Array) -> Array:
+    """a @ b as int32, from sums that are short enough to be exact in float32."""
+    starts = range(0, a.shape[-1] or 1, _FLOAT32_TERMS)
+    pieces = [slice(start, start + _FLOAT32_TERMS) for start in starts]
+    return reduce(add, ((a[..., piece] @ b[..., piece, :]).astype(INT32) for piece in pieces))
 
 
 def rescaled(sums: Array, x_scale: Array, w_scale: Array, b: Array) -> Array:
@@ -128,8 +137,7 @@ class MatMulInteger(Batched, Gapped, inputs="A B A_zero? B_zero?", weights="B B_
         else:
             if a_zero is not None and a_zero.ndim == 1:
                 a_zero = a_zero[:, None]
-            exact = FLOAT32 if terms <= _FLOAT32_TERMS else FLOAT64
-            y = centred(a, a_zero, exact) @ centred(b, b_zero, exact)
+            y = _product_in_pieces(centred(a, a_zero, FLOAT32), centred(b, b_zero, FLOAT32))
         return [y.reshape(ctx.outputs[0].shape)]
 
 

@@ -12,6 +12,7 @@ from minifw.io.onnx.mappings.windows import Sizes
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
 from minifw.ops.nn.interpolation import Coordinates, Mode, Policy, Rounding
+from minifw.ops.quantized.linear import BYTES
 from minifw.ops.tensor import padding
 from minifw.refusals import require
 from minifw.tensor_types import FLOAT32, Array
@@ -73,9 +74,18 @@ def _export_pad_image(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     return g.padded(x, op.per_axis("pad", len(axes)), axes, op.value, op.mode)
 
 
+def _resized(g: NetBuilder, x: Symbol, settings: dict[str, Symbol | None], mode: Mode, **arguments: Any) -> Symbol:
+    """Bytes are interpolated as floats, and then rounded and saturated."""
+    if mode == "nearest" or x.dtype not in BYTES:
+        return _with_settings(g, "Resize", x, settings, mode=mode, **arguments)
+    unscaled = g.constant(1, FLOAT32), g.constant(0, x.dtype)
+    y = _with_settings(g, "Resize", g.op("DequantizeLinear", x, *unscaled), settings, mode=mode, **arguments)
+    return g.op("QuantizeLinear", y, *unscaled, by_reciprocal=1)
+
+
 def _upsampled(g: NetBuilder, x: Symbol, scales: Symbol, mode: Mode, rounding: Rounding = "floor") -> Symbol:
     """What resizing meant before opset 11."""
-    return _with_settings(g, "Resize", x, {"scales": scales}, mode=mode, coordinates="asymmetric", rounding=rounding)
+    return _resized(g, x, {"scales": scales}, mode, coordinates="asymmetric", rounding=rounding)
 
 
 @imports("Upsample")
@@ -114,9 +124,8 @@ def _import_resize(
     if g.opset == 10:
         return _import_first_resize(g, x, roi, mode)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    return _with_settings(
+    return _resized(
         g,
-        "Resize",
         x,
         {"roi": roi if crops else None, "scales": scales, "sizes": sizes},
         axes=axes,

@@ -9,28 +9,39 @@ from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.mappings.layers import as_matrix, dense_rows
 from minifw.io.onnx.mappings.windows import conv_arguments, conv_operands
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.quantized_fusions import Coded, layer, unless_zero
+from minifw.io.onnx.quantized_fusions import ORDINARY_SCALES, Coded, layer, unless_zero
 from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports, with_attributes_of
 from minifw.proto.tensors import data_type_of
 from minifw.tensor_types import FLOAT32, INT32, DType
 
-_INVERTIBLE = 2.0**-100, 2.0**100
-"""The scales whose reciprocals keep all their digits."""
-
 
 def _cast(g: NetBuilder, x: Symbol, dtype: DType) -> Symbol:
-    return x if x.dtype == dtype else g.op("Cast", x, to=data_type_of(dtype))
+    if x.dtype == dtype:
+        return x
+    y = g.op("Cast", x, to=data_type_of(dtype))
+    y.shape = x.shape
+    y.dtype = dtype
+    return y
 
 
-def _quantize(g: NetBuilder, x: Symbol, scale: Symbol, zero: Symbol | None, **arguments: Any) -> Symbol:
-    """What the model is given is divided, as ONNX says. What it computes has rounding errors of its own anyway."""
-    is_computed = x.producer is not None and x.producer.kind != "Alias"
-    low, high = _INVERTIBLE
-    scales = g.arrays.get(scale)
-    by_reciprocal = is_computed and scales is not None and np.all((low < scales) & (scales.astype(float) < high))
-    return g.op(
-        "QuantizeLinear", x, scale, *filter(None, [zero]), by_reciprocal=bool(by_reciprocal) or None, **arguments
-    )
+def _may_multiply(g: NetBuilder, x: Symbol, scale: Symbol, zero: Symbol | None) -> bool:
+    """What the model is given is divided, as ONNX says. What it computes has rounding errors of its own anyway.
+
+    Scales that are powers of 2 leave no such errors, and many exact ties. An odd zero point would send those astray.
+    """
+    if x.producer is None or x.producer.kind == "Alias" or scale not in g.arrays:
+        return False
+    scales = g.arrays[scale].astype(float)
+    low, high = ORDINARY_SCALES
+    may_be_odd = zero is not None and (zero not in g.arrays or (g.arrays[zero] % 2).any())
+    has_exact_ties = (np.frexp(scales)[0] == 0.5).any()
+    return bool(np.all((low < scales) & (scales < high))) and not (has_exact_ties and may_be_odd)
+
+
+def _quantize(g: NetBuilder, x: Symbol, scale: Symbol, zero: Symbol | None, axis: int, block_size: int = 0) -> Symbol:
+    by_reciprocal = _may_multiply(g, x, scale, zero) or None
+    placement = _placement(scale, axis, block_size)
+    return g.op("QuantizeLinear", x, scale, *filter(None, [zero]), by_reciprocal=by_reciprocal, **placement)
 
 
 def _placement(scale: Symbol, axis: int, block_size: int) -> dict[str, Any]:
@@ -52,7 +63,7 @@ def _import_quantize(
 ) -> Symbol:
     if output_dtype and not zero:
         zero = g.op("ConstantFill", scale, dtype=data_type_of(helper.tensor_dtype_to_np_dtype(output_dtype)), value=0)
-    return _quantize(g, _cast(g, x, scale.dtype), scale, zero, **_placement(scale, axis, block_size))
+    return _quantize(g, _cast(g, x, scale.dtype), scale, zero, axis, block_size)
 
 
 @imports("DequantizeLinear")
@@ -95,19 +106,28 @@ def _import_linear_conv(g: NetBuilder, *inputs: Symbol, **attributes: Any) -> Sy
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *b = inputs
     operands = Coded(x, x_scale, x_zero), Coded(w, w_scale, w_zero)
     y = layer(g, "QuantizedConv", *operands, *b, **conv_arguments(w, **attributes))
-    return _quantize(g, y, y_scale, y_zero)
+    return _quantize(g, y, y_scale, y_zero, axis=1)
+
+
+def _over_sums(g: NetBuilder, scale: Symbol, factor: Symbol, other: Symbol, summed_axis: int) -> Symbol:
+    """A factor's scales, in a shape that broadcasts to that of its product with the `other`."""
+    if scale.rank == 0:
+        return scale
+    if scale.shape == (1,) or factor.ndim == 1:
+        return g.reshape(scale, ())
+    if other.ndim == 1:
+        return g.op("Squeeze", scale, dims=[summed_axis]) if scale.ndim > 1 else scale
+    return g.reshape(scale, [-1, 1]) if scale.ndim == 1 and summed_axis == -1 else scale
 
 
 @imports("QLinearMatMul")
 def _import_linear_matmul(g: NetBuilder, *inputs: Symbol) -> Symbol:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
     sums = g.op("Cast", _import_matmul_integer(g, a, b, a_zero, b_zero), to=data_type_of(FLOAT32))
-    a_scale, b_scale, y_scale = (_cast(g, scale, FLOAT32) for scale in (a_scale, b_scale, y_scale))
-    if a_scale.rank == 1 and 1 not in (a.rank, b.rank):
-        a_scale = g.reshape(a_scale, [-1, 1])
-    if 1 in (a.rank, b.rank):
-        a_scale, b_scale = (g.op("Squeeze", scale, all_dims=1) for scale in (a_scale, b_scale))
-    return _quantize(g, g.op("Mul", sums, g.op("Mul", a_scale, b_scale)), y_scale, y_zero)
+    a_scale = _over_sums(g, _cast(g, a_scale, FLOAT32), a, b, -1)
+    b_scale = _over_sums(g, _cast(g, b_scale, FLOAT32), b, a, -2)
+    y = g.op("Mul", sums, g.op("Mul", a_scale, b_scale))
+    return _quantize(g, y, _cast(g, y_scale, FLOAT32), y_zero, axis=-1)
 
 
 def _plain(g: GraphBuilder, numbers: Symbol | None) -> Symbol | None:
