@@ -141,6 +141,8 @@ def check(kind, rng, compiled):
     if not isinstance(y := blobs[first], np.ndarray) or y.size > 16 * MAX_ELEMENTS:
         return
     blobs[f"{first}_grad"] = random_array(rng, y.shape, y.dtype)
+    if op.type == "SpatialBN" and len(op.input) > 5:  # with several batches, the caller sums these gradients
+        blobs |= {f"{name}_grad": blobs[name] for name in op.input[1:3]}
     try:
         backward, _ = GradientRegistry.GetGradientForOp(op, [f"{first}_grad"] + [None] * (len(op.output) - 1))
     except OperatorError as error:
