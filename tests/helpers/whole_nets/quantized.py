@@ -40,7 +40,7 @@ def dynamically(b, x):
 
 
 def real_result(b, y):
-    return b.add("StopGradient", [b.as_float(y)])
+    return b.add("StopGradient", [b.add("Cast", [y], pooled=False, to=b.type_code())])
 
 
 @adds("QuantizeLinear DequantizeLinear")
@@ -55,12 +55,12 @@ def rounding(b, kind):
         numbers.append(integers(b, b.pick(*BYTES, *BYTES, "u2", "i2"), *shape))
     placement = {"axis": axis, "block_size": block_size}
     y = b.add("QuantizeLinear", [x, *numbers], by_reciprocal=b.pick(0, 1), **placement)
-    return real_result(b, b.add("DequantizeLinear", [y, *numbers], **placement))
+    return real_result(b, b.add("DequantizeLinear", [y, *numbers], pooled=False, **placement))
 
 
 @adds("DynamicQuantizeLinear")
 def dynamic_rounding(b, kind):
-    return real_result(b, b.add("DequantizeLinear", dynamically(b, in_float32(b, b.x()))))
+    return real_result(b, b.add("DequantizeLinear", dynamically(b, in_float32(b, b.x())), pooled=False))
 
 
 def layer(b, kind, coded, w_shape, filters, **arguments):
@@ -78,7 +78,7 @@ def layer(b, kind, coded, w_shape, filters, **arguments):
         bias = b.pick(scales(b, "f4", filters), b.constant(b.rng.integers(-9999, 9999, filters), "i4"))
         optional = [("b", bias), ("W_zero", w_zero)]
     given = {port: name for port, name in optional if b.chance(0.6)}
-    return real_result(b, b.add(kind, [*inputs, *given.values()], given=[*given] or None, **arguments))
+    return real_result(b, b.add(kind, [*inputs, *given.values()], pooled=False, given=[*given] or None, **arguments))
 
 
 @adds("ConvInteger QuantizedConv")
