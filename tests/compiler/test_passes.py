@@ -46,6 +46,25 @@ def test_a_shared_subexpression_counts_once(xp):
     assert stage.stores == [y.expr]
 
 
+def requantised(xp, x):
+    x = xp.tanh(x)
+    return xp.where(x > 0, x, 0).astype("u1")
+
+
+def test_a_kernel_stores_the_bytes_that_a_later_epilogue_reads(xp):
+    x = given(xp, 6, 8)
+    shortcut = requantised(xp, layer("shortcut", x))
+    first, _ = stages_of(layer("main", x) + shortcut.astype("f"))
+    assert first.stores == [shortcut.expr]
+
+
+def test_bytes_are_stored_in_place_of_the_numbers_that_they_stand_for(xp):
+    coded = requantised(xp, layer("conv", given(xp, 6, 8)))
+    real = coded.astype("f") * 0.5
+    first, _ = stages_of(real * (total := real.sum(0)))
+    assert first.stores == [coded.expr, total.expr]
+
+
 def test_a_long_chain_is_cut(xp):
     y = given(xp, 64)
     for _ in range(2 * tuning.MAX_FUSED_TERMS):

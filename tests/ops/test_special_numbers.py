@@ -93,3 +93,9 @@ def test_logistic_loss_at_huge_logits(way):
 def test_fractional_powers_of_infinity(way):
     check("Pow", [np.float32([-inf, inf, nan, -1, 0])], [[inf, inf, nan, nan, 0]], way, exponent=1.5)
     check("Pow", [np.float32([-inf, inf, nan, -1, 0])], [[0, 0, nan, nan, inf]], way, exponent=-1.5)
+
+
+@every_way
+def test_the_largest_weighted_pixel_of_a_region_is_nan_where_an_infinity_has_the_weight_zero(way):
+    inputs = [np.float32([[[[1, -inf], [2, 3]]]]), np.float32([[0, 0, 0.5, 1, 1.5]])]
+    check("RoIAlign", inputs, np.float32([[[[nan]]]]), way, mode="max", aligned=1, sampling_ratio=1)

@@ -32,6 +32,7 @@ from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.stage import Stage
 from minifw.compiler.ir.walks import can_nest, cuts_of
 from minifw.compiler.passes.recompute import cheap_terms
+from minifw.tensor_types import UINT8
 
 
 class _Tree(NamedTuple):
@@ -217,6 +218,17 @@ class _Fusion:
         self.stored.update(stores)
         return Stage(head, _domain(first), terms, stores)
 
+    def _is_cheap(self, term: Expr) -> bool:
+        """Whether it quickly follows from one array, which may be bytes that would otherwise not be stored."""
+
+        def is_after_bytes(expr: Expr) -> bool:
+            return self._is_inlined(expr) and expr.dtype != UINT8
+
+        if not self._is_inlined(term):
+            return False
+        ways = (cheap_terms(term, self._is_inlined), cheap_terms(term, is_after_bytes))
+        return any(cheap and len(cheap.sources) <= 1 for cheap in ways)
+
     def _stores_among(self, terms: dict[Expr, None]) -> list[Expr]:
         """What later stages need, unless they can compute it again from one array."""
         stores: list[Expr] = []
@@ -224,8 +236,7 @@ class _Fusion:
         for term in reversed(terms):
             later = any(user in again or not (user in terms or user in self.stored) for user in self.users[term])
             if later or term in self.must_store or isinstance(term, (Reduce, Place)):
-                cheap = cheap_terms(term, self._is_inlined) if self._is_inlined(term) else None
-                if cheap and len(cheap.sources) <= 1:
+                if self._is_cheap(term):
                     again.add(term)
                 else:
                     stores.append(term)

@@ -81,6 +81,9 @@ def pool_regions(xp: ArrayModule, x: Array, images: Array, grids: Array, bins: S
     for number, rows, columns, divisor in _regions(xp, x, grids, bins, largest):
         region = x[int(images[number]), rows.span, columns.span]
         y[number] = columns.pooled(xp, rows.pooled(xp, region, largest), largest) / divisor
+        if largest:  # the largest of a column hides an infinity below it, which a weight of 0 turns into NaN
+            least = rows.terms(xp, region).min(axis=1).transpose(1, 0, 2)
+            y[number] = xp.maximum(y[number], columns.pooled(xp, least, largest))
     return y
 
 
