@@ -98,4 +98,4 @@ def test_fractional_powers_of_infinity(way):
 @every_way
 def test_the_largest_weighted_pixel_of_a_region_is_nan_where_an_infinity_has_the_weight_zero(way):
     inputs = [np.float32([[[[1, -inf], [2, 3]]]]), np.float32([[0, 0, 0.5, 1, 1.5]])]
-    check("RoIAlign", inputs, np.float32([[[[nan]]]]), way, mode="max", aligned=1, sampling_ratio=1)
+    check("RoIAlign", inputs, [np.float32([[[[nan]]]])], way, mode="max", aligned=1, sampling_ratio=1)
