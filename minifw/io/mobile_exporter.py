@@ -60,6 +60,9 @@ def _fills(name: str, x: Any) -> list[OperatorDef]:
         return [make_op("GivenTensorByteStringToUInt8Fill", [], [name], shape=x.shape, values=[x.tobytes()])]
     if x.dtype.name in _FILLS:
         return [make_op(f"GivenTensor{_FILLS[x.dtype.name]}Fill", [], [name], shape=x.shape, values=x)]
+    if x.dtype == np.int8:  # as integers, a negative one would take ten bytes
+        bits = f"{name}/bits"
+        return [*_fills(bits, x.view(np.uint8)), make_op("Cast", [bits], [name], to=data_type_of(x.dtype))]
     wide = f"{name}/wide"
     if x.dtype == np.float16:  # Caffe2 cannot Cast to it
         return [*_fills(wide, x.astype("f4")), make_op("FloatToHalf", [wide], [name])]
