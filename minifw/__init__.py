@@ -8,7 +8,11 @@ from minifw.aliases import MODULES, add_aliases
 add_aliases({f"minifw.{name}": target for name, target in MODULES.items() if target != f"minifw.{name}"})
 
 
-_NAMES = {"load": "minifw.io.loading", "InferenceSession": "minifw.io.inference_session"}
+_NAMES = {
+    "load": "minifw.io.loading",
+    "InferenceSession": "minifw.io.inference_session",
+    "quantize": "minifw.io.quantizing.procedure",
+}
 """With the module that defines each, which is imported on first use."""
 
 

@@ -52,6 +52,13 @@ FORESEEN_GROWTH = 2  # for each further run's worth, it adds so many times what 
 RECIPE_MEMORY_SHARE = 0.25  # of the process's limit, for a recipe's values. The next run needs the rest (manual)
 GIVEN_AWAY_BYTES = 8 << 20  # from which a replayed blob is not kept beside the user's copy
 
+# Which layers `quantize` makes int8
+
+LEAST_INT8_MULTIPLY_ADDS = (
+    1 << 14
+)  # for an example. Fewer take less time than a launch that converts the input (manual)
+LEAST_INT8_DEPTH = 8  # channels that a filter reads. Bytes are multiplied in fours, so fewer gain little (manual)
+
 # Results that are remembered while planning. A net repeats few, and the bounds keep a long-lived process from growing
 
 REMEMBERED_LAYERS = 1024  # choices and geometry of a layer, which is several large nets at several sizes

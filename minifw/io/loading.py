@@ -107,6 +107,19 @@ def require_weights(model: Model) -> None:
     model.refuse_incomplete()
 
 
+def runnable_model(*sources: Any, input_shapes: InputShapes | None, outputs: Iterable[Any] | None = None) -> Model:
+    """The model that `load` runs. The weights of an ONNX model stay arrays, and are in no init net."""
+    files = model_files(*sources)
+    if is_onnx_model(files):
+        net, weights = translated(files[0], input_shapes or {})
+        opened = _labelled(Model(NetDef(), net, outputs=outputs, arrays=weights), files)
+    else:
+        init_net, net = _nets(files, input_shapes)
+        opened = _labelled(Model(init_net, net, outputs=outputs), files)
+    require_weights(opened)
+    return opened
+
+
 def load(
     *model: Any,
     device: str | DeviceOption | None = None,
@@ -119,12 +132,4 @@ def load(
     An ONNX model or a net may also be a message or bytes. `input_shapes` overrides the shapes that an ONNX model
     states, with None for a free size. `device`, `outputs` and `precision` are as for `Predictor`.
     """
-    files = model_files(*model)
-    if is_onnx_model(files):
-        net, weights = translated(files[0], input_shapes or {})
-        opened = _labelled(Model(NetDef(), net, outputs=outputs, arrays=weights), files)
-    else:
-        init_net, net = _nets(files, input_shapes)
-        opened = _labelled(Model(init_net, net, outputs=outputs), files)
-    require_weights(opened)
-    return Predictor.of(opened, device, precision)
+    return Predictor.of(runnable_model(*model, input_shapes=input_shapes, outputs=outputs), device, precision)

@@ -1,0 +1,1 @@
+"""Making an int8 model from a float one. `procedure.py` has the steps in order."""

@@ -1,0 +1,185 @@
+"""Finding a model's products with constant weights, each as one Conv or FC with what follows folded into it."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from minifw.core.reference import UniqueNames
+from minifw.io.mobile_exporter import make_op
+from minifw.io.quantizing.dataflow import Dataflow
+from minifw.ops.math.matmul import FC, BatchMatMul, MatMul, as_matrix
+from minifw.ops.nn.conv import Conv
+from minifw.ops.schema import instantiate
+from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
+from minifw.proto.nets import free_blobs, leading_to, with_nested
+from minifw.runtime.graph import Call
+from minifw.tensor_types import FLOAT32, Array, TensorType, resized
+from minifw.workspace.model import Model
+from minifw.workspace.predictor import Predictor
+
+
+def is_product(op: OperatorDef) -> bool:
+    return isinstance(instantiate(op), Conv | FC | MatMul | BatchMatMul)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A Conv or an FC of float32. Its filters lie along the first axis of its weights."""
+
+    name: str
+    op: OperatorDef
+    w: Array
+    b: Array
+    """Zeros if it has none."""
+
+    @property
+    def x(self) -> str:
+        return self.op.input[0]
+
+    @property
+    def y(self) -> str:
+        return self.op.output[0]
+
+    @property
+    def operator(self) -> Any:
+        return instantiate(self.op)
+
+    @property
+    def is_conv(self) -> bool:
+        return self.op.type != "FC"
+
+    @property
+    def groups(self) -> int:
+        return self.operator.group if self.is_conv else 1
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the weights, and of a convolution's images."""
+        return 1 if self.is_conv and self.operator.order == "NCHW" else self.w.ndim - 1
+
+    @property
+    def depth(self) -> int:
+        """How many channels each filter reads."""
+        return int(self.w.shape[self.channel_axis])
+
+    def channel_sums(self, x: Array) -> Array:
+        """Of its input."""
+        before = x.shape[: self.channel_axis if self.is_conv else self.operator.axis]
+        return x.reshape(prod(before), self.depth * self.groups, -1).sum(axis=2).sum(axis=0, dtype=float)
+
+    def multiply_adds(self, x: Array) -> int:
+        types = [TensorType(each.shape, each.dtype) for each in (x, self.w, self.b)]
+        return int(self.operator.work(types, [])) // 2
+
+
+def per_filter(numbers: Array, w: Array) -> Array:
+    """In a shape that broadcasts to that of w."""
+    return numbers.reshape(resized((1,) * w.ndim, 0, len(w)))
+
+
+def _compute_weights(flow: Dataflow) -> None:
+    """Those that the net works out from others, as by a transpose."""
+    constants = set(flow.weights)
+    for op in flow.ops:
+        if constants.issuperset(op.input) and flow.may_rewrite(op) and Call(op, anywhere=True).is_pure:
+            constants.update(op.output)
+    read = (name for op in flow.ops if is_product(op) for name in op.input[1:])
+    wanted = [name for name in dict.fromkeys(read) if name in constants and name not in flow.weights]
+    if not wanted:
+        return
+    net = NetDef(op=leading_to(flow.ops, wanted))
+    given = {name: flow.weights[name] for name in free_blobs(net.op)}
+    arrays = Predictor.of(Model(NetDef(), net, [], wanted, given)).run([])
+    names = {name: flow.add_weight(name, array) for name, array in zip(wanted, arrays, strict=True)}
+    for op in filter(is_product, flow.ops):
+        op.input[1:] = [names.get(name, name) for name in op.input[1:]]
+
+
+def _as_dense(operator: Any, w: Array) -> tuple[Array, int] | None:
+    """The weights and the axis of an FC that does the same."""
+    if isinstance(operator, FC):
+        return as_matrix(w, operator.axis_w, not operator.outputs_first), operator.axis
+    if operator.trans_a or operator.n_inputs > 2 or w.ndim != 2:
+        return None
+    w = w if operator.trans_b else w.T
+    if isinstance(operator, BatchMatMul):
+        return w, -1
+    return (w, 1) if operator.axis_a == operator.axis_b == 1 else None
+
+
+def _factor_and_term(flow: Dataflow, op: OperatorDef, order: str) -> tuple[Array, Array] | None:
+    """For each channel, if that is all that an operator does to images in this order."""
+    if op.type not in ("SpatialBN", "AffineChannel") or not flow.weights.keys() >= {*op.input[1:]}:
+        return None
+    operator: Any = instantiate(op)
+    if operator.order != order or not getattr(operator, "is_test", True):
+        return None
+    scale, bias, *statistics = (flow.weights[name].astype(float) for name in op.input[1:])
+    if not statistics:
+        return scale, bias
+    mean, variance = statistics
+    factor = scale * operator.inverse_std(np, variance)
+    return factor, bias - mean * factor
+
+
+def _layer(flow: Dataflow, op: OperatorDef, name: str, sole_readers: dict[str, OperatorDef]) -> Layer | None:
+    """If there is one, the operator becomes it, and takes over the outputs of those that it folds in."""
+    operator: Any = instantiate(op)
+    w, *bias = (flow.weights[blob] for blob in op.input[1:])
+    if isinstance(operator, Conv):
+        if operator.fuse_relu_before_depthwise_conv:
+            return None
+    elif dense := _as_dense(operator, w):
+        w, axis = dense
+        op.CopyFrom(make_op("FC", op.input, op.output, axis=axis))
+    else:
+        return None
+    b = bias[0] if bias else np.zeros(len(w), FLOAT32)
+    while isinstance(operator, Conv) and (reader := sole_readers.get(op.output[0])):
+        if not (affine := _factor_and_term(flow, reader, operator.order)):
+            break
+        factor, term = affine
+        w = (w * per_filter(factor, w)).astype(FLOAT32)
+        b = (b * factor + term).astype(FLOAT32)
+        op.output[0] = reader.output[0]
+        flow.ops.remove(reader)
+    w = np.ascontiguousarray(w)
+    op.input[1:] = [flow.add_weight(f"{name}/W", w), flow.add_weight(f"{name}/b", b)]
+    return Layer(name, op, w, b)
+
+
+def _drop_dropout(flow: Dataflow) -> None:
+    """That which is switched off, so that bytes pass through it."""
+    readers = flow.readers()
+    for op in flow.ops:
+        if op.type == "Dropout" and len(op.input) == 1 and flow.may_rewrite(op) and not instantiate(op).draws:
+            for reader in filter(flow.may_rewrite, readers[op.output[0]]):
+                reader.input[:] = [op.input[0] if name == op.output[0] else name for name in reader.input]
+    flow.ops = leading_to(flow.ops, flow.outputs)
+
+
+def find_layers(flow: Dataflow) -> tuple[list[Layer], dict[str, str]]:
+    """Also, for each other operator that multiplies by weights, why it cannot be one. It rewrites `flow`."""
+    _compute_weights(flow)
+    _drop_dropout(flow)
+    sole_readers = flow.sole_readers()
+    names = UniqueNames()
+    layers = []
+    reasons = {}
+    for op in list(flow.ops):
+        if any(is_product(inner) for inner in [*with_nested([op])][1:]):
+            reasons[names.claim(op.name)] = f"the layers within {op.type} stay as they are"
+        if not (is_product(op) or op.type == "ConvTranspose") or op.input[1] not in flow.weights:
+            continue
+        name = names.claim(op.name)
+        w = flow.weights[op.input[1]]
+        is_usable = is_product(op) and flow.may_rewrite(op) and flow.weights.keys() >= {*op.input[1:]}
+        if w.dtype != FLOAT32:
+            reasons[name] = f"its weights are {w.dtype}, not float32"
+        elif is_usable and w.size and (layer := _layer(flow, op, name, sole_readers)):
+            layers.append(layer)
+        else:
+            reasons[name] = f"this {op.type} has no int8 form"
+    return layers, reasons
