@@ -9,6 +9,7 @@ from minifw.cli.convert import convert
 from minifw.cli.demo import demo
 from minifw.cli.draw import draw
 from minifw.cli.inspect import inspect
+from minifw.cli.quantize import quantize
 from minifw.cli.run import run
 from minifw.refusals import printable
 
@@ -27,7 +28,7 @@ class _Commands(click.Group):
             raise click.ClickException(printable("; ".join(map(str.strip, lines)))) from None
 
 
-@click.group(cls=_Commands, commands=[bench, convert, demo, draw, inspect, run])
+@click.group(cls=_Commands, commands=[bench, convert, demo, draw, inspect, quantize, run])
 @click.version_option(package_name="minifw")
 def main() -> None:
-    """Run, time, inspect and convert ONNX and Caffe2 models, or train a small one."""
+    """Run, time, inspect, convert and quantise ONNX and Caffe2 models, or train a small one."""

@@ -18,6 +18,8 @@ _SIGNATURES = {"array": (np.lib.format.MAGIC_PREFIX,), "archive": (b"PK",), "ima
 _OTHER_IMAGES = {b"ftyphei": "HEIC", b"ftypmif1": "HEIF", b"ftypavif": "AVIF", b"WEBP": "WebP"}
 """What phones and browsers save, at times under a JPEG's name, by a mark in the first bytes."""
 _HEAD_BYTES = 12
+_SUFFIXES = (".npy", ".npz", ".png", ".jpg", ".jpeg")
+"""Of the files that are taken from a folder."""
 _UNNAMED = "arr_0"
 """What `np.savez` calls the first array that is given without a name."""
 
@@ -107,6 +109,34 @@ def find_inputs(options: Sequence[str], inputs: Sequence[str]) -> dict[str, Plac
         held = "".join(f" ({path} holds {listed(_keys(path))})" for path in paths if _kind(path) == "archive")
         raise ValueError(f"input {lacking[0]!r} is not given{held}; add --input {lacking[0]}=FILE")
     return {name: places[name] for name in inputs}
+
+
+def _with_folders_opened(options: Sequence[str]) -> Iterator[str]:
+    for option in options:
+        name, path = _split(option)
+        if not os.path.isdir(path):
+            yield option
+            continue
+        files = sorted(x for x in Path(path).rglob("*") if x.suffix.lower() in _SUFFIXES and not x.name.startswith("."))
+        if not files:
+            raise ValueError(f"{path} holds no .npy, .npz, PNG or JPEG file")
+        yield from (f"{name}={file}" if name else str(file) for file in files)
+
+
+def find_batches(options: Sequence[str], inputs: Sequence[str]) -> list[dict[str, Place]]:
+    """Many sets of a model's inputs. The first file for each input makes the first, and so on."""
+    places: dict[str, list[Place]] = {name: [] for name in inputs}
+    for option in _with_folders_opened(options):
+        found = by_input(_places(option, inputs), inputs)
+        if not found:
+            _, path = _split(option)
+            raise ValueError(f"{path} holds {listed(_keys(path))}, but the model's inputs are {listed(inputs)}")
+        for name, place in found.items():
+            places[name].append(place)
+    if len({*map(len, places.values())}) > 1:
+        counts = ", ".join(f"{len(files)} for {name!r}" for name, files in places.items())
+        raise ValueError(f"each input needs as many files as the others; got {counts}")
+    return [dict(zip(inputs, batch, strict=True)) for batch in zip(*places.values(), strict=True)]
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

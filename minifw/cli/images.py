@@ -94,6 +94,11 @@ class ImageSettings:
             meant = ",".join(f"{255 * number:g}" for number in self.mean)
             raise ValueError(f"--mean is subtracted from pixels of 0 to 255, so give {meant}, or --imagenet")
 
+    def refuse_if_unused(self, has_image: bool) -> None:
+        if not has_image and self != ImageSettings():
+            options = "--size, --mean, --scale, --imagenet and --bgr"
+            raise ValueError(f"{options} are for PNG and JPEG files, and none is given")
+
     def read(self, path: str, name: str, wanted: Dims | None, dtype: DType) -> Any:
         """For the input `name`. By default it is a batch of one, with three channels that come first."""
         wanted = wanted or ("batch", 3, "height", "width")

@@ -85,8 +85,7 @@ def run(
         raise ValueError(f"--output must end in .npz, or .npy for a single output; there are {listed(model.outputs)}")
     places = find_inputs(files, model.inputs)
     has_image = any(place.is_image for place in places.values())
-    if not has_image and images != ImageSettings():
-        raise ValueError("--size, --mean, --scale, --imagenet and --bgr are for PNG and JPEG files, and none is given")
+    images.refuse_if_unused(has_image)
     inputs = source.read_inputs(places, images)
     outputs = dict(zip(model.outputs, map(_printable, source.predictor(device, precision).run(inputs)), strict=True))
     is_asked = bool(top or labels)

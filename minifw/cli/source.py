@@ -104,6 +104,11 @@ class Source:
             with_free_sizes = unstated - self.input_types().keys()
             refuse_rearranged(self.given, self._rules.first_layer_shapes(with_free_sizes))
 
+    def replace_model(self, model: Model) -> None:
+        """By one with the same inputs, which may state more of their shapes."""
+        self.model = model
+        self.dims = _stated_dims(model) | self.dims
+
     def read_inputs(self, places: Mapping[str, Place], images: ImageSettings) -> dict[str, Any]:
         """The inputs from their files, in the types that the model takes."""
         wanted = self._rules.first_layer_shapes(places) | self.dims
