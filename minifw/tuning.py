@@ -57,7 +57,7 @@ GIVEN_AWAY_BYTES = 8 << 20  # from which a replayed blob is not kept beside the 
 LEAST_INT8_MULTIPLY_ADDS = (
     1 << 14
 )  # for an example. Fewer take less time than a launch that converts the input (manual)
-LEAST_INT8_DEPTH = 8  # channels that a filter reads. Bytes are multiplied in fours, so fewer gain little (manual)
+LEAST_INT8_TERMS = 16  # in a sum. With fewer, converting takes as long as the bytes save (manual)
 
 # Results that are remembered while planning. A net repeats few, and the bounds keep a long-lived process from growing
 

@@ -17,8 +17,8 @@ def _own_reason(layer: Layer, calibration: Calibration) -> str | None:
         return "its input was always 0 or empty, so its range is not known"
     if calibration.multiply_adds(layer) < tuning.LEAST_INT8_MULTIPLY_ADDS:
         return "it is too small to gain"
-    if layer.groups == 1 and layer.depth < tuning.LEAST_INT8_DEPTH:
-        return "it reads too few channels to gain"
+    if layer.groups == 1 and layer.w[0].size < tuning.LEAST_INT8_TERMS:
+        return "its sums are too short to gain"
     return None
 
 
@@ -36,7 +36,7 @@ def reasons_for_float(flow: Dataflow, layers: Sequence[Layer], calibration: Cali
     """A depthwise layer gains only by moving fewer bytes, so it must have an int8 convolution beside it."""
     reasons = {layer.name: reason for layer in layers if (reason := _own_reason(layer, calibration))}
     left = [layer for layer in layers if layer.is_conv and layer.name not in reasons]
-    deep = {layer.name for layer in left if layer.depth >= tuning.LEAST_INT8_DEPTH}
+    deep = {layer.name for layer in left if layer.groups == 1 or layer.depth > 1}
     before = _layers_before(flow, layers)
     feeding_deep = set[str]().union(*(before[name] for name in deep))
     for layer in left:
