@@ -31,6 +31,22 @@ def _mean_response(layer: Layer, w: Array, means: Array) -> Array:
     return np.einsum("gfc,gc->gf", grouped, means.reshape(layer.groups, layer.depth)).ravel()
 
 
+def _rounded(layer: Layer, w: Array) -> Array:
+    """Neighbouring pixels are alike, so what counts most is the sum of the errors over one channel's taps.
+
+    To bring that within a half, the taps that are nearest to a tie are rounded the other way.
+    """
+    by_channel = np.moveaxis(w, layer.channel_axis, 1)
+    exact = by_channel.reshape(len(w), layer.depth, -1)
+    nearest = np.rint(exact)
+    errors = nearest - exact
+    excess = np.rint(errors.sum(axis=2, keepdims=True))
+    if excess.any():
+        ranks = np.argsort(np.argsort(-errors * np.sign(excess), axis=2, kind="stable"), axis=2)
+        nearest -= np.sign(excess) * (ranks < abs(excess))
+    return np.moveaxis(nearest.reshape(by_channel.shape), 1, layer.channel_axis).clip(-_MOST_WEIGHT, _MOST_WEIGHT)
+
+
 def quantize_filters(layer: Layer, x_scale: float, means: Array) -> Filters:
     """The bias takes back what the rounding of the weights adds on average.
 
@@ -40,6 +56,6 @@ def quantize_filters(layer: Layer, x_scale: float, means: Array) -> Filters:
     needed = np.maximum(peaks / _MOST_WEIGHT, abs(layer.b.astype(float)) / (x_scale * _MOST_BIAS))
     scales = np.where(needed > 0, np.maximum(needed, LEAST_SCALE), 1).astype(FLOAT32)
     steps = per_filter(scales, layer.w)
-    w = np.rint(layer.w / steps)
+    w = _rounded(layer, layer.w / steps)
     b = layer.b - _mean_response(layer, w * steps - layer.w, means)
-    return Filters(w.astype(INT8), scales, np.rint(b / (scales * np.float32(x_scale))).astype(INT32))
+    return Filters(np.ascontiguousarray(w, INT8), scales, np.rint(b / (scales * np.float32(x_scale))).astype(INT32))
