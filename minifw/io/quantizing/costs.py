@@ -3,9 +3,9 @@
 A net for each layer would take long to compile. So one float net imitates them all, with a switch on each rounding.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,12 @@ from minifw.io.mobile_exporter import make_op
 from minifw.io.quantizing.calibrating import Calibration
 from minifw.io.quantizing.dataflow import Dataflow
 from minifw.io.quantizing.examples import Batch
-from minifw.io.quantizing.layers import Layer
 from minifw.io.quantizing.movement import movements, worst_error
 from minifw.io.quantizing.placing import Placement
 from minifw.io.quantizing.ranges import Code
 from minifw.io.quantizing.rewriting import add_code
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.tensor_types import Array
+from minifw.tensor_types import FLOAT32, Array
 
 _MULTIPLY_ADDS = 5e11
 """For all the trials together, which is some seconds' work."""
@@ -39,43 +38,54 @@ def _rounding(flow: Dataflow, x: str, code: Code, switch: str, y: str) -> list[O
     ]
 
 
-def _with_switches(flow: Dataflow, placement: Placement, codes: Mapping[str, Code]) -> tuple[Dataflow, dict[str, str]]:
-    """Also each layer's switch. It rounds the layer's input, and its result unless that is another layer's input."""
+class _Controls(NamedTuple):
+    """The blobs that make one layer int8. No other shares them."""
+
+    switch: str
+    w: str
+    b: str
+
+
+def _with_controls(
+    flow: Dataflow, placement: Placement, codes: Mapping[str, Code]
+) -> tuple[Dataflow, dict[str, _Controls]]:
+    """A layer's switch rounds its input, and its result unless that is another layer's input."""
     flow = flow.copy()
     layers = {layer.y: layer for layer in placement.layers}
-    switches = {layer.name: flow.add_weight("switch", np.zeros((), "f")) for layer in layers.values()}
+    controls = {
+        layer.name: _Controls(*(flow.add_weight("control", x) for x in (np.zeros((), FLOAT32), layer.w, layer.b)))
+        for layer in placement.layers
+    }
     read = {layer.x for layer in layers.values()}
     ends = {placement.activated(y): layer for y, layer in layers.items()}
     ops = []
     for op in flow.ops:
         y = op.output[0]
         if layer := layers.get(y):
-            op.input[0] = flow.new_name(layer.x)
-            ops += _rounding(flow, layer.x, codes[layer.x], switches[layer.name], op.input[0])
+            switch, w, b = controls[layer.name]
+            op.input[:] = [flow.new_name(layer.x), w, b]
+            ops += _rounding(flow, layer.x, codes[layer.x], switch, op.input[0])
         ops.append(op)
         if y in ends and y in placement.stored and y not in read:
             op.output[0] = flow.new_name(y)
-            ops += _rounding(flow, op.output[0], codes[y], switches[ends[y].name], y)
+            ops += _rounding(flow, op.output[0], codes[y], controls[ends[y].name].switch, y)
     flow.ops = ops
-    return flow, switches
+    return flow, controls
 
 
 def layer_costs(
     flow: Dataflow, placement: Placement, calibration: Calibration, examples: Iterable[Batch]
 ) -> tuple[dict[str, float], int]:
     """Also on how many of the examples they were measured."""
-    layers: Sequence[Layer] = placement.layers
+    layers = placement.layers
     work = len(layers) * sum(map(calibration.multiply_adds, layers))
     count = int(np.clip(_MULTIPLY_ADDS // work, 1, _MOST_EXAMPLES))
     trials = [example.copied() for example in islice(examples, count)]
     codes = calibration.codes(placement)
-    switched, switches = _with_switches(flow, placement, codes)
+    switched, controls = _with_controls(flow, placement, codes)
     model = switched.model(flow.outputs)
     ws = model.load_weights()
-    model.predict_net.name = "trial"
-    for name, x in trials[0].inputs.items():
-        ws.feed(name, x)
-    net = ws.create_net(model.predict_net)
+    net = ws.prepare(model.predict_net)
 
     def run(changes: Mapping[str, Array]) -> list[list[Any]]:
         outputs = []
@@ -94,7 +104,7 @@ def layer_costs(
     costs = {}
     for layer in layers:
         code = codes[layer.x]
-        changes = dict(zip(layer.op.input[1:], calibration.filters(layer, code).real(code.scale), strict=True))
-        outputs = run(changes | {switches[layer.name]: np.ones((), "f")})
+        settings = np.ones((), FLOAT32), *calibration.filters(layer, code).real(code.scale)
+        outputs = run(dict(zip(controls[layer.name], settings, strict=True)))
         costs[layer.name] = worst_error(movements(flow.outputs, zip(outputs, expected, strict=True)))
     return costs, len(trials)

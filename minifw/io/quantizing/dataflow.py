@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
+from hashlib import sha256
 from typing import Any
 
 from minifw.core.reference import UniqueNames
@@ -18,7 +19,7 @@ from minifw.proto.declarations import (
     declared_parameters,
 )
 from minifw.proto.nets import leading_to, touched_blobs, with_nested
-from minifw.tensor_types import Array, TensorType
+from minifw.tensor_types import Array, Shape, TensorType
 from minifw.workspace.model import Model, needed_blobs, on_device
 
 
@@ -43,6 +44,7 @@ class Dataflow:
         self._net = NetDef(name=self._net.name, arg=self._net.arg)
         self._taken = {*model.needs, *touched_blobs(with_nested(self.ops))}
         self._names = UniqueNames()
+        self._shared: dict[tuple[Shape, str, bytes], str] = {}
         writes = Counter([*model.needs, *(name for op in self.ops for name in op.output)])
         pinned = touched_blobs(with_nested(filter(_depends_on_names, self.ops))) | {*model.needs} & {*self.outputs}
         self._changing = {name for name in pinned if writes[name] > 1}
@@ -69,6 +71,13 @@ class Dataflow:
         name = self.new_name(wish)
         self.weights[name] = array
         return name
+
+    def share_weight(self, wish: str, array: Array) -> str:
+        """One blob for all that are equal, so that layers which shared their weights still do."""
+        key = array.shape, array.dtype.str, sha256(array.tobytes()).digest()
+        if key not in self._shared:
+            self._shared[key] = self.add_weight(wish, array)
+        return self._shared[key]
 
     def may_rewrite(self, op: OperatorDef) -> bool:
         """Whether each of its blobs has only one value, and may go by another name."""

@@ -1,6 +1,7 @@
 """Finding a model's products with constant weights, each as one Conv or FC with what follows folded into it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 from minifw.core.reference import UniqueNames
 from minifw.io.mobile_exporter import make_op
 from minifw.io.quantizing.dataflow import Dataflow
-from minifw.ops.math.matmul import FC, BatchMatMul, MatMul, as_matrix
-from minifw.ops.nn.conv import Conv
+from minifw.io.quantizing.folding import factor_and_term
+from minifw.ops.math.matmul import FC, BatchMatMul, as_matrix
 from minifw.ops.schema import instantiate
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.nets import free_blobs, leading_to, with_nested
@@ -19,9 +20,12 @@ from minifw.tensor_types import FLOAT32, Array, TensorType, resized
 from minifw.workspace.model import Model
 from minifw.workspace.predictor import Predictor
 
+_CONVOLUTIONS = ("Conv", "Conv1D", "Conv2D", "Conv3D", "DepthwiseConv")
+_MATRIX_PRODUCTS = ("FC", "FCTransposed", "MatMul", "BatchMatMul")
+
 
 def is_product(op: OperatorDef) -> bool:
-    return isinstance(instantiate(op), Conv | FC | MatMul | BatchMatMul)
+    return op.type in (*_CONVOLUTIONS, *_MATRIX_PRODUCTS, "ConvTranspose")
 
 
 @dataclass(frozen=True)
@@ -109,45 +113,36 @@ def _as_dense(operator: Any, w: Array) -> tuple[Array, int] | None:
     return (w, 1) if operator.axis_a == operator.axis_b == 1 else None
 
 
-def _factor_and_term(flow: Dataflow, op: OperatorDef, order: str) -> tuple[Array, Array] | None:
-    """For each channel, if that is all that an operator does to images in this order."""
-    if op.type not in ("SpatialBN", "AffineChannel") or not flow.weights.keys() >= {*op.input[1:]}:
-        return None
-    operator: Any = instantiate(op)
-    if operator.order != order or not getattr(operator, "is_test", True):
-        return None
-    scale, bias, *statistics = (flow.weights[name].astype(float) for name in op.input[1:])
-    if not statistics:
-        return scale, bias
-    mean, variance = statistics
-    factor = scale * operator.inverse_std(np, variance)
-    return factor, bias - mean * factor
+def _folded(flow: Dataflow, layer: Layer, sole_readers: Mapping[str, OperatorDef]) -> Layer:
+    """Its operator takes over the output of the last one that is folded in."""
+    pixel = resized((1,) * layer.w.ndim, layer.channel_axis, len(layer.w))
+    while reader := sole_readers.get(layer.y):
+        if not (affine := factor_and_term(reader, flow.weights, layer.operator.order, pixel)):
+            break
+        factor, term = affine
+        w = layer.w * per_filter(factor, layer.w)
+        b = layer.b * factor + term
+        layer = replace(layer, w=w.astype(FLOAT32), b=b.astype(FLOAT32))
+        layer.op.output[0] = reader.output[0]
+        flow.ops.remove(reader)
+    return layer
 
 
-def _layer(flow: Dataflow, op: OperatorDef, name: str, sole_readers: dict[str, OperatorDef]) -> Layer | None:
-    """If there is one, the operator becomes it, and takes over the outputs of those that it folds in."""
+def _as_layer(flow: Dataflow, op: OperatorDef, name: str) -> Layer | None:
+    """If there is one, a product of matrices becomes an FC."""
+    if not flow.may_rewrite(op) or not flow.weights.keys() >= {*op.input[1:]}:
+        return None
     operator: Any = instantiate(op)
     w, *bias = (flow.weights[blob] for blob in op.input[1:])
-    if isinstance(operator, Conv):
-        if operator.fuse_relu_before_depthwise_conv:
+    if op.type in _CONVOLUTIONS:
+        if operator.fuse_relu_before_depthwise_conv or not operator.group:
             return None
-    elif dense := _as_dense(operator, w):
+    elif op.type in _MATRIX_PRODUCTS and (dense := _as_dense(operator, w)):
         w, axis = dense
         op.CopyFrom(make_op("FC", op.input, op.output, axis=axis))
     else:
         return None
-    b = bias[0] if bias else np.zeros(len(w), FLOAT32)
-    while isinstance(operator, Conv) and (reader := sole_readers.get(op.output[0])):
-        if not (affine := _factor_and_term(flow, reader, operator.order)):
-            break
-        factor, term = affine
-        w = (w * per_filter(factor, w)).astype(FLOAT32)
-        b = (b * factor + term).astype(FLOAT32)
-        op.output[0] = reader.output[0]
-        flow.ops.remove(reader)
-    w = np.ascontiguousarray(w)
-    op.input[1:] = [flow.add_weight(f"{name}/W", w), flow.add_weight(f"{name}/b", b)]
-    return Layer(name, op, w, b)
+    return Layer(name, op, np.ascontiguousarray(w), bias[0] if bias else np.zeros(len(w), FLOAT32))
 
 
 def _drop_dropout(flow: Dataflow) -> None:
@@ -171,14 +166,15 @@ def find_layers(flow: Dataflow) -> tuple[list[Layer], dict[str, str]]:
     for op in list(flow.ops):
         if any(is_product(inner) for inner in [*with_nested([op])][1:]):
             reasons[names.claim(op.name)] = f"the layers within {op.type} stay as they are"
-        if not (is_product(op) or op.type == "ConvTranspose") or op.input[1] not in flow.weights:
+        if not is_product(op) or op.input[1] not in flow.weights:
             continue
         name = names.claim(op.name)
         w = flow.weights[op.input[1]]
-        is_usable = is_product(op) and flow.may_rewrite(op) and flow.weights.keys() >= {*op.input[1:]}
         if w.dtype != FLOAT32:
             reasons[name] = f"its weights are {w.dtype}, not float32"
-        elif is_usable and w.size and (layer := _layer(flow, op, name, sole_readers)):
+        elif w.size and (layer := _as_layer(flow, op, name)):
+            layer = _folded(flow, layer, sole_readers) if layer.is_conv else layer
+            op.input[1:] = [flow.share_weight(f"{name}/W", layer.w), flow.share_weight(f"{name}/b", layer.b)]
             layers.append(layer)
         else:
             reasons[name] = f"this {op.type} has no int8 form"

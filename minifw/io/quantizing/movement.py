@@ -19,11 +19,7 @@ class Movement(NamedTuple):
     top1_agreement: float | None
     """For an output in the shape (batch, classes), the share of its rows whose largest element is at the same place."""
     reshaped: int
-    """The examples for which it has another shape, as a detector's may. Each counts as wholly wrong."""
-
-
-def _squares(x: Array) -> float:
-    return float(np.square(x[np.isfinite(x)], dtype=float).sum())
+    """The examples for which it has another shape, as a detector's may. Rows without a counterpart are wholly wrong."""
 
 
 class _Tally:
@@ -37,15 +33,23 @@ class _Tally:
         self._agreeing = 0
         self._reshaped = 0
 
+    def _mass(self, x: Array) -> float:
+        return float(np.square(x[np.isfinite(x)], dtype=float).sum()) if self._is_real else x.size
+
     def add(self, y: Array, wanted: Array) -> None:
         self._is_real = wanted.dtype.kind == "f"
-        size = _squares(wanted) if self._is_real else wanted.size
-        self._size += size
+        self._size += self._mass(wanted)
         if y.shape != wanted.shape:
             self._reshaped += 1
-            self._error += max(size, _squares(y) if self._is_real else y.size)
-            return
-        differs = (y != wanted) & ((y == y) | (wanted == wanted))
+            common = min(len(y), len(wanted)) if y.shape[1:] == wanted.shape[1:] else 0
+            self._error += self._mass(y[common:]) + self._mass(wanted[common:])
+            if common:
+                self._compare(y[:common], wanted[:common])
+        else:
+            self._compare(y, wanted)
+
+    def _compare(self, y: Array, wanted: Array) -> None:
+        differs = (y != wanted) & ((y == y) | (wanted == wanted))  # two NaNs agree
         if wanted.dtype.kind in "fiu":
             gaps = np.nan_to_num(abs(y[differs].astype(float) - wanted[differs]), nan=inf, posinf=inf)
             self._largest = max(self._largest, float(gaps.max(initial=0)))

@@ -4,18 +4,20 @@ Other runtimes run an operator in int8 only if its inputs and its result are all
 rounded even before it is added to another, which in an epilogue costs little.
 """
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from minifw.io.quantizing.dataflow import Dataflow
 from minifw.io.quantizing.layers import Layer, is_product
+from minifw.ops.schema import instantiate
 from minifw.proto.caffe2_pb2 import OperatorDef
 
 _MAX_POOLS = ("MaxPool", "MaxPool1D", "MaxPool2D", "MaxPool3D")
 _AVERAGE_POOLS = ("AveragePool", "AveragePool1D", "AveragePool2D", "AveragePool3D")
-_GATHERING = (*_MAX_POOLS, "Concat")
+_GATHERING = (*_MAX_POOLS, "Concat", "Split", "Resize")
 """They have less to move if their inputs are bytes already."""
-_SELECTING = (*_GATHERING, "Reshape", "Flatten", "Transpose", "Squeeze", "ExpandDims", "StridedSlice", "Split")
+_SELECTING = (*_GATHERING, "Reshape", "Flatten", "Transpose", "Squeeze", "ExpandDims", "StridedSlice")
 """Their results are elements of their operands."""
 _SUMMING = (*_AVERAGE_POOLS, "Add", "Sum")
 ACTIVATIONS = ("Relu", "Clip")
@@ -31,6 +33,9 @@ def results(op: OperatorDef) -> Sequence[str]:
 
 
 def _is_selecting(op: OperatorDef) -> bool:
+    if op.type == "Resize":
+        operator: Any = instantiate(op)
+        return bool(operator.mode == "nearest" and operator.coordinates != "tf_crop_and_resize")
     return op.type in _SELECTING and not (op.type in _MAX_POOLS and op.output[1:])
 
 
@@ -47,7 +52,7 @@ class Placement:
         self.selections: list[OperatorDef] = []
         """The operators that work on the bytes themselves."""
         for op in reversed(self._ops):
-            if op.type in _GATHERING and _is_selecting(op) and op.output[0] in self.coded:
+            if op.type in _GATHERING and _is_selecting(op) and self.coded.issuperset(results(op)):
                 self.coded.update(name for name in operands(op) if name not in flow.weights)
         self._spread_forwards()
 
@@ -60,7 +65,7 @@ class Placement:
         """Those that lead to a product or a pool. Rounding any other would only coarsen the outputs."""
         inner = set[str]()
         for op in reversed(self._flow.ops):
-            is_layer = is_product(op) or op.type in (*_MAX_POOLS, *_AVERAGE_POOLS, "ConvTranspose")
+            is_layer = is_product(op) or op.type in (*_MAX_POOLS, *_AVERAGE_POOLS)
             if is_layer or (op.type != "Shape" and not inner.isdisjoint(op.output)):
                 inner.update(op.input)
         return inner
@@ -73,7 +78,7 @@ class Placement:
             if _is_selecting(op):
                 if self.stored.issuperset(operands(op)) and not inner.isdisjoint(results(op)):
                     made = results(op)
-                if made or (op.output[0] in self.coded and self.coded.issuperset(operands(op))):
+                if made or self.coded.issuperset([*operands(op), *results(op)]):
                     self.selections.append(op)
                     self.coded.update(results(op))
             elif convolved.intersection(op.output) or (op.type in _SUMMING and self.stored.issuperset(op.input)):
@@ -91,9 +96,6 @@ class Placement:
 
     def computed_on(self) -> set[str]:
         """The coded blobs that something other than a selection reads. Only their rounding matters."""
-        selected = defaultdict[str, int](int)
-        for op in self.selections:
-            for name in {*operands(op)}:
-                selected[name] += 1
+        selected = Counter(name for op in self.selections for name in {*operands(op)})
         readers = self._flow.readers()
         return {name for name in self.coded if len(readers[name]) > selected[name] or not selected[name]}

@@ -13,7 +13,7 @@ from minifw.io.quantizing.placing import ACTIVATIONS, Placement, operands, resul
 from minifw.io.quantizing.ranges import Code
 from minifw.ops.schema import REGISTRY, instantiate
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.tensor_types import FLOAT32, UINT8, Array
+from minifw.tensor_types import FLOAT32, UINT8
 
 _FLOAT_HINTS = ("exhaustive_search", "float16_compute")
 
@@ -47,7 +47,6 @@ class _Writer:
             self._numbers |= dict.fromkeys(family, add_code(self.flow, family[0], self._codes[family[0]]))
         self._bytes: dict[str, str] = {}
         self._rounded: dict[str, str] = {}
-        self._filters: dict[tuple[Any, ...], str] = {}
 
     def _offer(self, name: str) -> str:
         """The name for a blob's bytes. Whoever writes them then calls `_dequantize`."""
@@ -86,19 +85,12 @@ class _Writer:
         for name in results(op):
             self._dequantize(name)
 
-    def _shared(self, wish: str, w: Array) -> str:
-        """One blob for the layers that have the same weights."""
-        key = w.shape, w.tobytes()
-        if key not in self._filters:
-            self._filters[key] = self.flow.add_weight(wish, w)
-        return self._filters[key]
-
     def in_int8(self, layer: Layer) -> OperatorDef:
         filters = self._calibration.filters(layer, self._codes[layer.x])
         inputs = [
             self._bytes[layer.x],
             *self._numbers[layer.x],
-            self._shared(f"{layer.name}/W_int8", filters.w),
+            self.flow.share_weight(f"{layer.name}/W_int8", filters.w),
             self.flow.add_weight(f"{layer.name}/W_scale", filters.scales),
             self.flow.add_weight(f"{layer.name}/b_int32", filters.b),
         ]
