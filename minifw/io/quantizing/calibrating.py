@@ -1,6 +1,7 @@
 """Watching a float model's blobs as it runs on examples."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +11,24 @@ from minifw.io.quantizing.filters import Filters, quantize_filters
 from minifw.io.quantizing.layers import Layer
 from minifw.io.quantizing.placing import Placement
 from minifw.io.quantizing.ranges import Code, Histogram, best_code
+from minifw.tensor_types import Array
 from minifw.workspace.predictor import Predictor
+
+
+@dataclass
+class _Totals:
+    """Of one layer, over all examples."""
+
+    channel_sums: Array = 0.0
+    read: int = 0
+    """A number of elements, as is the next."""
+    written: int = 0
+
+    def add(self, layer: Layer, x: Array) -> None:
+        if x.size:  # a detector may have found no boxes
+            self.channel_sums += layer.channel_sums(x)
+            self.read += x.size
+            self.written += layer.result_size(x)
 
 
 class Calibration:
@@ -19,10 +37,7 @@ class Calibration:
     def __init__(self, flow: Dataflow, placement: Placement, examples: Iterable[Batch]) -> None:
         self.count = 0
         self.histograms = {name: Histogram() for name in sorted(placement.coded)}
-        names = [layer.name for layer in placement.layers]
-        self._multiply_adds = dict.fromkeys(names, 0)
-        self._sums = {layer.name: np.zeros(layer.depth * layer.groups) for layer in placement.layers}
-        self._terms = dict.fromkeys(names, 0)
+        self._totals = {layer: _Totals() for layer in placement.layers}
         self._codes: dict[tuple[str, ...], Code] = {}
         predictor = Predictor.of(flow.model(self.histograms))
         for example in examples:
@@ -30,19 +45,20 @@ class Calibration:
             blobs = dict(zip(self.histograms, example.run(predictor), strict=True))
             for name, x in blobs.items():
                 if not np.isfinite(x).all():
-                    raise ValueError(
-                        f"blob {name!r} holds {x[~np.isfinite(x)][0]} when the model runs on {example.label}"
-                    )
+                    number = x[~np.isfinite(x)][0]
+                    raise ValueError(f"blob {name!r} holds {number} when the model runs on {example.label}")
                 self.histograms[name].add(x)
-            for layer in placement.layers:
-                if (x := blobs[layer.x]).size:  # a detector may have found no boxes
-                    self._multiply_adds[layer.name] += layer.multiply_adds(x)
-                    self._sums[layer.name] += layer.channel_sums(x)
-                    self._terms[layer.name] += x.size // len(self._sums[layer.name])
+            for layer, totals in self._totals.items():
+                totals.add(layer, blobs[layer.x])
 
-    def multiply_adds(self, layer: Layer) -> int:
+    def multiply_adds(self, layer: Layer) -> float:
         """For an average example."""
-        return self._multiply_adds[layer.name] // self.count
+        return float(self._totals[layer].written * layer.w[0].size / self.count)
+
+    def intensity(self, layer: Layer) -> float:
+        """Its multiply-adds for each element that it reads or writes."""
+        totals = self._totals[layer]
+        return self.multiply_adds(layer) * self.count / (totals.read + totals.written)
 
     def codes(self, placement: Placement) -> dict[str, Code]:
         """For each coded blob."""
@@ -56,4 +72,6 @@ class Calibration:
         return codes
 
     def filters(self, layer: Layer, x: Code) -> Filters:
-        return quantize_filters(layer, x.scale, self._sums[layer.name] / self._terms[layer.name])
+        totals = self._totals[layer]
+        pixels = totals.read // len(totals.channel_sums)
+        return quantize_filters(layer, x.scale, totals.channel_sums / pixels)

@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any
 
 from minifw.core.reference import UniqueNames
-from minifw.io.mobile_exporter import fetch_all
+from minifw.io.mobile_exporter import fetch_all, make_op
 from minifw.ops.control.branches import Branch
 from minifw.ops.control.loops import Loop
 from minifw.ops.schema import instantiate
@@ -28,7 +28,8 @@ def _depends_on_names(op: OperatorDef) -> bool:
     operator = instantiate(op)
     if isinstance(operator, Branch | Loop):
         return False
-    must_overwrite = "=" in operator.traits.in_place and not {*op.input}.isdisjoint(op.output)
+    overwriting = {rule.partition("=")[2] for rule in operator.traits.in_place.split()}
+    must_overwrite = not overwriting.isdisjoint(operator.output_ports)
     return must_overwrite or operator.traits.effect or bool(operator.subnets)
 
 
@@ -38,7 +39,6 @@ class Dataflow:
     def __init__(self, model: Model) -> None:
         self._net = on_device(model.predict_net, DeviceOption())
         self.inputs = model.inputs
-        self.outputs = model.outputs
         self.weights = fetch_all(model.load_weights(), [name for name in model.needs if name not in model.inputs])
         self.ops = list(self._net.op)
         self._net = NetDef(name=self._net.name, arg=self._net.arg)
@@ -46,11 +46,14 @@ class Dataflow:
         self._names = UniqueNames()
         self._shared: dict[tuple[Shape, str, bytes], str] = {}
         writes = Counter([*model.needs, *(name for op in self.ops for name in op.output)])
-        pinned = touched_blobs(with_nested(filter(_depends_on_names, self.ops))) | {*model.needs} & {*self.outputs}
+        pinned = touched_blobs(with_nested(filter(_depends_on_names, self.ops)))
         self._changing = {name for name in pinned if writes[name] > 1}
-        self._rename(model.needs)
+        last_names = self._rename(model.needs)
+        self.outputs = [last_names.get(name, name) for name in model.outputs]
+        """Under new names if they overwrite inputs."""
+        self._public_outputs = model.outputs
 
-    def _rename(self, given: Sequence[str]) -> None:
+    def _rename(self, given: Sequence[str]) -> dict[str, str]:
         writes_left = Counter(name for op in self.ops for name in op.output)
         current: dict[str, str] = {}
         for op in self.ops:
@@ -61,6 +64,7 @@ class Dataflow:
                 is_stale = writes_left[name] or name in given
                 current[name] = self.new_name(name) if is_stale and name not in self._changing else name
             op.output[:] = [current[name] for name in op.output]
+        return current
 
     def new_name(self, wish: str) -> str:
         name = self._names.free(wish, self._taken.__contains__)
@@ -117,6 +121,14 @@ class Dataflow:
             types = {name: TensorType(self.weights[name].shape, self.weights[name].dtype) for name in weights}
             declare_constants(net, types)
             declare_parameters(net, [name for name in declared_parameters(net) if name in types])
+        return net
+
+    def whole_net(self) -> NetDef:
+        """With the model's own names for the outputs."""
+        net = self.net(self.outputs)
+        names = dict(zip(self.outputs, self._public_outputs, strict=True))
+        net.op.extend(make_op("Alias", [own], [public]) for own, public in names.items() if own != public)
+        net.external_output[:] = self._public_outputs
         return net
 
     def weights_of(self, net: NetDef) -> dict[str, Array]:

@@ -16,6 +16,7 @@ from minifw.ops.schema import instantiate
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.nets import free_blobs, leading_to, with_nested
 from minifw.runtime.graph import Call
+from minifw.system.locks import cached_property
 from minifw.tensor_types import FLOAT32, Array, TensorType, resized
 from minifw.workspace.model import Model
 from minifw.workspace.predictor import Predictor
@@ -28,7 +29,7 @@ def is_product(op: OperatorDef) -> bool:
     return op.type in (*_CONVOLUTIONS, *_MATRIX_PRODUCTS, "ConvTranspose")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Layer:
     """A Conv or an FC of float32. Its filters lie along the first axis of its weights."""
 
@@ -46,7 +47,7 @@ class Layer:
     def y(self) -> str:
         return self.op.output[0]
 
-    @property
+    @cached_property
     def operator(self) -> Any:
         return instantiate(self.op)
 
@@ -73,9 +74,8 @@ class Layer:
         before = x.shape[: self.channel_axis if self.is_conv else self.operator.axis]
         return x.reshape(prod(before), self.depth * self.groups, -1).sum(axis=2).sum(axis=0, dtype=float)
 
-    def multiply_adds(self, x: Array) -> int:
-        types = [TensorType(each.shape, each.dtype) for each in (x, self.w, self.b)]
-        return int(self.operator.work(types, [])) // 2
+    def result_size(self, x: Array) -> int:
+        return prod(self.operator.output_shape(TensorType(x.shape, x.dtype), TensorType(self.w.shape, FLOAT32)))
 
 
 def per_filter(numbers: Array, w: Array) -> Array:

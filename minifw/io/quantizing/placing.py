@@ -5,7 +5,7 @@ rounded even before it is added to another, which in an epilogue costs little.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minifw.io.quantizing.dataflow import Dataflow
@@ -37,6 +37,15 @@ def _is_selecting(op: OperatorDef) -> bool:
         operator: Any = instantiate(op)
         return bool(operator.mode == "nearest" and operator.coordinates != "tf_crop_and_resize")
     return op.type in _SELECTING and not (op.type in _MAX_POOLS and op.output[1:])
+
+
+def groups(names: Iterable[str], links: Iterable[Iterable[str]]) -> list[list[str]]:
+    """The connected components, in an order that does not vary."""
+    group = {name: frozenset([name]) for name in names}
+    for link in links:
+        joined = frozenset[str]().union(*(group[name] for name in link))
+        group |= dict.fromkeys(joined, joined)
+    return sorted(map(sorted, set(group.values())))
 
 
 class Placement:
@@ -88,11 +97,7 @@ class Placement:
 
     def families(self) -> list[list[str]]:
         """The coded blobs, in groups that share a scale and a zero point because selections link them."""
-        family = {name: frozenset([name]) for name in self.coded}
-        for op in self.selections:
-            joined = frozenset[str]().union(*(family[name] for name in (*operands(op), *results(op))))
-            family |= dict.fromkeys(joined, joined)
-        return sorted(map(sorted, set(family.values())))
+        return groups(self.coded, ([*operands(op), *results(op)] for op in self.selections))
 
     def computed_on(self) -> set[str]:
         """The coded blobs that something other than a selection reads. Only their rounding matters."""

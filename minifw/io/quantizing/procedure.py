@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from minifw.io.loading import runnable_model
 from minifw.io.mobile_exporter import assemble
 from minifw.io.quantizing.calibrating import Calibration
-from minifw.io.quantizing.choosing import reasons_for_float
+from minifw.io.quantizing.choosing import gaining, why_float
 from minifw.io.quantizing.costs import layer_costs
 from minifw.io.quantizing.dataflow import Dataflow
 from minifw.io.quantizing.examples import HELD_OUT_PERIOD, Batch, Examples, holding_out
@@ -24,6 +24,8 @@ from minifw.refusals import listed, suggest
 from minifw.workspace.model import Model
 from minifw.workspace.predictor import Predictor
 
+_LIGHT = "it is too light to repay converting to bytes and back"
+
 
 class Quantized(NamedTuple):
     """The two nets are a model like any other, for `minifw.load` or `to_onnx`."""
@@ -34,7 +36,11 @@ class Quantized(NamedTuple):
 
 
 class _Attempt(NamedTuple):
+    """A model with some of the costliest layers left in float."""
+
     flow: Dataflow
+    spared: Sequence[Layer]
+    in_int8: Sequence[Layer]
     outputs: list[Movement]
 
 
@@ -83,25 +89,27 @@ def _calibrate(
     return calibration, lambda: first, "the calibration data itself, so other data may move further"
 
 
-def _fewest(attempt: Callable[[int], _Attempt], most: int, max_error: float | None) -> tuple[int, _Attempt]:
-    """How many layers to leave in float, found by bisection, and the result."""
+def _sparing_fewest(attempt: Callable[[int], _Attempt], layers: int, max_error: float | None) -> _Attempt:
+    """Their number is found by bisection."""
     best = attempt(0)
-    if max_error is None or worst_error(best.outputs) <= max_error:
-        return 0, best
-    too_few = 0
-    enough = most + 1
     least_error = worst_error(best.outputs)
+    if max_error is None or least_error <= max_error:
+        return best
+    too_few = 0
+    enough = layers
     while too_few + 1 < enough:
         count = (too_few + enough) // 2
         result = attempt(count)
-        least_error = min(least_error, worst_error(result.outputs))
-        if worst_error(result.outputs) <= max_error:
-            enough, best = count, result
-        else:
+        error = worst_error(result.outputs)
+        if result.in_int8 and error > max_error:
             too_few = count
-    if enough > most:
+            least_error = min(least_error, error)
+        else:
+            enough = count
+            best = result
+    if enough == layers or not best.in_int8:
         raise ValueError(f"no int8 model has an error of at most {max_error:g}; the least was {least_error:.3g}")
-    return enough, best
+    return best
 
 
 def quantize_model(
@@ -123,29 +131,32 @@ def quantize_model(
     examples = Examples(model, original)
     calibration, measured, measured_data = _calibrate(flow, layers, examples, data, validation)
 
-    reasons |= reasons_for_float(flow, layers, calibration)
-    worthwhile = [layer for layer in layers if layer.name not in reasons]
-    exact = [layer for layer in layers if layer.name in asked]
-    free = [layer for layer in worthwhile if layer.name not in asked]
-    reasons |= asked
+    reasons |= {layer.name: reason for layer in layers if (reason := why_float(layer, calibration))}
+    worthwhile = gaining(flow, [layer for layer in layers if layer.name not in reasons], calibration)
+    free = gaining(flow, [layer for layer in worthwhile if layer.name not in asked], calibration)
+    reasons = {layer.name: _LIGHT for layer in layers} | reasons | asked
     _require_some(model.label, free, reasons)
     costs, trials = layer_costs(flow, Placement(flow, worthwhile), calibration, measured())
     free.sort(key=lambda layer: -costs[layer.name])
+    kept = [layer for layer in layers if layer.name in asked]
 
-    def attempt(spared: int) -> _Attempt:
-        result = rewritten(flow, Placement(flow, free[spared:]), calibration, exact + free[:spared])
+    def attempt(count: int) -> _Attempt:
+        in_int8 = gaining(flow, free[count:], calibration)
+        result = rewritten(flow, Placement(flow, in_int8), calibration, kept + free[:count])
         predictor = Predictor.of(result.model(flow.outputs))
         pairs = ((example.run(predictor), example.run(original)) for example in measured())
-        return _Attempt(result, movements(flow.outputs, pairs))
+        return _Attempt(result, free[:count], in_int8, movements(model.outputs, pairs))
 
-    spared, (result, outputs) = _fewest(attempt, len(free) - 1, max_error)
-    reasons |= {layer.name: "it costs too much" for layer in free[:spared]}
+    result, spared, in_int8, outputs = _sparing_fewest(attempt, len(free), max_error)
+    reasons |= {layer.name: "it costs too much" for layer in spared}
+    for layer in in_int8:
+        del reasons[layer.name]
     if spared:
         measured_data += ", which also chose the layers in float"
     names = dict.fromkeys([*sorted(costs, key=lambda name: -costs[name]), *reasons])
     rows = [LayerReport(name, costs.get(name), reasons.get(name)) for name in names]
     report = Report(outputs, rows, calibration.count, sum(1 for _ in measured()), trials, measured_data)
-    net = result.net(flow.outputs)
+    net = result.whole_net()
     return Quantized(*assemble(net, result.weights_of(net), examples.input_types()), report)
 
 

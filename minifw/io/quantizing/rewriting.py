@@ -25,8 +25,8 @@ def add_code(flow: Dataflow, name: str, code: Code) -> list[str]:
 
 
 def _saturation_does(op: OperatorDef, code: Code) -> bool:
-    """Whether it is an activation that changes no byte of this code."""
-    if op.type not in ACTIVATIONS or op.input[1:]:
+    """Whether an activation changes no byte of this code."""
+    if op.input[1:]:
         return False
     operator: Any = instantiate(op)
     floor, ceiling = (0, None) if op.type == "Relu" else (operator.min, operator.max)
@@ -59,11 +59,29 @@ class _Writer:
             inputs = [self._bytes[name], *self._numbers[name]]
             self.flow.ops.append(make_op("DequantizeLinear", inputs, [self._rounded[name]]))
 
+    def _before_rounding(self, name: str, activation: OperatorDef) -> str:
+        """A blob that has the same bytes as the result of an activation.
+
+        Other runtimes want a layer's result rounded at once. That changes no byte, since an activation keeps the order.
+        """
+        x, *bounds = activation.input
+        if _saturation_does(activation, self._codes[name]):
+            return x
+        integers, rounded, y = (self.flow.new_name(f"{name}/early") for _ in range(3))
+        self.flow.ops += [
+            make_op("QuantizeLinear", [x, *self._numbers[name]], [integers], by_reciprocal=1),
+            make_op("DequantizeLinear", [integers, *self._numbers[name]], [rounded]),
+            OperatorDef(type=activation.type, input=[rounded, *bounds], output=[y], arg=activation.arg),
+        ]
+        return y
+
     def quantize(self, name: str, producer: OperatorDef | None = None) -> None:
         """If the blob is coded."""
         if name not in self._codes:
             return
-        source = producer.input[0] if producer and _saturation_does(producer, self._codes[name]) else name
+        source = name
+        if producer and producer.type in ACTIVATIONS and self.flow.may_rewrite(producer):
+            source = self._before_rounding(name, producer)
         is_computed = producer is not None and producer.type != "Alias"  # as on import from ONNX
         inputs = [source, *self._numbers[name]]
         self.flow.ops.append(make_op("QuantizeLinear", inputs, [self._offer(name)], by_reciprocal=is_computed or None))
