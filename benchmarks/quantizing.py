@@ -61,9 +61,10 @@ def demo(data):
         init_net, predict_net, _ = minifw.quantize(folder, calibration=calibration)
         models = {"float": on_minifw(folder), "int8": on_minifw(init_net, predict_net)}
     print(f"\nThe demo's accuracy on {len(test.labels)} test images")
-    for name, run in models.items():
-        guesses = scores(run, as_input(test.images), TEST_BATCH).argmax(axis=1)
-        print(f"{name}: {np.mean(guesses == test.labels):.2%}")
+    guesses = {name: scores(run, as_input(test.images), TEST_BATCH).argmax(axis=1) for name, run in models.items()}
+    for name, classes in guesses.items():
+        print(f"{name}: {np.mean(classes == test.labels):.2%}")
+    print(f"they differ on {np.sum(guesses['float'] != guesses['int8'])} images")
 
 
 if __name__ == "__main__":

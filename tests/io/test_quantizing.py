@@ -228,6 +228,20 @@ def test_a_sequence_is_not_cut_into_examples_and_an_output_may_overwrite_the_inp
     assert relative_error(run(result, rows(8)), run(nets, rows(8))) < CLOSE
 
 
+def test_a_pool_may_be_padded_with_minus_infinity_and_bytes_are_split_and_resized():
+    b = Builder()
+    b.op("PadImage", ["x"], "padded", pad=1, value=-np.inf)
+    b.op("MaxPool", ["padded"], "pool", kernel=3, stride=2)
+    b.op("Swish", [b.conv("pool", "wide", 3, 32)], "wide")
+    b.op("Split", ["wide"], "left", "right", axis=1)
+    b.op("Concat", ["left", b.conv("right", "mixed", 16, 16)], "both", "sizes")
+    b.op("Resize", ["both", b.weight([1, 1, 2, 2])], "large", mode="nearest", given=["scales"])
+    b.conv("large", "y", 32, 16)
+    result = minifw.quantize(*b.nets(), calibration=images(10))
+    assert kinds(result)["QuantizedConv"] == 3 and kinds(result)["DequantizeLinear"] == 1  # for Swish
+    assert relative_error(run(result, images(1)), run(b.nets(), images(1))) < CLOSE
+
+
 def test_layers_that_stay_in_float():
     b = Builder()
     b.conv("x", "grey", 1, 16, kernel=5)

@@ -40,14 +40,16 @@ class Calibration:
         self._totals = {layer: _Totals() for layer in placement.layers}
         self._codes: dict[tuple[str, ...], Code] = {}
         predictor = Predictor.of(flow.model(self.histograms))
+        only_pooled = placement.only_pooled()
         for example in examples:
             self.count += 1
             blobs = dict(zip(self.histograms, example.run(predictor), strict=True))
             for name, x in blobs.items():
-                if not np.isfinite(x).all():
-                    number = x[~np.isfinite(x)][0]
-                    raise ValueError(f"blob {name!r} holds {number} when the model runs on {example.label}")
-                self.histograms[name].add(x)
+                numbers = x[x != -np.inf] if name in only_pooled else x
+                if not np.isfinite(numbers).all():
+                    wrong = numbers[~np.isfinite(numbers)][0]
+                    raise ValueError(f"blob {name!r} holds {wrong} when the model runs on {example.label}")
+                self.histograms[name].add(numbers)
             for layer, totals in self._totals.items():
                 totals.add(layer, blobs[layer.x])
 

@@ -99,6 +99,10 @@ class Placement:
         """The coded blobs, in groups that share a scale and a zero point because selections link them."""
         return groups(self.coded, ([*operands(op), *results(op)] for op in self.selections))
 
+    def only_pooled(self) -> set[str]:
+        """The coded blobs that only MaxPool reads. They may be padded with -inf, for which the least byte serves."""
+        return {name for name, op in self._sole_readers.items() if name in self.coded and op.type in _MAX_POOLS}
+
     def computed_on(self) -> set[str]:
         """The coded blobs that something other than a selection reads. Only their rounding matters."""
         selected = Counter(name for op in self.selections for name in {*operands(op)})
