@@ -265,6 +265,14 @@ def test_layers_that_stay_in_float():
     assert relative_error(run(result, data[0]), run(nets, data[0])) < CLOSE
 
 
+def test_an_init_net_that_draws_its_weights_runs_once():
+    init_net = NetDef(
+        op=[make_op("GaussianFill", [], [name], shape=[WIDTH] * rank) for name, rank in [("w", 2), ("b", 1)]]
+    )
+    net = NetDef(op=[make_op("FC", ["x", "w", "b"], ["y"])])
+    assert minifw.quantize(init_net, net, calibration=rows(40)).report.outputs[0].error < CLOSE
+
+
 def test_nothing_to_quantise():
     b = Builder()
     b.op("Relu", ["x"], "y")

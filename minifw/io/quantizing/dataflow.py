@@ -6,6 +6,8 @@ from copy import deepcopy
 from hashlib import sha256
 from typing import Any
 
+import numpy as np
+
 from minifw.core.reference import UniqueNames
 from minifw.io.mobile_exporter import fetch_all, make_op
 from minifw.ops.control.branches import Branch
@@ -19,6 +21,7 @@ from minifw.proto.declarations import (
     declared_parameters,
 )
 from minifw.proto.nets import leading_to, touched_blobs, with_nested
+from minifw.refusals import listed
 from minifw.tensor_types import Array, Shape, TensorType
 from minifw.workspace.model import Model, needed_blobs, on_device
 
@@ -40,6 +43,8 @@ class Dataflow:
         self._net = on_device(model.predict_net, DeviceOption())
         self.inputs = model.inputs
         self.weights = fetch_all(model.load_weights(), [name for name in model.needs if name not in model.inputs])
+        if others := [name for name, x in self.weights.items() if not isinstance(x, np.ndarray)]:
+            raise ValueError(f"only a model whose weights are tensors can be quantised; {listed(others)} is not one")
         self.ops = list(self._net.op)
         self._net = NetDef(name=self._net.name, arg=self._net.arg)
         self._taken = {*model.needs, *touched_blobs(with_nested(self.ops))}

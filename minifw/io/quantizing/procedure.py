@@ -124,10 +124,11 @@ def quantize_model(
         raise ValueError(f"the largest error must be above 0; got {max_error}")
     _refuse_quantized(model)
     flow = Dataflow(model)
+    same_weights = dict(flow.weights)  # an init net may draw new ones each time
+    original = Predictor.of(Model(NetDef(), model.predict_net, model.inputs, model.outputs, same_weights), "cpu")
     layers, reasons = find_layers(flow)
     asked = _asked_for(keep_float, [*(layer.name for layer in layers), *reasons])
     _require_some(model.label, layers, reasons)
-    original = Predictor.of(model, "cpu")
     examples = Examples(model, original)
     calibration, measured, measured_data = _calibrate(flow, layers, examples, data, validation)
 
