@@ -265,6 +265,14 @@ def test_layers_that_stay_in_float():
     assert relative_error(run(result, data[0]), run(nets, data[0])) < CLOSE
 
 
+def test_a_depthwise_layer_does_not_round_a_stream_that_fcs_add_to():
+    b = Builder("NHWC")
+    b.conv("x", "stem", 3, WIDTH, kernel=5)
+    b.op("Add", ["stem", b.fc("stem", "mixed", WIDTH, WIDTH, axis=3)], "stream")
+    b.op("Add", ["stream", b.conv("stream", "depthwise", 1, WIDTH, group=WIDTH)], "y")
+    assert list(in_float(minifw.quantize(*b.nets(), calibration=images(1, "NHWC")))) == ["depthwise"]
+
+
 def test_an_init_net_that_draws_its_weights_runs_once():
     init_net = NetDef(
         op=[make_op("GaussianFill", [], [name], shape=[WIDTH] * rank) for name, rank in [("w", 2), ("b", 1)]]

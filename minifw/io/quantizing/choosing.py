@@ -25,15 +25,19 @@ def why_float(layer: Layer, calibration: Calibration) -> str | None:
 
 
 def _links(flow: Dataflow, layers: Sequence[Layer]) -> Iterator[tuple[str, str]]:
-    """Pairs of layers, of which the first reaches the second through no other product."""
+    """Pairs of layers, of which the first reaches the second through no other product, and no sum with floats."""
     names = {layer.y: layer.name for layer in layers}
     sources: dict[str, set[str]] = {}
+
+    def is_reached(name: str) -> bool:
+        return name in flow.weights or bool(sources.get(name))
+
     for op in flow.ops:
         reaching = set[str]().union(*(sources.get(name, ()) for name in op.input))
         if name := names.get(op.output[0]):
             yield from ((source, name) for source in reaching)
             reaching = {name}
-        elif is_product(op):
+        elif is_product(op) or (op.type in ("Add", "Sum") and not all(map(is_reached, op.input))):
             reaching = set()
         sources |= dict.fromkeys(op.output, reaching)
 
