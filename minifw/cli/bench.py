@@ -142,7 +142,9 @@ def _print_summary(report: dict[str, Any]) -> None:
         say(f"roofline: {limits['least_ms']:.3f} ms at {rates}; the median run reaches {share:.0%} of that speed")
     if peer := report.get("onnxruntime"):
         ratio = peer["latency_ms"]["median"] / report["latency_ms"]["median"]
-        verdict = "agree" if peer["results_agree"] else "DIFFER"
+        verdict = (
+            "agree" if peer["results_agree"] else "differ, as rounded ones may" if peer["is_rounded"] else "DIFFER"
+        )
         say(
             "",
             f"onnxruntime: {_latency_text(peer)}",
@@ -194,7 +196,9 @@ def bench(
     arrays = [inputs[name] for name in predictor.inputs]
     calls = [partial(predictor.run, arrays)]
     if against:
-        calls.append(partial(on_onnxruntime(source.onnx or source.exported(), source.given, threads), inputs))
+        _roofline([], [])  # the machine's limits are kept, and the peer's spinning threads would lower them
+        peer = partial(on_onnxruntime, source.onnx or source.exported(), source.given, threads)
+        calls.append(partial(peer(), inputs))
     first, *_ = _time(calls[0], seconds / 10)
     times, *peer_times = _race(calls, seconds)
     _, net = predictor.bind(arrays)
@@ -217,7 +221,10 @@ def bench(
     if device == "cpu":
         report["roofline"] = _roofline(stages, steps)
     if against:
-        report[against] = _comparison(peer_times[0], calls[0](), calls[1]())
+        is_quantized = bool(source.model.quantized_operators())
+        theirs = peer(is_exact=True)(inputs) if is_quantized else calls[1]()
+        is_rounded = is_quantized or precision == "bfloat16"
+        report[against] = _comparison(peer_times[0], calls[0](), theirs) | {"is_rounded": is_rounded}
     if as_json:
         return say_json(report)
     _print_summary(report)

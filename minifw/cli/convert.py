@@ -17,7 +17,10 @@ def _check(source: Source, paths: list[Path]) -> str:
     if len(source.input_types()) < len(source.model.inputs):
         return "not checked: give every input's sizes with --shape"
     to_onnx = paths[0].suffix.lower() == ".onnx"
-    if (source.onnx or to_onnx) and not importlib.util.find_spec("onnxruntime"):
+    needs_peer = source.onnx or to_onnx
+    if needs_peer and source.model.quantized_operators():
+        return "not checked: runtimes round a quantised model differently"
+    if needs_peer and not importlib.util.find_spec("onnxruntime"):
         return "not checked: install onnxruntime"
     inputs = source.random_inputs()
     try:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minifw.cli.inputs import Dims
+from minifw.ops.quantized.int8.tensors import Int8Tensor
 
 TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-3}
 """By the bytes of an output's elements: the largest difference allowed, as a share of its largest element."""
@@ -23,9 +24,12 @@ def _attempt() -> Iterator[None]:
 
 
 def on_onnxruntime(
-    model: Path | bytes, shapes: Mapping[str, Dims] | None = None, threads: int = 0
+    model: Path | bytes, shapes: Mapping[str, Dims] | None = None, threads: int = 0, is_exact: bool = False
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
-    """A function from inputs to outputs, on the CPU. `shapes` replaces those that a file states."""
+    """A function from inputs to outputs, on the CPU. `shapes` replaces those that a file states.
+
+    Unless it `is_exact`, it runs as it comes, and its sums of bytes can saturate.
+    """
     if not importlib.util.find_spec("onnxruntime"):
         raise ModuleNotFoundError("this needs the onnxruntime package: pip install onnxruntime")
     import onnxruntime
@@ -40,6 +44,8 @@ def on_onnxruntime(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
+    if is_exact:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     with _attempt():
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
@@ -50,8 +56,14 @@ def on_onnxruntime(
     return run
 
 
+def _elements(y: Any) -> Any:
+    """ONNX gives an Int8 blob as its bytes."""
+    return y.data if isinstance(y, Int8Tensor) else y
+
+
 def difference(y: Any, wanted: Any) -> float:
     """The largest, as a share of the largest element. Infinite if shapes, integers or special numbers differ."""
+    y, wanted = map(_elements, (y, wanted))
     if wanted.dtype.kind != "f" or y.shape != wanted.shape:
         return 0.0 if np.array_equal(y, wanted) else np.inf
     finite = np.isfinite(wanted) & np.isfinite(y)
@@ -63,4 +75,4 @@ def difference(y: Any, wanted: Any) -> float:
 
 
 def agree(y: Any, wanted: Any) -> bool:
-    return difference(y, wanted) <= TOLERANCE.get(wanted.itemsize, 0)
+    return difference(y, wanted) <= TOLERANCE.get(_elements(wanted).itemsize, 0)

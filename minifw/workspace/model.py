@@ -174,6 +174,11 @@ class Model:
             or [name for op in self.predict_net.op[:1] for name in op.input[:1]]
         )
 
+    def quantized_operators(self) -> list[str]:
+        """The types of those in the predict net."""
+        kinds = {op.type for op in with_nested(self.predict_net.op)} & REGISTRY.keys()
+        return sorted(kind for kind in kinds if REGISTRY[kind].__module__.startswith("minifw.ops.quantized."))
+
     def refuse_incomplete(self) -> None:
         """Refuse a model that cannot run."""
         refuse_unsupported([*self.init_net.op, *self.predict_net.op], self.label)

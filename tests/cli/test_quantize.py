@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from helpers.extras import needs_onnx
 from helpers.float_models import WIDTH, Builder, convnet, perceptron, relative_error, rows
 
-from minifw import load
+from minifw import core, load
 from minifw.cli import main
 
 HOSTILE = "layer\x1b[2J"
@@ -98,3 +98,32 @@ def test_bad_input_is_named_and_nothing_is_written(arguments, message):
     Path("blank.npy").touch()
     assert message in minifw(f"model {arguments}", fails=True)
     assert not Path("model_int8").exists()
+
+
+def command(line):
+    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+@needs_onnx
+def test_a_quantised_model_is_converted_and_compared_as_a_rounded_one():
+    pytest.importorskip("onnxruntime")
+    minifw("model -c a.npy -o int8")
+    assert "checked on random input" in command("convert int8 -o int8.minidb")
+    assert "round a quantised model differently" in command("convert int8 -o int8.onnx")
+    report = json.loads(command("bench int8.onnx --seconds 0 --against onnxruntime --json"))["onnxruntime"]
+    assert report["is_rounded"] and report["difference"] < 0.05
+
+
+def test_a_net_that_gives_an_int8_blob_is_checked():
+    net = core.Net("net")
+    net.AddExternalOutput(net.Int8Quantize("x", "y", Y_scale=0.01))
+    save("bytes", [core.Net("init").Proto(), net.Proto()])
+    assert "checked on random input" in command("convert bytes --shape 2,3 -o bytes.minidb")
+
+
+def test_precision_reaches_the_products():
+    stages = json.loads(command(f"bench model --shape 20,{WIDTH} --seconds 0 --precision bfloat16 --json"))["steps"]
+    products = [stage["detail"] for stage in stages if "matmul" in stage["detail"]]
+    assert products and all(detail.endswith(("bfloat16 pairs", "float32")) for detail in products)

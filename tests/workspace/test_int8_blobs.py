@@ -74,12 +74,12 @@ def test_what_cannot_be_fed(given, message):
 
 def test_a_created_net_follows_a_new_scale_and_replays_what_it_did_not_store():
     workspace.FeedBlob("x", X)
-    workspace.CreateNet(layer())
-    workspace.RunNet("layer")
+    workspace.CreateNet(net := layer())
+    workspace.RunNet(net)
     assert_same(workspace.FetchInt8Blob("y"), Y)
     assert_same(workspace.FetchInt8Blob("q"), Int8Tensor(np.uint8(X * 2 + 10), 0.5, 10))
     workspace.FeedBlob("w", W._replace(scale=0.5))
-    workspace.RunNet("layer")
+    workspace.RunNet(net)
     assert workspace.FetchInt8Blob("y").data[:, 1].tolist() == [106, 120]
 
 

@@ -16,10 +16,8 @@ from minifw.io.quantizing.movement import Movement, movements, worst_error
 from minifw.io.quantizing.placing import Placement
 from minifw.io.quantizing.report import LayerReport, Report
 from minifw.io.quantizing.rewriting import rewritten
-from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.declarations import InputShapes
-from minifw.proto.nets import with_nested
 from minifw.refusals import listed, suggest
 from minifw.workspace.model import Model
 from minifw.workspace.predictor import Predictor
@@ -45,8 +43,7 @@ class _Attempt(NamedTuple):
 
 
 def _refuse_quantized(model: Model) -> None:
-    kinds = {op.type for op in with_nested(model.predict_net.op)}
-    if found := sorted(kind for kind in kinds if REGISTRY[kind].__module__.startswith("minifw.ops.quantized.")):
+    if found := model.quantized_operators():
         raise ValueError(f"{model.label} is quantised already: it has {listed(found)}. Start from the float model")
 
 

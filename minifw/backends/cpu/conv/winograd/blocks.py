@@ -5,6 +5,7 @@ from math import prod
 
 from minifw.backends.autotune import Option
 from minifw.backends.problem import Problem
+from minifw.compiler.ir.layouts import dense_strides
 from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.joining import pad
 from minifw.compiler.trace.primitives.window import Axis, Window
@@ -31,7 +32,9 @@ def on_blocks(p: Problem, coarse: Problem, option: Option, x: Symbolic, other: S
 
     def in_blocks(a: Symbolic, before: Sequence[int], blocks: Shape) -> Symbolic:
         pads = [(b, n * s - b - size) for b, n, s, size in zip(before, blocks, (sy, sx), a.shape[1:3], strict=True)]
-        a = pad(a, [(0, 0), *pads, (0, 0)]).reshape(len(a), blocks[0], sy, blocks[1], sx, -1)
+        shape = len(a), blocks[0], sy, blocks[1], sx, a.shape[-1]
+        # `reshape` would join this to an earlier change of layout, which would then turn a few elements at a time.
+        a = pad(a, [(0, 0), *pads, (0, 0)]).dense().strided(shape, dense_strides(shape))
         return a.transpose(0, 1, 3, 2, 4, 5).dense().reshape(len(a), *blocks, -1)
 
     x = in_blocks(x.dense(), (0, 0), coarse.window.input_shape)
