@@ -95,10 +95,10 @@ class MatrixProblem(NamedTuple):
 
     @classmethod
     def of(cls, a: Symbolic, b: Symbolic) -> Self:
-        """The layouts choose the kernel, and so the order of its sums. That is why they are settled."""
+        """The layouts and the steadiness choose the kernel, and so the order of its sums. So they are settled."""
         a_transposed = a.tape.settle(lambda: a.strides[-2] == 1 < a.strides[-1])
         b_transposed = a.tape.settle(lambda: b.strides[-2] == 1)
-        steady = b.expr.steady or a.tape.hints.is_repeated
+        steady = a.tape.settle(lambda: b.expr.steady or a.tape.hints.is_repeated)
         return cls(a.shape[-2], a.shape[-1], b.shape[-1], a.dtype, a_transposed, b_transposed, steady)
 
     @property

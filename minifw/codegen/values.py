@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, Union, overload
 import numpy as np
 
 from minifw.codegen.builder import builder
-from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 
 Int: TypeAlias = Union[int, "Register"]
 Size: TypeAlias = Any
@@ -121,6 +121,8 @@ class Register:
         signed = old.kind == "i"
         if dtype == old:
             return self
+        if (old, dtype) == (FLOAT64, FLOAT16):
+            return _rounded_to_odd(self).astype(dtype)
         if FLOAT16 in (old, dtype) and FLOAT32 not in (old, dtype):  # processors convert halves to float32 only
             return self.astype(FLOAT32).astype(dtype)
         if dtype == BOOL:
@@ -137,6 +139,14 @@ class Register:
         else:
             how = "trunc" if dtype.itemsize < old.itemsize else "bitcast"
         return self._convert(how, dtype, self.lanes)
+
+
+def _rounded_to_odd(x: Register) -> Register:
+    """As float32, towards 0 and odd if bits were lost, so that a second rounding meets no false tie."""
+    nearest = x.astype(FLOAT32)
+    back = nearest.astype(FLOAT64)
+    truncated = nearest.view(INT32) - (abs(back) > abs(x)).astype(INT32)
+    return (truncated | (~equal(back, x)).astype(INT32)).view(FLOAT32)
 
 
 def constant(numbers: Any, dtype: DType, lanes: int = 1) -> Register:

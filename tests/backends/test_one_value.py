@@ -85,6 +85,16 @@ def test_max_gives_every_gradient_to_its_winner(device):
     np.testing.assert_array_equal(ws.fetch("bias_grad"), (ws.fetch("a") >= feeds["rival"]).sum(axis=(0, 2, 3)))
 
 
+def test_a_replay_keeps_the_kernel_of_a_product_whose_factor_was_constant():
+    net = core.Net("constant gradient")
+    net.ConstantFill([], "dy", shape=[4, 6], value=2.0)
+    net.FCTransposedGradient(["x", "w", "dy"], ["dw", "db", "dx"])
+    net.Sum([net.SumElements(name, f"{name}_total") for name in ("dw", "db", "dx")], "total")
+    ws = after_a_run(net, {"x": normal(4, 6), "w": normal(6, 6)}, stored=["total"])
+    assert ws.fetch("dy").min() == 2  # the next replay is given it
+    np.testing.assert_allclose(ws.fetch("dw"), normal(4, 6).T @ np.full((4, 6), 2), rtol=1e-5)
+
+
 PRODUCERS = {
     "direct": lambda net: net.Conv(["x", "w"], "c", kernel=3, pad=1, engine="DIRECT"),
     "winograd": lambda net: net.Conv(["x", "w"], "c", kernel=3, pad=1, engine="WINOGRAD"),

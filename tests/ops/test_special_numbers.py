@@ -99,3 +99,10 @@ def test_fractional_powers_of_infinity(way):
 def test_the_largest_weighted_pixel_of_a_region_is_nan_where_an_infinity_has_the_weight_zero(way):
     inputs = [np.float32([[[[1, -inf], [2, 3]]]]), np.float32([[0, 0, 0.5, 1, 1.5]])]
     check("RoIAlign", inputs, [np.float32([[[[nan]]]])], way, mode="max", aligned=1, sampling_ratio=1)
+
+
+@every_way
+def test_float64_is_rounded_to_float16_only_once(way):
+    x = np.array([1 + 2**-11 + 2**-40, -1 - 3 * 2**-11 + 2**-40, 1 + 2**-11, 1e300, -inf, nan, 1e-300])
+    [y] = results("Cast", [x], way, to="float16")
+    np.testing.assert_array_equal(y, np.float16([1 + 2**-10, -1 - 2**-10, 1, inf, -inf, nan, 0]), strict=True)
