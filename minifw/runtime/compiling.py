@@ -23,7 +23,7 @@ from minifw.compiler.trace.tracer import Tracer
 from minifw.ops.definition import known_elements
 from minifw.ops.errors import OperatorError
 from minifw.runtime.definitions import Definition, Interpreted
-from minifw.runtime.graph import Node, Tensor
+from minifw.runtime.graph import Call, Node, Tensor
 from minifw.tensor_types import FLOAT16, Array, TensorType
 
 
@@ -132,6 +132,10 @@ def _on_real_arrays(definition: Definition, backend: Backend) -> Callable[[list[
     return call
 
 
+def _label(position: int, call: Call) -> Label:
+    return Label(position, call.definition.type, call.outputs[0], call.hints.allows_bfloat16)
+
+
 class _Tracing:
     def __init__(self, nodes: Sequence[Node], backend: Backend) -> None:
         self._nodes = nodes
@@ -139,10 +143,7 @@ class _Tracing:
         self._tape = Tape(backend.lowering())
         self._xp = Tracer(self._tape)
         self._arrays: dict[Tensor, Symbolic] = {}
-        self.labels = [
-            Label(i, call.definition.type, call.outputs[0], call.hints.allows_bfloat16)
-            for i, call in enumerate(node.call for node in nodes)
-        ]
+        self.labels = [_label(i, node.call) for i, node in enumerate(nodes)]
         self.checks: dict[Expr, int] = {}
         """With the position of the first node that makes each."""
 

@@ -14,9 +14,20 @@ from minifw.codegen.values import multiply_add
 from minifw.tensor_types import FLOAT32, UINT16, UINT32
 from minifw.workspace.explaining import explain
 
+_OTHER_PROCESSORS = {
+    "avx2 with vnni": ("haswell", "avx2 fma f16c avxvnni"),
+    "avx512 without vnni": ("skylake-avx512", "avx2 fma f16c avx512f avx512bw avx512vl avx512dq"),
+}
+TARGETS = ["host", "avx2", "sse4", *_OTHER_PROCESSORS]
+
 
 def checked(name):
-    if not target.runs_here(chosen := target.named(name, checked=True)):
+    if name in _OTHER_PROCESSORS:
+        cpu, features = _OTHER_PROCESSORS[name]
+        chosen = replace(target.named("avx2", checked=True), cpu=cpu, features=frozenset(features.split()))
+    else:
+        chosen = target.named(name, checked=True)
+    if not target.runs_here(chosen):
         pytest.skip(f"this processor cannot run {name}")
     return target.using(chosen)
 

@@ -158,7 +158,9 @@ def _fastest(backend: Backend, problem: Problem, processor: Target) -> int:
 
 
 def _repays_rounding(p: MatrixProblem) -> bool:
-    return min(p.depth, p.columns, p.columns if p.steady else p.rows) >= tuning.LEAST_ROUNDED_USES
+    """A weight is rounded once, however few rows meet it."""
+    sides = [p.depth, p.columns] if p.steady else [p.rows, p.depth, p.columns]
+    return min(sides) >= tuning.LEAST_ROUNDED_USES
 
 
 def _matmul(a: Symbolic, b: Symbolic) -> Symbolic:

@@ -105,16 +105,24 @@ def test_winograd_is_exact_on_small_integers_and_keeps_an_infinity_to_its_window
     np.testing.assert_array_equal(ws.fetch("y"), Convolution([1, 1], [1] * 4, [1, 1]).forward(x, w))
 
 
+ZEN4_FEATURES = "avx2 fma f16c avx512f avx512bw avx512vl avx512dq avx512vnni avx512bf16"
+ZEN4 = target.Target("x86_64-unknown-linux-gnu", "znver4", frozenset(ZEN4_FEATURES.split()))
+
+
 @pytest.mark.parametrize(
-    ("operator", "dtype", "instruction"), [("Conv", "f4", "vdpbf16ps"), ("ConvInteger", "i1", "vpdpbusd")]
+    ("processor", "operator", "dtype", "instruction"),
+    [
+        (ZEN4, "Conv", "f4", "vdpbf16ps"),
+        (ZEN4, "ConvInteger", "i1", "vpdpbusd"),
+        (target.named("neon"), "ConvInteger", "i1", "mla"),
+    ],
 )
-def test_the_kernels_compile_for_a_processor_with_the_instructions(operator, dtype, instruction):
+def test_the_kernels_compile_for_other_processors(processor, operator, dtype, instruction, monkeypatch):
+    monkeypatch.setattr(compiler, "address_of", lambda function: 0)
     net = core.Net("net")
     getattr(net, operator)(["x", "w"], "y", pad=1)
-    features = "avx2 fma f16c avx512f avx512bw avx512vl avx512dq avx512vnni avx512bf16"
-    zen4 = target.Target("x86_64-unknown-linux-gnu", "znver4", frozenset(features.split()))
     ws = run([], {name: x.astype(dtype) for name, x in ARRAYS.items()})
-    with target.using(zen4):
+    with target.using(processor):
         stages = explain(ws, ws.create_net(net, precision="bfloat16").name)
     functions = [function for stage in stages for function in stage.functions]
     for function in functions:

@@ -21,7 +21,8 @@ _IN_EVERY_BYTE = 0x01010101
 def in_lanes(p: Problem, dot: Dot) -> Problem:
     """The problem that a direct kernel sees, for which a lane is one of the channels that it sums over."""
     lanes = ceil_div(p.sides[0], dot.terms)
-    return (p._replace(channels=lanes) if p.forward else p._replace(filters=lanes))._replace(dtype=dot.total(p.dtype))
+    p = p._replace(dtype=dot.total(p.dtype))
+    return p._replace(channels=lanes) if p.forward else p._replace(filters=lanes)
 
 
 def _window_totals(p: Problem, x: Symbolic, zero: Symbolic) -> Symbolic:
@@ -69,7 +70,8 @@ def convolve_pairs_by_winograd(
     w_zero: Symbolic | None = None,
 ) -> Symbolic:
     """F(2x2, 3x3) adds 4 pixels or 9 weights, which int16 still holds."""
-    return build(centred(x, x_zero, INT16), centred(w, w_zero, INT32)) >> INTEGER_GAIN.bit_length() - 1
+    enlarged = build(centred(x, x_zero, INT16), centred(w, w_zero, INT32))
+    return enlarged >> (INTEGER_GAIN.bit_length() - 1)
 
 
 def convolve_bfloat16(p: Problem, x: Symbolic, w: Symbolic) -> Symbolic:

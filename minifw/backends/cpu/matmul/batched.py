@@ -302,9 +302,8 @@ def multiply_batched(a: Symbolic, b: Symbolic) -> Symbolic:
     a, a_layout = _readable(a)
     b, b_layout = _readable(b)
     if a.tape.settle(lambda: a_layout.is_transposed and not b_layout.is_transposed and columns > rows):
-        return _swapped(
-            multiply_batched(_swapped(b), _swapped(a))
-        )  # only A comes a band at a time: let it be the larger
+        # Only A can come a band at a time, so it is to be the larger.
+        return _swapped(multiply_batched(_swapped(b), _swapped(a)))
     sums_rows = a.tape.settle(lambda: a_layout.is_transposed)
     dot = Dot.PLAIN
     if may_round(a) and not sums_rows and depth % 2 == 0 and min(rows, depth, columns) >= tuning.LEAST_ROUNDED_USES:

@@ -150,9 +150,8 @@ class Task:
         prefetch = [ahead] if panel.tile.height > 1 and self.design.abreast == 1 else []
         m = Matrices(a, panel.b, self.rows, panels.depth, panel.sums and Sums(panel.sums.at, slab), windows)
         gains = self.design.dot is not Dot.PLAIN and panels.depth >= tuning.OVERLAPPED_DEPTH
-        tile = panel.tile._replace(
-            overlaps=gains and not (windows or m.sums or self.design.epilogue.formula.reductions)
-        )
+        can_overlap = not (windows or m.sums or self.design.epilogue.formula.reductions)
+        tile = panel.tile._replace(overlaps=gains and can_overlap)
         multiply(tile, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
 
     def finish_alone(self, targets: Pointer | None = None) -> None:

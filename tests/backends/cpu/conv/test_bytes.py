@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 from helpers.convolution_reference import Convolution, in_order
-from helpers.narrow import checked, planned, random_layer
+from helpers.narrow import TARGETS, checked, planned, random_layer
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minifw import core
-
-TARGETS = ["host", "avx2", "sse4"]
 
 
 def random_bytes(rng, shape, dtype):
