@@ -153,7 +153,9 @@ def test_a_residual_block_stores_only_bytes():
     net.Int8SumRelu(["h", "x"], "y", Y_scale=99.0, Y_zero_point=7)
     *before, last = explain(run([], inputs), net, created=True)
     assert last.operators == ("Int8ConvRelu", "Int8SumRelu")
-    assert sum(stage.memory for stage in before) < last.memory == inputs["x"].data.size
+    size = inputs["x"].data.size
+    as_int16 = 0 if target.current().has_vnni else 2 * size  # the copy of x that the kernel then reads
+    assert sum(stage.memory for stage in before) - as_int16 < last.memory == size
 
 
 X = blob(1, 4, 4, 2)
