@@ -100,9 +100,14 @@ class Contender:
         return json.loads(self.process.stdout.readline())
 
 
-def table(folder, caffe2, threads, count):
+def confine(threads):
+    """Keep the processes that this one starts to as many cores."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     os.environ.update(dict.fromkeys(["MINIFW_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)))
+
+
+def table(folder, caffe2, threads, count):
+    confine(threads)
     stream = range(count)
     with tempfile.TemporaryDirectory() as caches:
 
@@ -142,15 +147,19 @@ def table(folder, caffe2, threads, count):
     return "\n".join(lines)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def arguments(description, images):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     role = parser.add_mutually_exclusive_group(required=True)
     role.add_argument("--caffe2", metavar="PYTHON", help="a Python that has the real Caffe2")
     role.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--images", type=int, default=200)
-    args = parser.parse_args()
+    parser.add_argument("--images", type=int, default=images)
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    args = arguments(__doc__, images=200)
     if args.serve:
         serve(args.serve, args.folder)
     else:

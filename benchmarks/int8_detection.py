@@ -7,13 +7,11 @@ the least of a few runs. Scores that come from bytes often tie, and the runtimes
 column counts Caffe2's confident boxes that have a like one. This file also runs under Caffe2's Python 3.9.
 """
 
-import argparse
 import json
 import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import detection
 import numpy as np
@@ -73,8 +71,7 @@ def agreement(answers, references):
 
 
 def table(folder, caffe2, threads, count):
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    os.environ.update(dict.fromkeys(["MINIFW_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)))
+    detection.confine(threads)
     answers = {}
     for runtime in RUNTIMES:
         python, variables = (caffe2, {"PYTHONPATH": ""}) if "Caffe2" in runtime else (sys.executable, {})
@@ -90,14 +87,7 @@ def table(folder, caffe2, threads, count):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    role = parser.add_mutually_exclusive_group(required=True)
-    role.add_argument("--caffe2", metavar="PYTHON", help="a Python that has the real Caffe2")
-    role.add_argument("--serve", help=argparse.SUPPRESS)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--images", type=int, default=20)
-    args = parser.parse_args()
+    args = detection.arguments(__doc__, images=20)
     if args.serve:
         serve(args.serve, args.folder, args.images)
     else:

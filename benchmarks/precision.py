@@ -17,8 +17,8 @@ TEXT = "MiniLM-L6, 128 tokens"
 COMPARED_IMAGES = 16
 
 
-def on_minifw(path, precision=None):
-    predictor = minifw.load(path, precision=precision)
+def on_minifw(*model, precision=None):
+    predictor = minifw.load(*model, precision=precision)
     return lambda x: predictor.run(x)[0]
 
 
@@ -30,8 +30,8 @@ def examples(name):
     return [trained.tokens()] if name == TEXT else list(trained.photographs(COMPARED_IMAGES, seed=1)[:, None])
 
 
-def results_of(run, name):
-    return np.concatenate([run(x).copy() for x in examples(name)])
+def results_of(run, inputs):
+    return np.concatenate([run(x).copy() for x in inputs])
 
 
 def error(got, expected):
@@ -41,10 +41,10 @@ def error(got, expected):
 def row(name, contenders, reference):
     """minifw must be nearer to the reference than twice what the precision costs that."""
     in_float = on_minifw(float_file(name))
-    exact, ours, theirs = (results_of(run, name) for run in (in_float, contenders["minifw"], reference))
+    inputs = examples(name)
+    exact, ours, theirs = (results_of(run, inputs) for run in (in_float, contenders["minifw"], reference))
     check_close(name, ours, theirs, 2 * error(theirs, exact))
-    x = examples(name)[0]
-    times = race({peer: partial(run, x) for peer, run in (contenders | {"float32": in_float}).items()})
+    times = race({peer: partial(run, inputs[0]) for peer, run in (contenders | {"float32": in_float}).items()})
     cells = [f"{seconds * 1e3:.3g}" for seconds in times.values()]
     cells.insert(-1, f"{speedup({peer: times[peer] for peer in contenders}):.2f}x")
     return f"| {name} | {' | '.join(cells)} | {error(ours, exact):.2%} | {error(theirs, exact):.2%} |"
@@ -66,7 +66,7 @@ def int8_row(name):
 
 def bfloat16_row(name):
     peer = on_openvino(float_file(name), get_num_threads(), precision="bf16")
-    return row(name, {"minifw": on_minifw(float_file(name), "bfloat16"), "OpenVINO": peer}, peer)
+    return row(name, {"minifw": on_minifw(float_file(name), precision="bfloat16"), "OpenVINO": peer}, peer)
 
 
 def int8_table():

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import trained
 from peers import on_onnxruntime
+from precision import error, on_minifw
 
 import minifw
 from minifw.backends.cpu.threads import get_num_threads
@@ -21,11 +22,6 @@ from minifw.io.idx import read_images
 
 HELD_OUT_CROPS = 256
 DEMO_CALIBRATION_IMAGES = 500
-
-
-def on_minifw(*model):
-    predictor = minifw.load(*model)
-    return lambda x: predictor.run(x)[0]
 
 
 def scores(run, images, batch=1):
@@ -46,7 +42,7 @@ def convnets():
         wanted = scores(on_onnxruntime(path, threads), crops)
         ours = scores(on_minifw(init_net, predict_net), crops)
         theirs = scores(on_onnxruntime(trained.by_onnxruntime(name), threads, is_exact=True), crops)
-        errors = [f"{np.linalg.norm(y - wanted) / np.linalg.norm(wanted):.4f}" for y in (ours, theirs)]
+        errors = [f"{error(y, wanted):.4f}" for y in (ours, theirs)]
         agreements = [f"{np.mean(y.argmax(axis=1) == wanted.argmax(axis=1)):.1%}" for y in (ours, theirs)]
         cells = [name, *errors, *agreements, f"{report.outputs[0].error:.4f}", f"{seconds:.0f}"]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -55,16 +55,13 @@ class _Calibration(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def by_onnxruntime(name, form="QDQ", activations="QUInt8"):
-    """With a scale for each filter."""
-    path = FOLDER / f"{name} {form} {activations}.onnx"
+def by_onnxruntime(name):
+    """As QDQ, with uint8 activations and a scale for each filter."""
+    path = FOLDER / f"{name} QDQ QUInt8.onnx"
     if not path.exists():
         prepared = path.with_suffix(".prepared.onnx")
         quantization.quant_pre_process(in_float(name), prepared, skip_symbolic_shape=True)
-        settings = {
-            "quant_format": quantization.QuantFormat[form],
-            "activation_type": quantization.QuantType[activations],
-        }
+        settings = {"quant_format": quantization.QuantFormat.QDQ, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static(prepared, path, _Calibration(), per_channel=True, **settings)
         prepared.unlink()
     return path
@@ -74,6 +71,6 @@ def minilm(file):
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"))
 
 
-def tokens(count=128):
-    ids = np.random.default_rng(0).integers(1000, 20_000, (1, count))
+def tokens():
+    ids = np.random.default_rng(0).integers(1000, 20_000, (1, 128))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

@@ -54,9 +54,7 @@ GIVEN_AWAY_BYTES = 8 << 20  # from which a replayed blob is not kept beside the 
 
 # Which layers `quantize` makes int8
 
-LEAST_INT8_MULTIPLY_ADDS = (
-    1 << 14
-)  # for an example. Fewer take less time than a launch that converts the input (manual)
+LEAST_INT8_MULTIPLY_ADDS = 1 << 14  # for an example. Fewer take less time than converting their input (manual)
 LEAST_INT8_DEPTH = 3  # channels that a filter reads. They are padded to four, so with fewer it is slower (manual)
 LEAST_INT8_INTENSITY = 24  # multiply-adds for each element read or written, from which converting those pays (manual)
 

@@ -13,7 +13,7 @@ from minifw.tensor_types import FLOAT32
 
 
 def _calls(stage: Stage) -> list[KernelCall]:
-    return [loop.head for loop in (stage.loops if stage.phases else [stage]) if isinstance(loop.head, KernelCall)]
+    return [loop.head for loop in stage.loops if isinstance(loop.head, KernelCall)]
 
 
 def _summary(stage: Stage) -> Summary:

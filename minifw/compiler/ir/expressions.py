@@ -27,6 +27,7 @@ class Label(NamedTuple):
     operator: str
     output: str
     allows_bfloat16: bool = False
+    """The operator has the engine that lets its products round their factors."""
 
 
 class View(NamedTuple):

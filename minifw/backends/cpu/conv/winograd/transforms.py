@@ -26,7 +26,8 @@ from minifw.compiler.rounding import round_up
 
 # Besides 0 and infinity, each of these with both signs. They keep the entries of all three matrices near 1.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
-INTEGER_GAIN = 4
+_FILTER_GAIN = 2
+INTEGER_GAIN = _FILTER_GAIN**2
 
 Matrix = tuple[tuple[float, ...], ...]
 """n rows: for 0, for the pairs of points, and for infinity. The second of a pair negates every other entry."""
@@ -73,7 +74,7 @@ def matrices(f: Winograd) -> tuple[Matrix, Matrix, Matrix]:
     others = [np.delete(points, i) for i in range(len(points))]
     a, g = (np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]) for size in (f.outputs, f.taps))
     g[:-1] /= np.prod(points[:, None] - others, axis=1)[:, None]
-    g *= 2 if f.dot is Dot.PAIRS else 1
+    g *= _FILTER_GAIN if f.dot is Dot.PAIRS else 1
     bt = [*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]]
     a_, g_, bt_ = (tuple(map(tuple, np.asarray(matrix).tolist())) for matrix in (a, g, bt))
     return a_, g_, bt_
