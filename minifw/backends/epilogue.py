@@ -165,10 +165,10 @@ class Epilogue(NamedTuple):
 
     def prefetch(self, arrays: Arrays, rows: Sequence[Int], column: Int) -> None:
         """Start on the cache lines that `apply` will need there. Rows lie too far apart for the processor to guess."""
-        for start, access in zip([*arrays.operands, *arrays.stores], self.accesses, strict=True):
+        for i, (start, access) in enumerate(zip([*arrays.operands, *arrays.stores], self.accesses, strict=True)):
             if access.column_stride and not access.is_shared:
                 for row in rows:
-                    access.at(start, row, column).prefetch()
+                    access.at(start, row, column).prefetch(to_write=i >= len(arrays.operands))
 
     def prefetch_shared(self, arrays: Arrays, column: Int) -> None:
         """Likewise for the operands that all rows share."""

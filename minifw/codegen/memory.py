@@ -125,10 +125,13 @@ class Pointer:
         else:
             b.do(f"store {x}, ptr {self.ref}, align 1")
 
-    def prefetch(self, level: int = 2) -> None:
-        """Start to bring the line into that cache. Any address is allowed."""
+    def prefetch(self, level: int = 2, to_write: bool = False) -> None:
+        """Start to bring the line into that cache. Any address is allowed.
+
+        `to_write` also takes it from the other cores, which a store would otherwise wait for.
+        """
         locality = 4 - level
-        flags = (("i32", str(flag)) for flag in (0, locality, 1))  # a read, of data
+        flags = (("i32", str(flag)) for flag in (int(to_write), locality, 1))  # 1 is data, not code
         builder().do(builder().call("void", "llvm.prefetch.p0", ("ptr", self.ref), *flags))
 
     def atomic_load(self) -> Register:
