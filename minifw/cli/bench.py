@@ -196,7 +196,8 @@ def bench(
     arrays = [inputs[name] for name in predictor.inputs]
     calls = [partial(predictor.run, arrays)]
     if against:
-        _roofline([], [])  # the machine's limits are kept, and the peer's spinning threads would lower them
+        if device == "cpu":
+            _roofline([], [])  # the machine's limits are kept, and the peer's spinning threads would lower them
         peer = partial(on_onnxruntime, source.onnx or source.exported(), source.given, threads)
         calls.append(partial(peer(), inputs))
     first, *_ = _time(calls[0], seconds / 10)

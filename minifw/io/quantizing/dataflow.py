@@ -40,13 +40,13 @@ class Dataflow:
     """A blob that is written several times keeps its name for the last value, and gets new ones for the others."""
 
     def __init__(self, model: Model) -> None:
-        self._net = on_device(model.predict_net, DeviceOption())
+        net = on_device(model.predict_net, DeviceOption())
         self.inputs = model.inputs
         self.weights = fetch_all(model.load_weights(), [name for name in model.needs if name not in model.inputs])
         if others := [name for name, x in self.weights.items() if not isinstance(x, np.ndarray)]:
             raise ValueError(f"only a model whose weights are tensors can be quantised; {listed(others)} is not one")
-        self.ops = list(self._net.op)
-        self._net = NetDef(name=self._net.name, arg=self._net.arg)
+        self.ops = list(net.op)
+        self._heading = NetDef(name=net.name, arg=net.arg)
         self._taken = {*model.needs, *touched_blobs(with_nested(self.ops))}
         self._names = UniqueNames()
         self._shared: dict[tuple[Shape, str, bytes], str] = {}
@@ -115,7 +115,7 @@ class Dataflow:
 
     def net(self, outputs: Iterable[str]) -> NetDef:
         """Of the operators that lead to these blobs, with what the model declared."""
-        net = NetDef(name=self._net.name, arg=self._net.arg, external_output=outputs)
+        net = NetDef(name=self._heading.name, arg=self._heading.arg, external_output=outputs)
         net.op.extend(leading_to(self.ops, net.external_output))
         for op in net.op:
             op.ClearField("name")

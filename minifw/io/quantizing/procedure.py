@@ -40,6 +40,7 @@ class _Attempt(NamedTuple):
     spared: Sequence[Layer]
     in_int8: Sequence[Layer]
     outputs: list[Movement]
+    measured_on: int
 
 
 def _refuse_quantized(model: Model) -> None:
@@ -142,10 +143,18 @@ def quantize_model(
         in_int8 = gaining(flow, free[count:], calibration)
         result = rewritten(flow, Placement(flow, in_int8), calibration, kept + free[:count])
         predictor = Predictor.of(result.model(flow.outputs))
-        pairs = ((example.run(predictor), example.run(original)) for example in measured())
-        return _Attempt(result, free[:count], in_int8, movements(model.outputs, pairs))
+        seen = 0
 
-    result, spared, in_int8, outputs = _sparing_fewest(attempt, len(free), max_error)
+        def pairs() -> Iterator[tuple[list[Any], list[Any]]]:
+            nonlocal seen
+            for example in measured():
+                seen += 1
+                yield example.run(predictor), example.run(original)
+
+        outputs = movements(model.outputs, pairs())
+        return _Attempt(result, free[:count], in_int8, outputs, seen)
+
+    result, spared, in_int8, outputs, measured_on = _sparing_fewest(attempt, len(free), max_error)
     reasons |= {layer.name: "it costs too much" for layer in spared}
     for layer in in_int8:
         del reasons[layer.name]
@@ -153,7 +162,7 @@ def quantize_model(
         measured_data += ", which also chose the layers in float"
     names = dict.fromkeys([*sorted(costs, key=lambda name: -costs[name]), *reasons])
     rows = [LayerReport(name, costs.get(name), reasons.get(name)) for name in names]
-    report = Report(outputs, rows, calibration.count, sum(1 for _ in measured()), trials, measured_data)
+    report = Report(outputs, rows, calibration.count, measured_on, trials, measured_data)
     net = result.whole_net()
     return Quantized(*assemble(net, result.weights_of(net), examples.input_types()), report)
 
