@@ -150,7 +150,7 @@ class MatMul(_Product, inputs="A B like?"):
         return 2 * outputs[0].size * _sides(inputs[0].shape, self.axis_a, "axis_a", self.trans_a)[1]
 
 
-def _swapped(x: Array) -> Array:
+def swapped(x: Array) -> Array:
     return x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
@@ -184,11 +184,11 @@ class Batched(_Product, abstract=True):
         if a.ndim == 1:
             a = a.reshape(1, a.shape[0])
         elif self.trans_a:
-            a = _swapped(a)
+            a = swapped(a)
         if b.ndim == 1:
             b = b.reshape(b.shape[0], 1)
         elif self.trans_b:
-            b = _swapped(b)
+            b = swapped(b)
         return a, b
 
     def work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
@@ -230,13 +230,13 @@ class BatchMatMulGradient(Batched, inputs="A B dY", outputs="dA dB"):
         batch, m, _, n = self.layout(a.shape, b.shape)
         left, right = self.matrices(a, b)
         dy = dy.reshape(*batch, m, n)
-        da = dy @ _swapped(right)
-        db = _swapped(left) @ dy
+        da = dy @ swapped(right)
+        db = swapped(left) @ dy
         gradients = []
         for x, dx, transposed in ((a, da, self.trans_a), (b, db, self.trans_b)):
             own_batch = x.shape[:-2]
             padded = (1,) * (len(batch) - len(own_batch)) + own_batch
             spread = tuple(i for i, size in enumerate(padded) if size != batch[i])
             dx = dx.sum(axis=spread, keepdims=True) if spread else dx
-            gradients.append((_swapped(dx) if transposed else dx).reshape(x.shape))
+            gradients.append((swapped(dx) if transposed else dx).reshape(x.shape))
         return gradients

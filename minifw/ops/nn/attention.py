@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.math.broadcasting import broadcasts_to, sum_to
+from minifw.ops.math.matmul import swapped
 from minifw.ops.nn.heads import headed_shape, packed, unpacked
 from minifw.ops.nn.softmax import softmax, softmax_gradient
 from minifw.ops.schema import Backward, Gapped
@@ -37,10 +38,6 @@ def _grouped(x: Array, groups: int) -> Array:
 def _times(x: Array, shared: Array) -> Array:
     """Each head's matrix times that of its group."""
     return (_grouped(x, shared.shape[1]) @ shared).reshape(*x.shape[:3], shared.shape[3])
-
-
-def _swapped(x: Array) -> Array:
-    return x.transpose(0, 1, 3, 2)
 
 
 def _query_numbers(xp: ArrayModule, batch: int, heads: int, length: int) -> Array:
@@ -111,7 +108,7 @@ class _Attending(Gapped):
         return float(q.shape[3] ** -0.5) if self.scale is None else self.scale
 
     def scores(self, xp: ArrayModule, q: Array, k: Array) -> Array:
-        scores = _times(q, _swapped(k)) * self.factor(q)
+        scores = _times(q, swapped(k)) * self.factor(q)
         return xp.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
 
     def padded(self, xp: ArrayModule, mask: Array, keys: int, fill: float) -> Array:
@@ -192,11 +189,11 @@ class AttentionGradient(Backward, _Attending, inputs="dY Q K V mask? bias? past_
         dy = unpacked(inputs[0], (*q.shape[:3], v.shape[3]))
         scores = self.scores(xp, q, k)
         weights = self.weights(xp, scores, x)
-        dbiased = softmax_gradient(weights, _times(dy, _swapped(v)), (3,))
+        dbiased = softmax_gradient(weights, _times(dy, swapped(v)), (3,))
         dscores = dbiased * (1 - (scores / self.softcap) ** 2) if self.softcap else dbiased
         dproducts = dscores * self.factor(q)
-        dk = _swapped(_grouped(dproducts, groups)) @ _grouped(q, groups)
-        dv = _swapped(_grouped(weights, groups)) @ _grouped(dy, groups)
+        dk = swapped(_grouped(dproducts, groups)) @ _grouped(q, groups)
+        dv = swapped(_grouped(weights, groups)) @ _grouped(dy, groups)
         past = 0 if x.past_key is None else x.past_key.shape[2]
         new = _times(dproducts, k), dk[:, :, past:], dv[:, :, past:]
         gradients = [packed(dx, given.shape) for dx, given in zip(new, x, strict=False)]
