@@ -7,10 +7,11 @@ from helpers.export_cases import CASES
 onnxruntime = pytest.importorskip("onnxruntime")
 onnx = pytest.importorskip("onnx")
 
+from minifw.io.building.symbols import Symbol  # noqa: E402
 from minifw.io.free_sizes import FreeSize, Outcome, free_size, infer_outcomes  # noqa: E402
 from minifw.io.mobile_exporter import add_tensor, make_op  # noqa: E402
 from minifw.io.onnx import ConversionError, from_onnx, to_onnx  # noqa: E402
-from minifw.io.onnx.rules import EXPORTS, Symbol  # noqa: E402
+from minifw.io.onnx.rules import EXPORTS  # noqa: E402
 from minifw.ops.errors import OperatorError  # noqa: E402
 from minifw.ops.schema import REGISTRY, Operator, instantiate  # noqa: E402
 from minifw.proto.caffe2_pb2 import NetDef  # noqa: E402

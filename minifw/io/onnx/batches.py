@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.nodes import graphs_in
-from minifw.io.onnx.rules import Symbol
 from minifw.proto.declarations import Dims
 from minifw.refusals import require
 from minifw.tensor_types import FLOAT32, FLOAT64, INT32, INT64, Array

@@ -10,12 +10,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 from minifw.core.reference import blob_name
+from minifw.io.building.symbols import Symbol, needed_steps
+from minifw.io.building.tables import ConversionError
 from minifw.io.free_sizes import FreeSize, Outcome, free_size
 from minifw.io.mobile_exporter import fetch_all
 from minifw.io.onnx.graph_builder import GraphBuilder, Problem
 from minifw.io.onnx.int8_nets import in_qdq_form
 from minifw.io.onnx.node_outcomes import OPSET, value_info
-from minifw.io.onnx.rules import ConversionError, Symbol, needed_steps
 from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.nets import written_blobs
 from minifw.refusals import listed

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from minifw.io.building.builder import Builder
+from minifw.io.building.symbols import Step, Symbol, needed_steps
 from minifw.io.free_sizes import MAX_SETTING, FreeSize, Outcome, free_size, infer_outcomes, vagueness
-from minifw.io.onnx.builders import Builder
 from minifw.io.onnx.node_outcomes import elements_of, node_outcomes, value_info
-from minifw.io.onnx.rules import EXPORTS, Step, Symbol, needed_steps
+from minifw.io.onnx.rules import EXPORTS
 from minifw.ops.schema import instantiate
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import Refusal, require

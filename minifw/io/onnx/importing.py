@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from minifw.io.building.operator_builder import free_symbols
+from minifw.io.building.symbols import Symbol
+from minifw.io.building.tables import ConversionError
 from minifw.io.mobile_exporter import assemble
-from minifw.io.onnx.net_builder import free_symbols
 from minifw.io.onnx.reading import label_of, read_inputs, read_model, stated_shape
-from minifw.io.onnx.rules import ConversionError, Symbol
 from minifw.io.onnx.translating import Translator
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.declarations import (

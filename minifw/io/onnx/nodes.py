@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from minifw import tuning
-from minifw.io.onnx.rules import Symbol
+from minifw.io.building.symbols import Symbol
 from minifw.tensor_types import DType
 
 Opsets = Mapping[str, int]

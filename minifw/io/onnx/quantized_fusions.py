@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minifw.io.onnx.net_builder import NetBuilder, Rewrite, definition
-from minifw.io.onnx.rules import Step, Symbol
+from minifw.io.building.operator_builder import Rewrite, definition
+from minifw.io.building.symbols import Step, Symbol
+from minifw.io.onnx.net_builder import NetBuilder
 from minifw.ops.quantized.linear import BYTES
 from minifw.ops.schema import instantiate
 from minifw.tensor_types import FLOAT32, INT32, UINT8, DType

@@ -9,8 +9,8 @@ from typing import Any
 
 import onnx
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.batches import BatchProof
-from minifw.io.onnx.fusions import fuse
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.nodes import (
     Opsets,
@@ -27,7 +27,7 @@ from minifw.io.onnx.nodes import (
 from minifw.io.onnx.quantized_fusions import keep_bytes
 from minifw.io.onnx.quantized_nodes import in_standard_nodes, opsets_for
 from minifw.io.onnx.reading import read_array, read_attributes
-from minifw.io.onnx.rules import IMPORTS, Symbol, unsupported_attributes
+from minifw.io.onnx.rules import IMPORTS, unsupported_attributes
 from minifw.proto.files import FormatError
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import Refusal, require
@@ -72,7 +72,7 @@ class Translator:
         self._copied_bytes_left = COPIED_BYTES + COPIES * sum(prod(x.dims) for x in graph.initializer)
         self._inner_nodes_left = INNER_NODES + COPIES * sum(1 for _ in nodes_within(graph.node))
         self._conversions: dict[tuple[Symbol, DType], Symbol] = {}
-        self.g = NetBuilder(self._names, fuse, keep_bytes)
+        self.g = NetBuilder(self._names, keep_bytes)
         self.problems: list[tuple[str, str, object]] = []
         self.batch = BatchProof(self.g)
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.mobile_exporter import make_op
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
-from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import IMPORTS, exports, imports
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import require

@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import END, GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
-from minifw.io.onnx.rules import Symbol, exports, imports
+from minifw.io.onnx.rules import exports, imports
 from minifw.refusals import require
 from minifw.tensor_types import BOOL, FLOAT32, INT64
 

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.fusions import scalar
+from minifw.io.building.fusions import scalar
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import EXPORTS, IMPORTS, exports, imports
 from minifw.tensor_types import BOOL, FLOAT16, FLOAT32, INT64, UINT64
 
 _LOGICAL = ("And", "Or", "Xor")

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+from minifw.io.building.operator_builder import free_symbols
+from minifw.io.building.symbols import Step, Symbol
 from minifw.io.mobile_exporter import make_op
 from minifw.io.onnx.graph_builder import GraphBuilder
-from minifw.io.onnx.net_builder import NetBuilder, free_symbols
-from minifw.io.onnx.rules import Step, Symbol, exports, imports
+from minifw.io.onnx.net_builder import NetBuilder
+from minifw.io.onnx.rules import exports, imports
 from minifw.ops.shape_rules import resolve_axis
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.tensors import data_type_of

@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import Symbol, exports, imports
+from minifw.io.onnx.rules import exports, imports
 from minifw.ops.schema import REGISTRY
 from minifw.refusals import require
 from minifw.tensor_types import FLOAT32, INT64

@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
-from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import EXPORTS, IMPORTS, exports, imports
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import require
 from minifw.tensor_types import FLOAT32, INT64, STRING, UINT8, DType, limits_of

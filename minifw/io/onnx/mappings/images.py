@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.mappings.windows import Sizes
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import EXPORTS, IMPORTS, exports, imports
 from minifw.ops.nn.interpolation import Coordinates, Mode, Policy, Rounding
 from minifw.ops.quantized.linear import BYTES
 from minifw.ops.tensor import padding

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import EXPORTS, IMPORTS, exports, imports
 from minifw.ops.tensor.scattering import Reduction
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import require

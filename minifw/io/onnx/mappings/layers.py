@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minifw.io.onnx.fusions import spans_rows
+from minifw.io.building.layers import layer_norm, training_batch_norm
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import Symbol, exports, imports
+from minifw.io.onnx.rules import exports, imports
 from minifw.refusals import require
 from minifw.tensor_types import FLOAT32, FLOAT64
 
@@ -106,14 +107,10 @@ def _import_batch_norm(
     spatial: Literal[1] = 1,
     training_mode: int = 0,
 ) -> list[Symbol]:
-    """In training it moves the statistics in place. Those that something else may read are copied first."""
     settings = {"epsilon": epsilon, "momentum": momentum}
     if not training_mode and g.output_count == 1:
         return g.ops("SpatialBN", [x, scale, bias, *statistics], 1, is_test=1, **settings)
-    own = [each if each in g.unshared else g.passed_on("Copy", each, g.new_name(each.name)) for each in statistics]
-    y, *moved, mean, inverse_std = g.in_place(
-        "SpatialBN", [x, scale, bias, *own], [None, *own, None, None], is_test=0, biased_variance=1, **settings
-    )
+    y, *moved, mean, inverse_std = training_batch_norm(g, x, scale, bias, statistics, biased_variance=1, **settings)
     return [y, *(g.op("Copy", each) for each in moved), mean, inverse_std]
 
 
@@ -184,11 +181,7 @@ def _import_layer_norm(
     stash_type: Literal[1] = 1,
 ) -> list[Symbol]:
     axis = axis if axis < 0 or x.rank is None else axis - x.rank
-    if beta and spans_rows(gamma, axis) and beta.shape == gamma.shape:
-        y, mean, std = g.ops("LayerNorm", [x, gamma, beta], 3, axis=axis, epsilon=epsilon, elementwise_affine=1)
-    else:
-        y, mean, std = g.ops("LayerNorm", [x], 3, axis=axis, epsilon=epsilon)
-        y = g.op("Add", g.op("Mul", y, gamma), beta) if beta else g.op("Mul", y, gamma)
+    y, mean, std = layer_norm(g, x, gamma, beta, axis, epsilon)
     if g.output_count == 1:
         return [y]
     require(axis < 0, "its statistics need the number of axes")

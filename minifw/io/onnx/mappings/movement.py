@@ -6,10 +6,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import END, GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import read_array
-from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import EXPORTS, IMPORTS, exports, imports
 from minifw.ops.shape_rules import MAX_RANK
 from minifw.refusals import require
 from minifw.tensor_types import FLOAT32, INT64

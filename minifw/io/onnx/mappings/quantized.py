@@ -5,12 +5,13 @@ from typing import Any, Literal
 import numpy as np
 from onnx import helper
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.mappings.layers import as_matrix, dense_rows
 from minifw.io.onnx.mappings.windows import conv_arguments, conv_operands
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.quantized_fusions import ORDINARY_SCALES, Coded, layer, unless_zero
-from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports, with_attributes_of
+from minifw.io.onnx.rules import IMPORTS, exports, imports, with_attributes_of
 from minifw.proto.tensors import data_type_of
 from minifw.tensor_types import FLOAT32, INT32, DType
 

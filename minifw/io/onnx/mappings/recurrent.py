@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Any, Literal
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import EXPORTS, IMPORTS, Symbol
+from minifw.io.onnx.rules import EXPORTS, IMPORTS
 from minifw.ops.schema import REGISTRY
 from minifw.refusals import require
 from minifw.tensor_types import INT32

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports
+from minifw.io.onnx.rules import IMPORTS, exports, imports
 from minifw.ops.math.broadcasting import broadcasts_to
 from minifw.ops.nn.norms import LEAST_NORM
 from minifw.ops.shape_rules import resolve_axis

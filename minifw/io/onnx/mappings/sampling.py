@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.mappings.elementwise import filled_shape
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
-from minifw.io.onnx.rules import Symbol, exports, imports
+from minifw.io.onnx.rules import exports, imports
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import require
 from minifw.tensor_types import BOOL, FLOAT32, INT32, UINT32, DType

@@ -2,8 +2,9 @@
 
 from math import tau
 
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import Symbol, imports
+from minifw.io.onnx.rules import imports
 from minifw.proto.tensors import data_type_of
 from minifw.refusals import require
 from minifw.tensor_types import INT64

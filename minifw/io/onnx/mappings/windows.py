@@ -6,27 +6,17 @@ from itertools import cycle, product
 from math import prod
 from typing import Any, Literal
 
+from minifw.io.building.layers import spelt
+from minifw.io.building.symbols import Symbol
 from minifw.io.onnx.graph_builder import END, GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import IMPORTS, Symbol, exports, imports, with_attributes_of
+from minifw.io.onnx.rules import IMPORTS, exports, imports, with_attributes_of
 from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME, Geometry
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT32, INT8, INT64
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int]
-
-
-def spelt(**families: Sizes) -> dict[str, Any]:
-    """`stride=2` for equal values, `strides=[1, 2]` for others, and nothing for a default."""
-    defaults = {"stride": 1, "dilation": 1, "pad": 0, "adj": 0}
-    arguments: dict[str, Any] = {}
-    for family, values in families.items():
-        if len({*values}) > 1:
-            arguments[f"{family}s"] = list(values)
-        elif values and values[0] != defaults.get(family):
-            arguments[family] = values[0]
-    return arguments
 
 
 def _padding(auto_pad: AutoPad, pads: Sizes) -> dict[str, Any]:

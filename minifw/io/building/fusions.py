@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from minifw.io.onnx.net_builder import NetBuilder
-from minifw.io.onnx.rules import Rule, Symbol
+from minifw.io.building.operator_builder import OperatorBuilder
+from minifw.io.building.symbols import Symbol
+from minifw.io.building.tables import Rule
 
 Bindings = dict[str, Any]
 
@@ -48,7 +49,7 @@ def scalar(x: Symbol) -> float | None:
     return None if x.constant is None or x.constant.ndim else float(x.constant)
 
 
-def fuse(g: NetBuilder, y: Symbol) -> Symbol | None:
+def fuse(g: OperatorBuilder, y: Symbol) -> Symbol | None:
     """A simpler way to compute a new operator's output, if there is one."""
     for pattern, rule in _FUSIONS.get(y.producer.kind if y.producer else "", ()):
         for found in _match([pattern], [y], {}):
@@ -66,11 +67,11 @@ def _fusion(*pattern: Any) -> Callable[[Rule], Rule]:
 
 
 @_fusion("Mul", "x", ("Sigmoid", "x"))
-def _swish(g: NetBuilder, y: Symbol, x: Symbol) -> Symbol:
+def _swish(g: OperatorBuilder, y: Symbol, x: Symbol) -> Symbol:
     return g.op("Swish", x)
 
 
-def _gelu(g: NetBuilder, y: Symbol, x: Symbol) -> Symbol:
+def _gelu(g: OperatorBuilder, y: Symbol, x: Symbol) -> Symbol:
     return g.op("Gelu", x)
 
 
@@ -86,7 +87,7 @@ _SHIFTED = ("Sub", "x", ("ReduceMax", "x", _ALONG | {"allow_empty": "_"}))
 
 
 @_fusion("Sub", _SHIFTED, ("Log", ("ReduceSum", ("Exp", _SHIFTED), _ALONG)))
-def _log_softmax(g: NetBuilder, y: Symbol, x: Symbol, axes: list[int] | None) -> Any:
+def _log_softmax(g: OperatorBuilder, y: Symbol, x: Symbol, axes: list[int] | None) -> Any:
     return axes and len(axes) == 1 and g.op("LogSoftmax", x, axis=axes[0], single_axis=1)
 
 
@@ -94,14 +95,14 @@ _CENTRED = ("Sub", "x", ("ReduceMean", "x", _ALONG))
 
 
 @_fusion("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", ("Pow", _CENTRED, {"exponent": 2.0}), _ALONG), "eps")))
-def _layer_norm(g: NetBuilder, y: Symbol, x: Symbol, axes: list[int], eps: Symbol) -> Symbol | None:
+def _layer_norm(g: OperatorBuilder, y: Symbol, x: Symbol, axes: list[int], eps: Symbol) -> Symbol | None:
     trailing = sorted(axis if axis < 0 else axis - (x.rank or 0) for axis in axes or ())
     fits = trailing and trailing == list(range(-len(trailing), 0)) and (scalar(eps) or 0) > 0
     return g.op("LayerNorm", x, axis=trailing[0], epsilon=scalar(eps)) if fits else None
 
 
 @_fusion("Add", ("Mul", ("LayerNorm", "x", {"axis": "axis", "epsilon": "epsilon"}), "gamma"), "beta")
-def _affine(g: NetBuilder, y: Symbol, x: Symbol, gamma: Symbol, beta: Symbol, axis: int, epsilon: float) -> Any:
+def _affine(g: OperatorBuilder, y: Symbol, x: Symbol, gamma: Symbol, beta: Symbol, axis: int, epsilon: float) -> Any:
     fits = spans_rows(gamma, axis) and beta.shape == gamma.shape
     return fits and g.op("LayerNorm", x, gamma, beta, axis=axis, epsilon=epsilon, elementwise_affine=1)
 
@@ -112,17 +113,19 @@ def spans_rows(weight: Symbol, axis: int) -> bool:
 
 
 @_fusion("Add", ("BatchMatMul", "x", "w", {"broadcast": 1.0, "trans_b": "transposed"}), "b")
-def _bias(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, transposed: int | None) -> Any:
+def _bias(g: OperatorBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, transposed: int | None) -> Any:
     fits = w in g.arrays and w.ndim == 2 and b.shape == (w.shape[0 if transposed else 1],)
     return fits and g.op("FC" if transposed else "FCTransposed", x, w, b, axis=-1)
 
 
 @_fusion("FC", ("Flatten", "x", {"axis": "first"}), "w", "b", {"axis": "axis"})
-def _flattening(g: NetBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, first: int | None, axis: int | None) -> Any:
+def _flattening(
+    g: OperatorBuilder, y: Symbol, x: Symbol, w: Symbol, b: Symbol, first: int | None, axis: int | None
+) -> Any:
     return first in (None, 1) and (x.rank or 0) > 1 and axis in (None, -1) and g.op("FC", x, w, b)
 
 
 @_fusion("ExpandDims", ("Gather", ("Shape", "x"), "index", {"axis": "axis", "dense_gradient": "_"}), {"dims": "dims"})
-def _one_size(g: NetBuilder, y: Symbol, x: Symbol, index: Symbol, axis: int | None, dims: list[int]) -> Any:
+def _one_size(g: OperatorBuilder, y: Symbol, x: Symbol, index: Symbol, axis: int | None, dims: list[int]) -> Any:
     fits = axis in (None, 0, -1) and dims == [0] and scalar(index) is not None
     return fits and g.op("Shape", x, axes=[index.known()])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minifw.core.reference import UniqueNames
-from minifw.io.onnx.rules import Step, Symbol
+from minifw.io.building.symbols import Step, Symbol
 
 
 class Builder:

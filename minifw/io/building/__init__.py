@@ -1,0 +1,1 @@
+"""What the converters from and to other formats build their nets with."""
