@@ -10,6 +10,8 @@ add_aliases({f"minifw.{name}": target for name, target in MODULES.items() if tar
 
 _NAMES = {
     "load": "minifw.io.loading",
+    "from_torch": "minifw.io.pytorch.importing",
+    "to_state_dict": "minifw.io.pytorch.importing",
     "InferenceSession": "minifw.io.inference_session",
     "quantize": "minifw.io.quantizing.procedure",
 }

@@ -60,6 +60,7 @@ class Writable(Value):
         """Nothing is ever derived from it, so it is spared the rest."""
         self.data = data
         self.form = form
+        self.address = 0
 
     def frozen(self) -> Value:
         view = self.data.view()

@@ -39,19 +39,17 @@ def trace_nodes(nodes: Sequence[Node], wanted: Collection[Tensor], backend: Back
     Results must not depend on an input's layout, which a checkpoint or a fetch forgets. So whatever bears on rounding
     is settled for row-major inputs.
     """
-    inputs = _inputs(nodes)
-    tracing = _Tracing(nodes, backend)
-    tracing.run(inputs)
+    inputs = input_expressions(nodes)
+    tracing = Tracing(nodes, backend)
+    tracing.begin(inputs)
+    tracing.run(range(len(nodes)))
     outputs = {
         y: tracing.output(y, label)
         for node, label in zip(nodes, tracing.labels, strict=True)
         for y in node.outputs
         if y in wanted
     }
-    checks = [
-        Check(_fresh(failed, failed.label), partial(_refuse, nodes[: position + 1], list(inputs)))
-        for failed, position in tracing.checks.items()
-    ]
+    checks = tracing.checks(list(inputs))
     before = {(x.name, x.type, x.device): i for i, x in enumerate(inputs) if x.type.size}
     state = [(i, before[key]) for i, y in enumerate(outputs) if (key := (y.name, y.type, y.device)) in before]
     trace = Trace(
@@ -73,7 +71,7 @@ def _declared_weights(nodes: Sequence[Node]) -> set[Tensor]:
     return weights
 
 
-def _inputs(nodes: Sequence[Node]) -> dict[Tensor, Input]:
+def input_expressions(nodes: Sequence[Node]) -> dict[Tensor, Input]:
     written = {y for node in nodes for y in node.outputs}
     read = dict.fromkeys(x for node in nodes if not node.is_known for x in node.reads if x not in written)
     weights = {x for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.weights))}
@@ -136,28 +134,45 @@ def _label(position: int, call: Call) -> Label:
     return Label(position, call.definition.type, call.outputs[0], call.hints.allows_bfloat16)
 
 
-class _Tracing:
+class Tracing:
     def __init__(self, nodes: Sequence[Node], backend: Backend) -> None:
         self._nodes = nodes
         self._backend = backend
         self._tape = Tape(backend.lowering())
         self._xp = Tracer(self._tape)
         self._arrays: dict[Tensor, Symbolic] = {}
+        self._plain: dict[Tensor, Symbolic] = {}
         self.labels = [_label(i, node.call) for i, node in enumerate(nodes)]
-        self.checks: dict[Expr, int] = {}
+        self._checks: dict[Expr, int] = {}
         """With the position of the first node that makes each."""
 
-    def run(self, inputs: Mapping[Tensor, Input]) -> None:
+    def begin(self, inputs: Mapping[Tensor, Input]) -> None:
+        tape = self._tape
+        self._arrays = {x: Symbolic(tape, expr, x.type.shape, x.strides) for x, expr in inputs.items()}
+        settles = any(node.choices is None for node in self._nodes)
+        self._plain = {x: Symbolic(tape, expr, x.type.shape) for x, expr in inputs.items() if x.strides and settles}
+
+    def give(self, x: Tensor, expr: Expr) -> None:
+        """Let a row-major expression stand for a tensor, in place of tracing its node."""
+        self._arrays[x] = Symbolic(self._tape, expr, x.type.shape)
+
+    def checks(self, inputs: list[Tensor]) -> list[Check]:
+        return [
+            Check(_fresh(failed, failed.label), partial(_refuse, self._nodes[: position + 1], inputs))
+            for failed, position in self._checks.items()
+        ]
+
+    def run(self, positions: range) -> None:
         """A node is first traced on `plain` arrays, which are as they would be if all inputs were row-major.
 
         Those are needed only up to a convolution, whose kernel gives the same layout from any.
         """
         tape = self._tape
-        self._arrays = {x: Symbolic(tape, expr, x.type.shape, x.strides) for x, expr in inputs.items()}
-        settles = any(node.choices is None for node in self._nodes)
-        plain = {x: Symbolic(tape, expr, x.type.shape) for x, expr in inputs.items() if x.strides and settles}
+        plain = self._plain
         is_alone = _has_lone_window(self._nodes)
-        for node, label in zip(self._nodes, self.labels, strict=True):
+        for position in positions:
+            node = self._nodes[position]
+            label = self.labels[position]
             node.choices = node.choices or []
             if node.is_known:
                 continue
@@ -181,7 +196,7 @@ class _Tracing:
                 if is_convolution and y in plain and plain[y].layout == result.layout:
                     del plain[y]
             for failed in tape.checks:
-                self.checks.setdefault(failed, label.position)
+                self._checks.setdefault(failed, label.position)
         tape.retry()  # the last node's products and the tape would keep each other until a collection
 
     def _array(self, x: Tensor) -> Symbolic:

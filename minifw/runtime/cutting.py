@@ -112,12 +112,17 @@ def _runs(calls: Sequence[Call], cuts: Collection[int]) -> Iterator[list[Call] |
 
 
 def cut_into_segments(
-    net: NetDef, one_off: bool = False, at_repeats: bool = False, counted: Collection[str] = ()
+    net: NetDef,
+    one_off: bool = False,
+    at_repeats: bool = False,
+    counted: Collection[str] = (),
+    changing: Collection[str] = (),
 ) -> list[Part]:
     """A net's operators, checked, for any workspace. Those that do not exist are all reported at once.
 
     `at_repeats` makes a segment of each repeated block, for a caller that lets equal segments share their plans.
-    `counted` are the inputs whose sizes may depend on data.
+    `counted` are the inputs whose sizes may depend on data. `changing` are those that differ in every run, so that
+    nothing is kept that was prepared from them.
     """
     net = expanded_net(net)
     if len(unknown := sorted({op.type for op in net.op} - REGISTRY.keys())) > 1:
@@ -138,7 +143,7 @@ def cut_into_segments(
     by_rows = {calls[i] for stretch in row_work for i in stretch}
     cuts.update(edge for stretch in (*blocks, *row_work) for edge in (stretch.start, stretch.stop))
     parts = [run if isinstance(run, Call) else Segment(run, i, one_off) for i, run in enumerate(_runs(calls, cuts))]
-    writes = {name for call in calls for name in call.outputs}
+    writes = {name for call in calls for name in call.outputs}.union(changing)
     needed = {*net.external_output, *free_blobs(call.definition for call in calls)}
     for part in reversed(parts):
         if isinstance(part, Segment):

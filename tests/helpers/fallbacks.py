@@ -101,7 +101,7 @@ def only_named(*reasons):
             blobs = ", ".join(map(str, _types(node)))
             raise UnnamedFallback(f"{node.call.definition.type} on {blobs} was not compiled: {reason}")
 
-    def trace_node(tracing, node, inputs, original=compiling._Tracing.trace_node):
+    def trace_node(tracing, node, inputs, original=compiling.Tracing.trace_node):
         outputs = original(tracing, node, inputs)
         for y in outputs:
             if isinstance(y.expr, Result) and y.expr.label is y.tape.label:
@@ -120,7 +120,7 @@ def only_named(*reasons):
 
     with (
         mock.patch.object(ragged.Ragged, "_kernel_of", kernel_of),
-        mock.patch.object(compiling._Tracing, "trace_node", trace_node),
+        mock.patch.object(compiling.Tracing, "trace_node", trace_node),
         mock.patch.object(partition, "_is_compiled", is_compiled),
     ):
         yield

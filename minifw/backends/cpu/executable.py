@@ -72,7 +72,7 @@ class CpuExecutable(Runner):
         def run(given: Sequence[Value], alive: object = alive) -> list[Value]:
             bases = known[:]
             for k, slot in slots:
-                bases[slot] = array_address(given[k].data)
+                bases[slot] = given[k].address or array_address(given[k].data)
             outputs: list[Value] = []
             for slot, make, form in makers:
                 array = make()

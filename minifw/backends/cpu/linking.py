@@ -2,20 +2,18 @@
 
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 from minifw import tuning
 from minifw.backends.cpu import threads
 from minifw.backends.cpu.code import Entry, Table
-from minifw.backends.cpu.memory import another_arena, arenas_for, array_address
+from minifw.backends.cpu.memory import another_arena, arenas_for, bytes_address
 from minifw.backends.cpu.threads import SCRATCH_SLOT, TableRows
 from minifw.codegen import compiler
 from minifw.codegen.kernel import ARENA_SLOT, Callback
-from minifw.tensor_types import INT64, UINT8
+from minifw.tensor_types import INT64
 
 _WORD = "Q"
 
@@ -33,10 +31,6 @@ def _row(entry: Entry | Callback, words: int) -> Sequence[int]:
     return compiler.addresses[entry.symbol], words + INT64.itemsize * entry.first_word, entry.first, entry.stop
 
 
-def _address(content: bytes) -> int:
-    return array_address(np.frombuffer(content, UINT8))
-
-
 def raise_fault() -> None:
     """If code in checked mode has noted one."""
     if compiler.fault.value:
@@ -50,20 +44,20 @@ class LinkedTable:
         self.table = table
         self._arena_bytes = table.arena_bytes
         self._is_checked = table.is_checked
-        self._own_bases = [0, table.scratch_bytes, 0, *map(_address, table.data)]
+        self._own_bases = [0, table.scratch_bytes, 0, *map(bytes_address, table.data)]
         self.first_input_slot = len(self._own_bases)
         self._arenas = 0, arenas_for(0)  # with the number of threads that they have scratch memory for
         self._entries = table.entries
-        words = _address(table.words)
+        words = bytes_address(table.words)
         self._rows = array(_WORD, [word for entry in self._entries for word in _row(entry, words)])
-        self._calls = list(self._joined(0, len(self._entries)))
+        self._calls = list(self.joined_calls(0, len(self._entries)))
 
     def _table_rows(self, first: int, entries: Sequence[Entry]) -> TableRows:
         start, _ = self._rows.buffer_info()
         where = array(_WORD, [start + first * threads.ROW * INT64.itemsize, len(entries)])
         return TableRows(where.tobytes(), any(entry.is_parallel for entry in entries))
 
-    def _joined(self, first: int, stop: int) -> Iterator[TableRows | Callback]:
+    def joined_calls(self, first: int, stop: int) -> Iterator[TableRows | Callback]:
         """A range of the entries in as few native calls as the callbacks between them, and Ctrl-C, allow."""
         joined: list[Entry] = []
         cycles = 0.0
@@ -83,7 +77,7 @@ class LinkedTable:
 
     def _timed(self, ends: Sequence[int], seconds: list[float]) -> Iterator[TableRows | Callback]:
         """The calls of each stage apart. Its time is taken when the caller comes back for more."""
-        for calls in [list(self._joined(*pair)) for pair in pairwise([0, *ends])]:
+        for calls in [list(self.joined_calls(*pair)) for pair in pairwise([0, *ends])]:
             start = time.perf_counter()
             yield from calls
             seconds.append(time.perf_counter() - start)
@@ -105,11 +99,16 @@ class LinkedTable:
             arenas, arena = another_arena(arenas)
         bases[ARENA_SLOT] = arena[0]
         bases[SCRATCH_SLOT] = arena[0] + self._arena_bytes
-        for call in self._calls if timing is None else self._timed(*timing):
+        self.run_calls(self._calls if timing is None else self._timed(*timing), bases, pool)
+        arenas.append(arena)
+
+    def run_calls(
+        self, calls: Iterable[TableRows | Callback], bases: "array[int]", pool: threads.Pool | threads.Team
+    ) -> None:
+        for call in calls:
             if isinstance(call, TableRows):
                 pool.run(call, bases.tobytes())
             else:
                 call(bases)
-        arenas.append(arena)
         if self._is_checked:
             raise_fault()

@@ -45,6 +45,7 @@ class Shelf(deque[Block]):
 _shelves: dict[int, weakref.ref[Shelf]] = {}
 _recent: list[Shelf] = []  # kept for work that frees all that it allocates
 _arenas = weakref.WeakValueDictionary[int, Shelf]()
+_lasting: dict[int, Shelf] = {}
 
 
 def shelf_for(nbytes: int, most: int = 2) -> Shelf:
@@ -85,8 +86,23 @@ def another_arena(empty: Shelf) -> tuple[Shelf, Block]:
     return empty, allocate(empty.nbytes)
 
 
+def lasting_arena(nbytes: int) -> "Lease":
+    """For a run that pauses, of which several may be under way: the least idle block that is large enough.
+
+    If there is none, the idle ones are freed, so that a growing size leaves no smaller ones behind.
+    """
+    with planning:
+        for size in sorted(_lasting):
+            if size >= nbytes and _lasting[size]:
+                return Lease(_lasting[size])
+        for shelf in _lasting.values():
+            shelf.clear()
+        return Lease(_lasting.setdefault(nbytes, Shelf(nbytes)))
+
+
 def release_spares() -> None:
     """Free what is kept only for the speed of later runs."""
+    _lasting.clear()
     _recent.clear()
     for known in (*_arenas.valuerefs(), *_shelves.copy().values()):
         if shelf := known():
@@ -160,6 +176,26 @@ class Leased(Value):
         return self.data
 
 
+class Borrowed(Value):
+    """A value in another library's memory, which its `owner` keeps alive and does not change while a run reads it."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, address: int, form: Form, owner: object) -> None:
+        self.owner = owner
+        self.form = form
+        self.address = address
+        self.serial = next_serial()
+        self.prepared = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "data":
+            raise AttributeError(name)
+        kind = self.form.type
+        self.data = array_at(self.address, kind.shape, kind.dtype, self.form.strides, False, self.owner)
+        return self.data
+
+
 def array_maker(form: Form, most: int) -> Callable[[], NDArray[Any]]:
     """Makes arrays for a user, who takes so many at a time."""
     if (nbytes := form.type.nbytes) < tuning.LEASED_BYTES and not form.strides:
@@ -175,6 +211,10 @@ _DATA_FIELD = object.__basicsize__
 def array_address(array: NDArray[Any]) -> int:
     """NumPy's C interface fixes it as the first field of the object. `ctypes.data` takes ten times as long."""
     return _word_at(id(array) + _DATA_FIELD).value or 0
+
+
+def bytes_address(content: bytes) -> int:
+    return array_address(np.frombuffer(content, np.uint8))
 
 
 def address_of(value: Value) -> int:

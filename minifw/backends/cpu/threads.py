@@ -11,21 +11,22 @@ import ctypes
 import os
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from minifw import tuning
-from minifw.backends.cpu.memory import allocate
+from minifw.backends.cpu.memory import allocate, bytes_address
 from minifw.codegen import target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, as_long_as, cases, loop, when
-from minifw.codegen.kernel import kernel
+from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.memory import Pointer, pointer_to
 from minifw.codegen.values import Int, Register, as_register, equal, where
 from minifw.system.cores import available_cores
 from minifw.system.locks import planning
-from minifw.tensor_types import INT64
+from minifw.tensor_types import INT32, INT64
 
 MAX_THREADS = 1024
 ROW = 4  # words in a row of the table: function, arguments, first task, end of the tasks
@@ -36,7 +37,7 @@ SCRATCH_STRIDE_SLOT = 1
 
 # Words of the shared state. Those that different threads write are two cache lines apart.
 _APART = 16
-_ACTIVE, _STOP, _YIELD, _THREADS = range(4)
+_ACTIVE, _STOP, _YIELD, _THREADS, _THREAD_NUMBER, _ROWS = range(6)
 _LAUNCH, _BASES = range(_APART, _APART + 2)
 _DONE = 2 * _APART
 _COUNTERS = 3 * _APART
@@ -131,6 +132,21 @@ def _serve(*, state: int, thread: int) -> None:
         _wait(shared, spins)
 
 
+@kernel
+def _take_part() -> None:
+    """What each thread of an OpenMP team calls. OpenMP's one argument, the state, comes in the place of the task."""
+    b = builder()
+    state = task_index()
+    shared = pointer_to(state, INT64)
+    number = Register(b.assign(f"call i32 {pointer_to((shared + _THREAD_NUMBER).load(), INT64).ref}()"), INT32)
+    for is_caller in cases(equal(number, 0)):
+        if is_caller:
+            _run_table(rows=(shared + _ROWS).load(), bases=(shared + _BASES).load(), state=state).call()
+            (shared + _STOP).atomic_store(1)
+        else:
+            _serve(state=state, thread=number.astype(INT64)).call()
+
+
 @cache
 def _native() -> tuple[Any, Any]:
     from minifw.codegen.compiler import address_of
@@ -148,7 +164,7 @@ def _wake(alarm: threading.Lock) -> None:
         alarm.release()
 
 
-class Pool:
+class _Threads:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._run, self._serve = _native()
@@ -158,6 +174,11 @@ class Pool:
         self._state[:] = 0
         give_way = ctypes.windll.kernel32.SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield  # type: ignore[attr-defined]
         self._state[[_YIELD, _THREADS]] = ctypes.cast(give_way, ctypes.c_void_p).value, threads
+
+
+class Pool(_Threads):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
         self._in_use = threading.Lock()
         self._alarms = [threading.Lock() for _ in range(threads - 1)]  # released to wake a worker
         self._workers: list[threading.Thread] = []
@@ -194,6 +215,33 @@ class Pool:
             worker.join()
 
 
+class Team(_Threads):
+    """Another library's OpenMP threads, for one calling thread. After its work they spin on the cores."""
+
+    def __init__(self, threads: int, openmp: ctypes.CDLL) -> None:
+        from minifw.codegen.compiler import address_of
+
+        super().__init__(threads)
+        self._start = openmp.GOMP_parallel
+        self._member = ctypes.c_void_p(address_of(_take_part().function(target.named())))
+        self._state[_THREAD_NUMBER] = ctypes.cast(openmp.omp_get_thread_num, ctypes.c_void_p).value
+
+    def run(self, rows: TableRows, bases: bytes) -> None:
+        if not rows.is_parallel or self.threads == 1:
+            self._run(None, rows.where, bases, None)
+            return
+        state = self._state
+        state[_ACTIVE] = 1  # so that no worker leaves before the caller has begun
+        state[_STOP] = 0
+        state[_ROWS] = bytes_address(rows.where)
+        state[_BASES] = bytes_address(bases)
+        self._start(self._member, self._address, self.threads, 0)
+
+
+team = ContextVar[Team | None]("team", default=None)
+"""While one is set, it takes the place of the pool."""
+
+
 class _Current:
     threads = 0
     pool: Pool | None = None
@@ -227,8 +275,8 @@ def set_num_threads(count: int) -> None:
     _stop_workers()
 
 
-def pool() -> Pool:
-    if (current := _Current.pool) is None:
+def pool() -> Pool | Team:
+    if (current := team.get() or _Current.pool) is None:
         with planning:
             if (current := _Current.pool) is None:
                 current = _Current.pool = Pool(get_num_threads())
