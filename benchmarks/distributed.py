@@ -17,24 +17,20 @@ from pathlib import Path
 import numpy as np
 import torch
 from models import build, resnet
-from translate import translate
+from runtimes import nets
 
 from minifw import data_parallel, optimizer, workspace
-from minifw.modeling.model_helper import ModelHelper
+from minifw.io.fine_tuning import trainable
 
 WARM_UP_STEPS = 3
 GIGABITS, LATENCY = (1, 10, 100), 50e-6
 
 
 def minifw_step(module, images, labels, _):
-    model = ModelHelper("resnet")
-    model.net, scores, weights = translate(module, is_test=False)
-    for name, _ in module.named_parameters():
-        model.AddParameter(name)
-    model.AddGradientOperators([model.SoftmaxWithLoss([scores, "label"], ["softmax", "loss"])[1]])
+    model = trainable(*nets(module, images))
+    model.AddGradientOperators([model.SoftmaxWithLoss([model.scores, "label"], ["softmax", "loss"])[1]])
     data_parallel.parallelize(model)
     optimizer.build_sgd(model, 0.01, momentum=0.9, nesterov=False)
-    workspace.blobs.update(weights)
     workspace.RunNetOnce(model.param_init_net)
     workspace.CreateNet(model.net, input_blobs=["data", "label"])
 

@@ -40,12 +40,12 @@ def small_blob(side):
 def all_blobs(name, side):
     """A net's count of blobs, and the seconds of a run, of first fetching them all, and of doing so again."""
     from models import MODELS, build
-    from translate import translate
+    from runtimes import nets, weights_of
 
-    net, _, weights = translate(build(MODELS[name]), is_test=True)
-    workspace.blobs.update(weights, data=image(side))
+    init_net, net = nets(build(MODELS[name]).eval(), image(side))
+    workspace.blobs.update(weights_of(init_net), data=image(side))
     workspace.CreateNet(net)
-    names = [blob for op in net.Proto().op for blob in op.output]
+    names = [blob for op in net.op for blob in op.output]
     [run] = race({"run": lambda: workspace.RunNet(net)}).values()
 
     def fetching():

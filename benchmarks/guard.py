@@ -54,7 +54,7 @@ def unguarded():
 
 def inferring(name, batch):
     x = np.random.default_rng(0).standard_normal((batch, 3, 224, 224), "f")
-    return partial(runtimes.on_minifw(inference.load(name)), x)
+    return partial(runtimes.on_minifw(inference.load(name), x), x)
 
 
 def costs():
@@ -85,7 +85,7 @@ def marked_tiles(name):
     model, counts = build(MODELS[name]).eval(), np.zeros(2, INT64)
     model.load_state_dict(load_file(hf_hub_download(TRAINED[name], "model.safetensors")))
     with marking_by(partial(_mark_and_count, counts=counts.ctypes.data)):
-        run = runtimes.on_minifw(model)
+        run = runtimes.on_minifw(model, np.zeros((1, 3, 224, 224), "f"))
         for title in PHOTOGRAPHS.split():
             image = transform.resize(getattr(data, title)(), (224, 224))
             image = color.gray2rgb(image) if image.ndim == 2 else image

@@ -27,7 +27,7 @@ def measure(name, batch):
     model = load(name)
     x = np.random.default_rng(0).standard_normal((batch, 784) if name == "MLP" else (batch, 3, 224, 224), "f")
     contenders = {
-        "minifw": runtimes.on_minifw(model),
+        "minifw": runtimes.on_minifw(model, x),
         **runtimes.on_peers(model, x),
         "PyTorch: eager": runtimes.on_pytorch(model),
         "PyTorch: frozen": runtimes.on_pytorch(model, x),

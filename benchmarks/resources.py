@@ -49,13 +49,14 @@ def training_memory(runtime, name, batch, size, steps):
 
 def loop_extras():
     """Seconds for an epoch with all of a training loop's extras, and the sum of its parts when each runs alone."""
+    import runtimes
     import training
     from models import MODELS, build
     from timing import race
-    from translate import translate
 
     model, case = build(MODELS["ResNet-18"]), training.MAIN[1]
-    (x, label), (test_net, scores, _) = case.batch(), translate(model, is_test=True)
+    x, label = case.batch()
+    _, test_net = runtimes.nets(model.eval(), x)
 
     def prepared(accuracy):
         ws, net = training.training_net(model, case)
@@ -73,14 +74,14 @@ def loop_extras():
         for batch in (*[len(x)] * 5, 5):
             step(ws, train, batch, "loss", "accuracy")
         for _ in range(2):
-            step(ws, test, len(x), scores)
+            step(ws, test, len(x), "output")
 
     together, full, last, testing = prepared(True), *(prepared(False) for _ in range(3))
     contenders = {
         "epoch": lambda: epoch(*together),
         "full": lambda: step(full[0], full[1], len(x)),
         "last": lambda: step(last[0], last[1], 5),
-        "test": lambda: step(testing[0], testing[2], len(x), scores),
+        "test": lambda: step(testing[0], testing[2], len(x), "output"),
     }
     for run in [*contenders.values()] * 2:
         run()
@@ -89,7 +90,7 @@ def loop_extras():
 
 
 def built_with_brew():
-    """Seconds for a LeNet step that `brew` and `optimizer` built, and for the same written by hand."""
+    """Seconds for a LeNet step that `brew` and `optimizer` built, and for the same from `from_torch`."""
     import training
     from models import MODELS, build
     from timing import race
@@ -115,14 +116,14 @@ def built_with_brew():
     workspace.FeedBlob("data", x)
     workspace.FeedBlob("label", label)
     workspace.CreateNet(model.net)
-    contenders = {"brew": step, "by hand": training.on_minifw(build(MODELS["LeNet"]), case)}
+    contenders = {"brew": step, "direct": training.on_minifw(build(MODELS["LeNet"]), case)}
     for run in [*contenders.values()] * 3:
         run()
     return list(race(contenders).values())
 
 
 def imported_from_onnx(name):
-    """Seconds for one image through a net that was imported from ONNX, and through the same built by hand."""
+    """Seconds for one image through a net that was imported from ONNX, and through the same from `from_torch`."""
     import onnx
     import runtimes
     from models import MODELS, build
@@ -133,9 +134,9 @@ def imported_from_onnx(name):
 
     model, x = build(MODELS[name]).eval(), image()
     predictor = workspace.Predictor(*from_onnx(onnx.load_from_string(runtimes.exported(model, x))))
-    by_hand = runtimes.on_minifw(model)
-    check_close(name, predictor.run([x])[0], by_hand(x))
-    return list(race({"imported": lambda: predictor.run([x]), "by hand": lambda: by_hand(x)}).values())
+    direct = runtimes.on_minifw(model, x)
+    check_close(name, predictor.run([x])[0], direct(x))
+    return list(race({"imported": lambda: predictor.run([x]), "direct": lambda: direct(x)}).values())
 
 
 def table():
@@ -148,7 +149,7 @@ def table():
             fresh(training_memory, mode, "ResNet-18", 32, 224, 10)[0] for mode in ("minifw", "eager", "channels-last")
         )
         _, early, late = fresh(training_memory, "minifw", "LeNet", 64, 28, 3000)
-        (epoch, parts), (with_brew, by_hand) = fresh(loop_extras), fresh(built_with_brew)
+        (epoch, parts), (with_brew, direct) = fresh(loop_extras), fresh(built_with_brew)
         rows = [
             ("`from minifw import core, workspace`", f"{min(fresh(importing) for _ in range(5)):.2f} s", ""),
             ("`RunOperatorOnce` on a tiny input, repeated", f"{fresh(one_operator) * 1e6:.1f} us", ""),
@@ -162,12 +163,14 @@ def table():
             (
                 "A LeNet step built with `brew` and `optimizer`",
                 f"{with_brew * 1e3:.2f} ms",
-                f"By hand {by_hand * 1e3:.2f} ms",
+                f"From PyTorch {direct * 1e3:.2f} ms",
             ),
         ]
         for name in ("ResNet-18", "MobileNetV2"):
-            imported, by_hand = fresh(imported_from_onnx, name)
-            rows.append((f"{name} imported from ONNX", f"{imported * 1e3:.2f} ms", f"By hand {by_hand * 1e3:.2f} ms"))
+            imported, direct = fresh(imported_from_onnx, name)
+            rows.append(
+                (f"{name} imported from ONNX", f"{imported * 1e3:.2f} ms", f"From PyTorch {direct * 1e3:.2f} ms")
+            )
     return "\n".join(["| | minifw | Beside it |", "|---|---|---|", *(f"| {' | '.join(row)} |" for row in rows)])
 
 

@@ -6,9 +6,9 @@ import warnings
 
 import torch
 from peers import on_onnxruntime, on_openvino
-from translate import translate
 
-from minifw import core, workspace
+import minifw
+from minifw import workspace
 from minifw.backends.cpu.threads import get_num_threads
 
 
@@ -18,19 +18,30 @@ def exported(model, x):
     return file.getvalue()
 
 
-def nets(model):
-    """(init_net, predict_net)."""
-    net, output, weights = translate(model, is_test=True)
-    init = core.Net("init")
-    for name, array in weights.items():
-        init.GivenTensorFill([], name, shape=array.shape, values=array)
-    net.AddExternalInput("data")
-    net.AddExternalOutput(output)
-    return init.Proto(), net.Proto()
+class _TakingData(torch.nn.Module):
+    """The name of its argument becomes that of the net's input."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, data):
+        return self.model(data)
 
 
-def on_minifw(model):
-    predictor = workspace.Predictor(*nets(model), inputs=["data"])
+def nets(model, x):
+    """(init_net, predict_net), from the blob "data" to the blob "output"."""
+    return minifw.from_torch(_TakingData(model), torch.from_numpy(x))
+
+
+def weights_of(init_net):
+    ws = workspace.Workspace()
+    ws.run(init_net)
+    return {name: ws.fetch(name) for name in ws.names()}
+
+
+def on_minifw(model, x):
+    predictor = workspace.Predictor(*nets(model, x))
     return lambda x: predictor.run([x])[0]
 
 

@@ -28,10 +28,10 @@ def serving(name, batch):
     model = build(MODELS[name]).eval()
     x = np.random.default_rng(0).standard_normal((batch, 3, 224, 224), "f")
     onnx_model = runtimes.exported(model, x)
-    nets = runtimes.nets(model)
+    nets = runtimes.nets(model, x)
 
     def contenders():
-        predictor = workspace.Predictor(*nets, inputs=["data"])
+        predictor = workspace.Predictor(*nets)
         return {
             "minifw": lambda: predictor.run([x])[0],
             "PyTorch": partial(runtimes.on_pytorch(model), x),

@@ -9,10 +9,9 @@ import onednn
 import onnx
 import torch
 from models import MODELS, build
-from runtimes import exported
+from runtimes import exported, nets, weights_of
 from timing import best_modes, check_close, race, table
 from torch.nn import functional
-from translate import translate
 
 from minifw import workspace
 from minifw.backends.cpu.threads import get_num_threads
@@ -50,22 +49,13 @@ SEQUENCES = [Case("ViT", (32, 3, 32, 32), "Adam"), Case("LSTM", (32, 50, 128), "
 """These come through ONNX."""
 
 
-def imported(model, case):
-    """As `translate`, from the model's ONNX export, and with the names of the weights to train."""
-    helper = trainable(onnx.load_from_string(exported(model, case.batch()[0])))
-    ws = workspace.Workspace()
-    ws.run(helper.param_init_net)
-    return helper.net, helper.scores, {name: ws.fetch(name) for name in ws.names()}, helper.params
-
-
 def training_net(model, case):
     """A workspace, and the net that makes one step in it."""
     ws = workspace.Workspace()
-    if case in SEQUENCES:
-        net, output, weights, trained = imported(model, case)
-    else:
-        net, output, weights = translate(model, is_test=False)
-        trained = dict(model.named_parameters())
+    x, _ = case.batch()
+    helper = trainable(onnx.load_from_string(exported(model, x))) if case in SEQUENCES else trainable(*nets(model, x))
+    net, output, trained = helper.net, helper.scores, helper.params
+    weights = weights_of(helper.param_init_net)
     if case.model == "U-Net":
         net.Sqr(net.Sub([output, "label"], "error"), "squares").AveragedLoss([], "loss")
     else:
@@ -100,7 +90,8 @@ def on_minifw(model, case, precision=None):
 
 def on_pytorch(model, case, mode, precision=None):
     torch.set_num_threads(get_num_threads())
-    layout = torch.channels_last if mode != "eager" and len(case.shape) == 4 else torch.contiguous_format
+    is_channels_last = mode in ("channels-last", "compiled") and len(case.shape) == 4
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
     model, (x, label) = copy.deepcopy(model).to(memory_format=layout), case.batch()
     if case.update == "Adam":
         optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True)
@@ -113,6 +104,8 @@ def on_pytorch(model, case, mode, precision=None):
 
     if mode == "compiled":
         loss_of = torch.compile(loss_of)
+    if mode == "minifw":
+        model = torch.compile(model, backend="minifw")
 
     def step():
         optimizer.zero_grad()
@@ -124,10 +117,14 @@ def on_pytorch(model, case, mode, precision=None):
     return step
 
 
-def measure(case, modes=("eager", "channels-last", "compiled"), precision=None):
+def as_back_end(model, case, precision=None):
+    return on_pytorch(model, case, "minifw", precision)
+
+
+def measure(case, modes=("eager", "channels-last", "compiled"), precision=None, ours=on_minifw):
     torch.compiler.reset()
     model = build(MODELS[case.model]).train()
-    contenders = {"minifw": on_minifw(model, case, precision)} | {
+    contenders = {"minifw": ours(model, case, precision)} | {
         f"PyTorch: {mode}": on_pytorch(model, case, mode, precision) for mode in modes
     }
     if onednn.matters_to(model) and not precision:  # in bfloat16 it takes oneDNN's products anyway

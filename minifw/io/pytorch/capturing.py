@@ -55,7 +55,9 @@ def _require_recordable(graph: Graph, examples: Sequence[Any]) -> None:
         if not isinstance(x, (int, float, *SYMBOLIC)) and not (type(x) in _PLAIN_TYPES and is_plain(x)):
             raise Unrecordable(f"an input is not a plain tensor on the CPU, but a {type(x).__name__}{_where(x)}")
     for node in (node for node in graph.nodes if node.op.startswith("call")):
-        has_result = any(isinstance(x, (torch.Tensor, int, float, *SYMBOLIC)) for x in tree_leaves(_example(node)))
+        has_result = any(
+            isinstance(x, (torch.Tensor, torch.Size, int, float, *SYMBOLIC)) for x in tree_leaves(_example(node))
+        )
         is_known = has_result or _name(node) in _SWITCHES | _HARMLESS | _ASSERTIONS
         if not is_known or _name(node) in _ON_AUTOGRAD or node.op == "call_module":
             raise Unrecordable(f"it calls {_name(node)}")

@@ -205,7 +205,7 @@ class Recorder(TorchDispatchMode):
         facts = facts_of(node)
         facts.refusal = reason
         facts.is_opaque = not isinstance(result, SYMBOLIC)
-        facts.needs_grad = facts.with_grad
+        facts.needs_grad = facts.with_grad and facts.is_opaque
         self._bind(node, result)
         self._bind_sizes(result)
         for x in node.all_input_nodes if facts.is_opaque else ():

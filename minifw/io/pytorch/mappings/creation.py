@@ -42,9 +42,10 @@ def _copy(g: AtenBuilder, x: Symbol, source: Symbol) -> Symbol:
 def _range(g: AtenBuilder, start: Operand, stop: Operand, step: Operand = 1) -> Symbol:
     bounds = start, stop, step
     are_whole = all(x.dtype == INT64 if isinstance(x, Symbol) else x == int(x) for x in bounds)
-    require(are_whole or g.result.shape[0], "a range of fractions needs fixed bounds")
     if are_whole:
         return g.cast(g.typed(g.op("Range", *(g.cast(x, INT64) for x in bounds)), INT64))
+    is_fixed = not any(isinstance(x, Symbol) for x in bounds)
+    require(is_fixed and g.result.dtype == FLOAT32, "a range of fractions needs fixed bounds, and floats")
     return g.constant([start + i * step for i in range(g.result.shape[0])], g.result.dtype)  # type: ignore[operator]
 
 

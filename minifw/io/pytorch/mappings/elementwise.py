@@ -1,6 +1,9 @@
 """Functions of one tensor, and activations."""
 
 from functools import partial
+from math import log
+
+import numpy as np
 
 from minifw.io.building.symbols import Symbol
 from minifw.io.pytorch.rules import RULES, AtenBuilder, translates
@@ -22,6 +25,9 @@ def _unary(kind: str, g: AtenBuilder, x: Symbol) -> Symbol:
 for _name, _kind in _UNARY.items():
     RULES[_name] = partial(_unary, _kind)
 
+RULES["log2"] = lambda g, x: g.scale(g.op("Log", g.cast(x)), 1 / log(2))
+RULES["log10"] = lambda g, x: g.scale(g.op("Log", g.cast(x)), 1 / log(10))
+RULES["exp2"] = lambda g, x: g.op("Pow", g.cast(2), g.cast(x))
 RULES["isnan"] = lambda g, x: g.op("NE", x, x)
 RULES["isinf"] = lambda g, x: g.op("IsInf", x)
 RULES["logical_not"] = lambda g, x: g.cast(g.typed(g.op("Not", g.cast(x, BOOL)), BOOL))
@@ -33,6 +39,22 @@ RULES["gelu"] = lambda g, x, approximate: g.op("Gelu", x, fast_gelu=approximate 
 RULES["glu"] = lambda g, x, dim: g.op("Glu", x, dim=dim)
 RULES["log_sigmoid"] = lambda g, x: g.op("Negative", g.op("Softplus", g.op("Negative", x)))
 RULES["threshold"] = lambda g, x, limit, value: g.where(g.op("LE", x, g.cast(limit)), g.cast(value), x)
+
+
+@translates("sign sgn")
+def _sign(g: AtenBuilder, x: Symbol) -> Symbol:
+    """That of NaN is 0."""
+    return g.where(g.op("EQ", x, x), g.op("StopGradient", g.op("Sign", x)), g.cast(0))
+
+
+@translates("nan_to_num")
+def _finite(g: AtenBuilder, x: Symbol, nan: float | None, high: float | None, low: float | None) -> Symbol:
+    require(x.dtype.kind == "f", f"it needs floats; got {x.dtype}")
+    largest = np.finfo(x.dtype).max
+    y = g.where(g.op("EQ", x, x), x, g.cast(nan or 0))
+    for infinity, given, default in ((np.inf, high, largest), (-np.inf, low, -largest)):
+        y = g.where(g.op("EQ", x, g.cast(infinity)), g.cast(default if given is None else given), y)
+    return y
 
 
 @translates("leaky_relu _prelu_kernel")

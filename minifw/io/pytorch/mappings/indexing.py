@@ -6,7 +6,7 @@ from functools import partial, reduce
 from minifw.io.building.symbols import Symbol
 from minifw.io.pytorch.rules import END, RULES, AtenBuilder, Operand, translates
 from minifw.refusals import require
-from minifw.tensor_types import INT32, INT64
+from minifw.tensor_types import BOOL, INT32, INT64
 
 
 def _from_the_start(g: AtenBuilder, indices: Symbol) -> Symbol:
@@ -73,6 +73,21 @@ def _index(g: AtenBuilder, x: Symbol, indices: Sequence[Symbol | None]) -> Symbo
         return y
     rank = g.result.ndim - len(others)
     return g.transpose(y, [*range(rank, rank + first), *range(rank), *range(rank + first, g.result.ndim)])
+
+
+@translates("index_put")
+def _index_put(g: AtenBuilder, x: Symbol, indices: Sequence[Symbol | None], values: Symbol, adds: bool) -> Symbol:
+    """For one number under a mask, or for indices along the first axes."""
+    mask = indices[0]
+    if len(indices) == 1 and mask and mask.dtype == BOOL and not values.ndim and not adds:
+        trailing = range(mask.ndim, x.ndim)
+        return g.where(g.op("ExpandDims", mask, dims=trailing) if trailing else mask, g.cast(values), x)
+    given = _indexed_axes(indices)
+    require(len(given) == len(indices), "it needs indices along the first axes")
+    places = _coordinates(g, [*given.values()])
+    updates = g.op("Expand", g.cast(values), g.op("Shape", g.op("GatherND", x, places)))
+    require(adds or not g.needs_grad, "where an index repeats, PyTorch gives every value a gradient")
+    return g.op("ScatterND", x, places, updates, reduction="add" if adds else None)
 
 
 @translates("topk")

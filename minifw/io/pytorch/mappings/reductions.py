@@ -82,12 +82,15 @@ def _moments(g: AtenBuilder, x: Symbol, dims: Dims, correction: float | None, ke
 RULES["var.correction"] = lambda g, *arguments: _moments(g, *arguments)[0]
 
 
-@translates("std.correction")
-def _deviation(g: AtenBuilder, *arguments: Any) -> Symbol:
+@translates("std_mean.correction")
+def _deviation(g: AtenBuilder, *arguments: Any) -> list[Symbol]:
     """Where it is 0, so is its gradient."""
-    variance, _ = _moments(g, *arguments)
+    variance, mean = _moments(g, *arguments)
     is_flat = g.op("EQ", variance, g.cast(0))
-    return g.where(is_flat, g.cast(0), g.op("Sqrt", g.where(is_flat, g.cast(1), variance)))
+    return [g.where(is_flat, g.cast(0), g.op("Sqrt", g.where(is_flat, g.cast(1), variance))), mean]
+
+
+RULES["std.correction"] = lambda g, *arguments: _deviation(g, *arguments)[0]
 
 
 @translates("linalg_vector_norm norm.ScalarOpt_dim")
