@@ -141,6 +141,7 @@ class Tracing:
         self._tape = Tape(backend.lowering())
         self._xp = Tracer(self._tape)
         self._arrays: dict[Tensor, Symbolic] = {}
+        self._has_lone_window = _has_lone_window(nodes)
         self._plain: dict[Tensor, Symbolic] = {}
         self.labels = [_label(i, node.call) for i, node in enumerate(nodes)]
         self._checks: dict[Expr, int] = {}
@@ -169,7 +170,7 @@ class Tracing:
         """
         tape = self._tape
         plain = self._plain
-        is_alone = _has_lone_window(self._nodes)
+        is_alone = self._has_lone_window
         for position in positions:
             node = self._nodes[position]
             label = self.labels[position]

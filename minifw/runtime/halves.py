@@ -5,7 +5,7 @@ It is planned as a whole, so it fuses, recomputes and shares memory as any train
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.halves import Halves, Pause
@@ -90,10 +90,12 @@ class HalvedNet:
             tracing.give(x, given)
             outputs.append((given, x.form))
 
-        tracing.run(range(self._given.stop, len(nodes)))
+        later: dict[Tensor, Any] = dict.fromkeys(last[name] for name in self._later_results)
+        for position in range(self._given.stop, len(nodes)):
+            tracing.run(range(position, position + 1))
+            later.update((y, stored(y)) for y in nodes[position].outputs if y in later)  # now, to keep its place
         taken = {expr for expr, _ in outputs} | {check.failed for check in checks}
-        for y in (last[name] for name in self._later_results):
-            expr = stored(y)
+        for y, expr in later.items():
             outputs.append((_own_copy(expr, labels[y]) if expr in taken else expr, y.form))
             taken.add(expr)
         trace = Trace([(expr, x.form) for x, expr in inputs.items()], outputs, checks)

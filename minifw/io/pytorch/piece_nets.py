@@ -1,6 +1,7 @@
 """The nets for a run of recorded nodes: one that only predicts, and one with gradients."""
 
 from collections.abc import Callable, Collection, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -75,16 +76,19 @@ class PieceNet:
         """`wanted` has a bit for each input that needs a gradient."""
         given = {self.outputs[i].name: f"{self.outputs[i].name}/given" for i in seeds}
         backward, found = GradientRegistry.GetBackwardPass(self.net.op, given)
+        last_writer = {name: i for i, op in enumerate(backward) for name in op.output}
+        steps = list(enumerate(backward))
         gradients = {}
         names = []
         for i, x in enumerate(self.inputs):
             if wanted >> i & 1 and (dx := found.get(x.name)):  # type: ignore[call-overload]
                 gradients[i] = order = facts_of(x).result.order
                 names.append(f"{x.name}/gradient")
-                backward.append(make_op("Transpose", [str(dx)], names[-1:], axes=order or None))
+                ordering = make_op("Transpose", [str(dx)], names[-1:], axes=order or None)
+                steps.append((last_writer.get(str(dx), -1), ordering))  # while it is in the cache
         net: NetDef = as_net(self.net)
         net.op.extend(make_op("ConstantFill", [y], [dy], value=0.0) for y, dy in given.items())
-        net.op.extend(leading_to(backward, names))
+        net.op.extend(leading_to([op for _, op in sorted(steps, key=itemgetter(0))], names))
         stand_ins = range(len(self.net.op), len(self.net.op) + len(given))
         halved = HalvedNet(net, stand_ins, [y.name for y in self.outputs], names, changing)
         return Gradients(halved, list(seeds), gradients)

@@ -1,13 +1,14 @@
 """The axis that a convolution sums over, cut into slabs, and the copies that lay windows and filters out by them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple, Self
 
 from minifw import tuning
+from minifw.backends.cpu.loops.transpose import transpose_block
 from minifw.backends.cpu.matmul.packing import Strides, copy_block, copy_run, slab_size
 from minifw.backends.cpu.matmul.panels import Panels
 from minifw.backends.cpu.matmul.transposed import Slabs
@@ -15,7 +16,7 @@ from minifw.backends.problem import Problem
 from minifw.backends.sweeps import Span, Stencil, lines, source_of
 from minifw.codegen import target
 from minifw.codegen.builder import builder
-from minifw.codegen.control import cases, grid, loop, ravel, unravel
+from minifw.codegen.control import cases, grid, loop, pieces, ravel, unravel
 from minifw.codegen.kernel import kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, within
@@ -104,6 +105,22 @@ def pack_windows(
                         copy_run(source + t * (stencil.dilation * pitch), out + t * slab.channels, slab.channels, there)
 
 
+def _gather_taps(slab: Slab, strides: Strides, width: int, w: Pointer, to: Pointer) -> None:
+    """From a filter whose taps lie together, for a slab that has them all, forwards or backwards."""
+    lanes = builder().target.lanes(w.dtype)
+    pitch = round_up(width, lanes)
+    taps = prod(slab.box)
+    step = slab.stencils[-1].tap_step
+    lowest = 0 if step > 0 else taps - 1
+    plane = slab.channels * pitch
+    for k in loop(slab.channels):
+        for j, columns in pieces(width, lanes):
+            for t, count in pieces(taps, lanes):
+                source = w + (k * strides.row + j * strides.column + t - lowest)
+                first = to + ((lowest + t * step) * plane + k * pitch + j)
+                transpose_block(source, strides.column, first, step * plane, columns, count, pads=True)
+
+
 @kernel
 def _gather_filter(
     slab: Slab, strides: Strides, tap_stride: int, width: int, *, w: Pointer, to: Pointer, index: Int
@@ -111,6 +128,9 @@ def _gather_filter(
     """One slab of `width` columns, as (taps, channels, columns)."""
     corner, channel = slab.corner(index)
     pitch = round_up(width, builder().target.lanes(w.dtype))
+    if 1 not in strides:
+        _gather_taps(slab, strides, width, w + channel * strides.row, to)
+        return
     is_contiguous = strides.row == 1 and tap_stride == slab.channels and slab.stencils[-1].tap_step == 1
     box = (1,) * len(slab.box) if is_contiguous else slab.box
     rows = slab.depth if is_contiguous else slab.channels
@@ -138,6 +158,11 @@ class FilterPanels(Panels):
         sizes = p.groups, prod(slab.counts), depth, p.sides[1], width, target.current().lanes(p.dtype)
         return cls(*sizes, slab, strides, p.channels, p.filters * one_filter, *others)
 
+    def with_taps_together(self, p: Problem) -> Self:
+        """Of a filter in the order NCHW, as PyTorch keeps it."""
+        strides = Strides(*(p.window.taps if stride == 1 else stride for stride in self.strides))
+        return replace(self, strides=strides, tap_stride=1)
+
     @property
     def pixel(self) -> int:
         """The channels of the input."""
@@ -161,7 +186,7 @@ class FilterPanels(Panels):
     def source_rows(self) -> tuple[int, int]:
         taps = prod(self.slab.box)
         row, column = self.strides
-        count, stride = (self.width, column) if row == 1 else (self.slab.channels, row)
+        count, stride = (self.width, column) if row <= column else (self.slab.channels, row)
         return (count * taps, self.tap_stride) if stride == taps * self.tap_stride else (count, stride)
 
     def gather(self, b: Pointer, to: Pointer, group: Int, slab: Int, block: Int, width: int) -> None:

@@ -240,8 +240,12 @@ def convolve_by_winograd(p: Problem, f: Winograd, fine: Window, is_late: bool, x
     width = tile_width(writes, p.dtype, tuning.LATE_TILE_VECTORS if is_late else tuning.WINOGRAD_TILE_VECTORS, f.dot)
     panels = WinogradPanels.of(p, slab, slab.channels, width, f, is_late)
     is_packed = p.steady or not is_late
-    pack = Pack(((panels, sweep.first_tap * panels.tap_stride),), p.dtype)
-    operand = pack.of(w) if is_packed else w
+    operand = w
+    if p.channels > 1 and w.walk((0, 3, 1, 2)).is_whole:
+        panels = panels.with_taps_together(p)
+        operand = w.transpose(0, 3, 1, 2)
+    if is_packed:
+        operand = Pack(((panels, sweep.first_tap * panels.tap_stride),), p.dtype).of(operand)
     inputs = [x, operand]
     guard = None
     if f.dot is not Dot.PAIRS:
