@@ -11,6 +11,7 @@ MAX_FUSED_TERMS = 96  # distinct operations under one root. It bounds the time t
 MAX_FUSED_ROOTS = 10  # in one stage. Each takes an address register, and a stream of the prefetcher
 SMALL_WORK = 20_000  # operations, below which a stage runs as early as it can, because its result takes no room
 MAX_CHEAP_TERMS = 8  # quick operations that cost no more than reading their result from memory
+MAX_RECOMPUTED_TERMS = 24  # of any kind, which cost no more than reading their result from main memory. Gelu has 19
 RECOMPUTED_ELEMENTS = 1 << 16  # from which an activation is worth a second computation. Smaller ones stay in a cache
 STALE_KERNELS = 6  # after which an array has left the cache, so computing it again is as quick as reading it
 SLICE_CACHES = 4  # what a layer reads and writes of a slice, in private caches. The shared cache holds that much

@@ -50,7 +50,9 @@ def _find_settings(calls: Sequence[Call], constants: Mapping[str, TensorType]) -
                     computed.add(name)
     wanted: set[str] = set()
     for call in reversed(calls):
-        call.is_evaluated = call in derivable and not wanted.isdisjoint(call.outputs)
+        from_shapes = call.op.traits.constant_outputs.split()  # which need no elements, of a weight that is trained
+        ports = zip(call.outputs, call.op.output_ports, strict=True)
+        call.is_evaluated = call in derivable and any(y in wanted and port not in from_shapes for y, port in ports)
         wanted.difference_update(call.outputs)
         wanted.update(call.described)
     return cuts

@@ -30,13 +30,17 @@ class Cheap(NamedTuple):
     """The full-size arrays that they read."""
 
 
-def cheap_terms(expr: Expr, is_inside: Callable[[Expr], bool]) -> Cheap | None:
-    """`is_inside` says which of the expressions that lead to it would have to be computed again too."""
+def cheap_terms(expr: Expr, is_inside: Callable[[Expr], bool], is_far: bool = False) -> Cheap | None:
+    """`is_inside` says which of the expressions that lead to it would have to be computed again too.
+
+    One that `is_far` would come from main memory, so it may cost as much as an activation function.
+    """
     found = reachable([expr], lambda each: each is not expr and not is_inside(each))
     terms = [each for each in found if each is expr or is_inside(each)]
-    if len(terms) > tuning.MAX_CHEAP_TERMS:
+    if len(terms) > (tuning.MAX_RECOMPUTED_TERMS if is_far else tuning.MAX_CHEAP_TERMS):
         return None
-    if not all(isinstance(term, Elementwise) and term.operation not in _COSTLY for term in terms):
+    costly = {"position"} if is_far else _COSTLY
+    if not all(isinstance(term, Elementwise) and term.operation not in costly for term in terms):
         return None
     arrays = [each for each in found if each not in terms and not isinstance(each, Constant)]
     return Cheap(terms, [array for array in arrays if array.size * 2 > expr.size])
@@ -73,7 +77,7 @@ def recompute(stages: Sequence[Stage], kept: Collection[Expr]) -> list[Stage]:
             is_stale = clock - touched[expr] > tuning.STALE_KERNELS
             if is_stale and isinstance(expr, Transpose) and isinstance(expr.args[0].expr, Input):
                 result.append(Stage.of_one(expr))
-            cheap = cheap_terms(expr, is_inside)
+            cheap = cheap_terms(expr, is_inside, is_stale)
             if cheap is None or len(cheap.sources) != 1:
                 continue
             [source] = cheap.sources

@@ -10,6 +10,8 @@ class Hints(NamedTuple):
     """Time the algorithms, in place of trusting estimates."""
     is_gradient: bool = False
     """It is part of a backward pass."""
+    repeats_terms: bool = False
+    """It computes its elementwise terms by itself, because keeping those of the forward pass would cost more."""
     image_layout: Literal["channels-first", "channels-last"] | None = None
     """In which it takes and gives images, if it slides a window over them."""
     is_alone: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from minifw.compiler.ir.expressions import Expr, Label
+from minifw.compiler.ir.expressions import Elementwise, Expr, Label
 from minifw.compiler.trace.hints import Hints
 from minifw.compiler.trace.multiply_adds import MultiplyAdds
 from minifw.compiler.trace.primitives.primitive import Primitive
@@ -64,7 +64,8 @@ class Tape:
         if expr.size == 0 or not self.lowering.supports(expr.dtype):
             raise Untraceable(f"an array of {expr.size} elements of {expr.dtype}")
         expr.label = self.label
-        first: E = self._exprs.setdefault((type(expr), expr.settings, expr.args, expr.size, expr.dtype), expr)
+        owner = self.label if self.hints.repeats_terms and type(expr) is Elementwise else None
+        first: E = self._exprs.setdefault((type(expr), expr.settings, expr.args, expr.size, expr.dtype, owner), expr)
         return first
 
     def lower(self, primitive: Primitive[...], *args: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from minifw.compiler.trace.hints import Hints
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Backward, Operator
@@ -46,6 +47,10 @@ class Unary(Operator, abstract=True, inputs="X", outputs="Y", in_place="X:Y", ro
 
 
 class _UnaryGradient(Backward, Unary):
+    @property
+    def hints(self) -> Hints:
+        return super().hints._replace(repeats_terms=True)
+
     def forward(self, ctx: Context, *inputs: Array) -> list[Array]:
         return [self.df(ctx.xp, *inputs)]
 
