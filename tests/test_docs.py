@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers.extras import marked, needs_graphviz, needs_onnx
+from helpers.extras import marked, needs_graphviz, needs_onnx, needs_torch
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = {
@@ -16,7 +16,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", marked(EXAMPLES, onnx=needs_onnx, command=needs_graphviz))
+@pytest.mark.parametrize("page", marked(EXAMPLES, onnx=needs_onnx, command=needs_graphviz, pytorch=needs_torch))
 def test_examples_run(page, tmp_path):
     (tmp_path / "page.py").write_text(EXAMPLES[page], encoding="utf-8")
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)

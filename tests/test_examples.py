@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers.extras import marked, needs_onnx
+from helpers.extras import marked, needs_onnx, needs_timm
 
 SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("examples/*.py"))}
 del SCRIPTS["detect_objects"]  # it needs a model, so `workspace/test_zoo_detector.py` runs it
+TIMM = SCRIPTS.pop("fine_tune_timm")
 ANSWERS = {
     "basics": "[[-2.0, 4.0, -6.0], [8.0, -10.0, 12.0]]",
     "fine_tune_onnx": "accuracy of tuned.onnx: 8",
@@ -24,3 +25,13 @@ def test_example(name, tmp_path):
     result = subprocess.run([sys.executable, SCRIPTS[name]], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert ANSWERS.get(name, "") in result.stdout
+
+
+@needs_timm
+def test_fine_tuning_with_timm():
+    """An architecture without a tag needs no download."""
+    run = f"import helpers.torchvision_on_cpu, runpy; runpy.run_path({str(TIMM)!r})"
+    command = [sys.executable, "-c", run, "resnet10t"]
+    result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert result.returncode == 0 and "stays in PyTorch" not in result.stderr, result.stderr
+    assert float(result.stdout.rpartition("accuracy: ")[2].strip("%\n")) > 80

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from minifw import tuning
@@ -24,8 +24,8 @@ from minifw.tensor_types import FLOAT32
 _kernel_text = lru_cache(maxsize=tuning.REMEMBERED_LAYERS)(repr)
 
 
-def _loaded(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Assembled:
-    assembled = assemble(inputs, outputs)
+def _loaded(inputs: Sequence[Expr], outputs: Sequence[Expr], hosts: Collection[int] = ()) -> Assembled:
+    assembled = assemble(inputs, outputs, hosts)
     for functions in assembled.functions:
         for function in functions:
             compiler.address_of(function)
@@ -69,7 +69,8 @@ def _preparations(exprs: Iterable[Expr], inputs: Sequence[Expr]) -> Iterator[Pre
 class CompiledTrace(CpuExecutable, Executable):
     """It still has its stages, to explain and to time."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, hosts: Collection[int] = ()) -> None:
+        """`hosts` are as for `staged`, if all its outputs differ."""
         inputs = [expr for expr, _ in trace.inputs]
         flags = [(check.failed, form_of((), FLOAT32)) for check in trace.checks]
         outputs = [*trace.outputs, *flags]
@@ -80,7 +81,7 @@ class CompiledTrace(CpuExecutable, Executable):
         outermost = reachable(results, lambda expr: expr.is_prepared)
         prepared = [expr for expr in outermost if expr.is_prepared and not isinstance(expr, Input)]
         read = set(outermost)
-        self._assembled = _loaded([*inputs, *prepared], results)
+        self._assembled = _loaded([*inputs, *prepared], results, hosts)
         code = Code(
             self._assembled.table,
             frozenset(i for i, expr in enumerate(inputs) if expr in read),

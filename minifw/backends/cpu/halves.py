@@ -7,7 +7,6 @@ caller gives the second. So the passes need know nothing of it, and both halves 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from minifw.backends.cpu import threads
@@ -32,7 +31,7 @@ class Pause(NamedTuple):
 
 class Paused(NamedTuple):
     arrays: list[NDArray[Any]]
-    """The arena, and the later results that have been begun. Copies of them serve as well."""
+    """The bytes of the arena, and of the later results that have been begun. Copies of them serve as well."""
     prepared: Kept
 
 
@@ -48,19 +47,19 @@ class Halves(CompiledTrace):
     """No two of its outputs are one expression. It keeps nothing between the halves: the caller does."""
 
     def __init__(self, trace: Trace, pause: Pause) -> None:
-        super().__init__(trace)
-        stages = self._assembled.stages
-        ends = self._assembled.ends
-        middle = next(i for i, stage in enumerate(stages) if stage.head is pause.call)
         self._input_count = len(trace.inputs)
         self._results = range(pause.first_results)
         self._given = range(self._results.stop, self._results.stop + pause.given)
         self._later_results = range(self._given.stop, len(trace.outputs))
+        super().__init__(trace, hosts=self._later_results)
+        stages = self._assembled.stages
+        ends = self._assembled.ends
+        middle = next(i for i, stage in enumerate(stages) if stage.head is pause.call)
         self._flags = range(len(trace.outputs), len(self._outputs))
         self._first = self._half(stages[:middle], 0, ends[middle] - 1)
         self._second = self._half(stages[middle + 1 :], ends[middle], ends[-1])
         self._begun = [i for i in self._later_results if i in self._first.writes]
-        """Later results of which the first half writes a part, such as the zeros in the gradient of a slice."""
+        """Later results whose memory the first half writes: with activations, or the zeros of a slice's gradient."""
         pairs = zip(self._outputs, self._blocks, strict=True)
         self._makers = [array_maker(form, alike) for (_, form), (_, alike) in pairs]
         self._scratch = arenas_for(0)
@@ -107,14 +106,16 @@ class Halves(CompiledTrace):
         outputs = {i: array_address(array) for i, array in arrays.items()}
         self._run(self._first, dict(enumerate(inputs)), arena, outputs, prepared)
         self._checked([Writable(arrays[i], self._outputs[i][1]) for i in self._flags], inputs)
-        return [arrays[i] for i in self._results], Paused([arena, *(arrays[i] for i in self._begun)], prepared)
+        begun = [arrays[i].reshape(-1).view(UINT8) for i in self._begun]
+        return [arrays[i] for i in self._results], Paused([arena, *begun], prepared)
 
     def resume(self, inputs: Mapping[int, Value], paused: Paused, given: Sequence[Value]) -> list[NDArray[Any]]:
-        """The second half's results, from the inputs that are `read_later`. It overwrites the arena."""
+        """The second half's results, from the inputs that are `read_later`. It overwrites the paused arrays."""
         arena, *begun = paused.arrays
-        arrays = {i: self._makers[i]() for i in self._second.writes.union(self._later_results)}
-        for i, part in zip(self._begun, begun, strict=True):
-            np.copyto(arrays[i], part)
+        arrays = {i: self._makers[i]() for i in self._second.writes.difference(self._begun)}
+        for i, memory in zip(self._begun, begun, strict=True):
+            kind = self._outputs[i][1].type
+            arrays[i] = memory.view(kind.dtype).reshape(kind.shape)
         outputs = {i: array_address(array) for i, array in arrays.items()}
         outputs.update((i, x.address or address_of(x)) for i, x in zip(self._given, given, strict=True))
         self._run(self._second, inputs, arena, outputs, paused.prepared)

@@ -1,7 +1,7 @@
 """From expressions to a table of launches, with no address of this process in it."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -14,12 +14,13 @@ from minifw.backends.cpu.phases import phases_launch
 from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.launching import Basics, launches_of
 from minifw.codegen import target
-from minifw.codegen.kernel import Address, Callback, Function, Launch
+from minifw.codegen.kernel import ARENA_SLOT, Address, Callback, Function, Launch
 from minifw.compiler.ir.expressions import Expr
 from minifw.compiler.ir.stage import Stage
 from minifw.compiler.passes.addresses import Addressed
 from minifw.compiler.passes.arena import place_buffers
 from minifw.compiler.passes.caching import Caching
+from minifw.compiler.passes.lodging import lodge_buffers
 from minifw.compiler.passes.pipeline import to_stages
 from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import Array, Shape
@@ -66,15 +67,23 @@ def _in_rounds(turn: Sequence[tuple[Entry, int]], rounds: int) -> Iterator[Entry
             yield Entry(symbol, word, first + done * tasks, stop + done * tasks, cycles, is_parallel)
 
 
-def staged(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> tuple[Addressed, list[list[Launch | Callback]], int]:
-    """The stages, the launches of each, and the size of their arena."""
+def staged(
+    inputs: Sequence[Expr], outputs: Sequence[Expr], hosts: Collection[int] = ()
+) -> tuple[Addressed, list[list[Launch | Callback]], int]:
+    """The stages, the launches of each, and the size of their arena.
+
+    The outputs at `hosts` may hold other arrays until they are written.
+    """
     addressed = to_stages(inputs, outputs, Caching(target.current().cache_bytes, get_num_threads(), sums_at_once))
     launches = [launches_of(stage, _BASICS) for stage in addressed.stages]
+    if hosts:
+        first_output = ARENA_SLOT + 1 + len(addressed.data) + len(inputs)
+        lodge_buffers(addressed.stages, {first_output + i for i in hosts})
     return addressed, launches, place_buffers([[stage] for stage in addressed.stages])
 
 
-def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr]) -> Assembled:
-    (stages, data), launches, arena_bytes = staged(inputs, outputs)
+def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr], hosts: Collection[int] = ()) -> Assembled:
+    (stages, data), launches, arena_bytes = staged(inputs, outputs, hosts)
     table, functions, ends = tabulate(launches, [each.tobytes() for each in data], arena_bytes)
     return Assembled(table, stages, functions, ends)
 

@@ -85,7 +85,7 @@ class TableRows(NamedTuple):
 
 
 @kernel
-def _run_table(*, rows: int, bases: int, state: int) -> None:
+def _run_table(*, rows: Int, bases: Int, state: Int) -> None:
     """Without a state, the caller runs everything."""
     span, shared, base_table = (pointer_to(as_register(address), INT64) for address in (rows, state, bases))
     with when(state > 0):
@@ -116,7 +116,7 @@ def _run_table(*, rows: int, bases: int, state: int) -> None:
 
 
 @kernel
-def _serve(*, state: int, thread: int) -> None:
+def _serve(*, state: Int, thread: Int) -> None:
     """Take tasks until there has been no run for a while."""
     shared = pointer_to(as_register(state), INT64)
     spins = Variable(0)

@@ -3,7 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule
 
 from minifw.io.pytorch.capturing import captured
+from minifw.io.pytorch.checkpoints import COMPILED_APART, restore_checkpoints
 from minifw.io.pytorch.facts import facts_of, interrupts, root_of
 from minifw.io.pytorch.piece import logger
 from minifw.io.pytorch.recording import Unrecordable
@@ -25,7 +26,8 @@ def _report(graph: Graph) -> None:
     stayed = Counter((facts_of(node).name, facts_of(node).refusal) for node in nodes if interrupts(node))
     for (name, reason), count in stayed.items():
         times = f" ({count} times)" if count > 1 else ""
-        logger.warning("%s", printable(f"{name} stays in PyTorch{times}: {reason}"))
+        if reason != COMPILED_APART:
+            logger.warning("%s", printable(f"{name} stays in PyTorch{times}: {reason}"))
 
 
 def _written_inputs(graph: Graph) -> list[int]:
@@ -52,8 +54,9 @@ def compile_graph(
     @cache
     def in_pytorch(reason: str) -> Callable[..., Any]:
         logger.warning("A whole graph stays in PyTorch: %s", printable(reason))
-        return module.forward  # type: ignore[no-any-return]
+        return module.forward
 
+    restore_checkpoints(module, partial(compile_graph, options=options))
     try:
         graph, leaves_grad = captured(module, examples)
     except Unrecordable as problem:

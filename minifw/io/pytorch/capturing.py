@@ -10,8 +10,10 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from minifw.io.pytorch.checkpoints import COMPILED_APART, Checkpointed
 from minifw.io.pytorch.facts import SYMBOLIC, facts_of, is_plain
 from minifw.io.pytorch.recording import Recorder, Unrecordable
 from minifw.io.pytorch.translating import refusal_of
@@ -20,6 +22,7 @@ _SWITCHES = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_enter_i
 _HARMLESS = {"_log_api_usage_once", "setitem"}
 _ASSERTIONS = {"_check", "_assert", "_assert_scalar", "_assert_async", "sym_constrain_range_for_size"}
 _ON_AUTOGRAD = {"requires_grad_", "retain_grad", "register_hook", "backward", "grad", "_make_dual", "_unpack_dual"}
+_RESULTS = (torch.Tensor, torch.Size, int, float, *SYMBOLIC)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 
 
@@ -38,7 +41,7 @@ _IN_THEIR_PLACE: dict[str, Callable[..., Any]] = {
 
 
 def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def _example(node: Node) -> Any:
@@ -55,9 +58,7 @@ def _require_recordable(graph: Graph, examples: Sequence[Any]) -> None:
         if not isinstance(x, (int, float, *SYMBOLIC)) and not (type(x) in _PLAIN_TYPES and is_plain(x)):
             raise Unrecordable(f"an input is not a plain tensor on the CPU, but a {type(x).__name__}{_where(x)}")
     for node in (node for node in graph.nodes if node.op.startswith("call")):
-        has_result = any(
-            isinstance(x, (torch.Tensor, torch.Size, int, float, *SYMBOLIC)) for x in tree_leaves(_example(node))
-        )
+        has_result = any(isinstance(x, _RESULTS) for x in tree_leaves(_example(node)))
         is_known = has_result or _name(node) in _SWITCHES | _HARMLESS | _ASSERTIONS
         if not is_known or _name(node) in _ON_AUTOGRAD or node.op == "call_module":
             raise Unrecordable(f"it calls {_name(node)}")
@@ -92,7 +93,11 @@ def _as_it_stands(node: Node, env: dict[Node, Any]) -> tuple[Callable[..., Any],
 def _called(recorder: Recorder, node: Node, env: dict[Node, Any]) -> Any:
     """Its result. A call that cannot be recorded, or gives other types than Dynamo saw, stays as it is."""
     name = _name(node)
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, Checkpointed):
+        with _disable_current_modes():
+            node.target.compile()
+        reason = COMPILED_APART
+    elif isinstance(node.target, torch._ops.HigherOrderOperator):
         reason = "it has a gradient or a control flow of its own"
     elif name in ("item", *_ASSERTIONS) or node.meta.get("unbacked_bindings"):
         reason = "it reads elements"
@@ -116,6 +121,8 @@ def _judge(with_autocast: bool, node: Node) -> str | None:
     """Python computes the sizes. PyTorch draws the random numbers, so that a seed gives those of eager mode."""
     if isinstance(facts_of(node).result, SYMBOLIC):
         return "it is a number"
+    if any(y.is_empty for y in facts_of(node).tensors):
+        return "its result is empty"
     return refusal_of(node, with_autocast, may_draw=False)
 
 

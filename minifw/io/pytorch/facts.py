@@ -145,6 +145,6 @@ class Constant:
         return self._tensor.clone()
 
 
-def draw(sampler: str, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, *settings: float) -> Any:
+def draw(sampler: str, shape: Sequence[int], order: tuple[int, ...], dtype: torch.dtype, *settings: float) -> Any:
     """A node's target: what an in-place sampler leaves in a tensor of that layout, which it need not wait for."""
     return getattr(torch.empty_permuted(shape, order, dtype=dtype), sampler)(*settings)

@@ -35,10 +35,10 @@ class Output(NamedTuple):
 
 class Gradients(NamedTuple):
     net: HalvedNet
-    seeds: list[int]
-    """The outputs whose gradients it is given."""
-    gradients: dict[int, Order]
-    """The inputs whose gradients it gives, each in its own order."""
+    wanted: list[int]
+    """The inputs that need gradients."""
+    orders: dict[int, Order]
+    """Of those that it gives one for."""
 
 
 class PieceNet:
@@ -80,8 +80,9 @@ class PieceNet:
         steps = list(enumerate(backward))
         gradients = {}
         names = []
-        for i, x in enumerate(self.inputs):
-            if wanted >> i & 1 and (dx := found.get(x.name)):  # type: ignore[call-overload]
+        learning = {i: x for i, x in enumerate(self.inputs) if wanted >> i & 1}
+        for i, x in learning.items():
+            if dx := found.get(x.name):  # type: ignore[call-overload]
                 gradients[i] = order = facts_of(x).result.order
                 names.append(f"{x.name}/gradient")
                 ordering = make_op("Transpose", [str(dx)], names[-1:], axes=order or None)
@@ -91,7 +92,7 @@ class PieceNet:
         net.op.extend(leading_to([op for _, op in sorted(steps, key=itemgetter(0))], names))
         stand_ins = range(len(self.net.op), len(self.net.op) + len(given))
         halved = HalvedNet(net, stand_ins, [y.name for y in self.outputs], names, changing)
-        return Gradients(halved, list(seeds), gradients)
+        return Gradients(halved, list(learning), gradients)
 
     def in_pytorch(self) -> Callable[..., Any]:
         """The same work, as a function from the inputs to the results."""

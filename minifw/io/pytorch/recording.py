@@ -33,8 +33,7 @@ from minifw.io.pytorch.facts import (
     needs_grad,
     root_of,
 )
-from minifw.io.pytorch.rules import arguments_of, gradient_inputs
-from minifw.refusals import Refusal
+from minifw.io.pytorch.rules import NO_RULE, arguments_of, gradient_inputs
 
 aten = torch.ops.aten
 
@@ -43,6 +42,10 @@ _RESTRIDING = {"unsqueeze_", "squeeze_", "t_", "transpose_", "detach_"}
 _NUMBER_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _TAKE_ANY_FLOAT = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne", "full", "scalar_tensor"}
 """Other operators get a float's present value, so that a new one makes PyTorch compile again."""
+
+
+class CustomGradient(Exception):
+    """Only the forward pass of a `torch.autograd.Function` reaches the dispatcher."""
 
 
 class Unrecordable(Exception):
@@ -61,7 +64,7 @@ def _share(nodes: Iterable[Node]) -> None:
 
 
 def _memory(x: torch.Tensor) -> int:
-    return x.untyped_storage()._cdata
+    return int(x.untyped_storage()._cdata)
 
 
 def _described(result: Any) -> Any:
@@ -118,7 +121,7 @@ class Recorder(TorchDispatchMode):
 
     def _add(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, name: str) -> Node:
         label = name.removeprefix("aten.").partition(".")[0]
-        node = self.graph.create_node("call_function", target, *self.nodes_in((tuple(args), kwargs)), name=label)
+        node = self.graph.create_node("call_function", target, self.nodes_in(tuple(args)), self.nodes_in(kwargs), label)
         node.meta["facts"] = Facts(_described(result), name, torch.is_grad_enabled())
         return node
 
@@ -183,7 +186,7 @@ class Recorder(TorchDispatchMode):
         return map_aggregate(values, node_of)
 
     def input(
-        self, name: str, example: Any, may_need_grad: bool, is_state: bool, shape: Sequence[Any] | None = None
+        self, name: str, example: Any, may_need_grad: bool, is_state: bool, shape: list[Any] | None = None
     ) -> Any:
         """What stands for a new input of the graph. With a `shape` it is row-major."""
         if shape is None:
@@ -248,14 +251,20 @@ class Recorder(TorchDispatchMode):
         self._nodes[id(x)] = self.nodes_in(view), func(x, *settings)
         return x
 
-    def _taken_apart(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The result of its decomposition, or `NotImplemented` if that would leave work to PyTorch."""
+    def _taken_apart(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], facts: Facts) -> Any:
+        """The result of its decomposition, or `NotImplemented` if that would leave work to PyTorch.
+
+        The operator's refusal then becomes that of the part.
+        """
         if decompose := decomposition_of(func):
             before = self.last
             with suppress(Exception), self:  # a decomposition may read elements, or do anything else
                 result = decompose(*args, **kwargs)
-                if result is not NotImplemented and not any(map(interrupts, self._nodes_after(before))):
+                staying = [facts_of(node) for node in self._nodes_after(before) if interrupts(node)]
+                if result is not NotImplemented and not staying:
                     return result
+                if staying and facts.refusal == NO_RULE:
+                    facts.refusal = f"for its part {staying[-1].name}, {staying[-1].refusal}"
             self.take_back(before)
         return NotImplemented
 
@@ -295,7 +304,7 @@ class Recorder(TorchDispatchMode):
         if func._opname.rstrip("_") not in _TAKE_ANY_FLOAT:
             args, kwargs = tree_map(lambda x: float(x) if isinstance(x, torch.SymFloat) else x, (args, kwargs))
         if self.minds_custom_gradients and not torch._C._is_fwd_grad_enabled():  # as it is within such a function
-            raise Refusal("the gradient of a torch.autograd.Function cannot be translated")
+            raise CustomGradient("it runs a torch.autograd.Function, whose gradient would be lost")
         if func in _SAMPLERS and not kwargs.get("generator"):
             return self._drawn(_SAMPLERS[func], args[0], args[1:])
         if torch.Tag.inplace_view in func.tags:
@@ -307,11 +316,12 @@ class Recorder(TorchDispatchMode):
                 return result
             result = aten.alias(result)  # so that a net keeps a dropout that is switched off
         node = self._operator(func, args, kwargs, result)
-        if facts_of(node).refusal:
+        if (facts := facts_of(node)).refusal:
             self.graph.erase_node(node)
-            if (parts := self._taken_apart(func, args, kwargs)) is not NotImplemented:
+            if (parts := self._taken_apart(func, args, kwargs, facts)) is not NotImplemented:
                 return parts
-            node = self._operator(func, args, kwargs, result)
+            node = self._add(func, args, kwargs, result, facts.name)
+            node.meta["facts"] = facts
         self._keep(node, result)
         return result
 

@@ -25,6 +25,7 @@ from minifw.tensor_types import BOOL, FLOAT32, FLOAT64, INT64, DType
 RULES: dict[str, Rule] = {}
 """By names such as "add.Tensor". The default overload has no suffix."""
 translates = registering(RULES)
+NO_RULE = "minifw has no such operator"
 
 DTYPES = {
     getattr(torch, name): np.dtype(name) for name in ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -84,6 +85,7 @@ class AtenBuilder(OperatorBuilder):
         super().__init__(taken, fuse)
         self.result = Symbol("")
         """The type of the first result of the operator that is being translated."""
+        self.result_count = 1
         self.needs_grad = False
         """Whether a gradient may flow back through it. If not, a rule need not mind what that does at a tie."""
         self.numbers: set[Symbol] = set()

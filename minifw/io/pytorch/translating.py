@@ -19,6 +19,7 @@ from minifw.io.building.symbols import Symbol, needed_steps
 from minifw.io.pytorch.facts import SYMBOLIC, TensorFacts, facts_of, hint, is_detached, root_of, view_chain
 from minifw.io.pytorch.rules import (
     DTYPES,
+    NO_RULE,
     RULES,
     AtenBuilder,
     gradient_inputs,
@@ -46,6 +47,7 @@ def _applied(g: AtenBuilder, node: Node, read: Callable[[Node], Any], dtype: DTy
         y.dtype = dtype or y.dtype
     g.place = node.name
     g.result = wanted[0]
+    g.result_count = len(wanted)
     g.needs_grad = facts.needs_grad
     first_step = len(g.steps)
     results = _listed(RULES[rule_name(node)](g, *arguments))
@@ -161,16 +163,18 @@ def _require_kinds(node: Node, with_autocast: bool) -> None:
             require(x.is_plain, "minifw takes only dense tensors on the CPU")
             is_known = x.dtype in DTYPES and (with_autocast or x.dtype != torch.bfloat16)
             require(is_known, f"minifw does not take {x.dtype} from PyTorch")
-        require(None not in map(hint, x.shape if isinstance(x, TensorFacts) else [x]), "a size depends on data")
-    require(not any(y.is_empty for y in facts_of(node).tensors), "its result is empty")
+        require(
+            None not in map(hint, x.shape if isinstance(x, TensorFacts) else [x]),
+            "a size or a number depends on the elements of a tensor",
+        )
 
 
 def refusal_of(node: Node, with_autocast: bool = False, may_draw: bool = True) -> str | None:
     """Why a node cannot be translated. Its rule is tried alone, and must give PyTorch's types for the example."""
     g = AtenBuilder(x.name for x in node.all_input_nodes)
     try:
-        require(rule_name(node) in RULES, "minifw has no such operator")
         _require_kinds(node, with_autocast)
+        require(rule_name(node) in RULES, NO_RULE)
         given = {x: symbol_for(x.name, facts_of(x).result) for x in node.all_input_nodes}
         g.numbers.update(symbol for x, symbol in given.items() if isinstance(facts_of(x).result, SYMBOLIC))
         results = _applied(g, node, given.__getitem__)

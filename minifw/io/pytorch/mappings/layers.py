@@ -22,7 +22,7 @@ def _linear(g: AtenBuilder, x: Symbol, w: Symbol, b: Weight) -> Symbol:
     return g.op("Add", y, b) if b else y
 
 
-@translates("matmul mm bmm")
+@translates("matmul mm bmm mv dot vdot")
 def _matmul(g: AtenBuilder, a: Symbol, b: Symbol) -> Symbol:
     return g.op("BatchMatMul", a, b, broadcast=1, keepdims=None if g.result.ndim else 0)
 
@@ -37,8 +37,8 @@ def _add_product(g: AtenBuilder, c: Symbol, a: Symbol, b: Symbol, beta: float, a
 
 def _affine(g: AtenBuilder, x: Symbol, scale: Weight, bias: Weight) -> list[Symbol]:
     """A scale and a bias for each channel, whether or not the layer has them."""
-    require(x.shape[1] or (scale and bias), "without weights it needs a fixed number of channels")
-    return [w or g.constant(np.full(x.shape[1], neutral, FLOAT32)) for w, neutral in ((scale, 1), (bias, 0))]
+    pairs = (scale, 1), (bias, 0)
+    return [w or g.op("Expand", g.cast(neutral), g.integers([g.size(x, 1)])) for w, neutral in pairs]
 
 
 @translates("batch_norm")

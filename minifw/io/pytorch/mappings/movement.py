@@ -86,15 +86,18 @@ def _split(g: AtenBuilder, x: Symbol, sizes: Sequence[Size], dim: int) -> list[S
 
 @translates("split.Tensor unsafe_split.Tensor")
 def _split_evenly(g: AtenBuilder, x: Symbol, size: Size, dim: int) -> list[Symbol]:
-    total = x.shape[dim]
-    require(total and isinstance(size, int), "the axis that it splits must have a fixed size")
-    return _split(g, x, [min(size, total - start) for start in range(0, total, size)], dim)  # type: ignore[arg-type]
+    """The last part has what is left."""
+    sizes = [size] * (g.result_count - 1)
+    total = g.size(x, dim)
+    if isinstance(total, int) and isinstance(size, int):
+        return _split(g, x, [*sizes, total - size * len(sizes)], dim)
+    taken = g.op("Mul", g.integers([size]), g.integers([len(sizes)]))
+    return _split(g, x, [*sizes, g.op("Sub", g.integers([total]), taken)], dim)
 
 
 @translates("unbind.int")
 def _unbind(g: AtenBuilder, x: Symbol, dim: int) -> list[Symbol]:
-    require(x.shape[dim], "the axis that it splits must have a fixed size")
-    return g.ops("Split", [x], x.shape[dim], axis=dim % x.ndim, add_axis=1)
+    return g.ops("Split", [x], g.result_count, axis=dim % x.ndim, add_axis=1)
 
 
 def _join(is_stack: bool, g: AtenBuilder, xs: Sequence[Symbol], dim: int) -> Symbol:

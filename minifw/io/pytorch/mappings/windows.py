@@ -14,10 +14,10 @@ Sizes = Sequence[int]
 
 
 def _window(x: Symbol, rank: int, kernel: Sizes, stride: Sizes, pad: Sizes, **others: Sizes) -> dict[str, Any]:
-    """PyTorch may give one value for all the axes."""
+    """PyTorch may give one value for all the axes. A kernel whose size may change is left to the filters."""
     require(x.ndim == rank + 2, f"it needs a batch of images; got the shape {x.shape}")
     families = {"kernel": kernel, "stride": stride, "pad": pad, **others}
-    full = {name: [*values] * (rank // len(values)) for name, values in families.items()}
+    full = {name: [*values] * (rank // len(values)) for name, values in families.items() if None not in values}
     require(all(isinstance(n, int) for values in full.values() for n in values), "its window must have a fixed size")
     return spelt(**full | {"pad": full["pad"] * 2})
 
