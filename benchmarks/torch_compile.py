@@ -7,6 +7,7 @@ import tempfile
 import time
 from functools import partial
 
+import runtimes
 import torch
 import training
 from models import MODELS, build
@@ -17,7 +18,6 @@ from torch.nn import functional
 from minifw.backends.cpu.threads import get_num_threads
 
 STEPS = [*training.MAIN, training.OTHERS[0]]
-SERVED = ("ResNet-18", "ResNet-50", "MobileNetV2", "Grouped")
 BATCH = 16
 LIBRARY_MODELS = {
     "timm": "resnet18 resnext50_32x4d regnety_008 mobilenetv2_100 mobilenetv3_large_100 efficientnet_b0 convnext_tiny "
@@ -36,30 +36,30 @@ def served(name, batch):
     torch.compiler.reset()
     torch.set_num_threads(get_num_threads())
     model = build(MODELS[name]).eval()
-    x = torch.randn(batch, 3, 224, 224)
-    frozen = torch.compile(copy.deepcopy(model).to(memory_format=torch.channels_last), options={"freezing": True})
+    x = torch.randn(batch, *((1, 28, 28) if name == "LeNet" else (3, 224, 224)))
+    frozen = torch.compile(copy.deepcopy(model).to(memory_format=torch.channels_last))
     contenders = {
-        "minifw": partial(torch.compile(model, backend="minifw", options={"fixed_weights": True}), x),
-        "minifw, by default": partial(torch.compile(model, backend="minifw"), x),
+        "Fixed weights": partial(torch.compile(model, backend="minifw", options={"fixed_weights": True}), x),
+        "By default": partial(torch.compile(model, backend="minifw"), x),
+        "`Predictor`": partial(runtimes.on_minifw(model, x.numpy()), x.numpy()),
         "Inductor": partial(frozen, x.contiguous(memory_format=torch.channels_last)),
     }
-    with torch.no_grad(), torch._inductor.config.patch(freezing=True):  # Dynamo reads that setting too
+    with torch.no_grad():
         for title, run in contenders.items():
-            check_close(f"{name} on {title}", run(), model(x))
-        return race(contenders)
+            with torch._inductor.config.patch(freezing=title == "Inductor"):
+                check_close(f"{name} on {title}", run(), model(x))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return race(contenders)
 
 
 def serving():
-    lines = ["| Model | Fixed weights (ms) | By default (ms) | Inductor, frozen (ms) | Speedup |", "|---" * 5 + "|"]
-    ratios = []
-    for batch in (1, 8):
-        for name in SERVED:
-            ours, by_default, theirs = (seconds * 1e3 for seconds in served(name, batch).values())
-            ratios.append(theirs / ours)
-            lines.append(
-                f"| {name}, batch {batch} | {ours:.3g} | {by_default:.3g} | {theirs:.3g} | {ratios[-1]:.2f}x |"
-            )
-    return "\n".join([*lines, f"| Geometric mean | | | | **{statistics.geometric_mean(ratios):.2f}x** |"])
+    results = {f"{case.model}, batch {batch}": served(case.model, batch) for case in STEPS for batch in (1, 8)}
+    speedups = {row: times["Inductor"] / times["Fixed weights"] for row, times in results.items()}
+    columns = [f"{title} (ms)" for title in next(iter(results.values()))]
+    lines = [f"| Model | {' | '.join(columns)} | Speedup |", "|---" * 6 + "|"]
+    for row, times in results.items():
+        lines.append(f"| {row} | {' | '.join(f'{each * 1e3:.3g}' for each in times.values())} | {speedups[row]:.2f}x |")
+    return "\n".join([*lines, f"| Geometric mean | | | | | **{statistics.geometric_mean(speedups.values()):.2f}x** |"])
 
 
 def first_steps(number, mode):

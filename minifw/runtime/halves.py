@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.halves import Halves, Pause
-from minifw.backends.interface import Trace
+from minifw.backends.interface import Check, Trace
 from minifw.backends.registry import backend_for
 from minifw.backends.values import Value
 from minifw.compiler.ir.expressions import ArrayView, Expr, Fallback, Label, Result, copy_of
@@ -18,6 +18,7 @@ from minifw.runtime.compiling import Tracing, input_expressions
 from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Tensor
 from minifw.runtime.segment import PlanCache, Segment
+from minifw.runtime.shared_plans import refuse_data
 from minifw.system.devices import CPU
 
 
@@ -45,7 +46,7 @@ class HalvedNet:
     """For one segment on the CPU, without random operators.
 
     The operators at `given` only stand in for what the caller gives the second half, by having outputs of those types.
-    All results are row-major.
+    All results are row-major. Data that is refused gets an error that names nothing.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class HalvedNet:
         self._results = results
         self._later_results = later_results
         self._settings = [name for name in segment.inputs if name in segment.shape_inputs and name in changing]
-        self._plans = PlanCache[HalvedPlan]()
+        self._plans = PlanCache[HalvedPlan](tuning.MAX_SHARED_PLANS)
 
     def plan(self, scope: Mapping[str, Value]) -> HalvedPlan:
         segment = self._segment
@@ -80,7 +81,7 @@ class HalvedNet:
 
         tracing.run(range(self._given.start))
         outputs = [(_own_copy(stored(last[name]), labels[last[name]]), last[name].form) for name in self._results]
-        checks = tracing.checks(list(inputs))
+        checks = [Check(check.failed, refuse_data) for check in tracing.checks(list(inputs))]
         label = tracing.labels[self._given.start]
         pause = _pause([*(expr for expr, _ in outputs), *(check.failed for check in checks)], label)
         for i, position in enumerate(self._given):

@@ -60,7 +60,7 @@ SOURCE_DIGEST = _source_digest()
 process that outlives an upgrade does not store its plans as the new version's."""
 
 
-def _refuse(_: object) -> NoReturn:
+def refuse_data(_: object) -> NoReturn:
     raise OperatorError("the data was refused")
 
 
@@ -69,7 +69,7 @@ def _cpu() -> CpuBackend:
 
 
 def _restored(saved: Saved, marks: Marks) -> Runner | None:
-    runner = _cpu().restore(saved, _refuse)
+    runner = _cpu().restore(saved, refuse_data)
     return MarkingRunner(runner, marks) if runner and marks else runner
 
 

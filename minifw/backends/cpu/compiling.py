@@ -81,9 +81,9 @@ class CompiledTrace(CpuExecutable, Executable):
         outermost = reachable(results, lambda expr: expr.is_prepared)
         prepared = [expr for expr in outermost if expr.is_prepared and not isinstance(expr, Input)]
         read = set(outermost)
-        self._assembled = _loaded([*inputs, *prepared], results, hosts)
+        self.assembled = _loaded([*inputs, *prepared], results, hosts)
         code = Code(
-            self._assembled.table,
+            self.assembled.table,
             frozenset(i for i, expr in enumerate(inputs) if expr in read),
             list(_preparations(prepared, inputs)),
             [(expr.nbytes, alike[expr.nbytes]) for expr in results],
@@ -93,12 +93,12 @@ class CompiledTrace(CpuExecutable, Executable):
 
     @cached_property
     def _lines(self) -> list[StageInfo]:
-        return describe(self._assembled.stages, self._assembled.functions)
+        return describe(self.assembled.stages, self.assembled.functions)
 
     def explain(self) -> list[StageInfo]:
         return self._lines
 
     def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
-        timing = Timing(self._assembled.ends, [])
+        timing = Timing(self.assembled.ends, [])
         outputs = self.run(inputs, timing)
-        return outputs, seconds_by_line(self._assembled.stages, timing.seconds)
+        return outputs, seconds_by_line(self.assembled.stages, timing.seconds)

@@ -20,7 +20,7 @@ V = TypeVar("V", bound=Value)
 class CpuExecutable(Runner):
     def __init__(self, code: Code, refusals: Sequence[Refuse]) -> None:
         """The code's functions have been loaded. There is a refusal for each of its checks."""
-        self._code = code
+        self.code = code
         self._outputs = [(i, form_of(shape, np.dtype(kind), CPU, strides)) for i, shape, kind, strides in code.outputs]
         self._refusals = refusals
         self._blocks = code.blocks
@@ -28,11 +28,11 @@ class CpuExecutable(Runner):
 
     @cached_property
     def _linked(self) -> LinkedTable:
-        return LinkedTable(self._code.table)
+        return LinkedTable(self.code.table)
 
     def saved(self) -> Saved | None:
-        is_plain = all(table.is_plain for table in self._code.tables)
-        return Saved(self._code, len(self._refusals)) if is_plain else None
+        is_plain = all(table.is_plain for table in self.code.tables)
+        return Saved(self.code, len(self._refusals)) if is_plain else None
 
     def run(self, inputs: Sequence[Value], timing: Timing | None = None) -> list[Leased]:
         addresses = [value.address or address_of(value) for value in inputs]
@@ -59,7 +59,7 @@ class CpuExecutable(Runner):
         if not are_plain or not set(varying).isdisjoint(self._prepared.weights):
             return with_fixed(self.run, inputs, varying)
         fixed = {i: value for i, value in enumerate(inputs) if i not in varying}
-        read = self._code.reads.intersection(fixed)
+        read = self.code.reads.intersection(fixed)
         addresses = [value.address or address_of(value) if i in read else 0 for i, value in enumerate(inputs)]
         prepared = self._prepared.arrays(inputs)
         known = self._linked.bases(addresses + prepared.addresses + [0] * len(forms))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from minifw.backends.cpu import threads
 from minifw.backends.cpu.compiling import CompiledTrace
+from minifw.backends.cpu.executable import CpuExecutable
 from minifw.backends.cpu.memory import Lease, address_of, arenas_for, array_address, array_maker, lasting_arena
 from minifw.backends.cpu.prepared import Kept
 from minifw.backends.interface import Trace
@@ -43,17 +44,20 @@ class _Half(NamedTuple):
     """Positions among the outputs."""
 
 
-class Halves(CompiledTrace):
-    """No two of its outputs are one expression. It keeps nothing between the halves: the caller does."""
+class Halves(CpuExecutable):
+    """No two of its outputs are one expression. It keeps nothing between the halves: the caller does.
+
+    Nor does it keep its expressions, so that there is room for a plan for each length of a text.
+    """
 
     def __init__(self, trace: Trace, pause: Pause) -> None:
         self._input_count = len(trace.inputs)
         self._results = range(pause.first_results)
         self._given = range(self._results.stop, self._results.stop + pause.given)
         self._later_results = range(self._given.stop, len(trace.outputs))
-        super().__init__(trace, hosts=self._later_results)
-        stages = self._assembled.stages
-        ends = self._assembled.ends
+        compiled = CompiledTrace(trace, hosts=self._later_results)
+        super().__init__(compiled.code, [check.refuse for check in trace.checks])
+        _, stages, _, ends = compiled.assembled
         middle = next(i for i, stage in enumerate(stages) if stage.head is pause.call)
         self._flags = range(len(trace.outputs), len(self._outputs))
         self._first = self._half(stages[:middle], 0, ends[middle] - 1)
@@ -71,7 +75,7 @@ class Halves(CompiledTrace):
 
     def _half(self, stages: Sequence[Stage], first_entry: int, stop_entry: int) -> _Half:
         first_input = self._linked.first_input_slot
-        first_output = first_input + self._input_count + len(self._code.preparations)
+        first_output = first_input + self._input_count + len(self.code.preparations)
         read = {buffer.slot - first_input for stage in stages for buffer in stage.buffers_read}
         written = {buffer.slot - first_output for stage in stages for buffer in stage.buffers_written}
         return _Half(
@@ -89,7 +93,7 @@ class Halves(CompiledTrace):
         addresses += prepared.addresses
         addresses += [outputs.get(i, 0) for i in range(len(self._outputs))]
         pool = threads.pool()
-        if (scratch_bytes := self._code.table.scratch_bytes * pool.threads) > self._scratch.nbytes:
+        if (scratch_bytes := self.code.table.scratch_bytes * pool.threads) > self._scratch.nbytes:
             self._scratch = arenas_for(scratch_bytes)
         scratch = Lease(self._scratch)
         bases = self._linked.bases(addresses)
@@ -99,7 +103,7 @@ class Halves(CompiledTrace):
 
     def start(self, inputs: Sequence[Value]) -> tuple[list[NDArray[Any]], Paused]:
         """The first half's results, and what the second needs."""
-        nbytes = self._code.table.arena_bytes
+        nbytes = self.code.table.arena_bytes
         arena = lasting_arena(nbytes).array(form_of((nbytes,), UINT8), writable=True)
         prepared = self._prepared.arrays(inputs)
         arrays = {i: self._makers[i]() for i in self._first.writes}

@@ -255,6 +255,8 @@ def _checked(count: object, name: str) -> int:
 
 def get_num_threads() -> int:
     """What `set_num_threads` chose, or else `MINIFW_THREADS`, or else the cores that this process may use."""
+    if guests := team.get():
+        return guests.threads
     if not _Current.threads:
         given = os.environ.get("MINIFW_THREADS") or str(min(available_cores(), MAX_THREADS))
         _Current.threads = _checked(int(given) if given.isdecimal() else given, "MINIFW_THREADS")

@@ -11,8 +11,8 @@ from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule
 
 from minifw.io.pytorch.capturing import captured
-from minifw.io.pytorch.checkpoints import COMPILED_APART, restore_checkpoints
-from minifw.io.pytorch.facts import facts_of, interrupts, root_of
+from minifw.io.pytorch.checkpoints import restore_checkpoints
+from minifw.io.pytorch.facts import BY_DESIGN, facts_of, interrupts, root_of
 from minifw.io.pytorch.piece import logger
 from minifw.io.pytorch.recording import Unrecordable
 from minifw.io.pytorch.splitting import split
@@ -26,7 +26,7 @@ def _report(graph: Graph) -> None:
     stayed = Counter((facts_of(node).name, facts_of(node).refusal) for node in nodes if interrupts(node))
     for (name, reason), count in stayed.items():
         times = f" ({count} times)" if count > 1 else ""
-        if reason != COMPILED_APART:
+        if reason != BY_DESIGN:
             logger.warning("%s", printable(f"{name} stays in PyTorch{times}: {reason}"))
 
 
@@ -58,11 +58,11 @@ def compile_graph(
 
     restore_checkpoints(module, partial(compile_graph, options=options))
     try:
-        graph, leaves_grad = captured(module, examples)
+        graph, held, leaves_grad = captured(module, examples)
     except Unrecordable as problem:
         return in_pytorch(str(problem))
-    _report(graph)
     function = split(graph, torch.is_grad_enabled(), leaves_grad, bool(options.get("fixed_weights")))
+    _report(graph)
     if torch.is_autocast_enabled("cpu"):  # whose casts are in the graph
         function = torch.autocast("cpu", enabled=False)(function)
     written = _written_inputs(graph)
@@ -70,8 +70,8 @@ def compile_graph(
     def run(*args: Any) -> Any:
         if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             return in_pytorch("it is called under forward-mode differentiation or a transform of torch.func")(*args)
-        if written and _shares_memory(args, written):
+        if written and _shares_memory([*args, *held], written):
             return in_pytorch("it changes an input that shares its memory with another")(*args)
-        return function(*args)
+        return function(*args, *held)
 
     return run

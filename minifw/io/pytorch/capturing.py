@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
@@ -13,8 +13,8 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from minifw.io.pytorch.checkpoints import COMPILED_APART, Checkpointed
-from minifw.io.pytorch.facts import SYMBOLIC, facts_of, is_plain
+from minifw.io.pytorch.checkpoints import Checkpointed
+from minifw.io.pytorch.facts import BY_DESIGN, SYMBOLIC, facts_of, is_plain
 from minifw.io.pytorch.recording import Recorder, Unrecordable
 from minifw.io.pytorch.translating import refusal_of
 
@@ -96,7 +96,7 @@ def _called(recorder: Recorder, node: Node, env: dict[Node, Any]) -> Any:
     if isinstance(node.target, Checkpointed):
         with _disable_current_modes():
             node.target.compile()
-        reason = COMPILED_APART
+        reason = BY_DESIGN
     elif isinstance(node.target, torch._ops.HigherOrderOperator):
         reason = "it has a gradient or a control flow of its own"
     elif name in ("item", *_ASSERTIONS) or node.meta.get("unbacked_bindings"):
@@ -126,24 +126,35 @@ def _judge(with_autocast: bool, node: Node) -> str | None:
     return refusal_of(node, with_autocast, may_draw=False)
 
 
-def captured(module: GraphModule, examples: Sequence[Any]) -> tuple[Graph, bool]:
-    """The recorded graph, and whether it leaves gradients enabled."""
-    _require_recordable(module.graph, examples)
+class Captured(NamedTuple):
+    graph: Graph
+    held: list[torch.Tensor]
+    """Its last inputs: the tensors that Dynamo keeps in the module, as some of its settings do with the weights."""
+    leaves_grad: bool
+    """Whether gradients are enabled at its end."""
+
+
+def captured(module: GraphModule, examples: Sequence[Any]) -> Captured:
+    attributes = {node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
+    held = {node: x for node, x in attributes.items() if isinstance(x, torch.Tensor)}
+    _require_recordable(module.graph, [*examples, *held.values()])
     context = torch._guards.TracingContext.try_get()
     shape_env = context.fake_mode.shape_env if context and context.fake_mode else ShapeEnv()
     with_autocast = torch.is_autocast_enabled("cpu") or any(_name(x) == "_enter_autocast" for x in module.graph.nodes)
     recorder = Recorder(shape_env, partial(_judge, with_autocast))  # type: ignore[arg-type]
     recorder.minds_custom_gradients = torch.is_grad_enabled()
-    env: dict[Node, Any] = {}
+    env: dict[Node, Any] = dict(attributes)
     for node, given in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
         example = given if _example(node) is None else _example(node)
         is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
         env[node] = recorder.input(node.name, example, getattr(given, "requires_grad", False), is_static)
+    distinct = {id(x): (node, x) for node, x in held.items()}
+    fakes = {key: recorder.input(node.name, x, x.requires_grad, is_state=True) for key, (node, x) in distinct.items()}
+    env.update((node, fakes[id(x)]) for node, x in held.items())
     autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
     with torch.set_grad_enabled(torch.is_grad_enabled()), autocast, recorder.recording():
         for node in module.graph.nodes:
-            if node.op == "get_attr":
-                env[node] = operator.attrgetter(node.target)(module)
-            elif node.op.startswith("call"):
+            if node.op.startswith("call"):
                 env[node] = _called(recorder, node, env)
-        return recorder.finish(map_arg(module.graph.output_node().args[0], env.__getitem__)), torch.is_grad_enabled()
+        graph = recorder.finish(map_arg(module.graph.output_node().args[0], env.__getitem__))
+        return Captured(graph, [x for _, x in distinct.values()], torch.is_grad_enabled())

@@ -10,8 +10,6 @@ import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-COMPILED_APART = "it is compiled as a graph of its own"
-
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
@@ -41,7 +39,7 @@ def restore_checkpoints(module: GraphModule, compiler: Compiler) -> None:
         for tag in tags:
             body, *args = tag.args
             with inner.graph.inserting_before(tag):
-                call = inner.graph.call_function(Checkpointed(inner.get_submodule(body.target), compiler), tuple(args))
+                call = inner.graph.call_function(Checkpointed(getattr(inner, body.target), compiler), tuple(args))
             tag.replace_all_uses_with(call, propagate_meta=True)
             inner.graph.erase_node(tag)
         if tags:

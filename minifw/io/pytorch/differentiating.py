@@ -75,7 +75,7 @@ class Step:
         memory = [(x if is_last else x.clone()).numpy() for x in saved[len(self._saved) :]]
         values = []
         for seed, shape, dy in zip(self.seeds, self._shapes, given, strict=True):
-            dense = torch.zeros(shape) if dy is None else dy.to_dense()
+            dense = torch.zeros(shape, dtype=torch.float32) if dy is None else dy.to_dense()
             values.append(as_value(dense.permute(self._net.outputs[seed].order).contiguous()))
         arrays = self._halves.resume(inputs, Paused(memory, self._prepared), values)
         pairs = zip(self._gradients.orders.items(), arrays, strict=True)

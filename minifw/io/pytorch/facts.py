@@ -1,6 +1,6 @@
 """What is known of each node of a recorded graph, and the nodes that are not ATen's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,6 +12,10 @@ from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+BY_DESIGN = "it loses nothing there"
+"""The refusal of a node that stays in PyTorch although no user need hear of it."""
 
 
 def hint(number: Any) -> Any:
@@ -89,6 +93,11 @@ def root_of(node: Node) -> Node:
     """The node that made a tensor's memory."""
     *_, root = view_chain(node)
     return root
+
+
+def share(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        facts_of(root_of(node)).is_shared = True
 
 
 def is_detached(node: Node) -> bool:

@@ -5,7 +5,7 @@ apart if all its parts have rules.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import takewhile
 from typing import Any
@@ -32,6 +32,7 @@ from minifw.io.pytorch.facts import (
     is_detached,
     needs_grad,
     root_of,
+    share,
 )
 from minifw.io.pytorch.rules import NO_RULE, arguments_of, gradient_inputs
 
@@ -56,11 +57,6 @@ def _only_asks(func: Any) -> bool:
     """Whether it tells something about a tensor, such as its device."""
     results = func._schema.returns
     return bool(results) and not any("Tensor" in str(each.type) for each in results)
-
-
-def _share(nodes: Iterable[Node]) -> None:
-    for node in nodes:
-        facts_of(root_of(node)).is_shared = True
 
 
 def _memory(x: torch.Tensor) -> int:
@@ -159,6 +155,8 @@ class Recorder(TorchDispatchMode):
             return kind(expr)
         if expr not in self._numbers:
             formula = Formula(expr, kind)
+            if not self._numbers.keys() >= expr.free_symbols:
+                raise Unrecordable(f"nothing gives the size {expr}")
             known = [self._numbers[symbol] for symbol in formula.symbols]
             self._numbers[expr] = self._judged(self._add(formula, known, {}, number, "formula"))
         return self._numbers[expr]
@@ -212,7 +210,9 @@ class Recorder(TorchDispatchMode):
         self._bind(node, result)
         self._bind_sizes(result)
         for x in node.all_input_nodes if facts.is_opaque else ():
-            _share([x, node, *node.users])
+            share([x, node, *node.users])
+            if example is None and any(y.dtype.is_floating_point for y in facts_of(x).tensors):  # as in `x[mask] = y`
+                facts_of(root_of(x)).needs_grad |= facts.needs_grad
         return result
 
     def _nodes_after(self, node: Node | None) -> list[Node]:
@@ -291,7 +291,7 @@ class Recorder(TorchDispatchMode):
             aliased = [*filter(None, [facts.base]), *facts.writes] if facts.refusal else []
             facts.base = None if aliased else facts.base
             self._bind(node, result)
-            _share([*aliased, node, *node.users] if aliased else [])
+            share([*aliased, node, *node.users] if aliased else [])
         for x in facts.writes if facts.is_in_place or not facts.tensors else ():
             facts_of(root_of(x)).needs_grad |= facts.needs_grad
 
@@ -327,7 +327,4 @@ class Recorder(TorchDispatchMode):
 
     def finish(self, outputs: Any) -> Graph:
         self.graph.output(self.nodes_in(outputs))
-        for facts in (facts_of(node) for node in self.graph.nodes if node.op == "call_function"):
-            if any(facts_of(root_of(x)).is_shared for x in facts.writes):
-                facts.refusal = facts.refusal or "it changes a tensor that an operator in PyTorch shares"
         return self.graph

@@ -67,7 +67,7 @@ def rule_arguments(node: Node) -> list[Any]:
 def gradient_inputs(node: Node) -> list[Node]:
     """Those to which it may pass a gradient."""
     name = rule_name(node)
-    takes_only_shapes = name.startswith("new_") or name.endswith("_like")
+    takes_only_shapes = name.startswith("new_") or (name.endswith("_like") and "::" not in name)
     return [] if takes_only_shapes or name == "detach" else node.all_input_nodes
 
 

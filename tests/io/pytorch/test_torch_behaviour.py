@@ -171,6 +171,22 @@ class TestAsEager:
         compiled(torch.sigmoid)(x).mul_(3).sum().backward()
         assert_close(x.grad, 3 * x.sigmoid() * (1 - x.sigmoid()))
 
+    def test_gradients_of_features_among_the_outputs(self):
+        class WithFeatures(nn.Sequential):
+            def forward(self, x):
+                maps = self[2](self[1](self[0](x)))
+                features = self[5](self[3](maps)).flatten(1)
+                return maps, features, self[8](features)
+
+        def script(model, _):
+            maps, features, scores = model(images())
+            maps.retain_grad()
+            [of_features] = torch.autograd.grad(scores[:, 0].sum(), features, retain_graph=True)
+            (scores.square().sum() + maps.mean()).backward()
+            return maps.grad, of_features
+
+        check_script(script, WithFeatures(*convnet()))
+
     def test_views_among_the_outputs(self):
         def script(function):
             x = torch.ones(2, 3)
@@ -283,6 +299,15 @@ class TestAsEager:
         del module
         gc.collect()
         assert gone() is None
+
+    def test_weights_that_dynamo_keeps_in_its_graph(self):
+        def script(model, module):
+            with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+                before = model(x := images())
+                module[0].weight.data.mul_(2)
+                return before, model(x)
+
+        check_script(script, convnet().eval())
 
     def test_a_float_that_changes(self):
         def function(x, temperature, slope):

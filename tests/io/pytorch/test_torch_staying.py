@@ -79,7 +79,7 @@ def test_what_needs_nothing_of_a_net_does_not_cut_it(stayed, nets):
 def test_a_graph_break(stayed, nets):
     def function(x):
         y = x.exp()
-        return y.sin() if y.sum() > 0 else y.cos()
+        return y.sin() if x.sum() > 0 else y.cos()
 
     check_function(function, X)
     assert len(nets) == 2 and not stayed()
