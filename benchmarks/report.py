@@ -1,6 +1,6 @@
 """Measure everything in docs/performance.md, and rewrite its tables and its chart.
 
-Arguments choose among the parts: models, attention, inference, training, precision, layers, operators, guard,
+Arguments choose among the parts: models, attention, inference, training, torch, precision, layers, operators, guard,
 embedding, bags, recurrent, fetching, sizes, resources, chart.
 """
 
@@ -18,6 +18,7 @@ import operators
 import recurrent
 import resources
 import sizes
+import torch_compile
 import training
 from timing import table
 
@@ -25,7 +26,7 @@ from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen import target
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-PAGES = DOCS / "performance.md", DOCS / "performance-tables.md", DOCS / "precision.md"
+PAGES = DOCS / "performance.md", DOCS / "performance-tables.md", DOCS / "precision.md", DOCS / "pytorch.md"
 COLOURS = {"minifw": "#1f6feb", "OpenVINO": "#7d8590", "onnxruntime": "#afb8c1", "PyTorch": "#e8a87c"}
 
 
@@ -99,6 +100,11 @@ def measure_training():
     put("sequence training", table("Step", training.results(training.SEQUENCES), mean=False))
 
 
+def measure_torch():
+    for name, measure in torch_compile.TABLES.items():
+        put(name, measure())
+
+
 def measure_precision():
     import precision
 
@@ -116,6 +122,7 @@ PARTS = {
     "attention": lambda: put("attention memory", attention.table()),
     "inference": measure_inference,
     "training": measure_training,
+    "torch": measure_torch,
     "precision": measure_precision,
     "layers": measure_layers,
     "operators": lambda: put("operators", "\n".join(operators.report())),

@@ -132,11 +132,11 @@ def library_step(source, name, mode):
 
 
 def peak_memory(source, name, mode):
-    """Over three steps, in MB beyond the imports, the model and the batch. For minifw that includes compiling."""
+    """Over two steps, in MB beyond the imports, the model and the batch. For minifw that includes compiling."""
     step = library_step(source, name, mode)
     forget_peak()
     before = status("VmRSS")
-    for _ in range(3):
+    for _ in range(2):
         step()
     return status("VmHWM") - before
 

@@ -11,6 +11,7 @@ from minifw.codegen.kernel import ARENA_SLOT
 from minifw.compiler.passes.addresses import assign_addresses
 from minifw.compiler.passes.arena import place_buffers
 from minifw.compiler.passes.caching import Caching
+from minifw.compiler.passes.lodging import lodge_buffers
 from minifw.compiler.passes.phases import join_phases
 from minifw.compiler.passes.recompute import recompute
 from minifw.compiler.passes.slicing import slice_batches
@@ -173,6 +174,18 @@ def test_a_chain_of_layers_needs_the_memory_of_two(xp):
         y = layer(f"layer {i}", y)
     stages, _ = assign_addresses(stages_of(y), [x.expr], [y.expr])
     assert place_buffers([[stage] for stage in stages]) == 2 * (x.expr.nbytes + tuning.ARENA_GAP_BYTES)
+
+
+def test_an_output_holds_only_arrays_that_are_dead_when_it_is_written(xp):
+    x = given(xp, tuning.LEASED_BYTES // 32, 8)
+    first = layer("first", x)
+    second = layer("second", first)
+    third = layer("third", second)
+    early = call_kernel(Layer("early", len(x), 8), [third, second], x.shape, x.dtype)
+    late = call_kernel(Layer("late", len(x), 8), [early, first], x.shape, x.dtype)
+    stages, _ = assign_addresses(stages_of(early, late), [x.expr], [early.expr, late.expr])
+    lodge_buffers(stages, {ARENA_SLOT + 2, ARENA_SLOT + 3})
+    assert [stage.sink.target.buffer.slot - ARENA_SLOT for stage in stages] == [0, 3, 0, 2, 3]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -48,6 +48,13 @@ def writing(write):
     return function
 
 
+def written_to_fills(x):
+    fills = torch.zeros(4, 6), x.new_ones(4, 6), torch.zeros_like(x), torch.tensor([[1.0] * 6] * 4)
+    for y in fills:
+        y[1:3] += x[:2]
+    return [y * 2 for y in fills]
+
+
 def pooled(kind, *settings, **keywords):
     ranks = enumerate([LINES, IMAGES, VOLUMES], 1)
     return {
@@ -92,6 +99,7 @@ WITHOUT_SIZES = {
     "promotion": (lambda i, m: (i / 2, i + 0.5, i.to(torch.uint8) + 200, i.int() * i, m * m, i > 0.5), WHOLE, MASK),
     "compared with numbers": (lambda x: (x == 1, x != 1, x < 1, x <= 1, x > 1, x >= 1), TIES),
     "rounded quotients": (lambda a, b: (a.div(b, rounding_mode="trunc"), a // 4), WHOLE, DIVISORS),
+    "quotients at the limit": (lambda a: a // 7, torch.tensor([-128, -127, 127], dtype=torch.int8)),
     "masks": (lambda a, b: (a & b, a | b, a ^ b, ~a, a.logical_not()), MASK, OTHER_MASK),
     "bits": (lambda i: (i & 5, i | 5, i ^ 5, ~i, i.bitwise_and(3), i.bitwise_or(3), i.bitwise_xor(3)), WHOLE),
     "clamp": (lambda x, y: (x.clamp(-1, 2), x.clamp(y), x.clamp_min(0), x.clamp_max(0)), TIES, OTHER_TIES),
@@ -136,6 +144,7 @@ WITH_SIZES = {
     "writes under a mask": (writing(lambda y, m: y.__setitem__(m, 0.0)), X, MASK),
     "writes to slices": (writing(lambda y, z: (y[1:, ::2].mul_(z[1:, :3]), y[0].fill_(2), y.t()[1].zero_())), X, Y),
     "writes to parts": (writing(lambda y, z: (y.view(-1)[3:9].neg_(), y.__setitem__(-1, z))), X, ROW),
+    "writes to zeros": (written_to_fills, X),
     "writes to chunks": (writing(lambda y: y.chunk(2, 1)[1].add_(1)), WHOLE),
     "linear": (lambda x, w, b: (F.linear(x, w, b), F.linear(x, w), F.linear(x[0, 0], w, b)), LINES, floats(6, 10), ROW),
     "products": (lambda a, b: (a @ b.T, a.mm(b.T), a[None].bmm(b.T[None]), a @ b[0], a[0] @ b[0]), X, Y),

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from minifw.io.pytorch.checkpoints import Checkpointed
-from minifw.io.pytorch.facts import BY_DESIGN, SYMBOLIC, facts_of, is_plain
+from minifw.io.pytorch.facts import BY_DESIGN, SYMBOLIC, facts_of, is_plain, root_of
 from minifw.io.pytorch.recording import Recorder, Unrecordable
 from minifw.io.pytorch.translating import refusal_of
 
@@ -121,6 +121,8 @@ def _judge(with_autocast: bool, node: Node) -> str | None:
     """Python computes the sizes. PyTorch draws the random numbers, so that a seed gives those of eager mode."""
     if isinstance(facts_of(node).result, SYMBOLIC):
         return "it is a number"
+    if any(facts_of(x).base and root_of(x).op == "placeholder" for x in facts_of(node).writes):
+        return BY_DESIGN  # a net would copy the whole input to change a part of it
     if any(y.is_empty for y in facts_of(node).tensors):
         return "its result is empty"
     return refusal_of(node, with_autocast, may_draw=False)

@@ -7,13 +7,20 @@ from typing import Any
 
 import torch
 
-from minifw.backends.cpu.halves import Paused
+from minifw.backends.cpu.halves import Halves, Paused
+from minifw.backends.cpu.prepared import Kept
 from minifw.backends.values import Value
 from minifw.io.pytorch.piece_nets import Gradients, PieceNet
 from minifw.io.pytorch.tensors import as_tensor, as_value, on_pytorchs_threads
 from minifw.runtime.bound import Scope
 
 Tensor = torch.Tensor
+
+
+def _as_it_is_now(x: Any) -> Any:
+    """A plan may read an input again that eager mode would not, and which may change, unless it is a weight."""
+    is_weight = isinstance(x, torch.nn.Parameter) or (isinstance(x, Tensor) and x.is_leaf and x.requires_grad)
+    return x.clone() if isinstance(x, Tensor) and not is_weight else x
 
 
 class Training:
@@ -44,9 +51,14 @@ class Step:
         self._fixed = fixed
         self._gradients = training.gradients(wanted, seeds)
         self.learning = self._gradients.wanted
-
-    def _as_it_is_now(self, args: Sequence[Any], i: int) -> Any:
-        return args[i].clone() if i in self._net.written else args[i]
+        # The forward pass sets these.
+        self._halves: Halves
+        self._prepared: Kept
+        self._shapes: list[torch.Size] = []
+        self._saved: list[int] = []
+        """The positions, among the plan's inputs, of the tensors that autograd saves."""
+        self._unsaved: dict[int, Value] = {}
+        self._args: list[Any] = []
 
     def forward(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and the tensors to save: the inputs that are read again, and the net's working memory."""
@@ -56,16 +68,15 @@ class Step:
         inputs = [scope[name] for name in names]
         arrays, paused = self._halves.start(inputs)
         self._prepared = paused.prepared
-        self._unsaved: dict[int, Value] = {}
         saved = {}
         for position in self._halves.read_later:
             i = changing.get(names[position])
             if i is not None and isinstance(args[i], Tensor):
-                saved[position] = self._as_it_is_now(args, i)
+                saved[position] = _as_it_is_now(args[i])
             else:
                 self._unsaved[position] = inputs[position]
         self._saved = list(saved)
-        self._args = [self._as_it_is_now(args, i) for i in range(len(args))] if self.seeds[1:] else []
+        self._args = [*map(_as_it_is_now, args)] if self.seeds[1:] else []
         outputs = [as_tensor(array, y.order) for array, y in zip(arrays, self._net.outputs, strict=True)]
         self._shapes = [outputs[i].shape for i in self.seeds]
         return outputs, [*saved.values(), *map(torch.from_numpy, paused.arrays)]

@@ -96,8 +96,22 @@ def root_of(node: Node) -> Node:
 
 
 def share(nodes: Iterable[Node]) -> None:
+    """Any write to their memory may give them all a gradient, and a detached view one of its own."""
     for node in nodes:
-        facts_of(root_of(node)).is_shared = True
+        for view in [view for view in view_chain(node) if view.target is torch.ops.aten.detach.default]:
+            make_root(view)
+        facts = facts_of(root_of(node))
+        facts.is_shared = True
+        facts.needs_grad |= any(x.dtype.is_floating_point for x in facts.tensors)
+
+
+def make_root(view: Node) -> None:
+    """Let PyTorch take a view, so that it is a tensor with a history of its own."""
+    facts = facts_of(view)
+    if base := facts.base:
+        facts.base = None
+        facts.refusal = BY_DESIGN
+        share([base, view])
 
 
 def is_detached(node: Node) -> bool:
@@ -137,12 +151,13 @@ class Formula:
 
 
 class Constant:
-    """A node's target: a tensor that the module made from Python's numbers, or keeps outside its state."""
+    """A node's target: a tensor that the module made from Python's numbers, or that it keeps outside its state."""
 
     __name__ = "constant"
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, is_kept: bool = False) -> None:
         self._tensor = tensor
+        self.is_kept = is_kept
 
     @property
     def elements(self) -> NDArray[Any]:

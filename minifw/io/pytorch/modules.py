@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -15,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from minifw.io.building.tables import ConversionError
+from minifw.io.pytorch.facts import facts_of
 from minifw.io.pytorch.recording import CustomGradient, Recorder, Unrecordable
 from minifw.io.pytorch.translating import refusal_of
 from minifw.proto.declarations import Dims
@@ -39,6 +41,10 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
             yield from _named_tensors(f"{name}_{key}" if name else str(key), item)
 
 
+def _apart(name: str, taken: Collection[str], role: str) -> str:
+    return _apart(f"{name}_{role}", taken, role) if name in taken else name
+
+
 def call_of(module: torch.nn.Module, example_inputs: Any) -> Call:
     signature = inspect.signature(module.forward)
     if isinstance(example_inputs, Mapping):
@@ -50,7 +56,7 @@ def call_of(module: torch.nn.Module, example_inputs: Any) -> Call:
     tensors = [pair for name, value in arguments.arguments.items() for pair in _named_tensors(name, value)]
     if not tensors or len({id(x) for _, x in tensors}) < len(tensors):
         raise ValueError("example_inputs needs a tensor of its own for each of the module's inputs")
-    return Call(arguments, dict(tensors))
+    return Call(arguments, {_apart(name, state_of(module), "input"): x for name, x in tensors})
 
 
 def state_of(module: torch.nn.Module) -> dict[str, Tensor]:
@@ -72,16 +78,32 @@ def _fake_sizes(shape_env: ShapeEnv, name: str, x: Tensor, dims: Dims, free: dic
         yield n if isinstance(n, int) else free[label]
 
 
+def _around(shape_env: ShapeEnv, func: Any, args: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Most operators tell sizes apart only to choose kernels and strides, which is no difference to a net.
+
+    Those that cut tensors up, or round a window's count up, do so to find their results.
+    """
+    name = func._opname
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
+    cuts_free_axis = name in ("slice", "narrow") and not isinstance(args[0].shape[given.get("dim", 0)], int)
+    counts_results = any("List" in repr(each.type.kind()) for each in func._schema.returns)
+    decides = cuts_free_axis or counts_results or name == "squeeze" or given.get("ceil_mode")
+    return nullcontext() if decides else shape_env.suppress_guards()
+
+
 class Recording(NamedTuple):
     graph: Graph
+    """It returns two dicts: the outputs, and the tensors that the module put in the place of buffers."""
     names: dict[Node, str]
     """Of the inputs and the state."""
+    bounds: dict[Node, list[tuple[int | None, int | None]]]
+    """For each axis of an input, the least and the most for which the graph holds, beyond being 1 or more."""
 
 
 def record(module: torch.nn.Module, call: Call, shapes: Mapping[str, Dims]) -> Recording:
-    """It runs a copy of the module that has fake tensors. Only the module's own code may tell free sizes apart."""
+    """It runs a copy of the module that has fake tensors. Whatever tells free sizes apart leaves a guard."""
     shape_env = ShapeEnv(specialize_zero_one=False, duck_shape=False, allow_scalar_outputs=False)
-    recorder = Recorder(shape_env, refusal_of, shape_env.suppress_guards)
+    recorder = Recorder(shape_env, refusal_of, partial(_around, shape_env))
     recorder.minds_custom_gradients = torch.is_grad_enabled()
     free: dict[str, Any] = {}
     fakes: dict[int, Any] = {id(x): x for layer in module.modules() for x in vars(layer).values() if torch.is_tensor(x)}
@@ -93,25 +115,50 @@ def record(module: torch.nn.Module, call: Call, shapes: Mapping[str, Dims]) -> R
     twin, args, kwargs = copy.deepcopy((module, call.arguments.args, call.arguments.kwargs), dict(fakes))
     known = len(shape_env.guards)
     with torch.inference_mode(False), torch.enable_grad(), _in_plain_layers(), _refusing(module), recorder.recording():
-        with _AnyLayout(shape_env):
+        with _AboveTheDispatcher(shape_env):
             result = twin(*args, **kwargs)
-        for name, new in twin.named_buffers():
-            if name in state and new is not fakes[id(state[name])]:
-                fakes[id(state[name])].copy_(new)
-        graph = recorder.finish(dict(_named_tensors("" if isinstance(result, Mapping) else "output", result)))
-    if guards := shape_env.guards[known:]:
+        buffers = {name: x for name, x in twin.named_buffers(remove_duplicate=False) if name in state}
+        replaced = {name: x for name, x in buffers.items() if x is not fakes[id(state[name])]}
+        results = _named_tensors("" if isinstance(result, Mapping) else "output", result)
+        graph = recorder.finish(({_apart(name, names.values(), "output"): y for name, y in results}, replaced))
+    for size in free.values():  # PyTorch's ranges do not narrow for this guard, which is the most common one
+        if any(guard.expr == sympy.Ne(size.node._expr, 1) for guard in shape_env.guards[known:]):
+            torch._check(size >= 2)
+    if guards := [guard for guard in shape_env.guards[known:] if not _is_bound(shape_env, guard.expr)]:
         condition = guards[0].expr.xreplace({size.node._expr: sympy.Symbol(label) for label, size in free.items()})
         raise import_error(module, f"it holds only for sizes with {condition}")
-    return Recording(graph, names)
+    bounds = {}
+    for node, (name, x) in zip(names, call.tensors.items(), strict=False):
+        bounds[node] = [_bounds(shape_env, size) for size in facts_of(node).result.shape]
+        if any(least and size < least for size, (least, _) in zip(x.shape, bounds[node], strict=True)):
+            raise import_error(module, f"it treats the sizes {tuple(x.shape)} of {name!r} apart from larger ones")
+    return Recording(graph, names, bounds)
 
 
-class _AnyLayout(TorchFunctionMode):
-    """Whether `contiguous` has to copy may depend on a size being 1, which is no difference to a net."""
+def _is_bound(shape_env: ShapeEnv, condition: sympy.Basic) -> bool:
+    """Whether the ranges of the free sizes, which the guards have narrowed, say as much."""
+    return bool(shape_env.bound_sympy(condition).lower == sympy.true)
+
+
+def _bounds(shape_env: ShapeEnv, size: Any) -> tuple[int | None, int | None]:
+    if isinstance(size, int):
+        return None, None
+    sizes = shape_env.var_to_range[size.node._expr]
+    return int(sizes.lower) if sizes.lower > 1 else None, int(sizes.upper) if sizes.upper.is_Integer else None
+
+
+class _AboveTheDispatcher(TorchFunctionMode):
+    """For calls that the recorder does not see.
+
+    Whether `contiguous` has to copy may depend on a size being 1, which is no difference to a net.
+    """
 
     def __init__(self, shape_env: ShapeEnv) -> None:
         self._shape_env = shape_env
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise Unrecordable("it assigns to a tensor's `data`")
         if getattr(func, "__module__", "") == "torch.nn.functional":  # these call `contiguous` too
             with self:
                 return redispatch_function(func, types, args, kwargs or {})

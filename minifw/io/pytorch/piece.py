@@ -40,7 +40,7 @@ class _Weights:
 
 
 class Piece:
-    """A node's target. The inputs that are `fixed` are taken to change only in ways that PyTorch notices."""
+    """A node's target. The inputs that are `fixed` are prepared again only if PyTorch counts a change to them."""
 
     __name__ = "net"
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -80,24 +81,25 @@ def _written(node: Node) -> list[Node]:
 
 
 class Recorder(TorchDispatchMode):
-    """`judge` says why a node would have to stay in PyTorch. `around_operators` is entered for each shape rule."""
+    """`judge` says why a node would have to stay in PyTorch. `around` gives the context for each shape rule."""
 
     def __init__(
         self,
         shape_env: ShapeEnv,
         judge: Callable[[Node], str | None],
-        around_operators: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        around: Callable[[Any, Sequence[Any]], AbstractContextManager[Any]] = lambda func, args: nullcontext(),
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.minds_custom_gradients = True
         self._fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
         self._judge = judge
-        self._around_operators = around_operators
+        self._around = around
         self._nodes: dict[int, tuple[Node, torch.Tensor]] = {}
         """By the identity of each tensor, which it keeps alive."""
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Likewise, the fake tensor for each real one."""
+        self._just_made: Any = None
         self._inputs: list[Any] = []
         self._numbers: dict[Any, Node] = {}
         """By their SymPy expressions."""
@@ -169,8 +171,9 @@ class Recorder(TorchDispatchMode):
         return self._stand_ins[id(x)][0]
 
     def _constant(self, real: torch.Tensor, fake: Any = None) -> Any:
+        constant = Constant(real, is_kept=fake is None)
         fake = self._like(real) if fake is None else fake
-        self._bind(self._judged(self._add(Constant(real), [], {}, fake, "constant")), fake)
+        self._bind(self._judged(self._add(constant, [], {}, fake, "constant")), fake)
         return fake
 
     def nodes_in(self, values: Any) -> Any:
@@ -190,9 +193,7 @@ class Recorder(TorchDispatchMode):
         if shape is None:
             fake = self._like(example)
         else:
-            fake = self._fake(
-                shape, torch._prims_common.make_contiguous_strides_for(shape), example.dtype, example.device
-            )
+            fake = self._fake(shape, make_contiguous_strides_for(shape), example.dtype, example.device)
         node = self.graph.placeholder(name)
         node.meta["facts"] = Facts(_described(fake), name, needs_grad=may_need_grad, is_state=is_state)
         self._bind(node, fake)
@@ -211,8 +212,6 @@ class Recorder(TorchDispatchMode):
         self._bind_sizes(result)
         for x in node.all_input_nodes if facts.is_opaque else ():
             share([x, node, *node.users])
-            if example is None and any(y.dtype.is_floating_point for y in facts_of(x).tensors):  # as in `x[mask] = y`
-                facts_of(root_of(x)).needs_grad |= facts.needs_grad
         return result
 
     def _nodes_after(self, node: Node | None) -> list[Node]:
@@ -273,14 +272,15 @@ class Recorder(TorchDispatchMode):
         node = self._add(func, args, kwargs, result, str(func.overloadpacket))
         facts = facts_of(node)
         facts.writes = _written(node)
-        facts.is_in_place = bool(facts.writes and args) and result is args[0]
+        facts.is_in_place = func._schema.is_mutable and func._opname.endswith("_") and facts.writes == [*node.args[:1]]
         tensors = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if tensors and args and isinstance(args[0], torch.Tensor) and not facts.writes:
             facts.base = self.nodes_in(args[0]) if _memory(tensors[0]) == _memory(args[0]) else None
         has_fractions = not tensors or any(x.is_floating_point() or x.is_complex() for x in tensors)
         facts.needs_grad = facts.with_grad and has_fractions and any(map(needs_grad, gradient_inputs(node)))
         unnoticed = [x for x in facts.writes if is_detached(x) or not facts.with_grad]
-        if any(facts_of(root_of(x)).needs_grad for x in unnoticed):
+        if any(facts.needs_grad or facts_of(root_of(x)).needs_grad for x in unnoticed):
+            share(unnoticed if any(map(is_detached, unnoticed)) else ())
             facts.refusal = "it changes a tensor without autograd's knowledge"
             return node
         return self._judged(node)
@@ -292,10 +292,21 @@ class Recorder(TorchDispatchMode):
             facts.base = None if aliased else facts.base
             self._bind(node, result)
             share([*aliased, node, *node.users] if aliased else [])
-        for x in facts.writes if facts.is_in_place or not facts.tensors else ():
+        for x in facts.writes if facts.is_in_place or facts.refusal else ():
             facts_of(root_of(x)).needs_grad |= facts.needs_grad
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """A factory's binding detaches what it returns, which is not a view for all that."""
+        if func in (aten.detach.default, aten.detach_.default) and args[0] is self._just_made:
+            self._just_made = None
+            return args[0]
+        result = self._recorded(func, args, kwargs)
+        reads_tensors = any(isinstance(x, FakeTensor) for x in tree_leaves(args))
+        if not _only_asks(func):
+            self._just_made = result if not reads_tensors or func._opname.endswith("_like") else None
+        return result
+
+    def _recorded(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._constant(args[0], func(args[0]))
         args, kwargs = tree_map(self._stand_in, (args, kwargs or {}))
@@ -309,7 +320,7 @@ class Recorder(TorchDispatchMode):
             return self._drawn(_SAMPLERS[func], args[0], args[1:])
         if torch.Tag.inplace_view in func.tags:
             return self._restrided(func, *args)
-        with self._around_operators():
+        with self._around(func, args):
             result = func(*args, **kwargs)
         if args and result is args[0] and not func._schema.is_mutable:
             if func is not aten.dropout.default:

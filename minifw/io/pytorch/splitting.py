@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from minifw.io.pytorch.emitting import Emitter
-from minifw.io.pytorch.facts import BY_DESIGN, SYMBOLIC, facts_of, needs_grad, root_of, share
+from minifw.io.pytorch.facts import SYMBOLIC, facts_of, make_root, needs_grad, root_of
 from minifw.io.pytorch.piece import Piece
 from minifw.io.pytorch.piece_nets import PieceNet
 
@@ -33,12 +33,7 @@ def _watched(graph: Graph) -> set[Node]:
 
     watched = {y for y in output.all_input_nodes if needs_grad(y) and goes_on(y)}
     for view in watched:
-        facts = facts_of(view)
-        if base := facts.base:
-            facts.base = None
-            facts.needs_grad = True
-            facts.refusal = BY_DESIGN
-            share([base, view])
+        make_root(view)
     return watched
 
 

@@ -3,6 +3,7 @@
 Values never change, so a copy is the identity. The traits say on which device each side lies.
 """
 
+from operator import ge, le
 from typing import ClassVar
 
 import numpy as np
@@ -37,10 +38,12 @@ class Alias(_Transparent):
     """Another name for the value that X has now.
 
     It refuses an X without the `required_shape`, in which -1 stands for any size. That guards an input of an imported
-    model, in a form that Caffe2 can run too.
+    model, in a form that Caffe2 can run too. `least_sizes` and `most_sizes` bound the sizes likewise.
     """
 
     required_shape: tuple[int, ...] | None = None
+    least_sizes: tuple[int, ...] = ()
+    most_sizes: tuple[int, ...] = ()
 
     def infer(self, x: TensorType, *_: TensorType) -> list[TensorType]:
         if self.required_shape is None:
@@ -52,6 +55,10 @@ class Alias(_Transparent):
         freed = tuple(size if size == given else None for size, given in zip(wanted, x.shape, strict=True))
         advice = f"export it with free sizes, or load it with input_shapes={ ({name: freed}) } (or --shape)"
         require(freed == wanted, f"{problem}. If it is right at other sizes too, {advice}")
+        for word, bounds, holds in (("least", self.least_sizes, ge), ("most", self.most_sizes, le)):
+            for axis, (bound, size) in enumerate(zip(as_dims(bounds), x.shape, strict=False)):
+                rule = f"the model takes {name!r} with at {word} {bound} along axis {axis}"
+                require(bound is None or holds(size, bound), f"{rule}; got {x.shape}")
         return [x]
 
 

@@ -162,9 +162,9 @@ class Trial:
                     self.check_operator(op, inputs, [after[y] for y in writes], keys, winograd)
         return history
 
-    def noting_winograd(self, inputs, outputs):
+    def noting_winograd(self, *arguments):
         """`explain` leaves out what is computed once, from weights and constants alone."""
-        table = assemble(inputs, outputs)
+        table = assemble(*arguments)
         for stage in table.stages:
             if isinstance(stage.head, KernelCall) and stage.head.kernel.summary.algorithm == "WINOGRAD":
                 self.compiled_for_winograd.add(stage.head.label.output)

@@ -1,6 +1,7 @@
 """Nets from `from_torch` predict, export and train as the module does."""
 
 import copy
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import minifw
 from minifw import optimizer, workspace
 from minifw.io.fine_tuning import trainable
 from minifw.io.pytorch import ConversionError
+from minifw.ops.errors import OperatorError
 
 RANDOM = ("rand_like", "randn_like", "attention with dropout", "dropout", "noise")
 
@@ -73,15 +75,59 @@ def test_sizes_that_are_asked_to_be_free():
         check(nets, function, torch.randn(shape))
 
 
-@pytest.mark.parametrize("is_special", [lambda n: n == 1, lambda n: n > 4, lambda n: n % 2])
-def test_a_module_that_tells_batches_apart_keeps_its_own(is_special):
+@pytest.mark.parametrize(
+    ("is_special", "example", "taken", "refused"),
+    [
+        (lambda n: n == 1, 2, 5, 1),
+        (lambda n: n == 1, 1, 1, 2),
+        (lambda n: n > 4, 2, 4, 5),
+        (lambda n: n > 4, 6, 5, 4),
+        (lambda n: n % 2, 2, 2, 3),
+        (lambda n: n == 3, 3, 3, 2),
+    ],
+)
+def test_batches_that_the_module_treats_differently_are_refused(is_special, example, taken, refused):
     module = Calling(lambda x: -x if is_special(x.shape[0]) else x * 2)
-    nets = minifw.from_torch(module, torch.randn(2, 3))
-    check(nets, module, torch.randn(2, 3))
-    with pytest.raises(RuntimeError, match=r"\(1, 3\)"):
-        check(nets, module, torch.randn(1, 3))
+    nets = minifw.from_torch(module, torch.randn(example, 3))
+    check(nets, module, torch.randn(taken, 3))
+    with pytest.raises(RuntimeError, match=rf"the model takes 'x_0' .* got \({refused}, 3\)"):
+        check(nets, module, torch.randn(refused, 3))
+
+
+def test_a_size_that_cannot_be_free():
+    module = Calling(lambda x: -x if x.shape[0] % 2 else x)
     with pytest.raises(ConversionError, match=r"holds only for sizes with .*rows"):
         minifw.from_torch(module, torch.randn(2, 3), {"x_0": ("rows", 3)})
+
+
+def test_inputs_that_share_the_batch_must_have_the_same():
+    module = Calling(lambda a, b: a.sum() + b.sum() / b.shape[0])
+    nets = minifw.from_torch(module, tuple(torch.randn(2, 4, 3)))
+    check(nets, module, *torch.randn(2, 5, 3))
+    with pytest.raises(RuntimeError, match="x_1"):
+        check(nets, module, torch.randn(5, 3), torch.randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.squeeze(0).sum(-1),
+        lambda x: x.squeeze().softmax(0),
+        lambda x: x.split(3)[-1] * 2,
+        lambda x: x.chunk(2)[1] * 2,
+        lambda x: sum(x.unbind()),
+        lambda x: x * len(x[:3]),
+        lambda x: torch.ones(x[-3:].shape[0]),
+        lambda x: x.sum(0) * x[2:].shape[0],
+        lambda x: x * functional.max_pool1d(x.T[None], 2, 3, ceil_mode=True).shape[2],
+    ],
+)
+def test_a_net_is_right_at_every_batch_that_it_takes(function):
+    nets = minifw.from_torch(Calling(function), torch.randn(4, 3))
+    check(nets, function, torch.randn(4, 3))
+    for batch in range(1, 9):
+        with suppress(OperatorError):
+            check(nets, function, torch.randn(batch, 3))
 
 
 def test_inputs_and_outputs_have_names():
@@ -144,6 +190,69 @@ def test_in_training_mode_the_net_moves_the_buffers(ws):
         ws.run(net)
         assert_close(torch.from_numpy(ws.fetch("output")), module(x))
     assert_close(minifw.to_state_dict(module), module.state_dict())
+
+
+def swap_by_name(module, x):
+    old = module.a
+    module.a, module.b = module.b + x, module.a
+    return old * 1
+
+
+def swap_by_copies(module, x):
+    old = module.a.clone()
+    module.a.copy_(module.b)
+    module.b.copy_(old)
+    return old + x
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.plain = torch.zeros(3)
+        for name in "ab":
+            self.register_buffer(name, torch.randn(3))
+
+    def forward(self, a):
+        return {"b": self.step(self, a)}
+
+
+@pytest.mark.parametrize("step", [swap_by_name, swap_by_copies])
+def test_buffers_that_change_places_and_share_their_names(step, ws):
+    module = Stateful(step)
+    x = torch.randn(3)
+    init_net, net = minifw.from_torch(module, x, {"a_input": (3,)})
+    ws.run(init_net)
+    ws.feed("a_input", x.numpy())
+    for _ in range(3):
+        ws.run(net)
+        assert_close(torch.from_numpy(ws.fetch("b_output")), module(x)["b"])
+    assert_close(minifw.to_state_dict(module), module.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda module, x: module.plain.add_(x) * 2, "neither a parameter nor a buffer"),
+        (lambda module, x: setattr(module.a, "data", x * 2) or x, "assigns to a tensor's `data`"),
+    ],
+)
+def test_changes_that_a_net_would_lose_are_refused(step, message):
+    with pytest.raises(ConversionError, match=message):
+        minifw.from_torch(Stateful(step), torch.randn(3))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_batch_norm_that_is_used_twice_trains(is_training, ws):
+    norm = nn.BatchNorm1d(3)
+    module = nn.Sequential(norm, nn.Softplus(), norm)
+    x = torch.randn(5, 3)
+    model = trainable(*minifw.from_torch(module.train(is_training), x))
+    ws.run(model.param_init_net)
+    ws.feed("input", x.numpy())
+    ws.run(model.net)
+    assert_close(torch.from_numpy(ws.fetch("output")), module.train()(x))
+    assert_close(torch.from_numpy(ws.fetch("0.running_var")), norm.running_var)
 
 
 def test_random_numbers_have_pytorchs_distributions():

@@ -113,6 +113,16 @@ class TestAsEager:
     def test_two_forward_passes_before_one_backward(self):
         check_script(lambda model, _: (model(images()) * model(images())).sum().backward(), convnet(0.4))
 
+    def test_an_input_that_changes_before_the_backward_pass(self):
+        def script(function):
+            x = torch.linspace(-1, 1, 6, requires_grad=True)
+            y = x * 2
+            y += function(y)
+            y.sum().backward()
+            return x.grad
+
+        assert_close(script(compiled(torch.tanh)), script(torch.tanh))
+
     def test_backward_passes_in_another_order(self):
         def script(model, _):
             first, second, third = (model(images(batch)).sum() for batch in (4, 4, 3))

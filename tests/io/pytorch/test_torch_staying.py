@@ -71,6 +71,64 @@ def test_between_two_nets(middle, line, stayed, nets):
     assert len(nets) >= 2 and (line is None or any(line in each for each in stayed()))
 
 
+def added_at_indices(x):
+    return torch.zeros(4, 6).index_add_(0, torch.tensor([0, 1, 1, 3]), x) * 2
+
+
+def added_to_a_diagonal(x):
+    y = torch.zeros(4, 6)
+    y.diagonal().add_(x[0, :4])
+    return y * 2 + x
+
+
+def read_through_windows(x):
+    y = torch.zeros(4, 6)
+    windows = y.unfold(1, 2, 2)
+    y.add_(x)
+    return windows * 2
+
+
+def written_to_a_detached_view(x):
+    view = (x * 2).detach()
+    view[0] = x[1]
+    return view * x
+
+
+def written_past_its_root(x):
+    y = torch.ones(4, 6)
+    y.detach().add_(x)
+    return y * x
+
+
+def changed_after_it_was_read(x):
+    y = x.sort(0).values
+    product = y.relu() * y.tanh()
+    return product + y.cumsum_(0).cumprod_(0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        added_at_indices,
+        added_to_a_diagonal,
+        read_through_windows,
+        written_to_a_detached_view,
+        written_past_its_root,
+        changed_after_it_was_read,
+        lambda x: x[4:].mean() + x,
+    ],
+)
+def test_writes_that_pytorch_makes(function, nets):
+    check_function(function, X)
+    assert nets
+
+
+def test_a_part_of_an_input_is_written_where_it_lies():
+    row = torch.zeros(1, 6)
+    y = compiled(lambda x: x[0].add_(1) * x)(row.expand(3, 6))
+    assert row.tolist() == [[1] * 6] and y.tolist() == [[1] * 6] * 3
+
+
 def test_what_needs_nothing_of_a_net_does_not_cut_it(stayed, nets):
     check_function(lambda x, y: x.exp() * y.sort().values + torch.eye(4, 6), X, X.flip(1))
     assert len(nets) == 1 and len(stayed()) == 1
@@ -93,6 +151,13 @@ def test_a_checkpoint_within_is_compiled(stayed, nets):
     module = Checkpointed(nn.Linear(6, 6), nn.Dropout(), nn.GELU(), nn.Linear(6, 2))
     check_script(lambda model, _: model(X).sum().backward(), module)
     assert not stayed() and sum("Gelu" in [op.type for op in net.op] for net in nets) == 2
+
+
+@pytest.mark.parametrize("normalised", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_discriminators_step(normalised):
+    """The second forward pass moves buffers that the first has read."""
+    module = nn.Sequential(normalised(nn.Linear(6, 4)), nn.Tanh())
+    check_script(lambda model, _: (model(X).sum() - model(-X).square().sum()).backward(), module)
 
 
 def test_an_axis_that_is_added_in_place(stayed):

@@ -61,8 +61,11 @@ def _remainder(g: AtenBuilder, a: Symbol, b: Operand) -> Symbol:
 @translates("floor_divide floor_divide.Scalar div.Tensor_mode div.Scalar_mode")
 def _rounded_quotient(g: AtenBuilder, a: Symbol, b: Operand, rounding: str | None = "floor") -> Symbol:
     require(rounding is None or g.result.dtype.kind != "f", "it rounds only the quotients of integers")
-    whole = g.op("Sub", g.cast(a), _remainder(g, a, b)) if rounding == "floor" else g.cast(a)
-    return g.op("Div", whole, g.cast(b))
+    quotient = _binary("Div", g, a, b)
+    if rounding != "floor":
+        return quotient
+    was_rounded_up = g.op("NE", _remainder(g, a, b), _binary("Mod", g, a, b))
+    return g.op("Sub", quotient, g.cast(g.typed(was_rounded_up, BOOL)))
 
 
 @translates("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")

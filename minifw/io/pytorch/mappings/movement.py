@@ -42,10 +42,8 @@ def _transpose(g: AtenBuilder, x: Symbol, first: int, second: int) -> Symbol:
 
 @translates("squeeze squeeze.dim squeeze.dims")
 def _squeeze(g: AtenBuilder, x: Symbol, dims: int | Sequence[int] | None = None) -> Symbol:
-    """An axis whose size may change goes whenever that is 1."""
+    """PyTorch has made sure that an axis whose size may change is not 1."""
     named = range(x.ndim) if dims is None or not x.ndim else [dims] if isinstance(dims, int) else dims
-    if dims is None and None in x.shape:
-        return g.op("Squeeze", x, all_dims=1)
     axes = [dim % x.ndim for dim in named if x.shape[dim] == 1]
     return g.op("Squeeze", x, dims=axes) if axes else x
 

@@ -14,6 +14,7 @@ Dims = int | Sequence[int] | None
 
 def _axes(x: Symbol, dims: Dims) -> list[int]:
     """None of them stands for all."""
+    require(0 not in x.shape, "it reduces an empty tensor")
     named = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return sorted(dim % x.ndim for dim in named) if x.ndim else []
 
