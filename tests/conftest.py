@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import sys
@@ -62,6 +63,12 @@ def strict_again():
     """`compat.install()` makes minifw lenient until the end of the test that calls it."""
     yield
     refusals.leniency.is_on = False
+
+
+def pytest_collection_finish():
+    """PyTorch and its libraries leave a million objects, which every collection would go through."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

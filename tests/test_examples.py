@@ -1,5 +1,6 @@
 """Every script in examples/ runs. The ones listed here also print the right answer."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -31,7 +32,8 @@ def test_example(name, tmp_path):
 def test_fine_tuning_with_timm():
     """An architecture without a tag needs no download."""
     run = f"import helpers.torchvision_on_cpu, runpy; runpy.run_path({str(TIMM)!r})"
+    alone = os.environ | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", run, "resnet10t"]
-    result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=Path(__file__).parent, env=alone, capture_output=True, text=True)
     assert result.returncode == 0 and "stays in PyTorch" not in result.stderr, result.stderr
     assert float(result.stdout.rpartition("accuracy: ")[2].strip("%\n")) > 80

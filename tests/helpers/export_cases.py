@@ -59,7 +59,7 @@ NO_EFFECT = {
     f"{CONVS} DepthwiseConv ConvTranspose": {"exhaustive_search": 1, "float16_compute": 1, "no_gradient_to_input": 1},
     "FC FCTransposed": {"float16_compute": 1},
     "AffineChannel": {"is_learnable": 1},
-    "Alias": {"required_shape": [-1, 5]},
+    "Alias": {"required_shape": [-1, 5], "least_sizes": [1, -1], "most_sizes": [-1, 9]},
     "WeightedSum": {"grad_on_w": 1},
     "Gather BatchGather": {"dense_gradient": 1, "wrap_indices": 0},
     "BatchMatMul": {"broadcast": 1},

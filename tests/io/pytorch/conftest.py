@@ -7,8 +7,10 @@ collect_ignore_glob = [] if find_spec("torch") else ["test_*.py"]
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
+    """On one thread, since OpenMP's would spin against the other processes that run tests."""
     import torch
 
+    torch.set_num_threads(1)
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -356,6 +356,7 @@ class TestAsEager:
         check_script(script, convnet().eval())
 
     def test_threads_that_call_at_once(self):
+        torch.set_num_threads(2)
         module = convnet().eval()
         model = compiled(module)
         batches = [images(side=32).requires_grad_() for _ in range(12)]

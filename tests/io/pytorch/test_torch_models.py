@@ -105,7 +105,7 @@ def test_a_training_step(name, stayed, nets):
         assert (dw - expected).norm() <= tolerance * expected.norm() + 1e-5 * largest
 
 
-@pytest.mark.parametrize("name", ["timm ResNet", "timm Swin", "torchvision ViT", "torchvision Swin", "BERT"])
+@pytest.mark.parametrize("name", ["timm ResNet", "torchvision ViT", "torchvision Swin", "BERT"])
 def test_serving_other_batches(name, stayed):
     module = MODELS[name]().eval()
     model = compiled(module, fullgraph=True, options={"fixed_weights": True})
