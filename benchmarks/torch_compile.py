@@ -18,7 +18,7 @@ from torch.nn import functional
 from minifw.backends.cpu.threads import get_num_threads
 
 STEPS = [*training.MAIN, training.OTHERS[0]]
-BATCH = 16
+BATCH = 8
 LIBRARY_MODELS = {
     "timm": "resnet18 resnext50_32x4d regnety_008 mobilenetv2_100 mobilenetv3_large_100 efficientnet_b0 convnext_tiny "
     "densenet121 vit_small_patch16_224 swin_tiny_patch4_window7_224",

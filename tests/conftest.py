@@ -1,4 +1,3 @@
-import gc
 import importlib
 import os
 import sys
@@ -14,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from minifw import core, refusals, workspace
 from minifw.backends import registry, verdicts
 from minifw.backends.registry import gpu_count
+from minifw.ops.io import python_functions
 from minifw.proto import caffe2_pb2
 from minifw.proto.caffe2_pb2 import CUDA
 from minifw.system.devices import CPU
@@ -65,10 +65,13 @@ def strict_again():
     refusals.leniency.is_on = False
 
 
-def pytest_collection_finish():
-    """PyTorch and its libraries leave a million objects, which every collection would go through."""
-    gc.collect()
-    gc.freeze()
+@pytest.fixture(autouse=True, scope="module")
+def no_functions_left_parked():
+    """While one is, each `ResetWorkspace` walks the heap, in which PyTorch's libraries have a million objects."""
+    before = set(python_functions._parked)
+    yield
+    for token in python_functions._parked.keys() - before:
+        python_functions._parked.pop(token, None)
 
 
 def pytest_runtest_setup(item):
