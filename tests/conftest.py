@@ -65,16 +65,10 @@ def strict_again():
     refusals.leniency.is_on = False
 
 
-@pytest.fixture(autouse=True, scope="module")
-def no_functions_left_parked():
-    """While one is, each `ResetWorkspace` walks the heap, in which PyTorch's libraries have a million objects."""
-    before = set(python_functions._parked)
-    yield
-    for token in python_functions._parked.keys() - before:
-        python_functions._parked.pop(token, None)
-
-
 def pytest_runtest_setup(item):
+    """While a function is parked, each `ResetWorkspace` walks the heap, which PyTorch's libraries make large."""
+    python_functions._permanent.update(python_functions._parked)
+    python_functions._parked.clear()
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs a GPU")
 

@@ -73,11 +73,10 @@ def test_on_a_gpu(name, cuda):
 @pytest.mark.parametrize("name", [name for name in recordings.operator_files() if not REGISTRY[name].traits.runs_alone])
 def test_inferred_types(name):
     for case in cases(name):
-        with workspace.WorkspaceGuard("inferred types"):
+        with workspace.WorkspaceGuard(workspace.Workspace()):
             for blob, array in case.inputs.items():
                 workspace.FeedBlob(blob, array)
             shapes, types = workspace.InferShapesAndTypes([NetDef(op=[case.op])])
-            workspace.ResetWorkspace()
         for blob, array in case.outputs.items():
             assert tuple(shapes[blob]) == array.shape, case.name
             assert dtype_of(types[blob]) == (object if array.dtype.kind == "S" else array.dtype), case.name
