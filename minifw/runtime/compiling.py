@@ -39,9 +39,8 @@ def trace_nodes(nodes: Sequence[Node], wanted: Collection[Tensor], backend: Back
     Results must not depend on an input's layout, which a checkpoint or a fetch forgets. So whatever bears on rounding
     is settled for row-major inputs.
     """
-    inputs = input_expressions(nodes)
     tracing = Tracing(nodes, backend)
-    tracing.begin(inputs)
+    inputs = tracing.inputs
     tracing.run(range(len(nodes)))
     outputs = {
         y: tracing.output(y, label)
@@ -49,7 +48,9 @@ def trace_nodes(nodes: Sequence[Node], wanted: Collection[Tensor], backend: Back
         for y in node.outputs
         if y in wanted
     }
-    checks = tracing.checks(list(inputs))
+    checks = [
+        Check(failed, partial(_refuse, nodes[: position + 1], list(inputs))) for failed, position in tracing.checks()
+    ]
     before = {(x.name, x.type, x.device): i for i, x in enumerate(inputs) if x.type.size}
     state = [(i, before[key]) for i, y in enumerate(outputs) if (key := (y.name, y.type, y.device)) in before]
     trace = Trace(
@@ -71,7 +72,7 @@ def _declared_weights(nodes: Sequence[Node]) -> set[Tensor]:
     return weights
 
 
-def input_expressions(nodes: Sequence[Node]) -> dict[Tensor, Input]:
+def _inputs(nodes: Sequence[Node]) -> dict[Tensor, Input]:
     written = {y for node in nodes for y in node.outputs}
     read = dict.fromkeys(x for node in nodes if not node.is_known for x in node.reads if x not in written)
     weights = {x for node in nodes for x in compress(node.inputs, node.call.inputs_in(node.call.op.traits.weights))}
@@ -95,12 +96,16 @@ def _enlarges_for_user(node: Node, results: Sequence[Symbolic]) -> bool:
     return follows_layout and not suits_vectors(results[0].walk(range(y.type.ndim)).dims)
 
 
+def own_copy(expr: Expr, label: Label | None) -> Expr:
+    """One that is made in every run, and that no other output shares."""
+    copy = copy_of(expr.whole, label)
+    copy.steady = False
+    return copy
+
+
 def _fresh(expr: Expr, label: Label | None) -> Expr:
     """An output is computed anew in every run."""
-    if isinstance(expr, Input) or expr.steady:
-        expr = copy_of(expr.whole, label)
-        expr.steady = False
-    return expr
+    return own_copy(expr, label) if isinstance(expr, Input) or expr.steady else expr
 
 
 def _refuse(nodes: Sequence[Node], inputs: Sequence[Tensor], evidence: Mapping[int, Value]) -> NoReturn:
@@ -138,30 +143,24 @@ class Tracing:
     def __init__(self, nodes: Sequence[Node], backend: Backend) -> None:
         self._nodes = nodes
         self._backend = backend
-        self._tape = Tape(backend.lowering())
-        self._xp = Tracer(self._tape)
-        self._arrays: dict[Tensor, Symbolic] = {}
+        self.inputs = inputs = _inputs(nodes)
+        self._tape = tape = Tape(backend.lowering())
+        self._xp = Tracer(tape)
+        self._arrays = {x: Symbolic(tape, expr, x.type.shape, x.strides) for x, expr in inputs.items()}
         self._has_lone_window = _has_lone_window(nodes)
-        self._plain: dict[Tensor, Symbolic] = {}
+        settles = any(node.choices is None for node in nodes)
+        self._plain = {x: Symbolic(tape, expr, x.type.shape) for x, expr in inputs.items() if x.strides and settles}
         self.labels = [_label(i, node.call) for i, node in enumerate(nodes)]
         self._checks: dict[Expr, int] = {}
         """With the position of the first node that makes each."""
-
-    def begin(self, inputs: Mapping[Tensor, Input]) -> None:
-        tape = self._tape
-        self._arrays = {x: Symbolic(tape, expr, x.type.shape, x.strides) for x, expr in inputs.items()}
-        settles = any(node.choices is None for node in self._nodes)
-        self._plain = {x: Symbolic(tape, expr, x.type.shape) for x, expr in inputs.items() if x.strides and settles}
 
     def give(self, x: Tensor, expr: Expr) -> None:
         """Let a row-major expression stand for a tensor, in place of tracing its node."""
         self._arrays[x] = Symbolic(self._tape, expr, x.type.shape)
 
-    def checks(self, inputs: list[Tensor]) -> list[Check]:
-        return [
-            Check(_fresh(failed, failed.label), partial(_refuse, self._nodes[: position + 1], inputs))
-            for failed, position in self._checks.items()
-        ]
+    def checks(self) -> list[tuple[Expr, int]]:
+        """The expression to store for each check so far, with the position of its node."""
+        return [(_fresh(failed, failed.label), position) for failed, position in self._checks.items()]
 
     def run(self, positions: range) -> None:
         """A node is first traced on `plain` arrays, which are as they would be if all inputs were row-major.

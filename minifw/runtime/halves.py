@@ -12,9 +12,9 @@ from minifw.backends.cpu.halves import Halves, Pause
 from minifw.backends.interface import Check, Trace
 from minifw.backends.registry import backend_for
 from minifw.backends.values import Value
-from minifw.compiler.ir.expressions import ArrayView, Expr, Fallback, Label, Result, copy_of
+from minifw.compiler.ir.expressions import ArrayView, Expr, Fallback, Label, Result
 from minifw.proto.caffe2_pb2 import NetDef
-from minifw.runtime.compiling import Tracing, input_expressions
+from minifw.runtime.compiling import Tracing, own_copy
 from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Tensor
 from minifw.runtime.segment import PlanCache, Segment
@@ -25,13 +25,6 @@ from minifw.system.devices import CPU
 class HalvedPlan(NamedTuple):
     halves: Halves
     inputs: list[str]
-
-
-def _own_copy(expr: Expr, label: Label) -> Expr:
-    """One that no other output shares and no stage reads, so that the caller may change it."""
-    copy = copy_of(expr.whole, label)
-    copy.steady = False
-    return copy
 
 
 def _pause(results: Sequence[Expr], label: Label) -> Fallback:
@@ -46,7 +39,8 @@ class HalvedNet:
     """For one segment on the CPU, without random operators.
 
     The operators at `given` only stand in for what the caller gives the second half, by having outputs of those types.
-    All results are row-major. Data that is refused gets an error that names nothing.
+    All results are row-major. No stage reads those of the first half, so the caller may change them. Data that is
+    refused gets an error that names nothing.
     """
 
     def __init__(
@@ -70,9 +64,8 @@ class HalvedNet:
 
     def _make_plan(self, values: Sequence[Value]) -> HalvedPlan:
         nodes, _, last = self._segment.graph(self._segment.input_tensors(values))
-        inputs = input_expressions(nodes)
         tracing = Tracing(nodes, backend_for(CPU))
-        tracing.begin(inputs)
+        inputs = tracing.inputs
         labels = {y: label for node, label in zip(nodes, tracing.labels, strict=True) for y in node.outputs}
 
         def stored(y: Tensor) -> Expr:
@@ -80,8 +73,8 @@ class HalvedNet:
             return tracing.output(y, labels[y])
 
         tracing.run(range(self._given.start))
-        outputs = [(_own_copy(stored(last[name]), labels[last[name]]), last[name].form) for name in self._results]
-        checks = [Check(check.failed, refuse_data) for check in tracing.checks(list(inputs))]
+        outputs = [(own_copy(stored(last[name]), labels[last[name]]), last[name].form) for name in self._results]
+        checks = [Check(failed, refuse_data) for failed, _ in tracing.checks()]
         label = tracing.labels[self._given.start]
         pause = _pause([*(expr for expr, _ in outputs), *(check.failed for check in checks)], label)
         for i, position in enumerate(self._given):
@@ -97,7 +90,7 @@ class HalvedNet:
             later.update((y, stored(y)) for y in nodes[position].outputs if y in later)  # now, to keep its place
         taken = {expr for expr, _ in outputs} | {check.failed for check in checks}
         for y, expr in later.items():
-            outputs.append((_own_copy(expr, labels[y]) if expr in taken else expr, y.form))
+            outputs.append((own_copy(expr, labels[y]) if expr in taken else expr, y.form))
             taken.add(expr)
         trace = Trace([(expr, x.form) for x, expr in inputs.items()], outputs, checks)
         return HalvedPlan(Halves(trace, Pause(pause, len(self._results), len(self._given))), [x.name for x in inputs])

@@ -6,6 +6,9 @@ from typing import Any
 from minifw.core.reference import UniqueNames
 from minifw.io.building.symbols import Step, Symbol
 
+END = 2**63 - 1
+"""How StridedSlice and ONNX's Slice spell the end of an axis."""
+
 
 class Builder:
     def __init__(self, taken: Iterable[str]) -> None:

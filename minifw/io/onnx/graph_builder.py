@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from minifw.io.building.builder import Builder
+from minifw.io.building.builder import END, Builder
 from minifw.io.building.symbols import Step, Symbol, needed_steps
 from minifw.io.free_sizes import MAX_SETTING, FreeSize, Outcome, free_size, infer_outcomes, vagueness
 from minifw.io.onnx.node_outcomes import elements_of, node_outcomes, value_info
@@ -17,9 +17,6 @@ from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT16, FLOAT32, INT32, INT64, DType, TensorType
 from minifw.workspace.explaining import infer_types
-
-END = 2**63 - 1
-"""How ONNX's Slice spells the end of an axis."""
 
 Problem = tuple[str, str, object]
 """An operator's type, its first output and a reason."""

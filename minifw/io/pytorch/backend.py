@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from minifw.io.pytorch.capturing import captured
 from minifw.io.pytorch.checkpoints import restore_checkpoints
-from minifw.io.pytorch.facts import BY_DESIGN, facts_of, interrupts, root_of
+from minifw.io.pytorch.facts import BY_DESIGN, facts_of, interrupts, written_roots
 from minifw.io.pytorch.piece import logger
 from minifw.io.pytorch.recording import Unrecordable
 from minifw.io.pytorch.splitting import split
@@ -31,8 +31,7 @@ def _report(graph: Graph) -> None:
 
 
 def _written_inputs(graph: Graph) -> list[int]:
-    calls = (node for node in graph.nodes if node.op == "call_function")
-    written = {root_of(x) for node in calls for x in facts_of(node).writes}
+    written = written_roots(graph)
     return [i for i, x in enumerate(graph.find_nodes(op="placeholder")) if x in written]
 
 

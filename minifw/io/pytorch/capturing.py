@@ -74,12 +74,17 @@ def _callable(node: Node) -> Callable[..., Any]:
     return _IN_THEIR_PLACE.get(_name(node), node.target)  # type: ignore[arg-type]
 
 
+def _present_autocast() -> Callable[[], torch.autocast]:
+    """Makes contexts with the autocast that is in force now."""
+    return partial(torch.autocast, "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+
+
 def _as_it_stands(node: Node, env: dict[Node, Any]) -> tuple[Callable[..., Any], list[Any]]:
     """The call as a function of its tensors and numbers, under the autocast that is in force now."""
     call = _callable(node)
     varying = [x for x in node.all_input_nodes if not isinstance(env[x], GraphModule)]
     bodies = {x: env[x] for x in node.all_input_nodes if x not in varying}
-    autocast = partial(torch.autocast, "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
+    autocast = _present_autocast()
 
     def in_pytorch(*values: Any) -> Any:
         given = bodies | dict(zip(varying, values, strict=True))
@@ -153,8 +158,8 @@ def captured(module: GraphModule, examples: Sequence[Any]) -> Captured:
     distinct = {id(x): (node, x) for node, x in held.items()}
     fakes = {key: recorder.input(node.name, x, x.requires_grad, is_state=True) for key, (node, x) in distinct.items()}
     env.update((node, fakes[id(x)]) for node, x in held.items())
-    autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
-    with torch.set_grad_enabled(torch.is_grad_enabled()), autocast, recorder.recording():
+    autocast = _present_autocast()
+    with torch.set_grad_enabled(torch.is_grad_enabled()), autocast(), recorder.recording():
         for node in module.graph.nodes:
             if node.op.startswith("call"):
                 env[node] = _called(recorder, node, env)

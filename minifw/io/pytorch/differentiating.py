@@ -68,15 +68,15 @@ class Step:
         inputs = [scope[name] for name in names]
         arrays, paused = self._halves.start(inputs)
         self._prepared = paused.prepared
+        self._args = [*map(_as_it_is_now, args)] if self.seeds[1:] else []
         saved = {}
         for position in self._halves.read_later:
             i = changing.get(names[position])
             if i is not None and isinstance(args[i], Tensor):
-                saved[position] = _as_it_is_now(args[i])
+                saved[position] = self._args[i] if self._args else _as_it_is_now(args[i])
             else:
                 self._unsaved[position] = inputs[position]
         self._saved = list(saved)
-        self._args = [*map(_as_it_is_now, args)] if self.seeds[1:] else []
         outputs = [as_tensor(array, y.order) for array, y in zip(arrays, self._net.outputs, strict=True)]
         self._shapes = [outputs[i].shape for i in self.seeds]
         return outputs, [*saved.values(), *map(torch.from_numpy, paused.arrays)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from numpy.typing import NDArray
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -73,8 +73,11 @@ class Facts:
 
     @property
     def tensors(self) -> list[TensorFacts]:
-        results = self.result if isinstance(self.result, list) else [self.result]
-        return [x for x in results if isinstance(x, TensorFacts)]
+        return [x for x in as_list(self.result) if isinstance(x, TensorFacts)]
+
+
+def as_list(results: Any) -> list[Any]:
+    return results if isinstance(results, list) else [results]
 
 
 def facts_of(node: Node) -> Facts:
@@ -93,6 +96,11 @@ def root_of(node: Node) -> Node:
     """The node that made a tensor's memory."""
     *_, root = view_chain(node)
     return root
+
+
+def written_roots(graph: Graph) -> set[Node]:
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    return {root_of(x) for node in calls for x in facts_of(node).writes}
 
 
 def share(nodes: Iterable[Node]) -> None:

@@ -56,7 +56,8 @@ def call_of(module: torch.nn.Module, example_inputs: Any) -> Call:
     tensors = [pair for name, value in arguments.arguments.items() for pair in _named_tensors(name, value)]
     if not tensors or len({id(x) for _, x in tensors}) < len(tensors):
         raise ValueError("example_inputs needs a tensor of its own for each of the module's inputs")
-    return Call(arguments, {_apart(name, state_of(module), "input"): x for name, x in tensors})
+    state = state_of(module)
+    return Call(arguments, {_apart(name, state, "input"): x for name, x in tensors})
 
 
 def state_of(module: torch.nn.Module) -> dict[str, Tensor]:

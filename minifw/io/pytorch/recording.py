@@ -301,8 +301,8 @@ class Recorder(TorchDispatchMode):
             self._just_made = None
             return args[0]
         result = self._recorded(func, args, kwargs)
-        reads_tensors = any(isinstance(x, FakeTensor) for x in tree_leaves(args))
         if not _only_asks(func):
+            reads_tensors = any(isinstance(x, FakeTensor) for x in tree_leaves(args))
             self._just_made = result if not reads_tensors or func._opname.endswith("_like") else None
         return result
 

@@ -33,7 +33,6 @@ DTYPES = {
 DTYPES[torch.bfloat16] = FLOAT32
 """Under autocast. Its products then round their factors, and nothing else is rounded."""
 
-END = np.iinfo(INT64).max
 Operand = Symbol | float
 Size = Symbol | int
 

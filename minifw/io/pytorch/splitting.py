@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from minifw.io.pytorch.emitting import Emitter
-from minifw.io.pytorch.facts import SYMBOLIC, facts_of, make_root, needs_grad, root_of
+from minifw.io.pytorch.facts import SYMBOLIC, facts_of, make_root, needs_grad, root_of, written_roots
 from minifw.io.pytorch.piece import Piece
 from minifw.io.pytorch.piece_nets import PieceNet
 
@@ -77,7 +77,7 @@ def split(graph: Graph, with_grad: bool, leaves_grad: bool, fixes_weights: bool)
     watched = _watched(graph)
     nodes = [node for node in graph.nodes if node.op == "call_function" and not facts_of(node).base]
     _keep_shared_writes(nodes)
-    written = {root_of(x) for node in nodes for x in facts_of(node).writes}
+    written = written_roots(graph)
     steps = _stretches(nodes, watched)
     last_reader: dict[Node, int] = {}
     for i, step in enumerate([*steps, graph.output_node()]):

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 import minifw.io.pytorch.mappings  # noqa: F401
 from minifw.io.building.operator_builder import definition
 from minifw.io.building.symbols import Symbol, needed_steps
-from minifw.io.pytorch.facts import SYMBOLIC, TensorFacts, facts_of, hint, is_detached, root_of, view_chain
+from minifw.io.pytorch.facts import SYMBOLIC, TensorFacts, as_list, facts_of, hint, is_detached, root_of, view_chain
 from minifw.io.pytorch.rules import (
     DTYPES,
     NO_RULE,
@@ -34,15 +34,11 @@ from minifw.tensor_types import INT64, DType, TensorType
 from minifw.workspace.explaining import infer_types
 
 
-def _listed(results: Any) -> list[Any]:
-    return results if isinstance(results, list) else [results]
-
-
 def _applied(g: AtenBuilder, node: Node, read: Callable[[Node], Any], dtype: DType | None = None) -> list[Symbol]:
     """What its rule gives, with the types that PyTorch found, or with another type of elements."""
     facts = facts_of(node)
     arguments: Any = map_arg(rule_arguments(node), read)
-    wanted = [symbol_for("", y) for y in _listed(facts.result)]
+    wanted = [symbol_for("", y) for y in as_list(facts.result)]
     for y in wanted:
         y.dtype = dtype or y.dtype
     g.place = node.name
@@ -50,7 +46,7 @@ def _applied(g: AtenBuilder, node: Node, read: Callable[[Node], Any], dtype: DTy
     g.result_count = len(wanted)
     g.needs_grad = facts.needs_grad
     first_step = len(g.steps)
-    results = _listed(RULES[rule_name(node)](g, *arguments))
+    results = as_list(RULES[rule_name(node)](g, *arguments))
     if any(y.dtype == torch.bfloat16 for y in facts.tensors):
         for step in g.steps[first_step:]:
             step.arguments["engine"] = BFLOAT16_ENGINE
@@ -158,7 +154,7 @@ def _example_type(x: Any) -> TensorType:
 
 
 def _require_kinds(node: Node, with_autocast: bool) -> None:
-    for x in (x for each in (*node.all_input_nodes, node) for x in _listed(facts_of(each).result)):
+    for x in (x for each in (*node.all_input_nodes, node) for x in as_list(facts_of(each).result)):
         if isinstance(x, TensorFacts):
             require(x.is_plain, "minifw takes only dense tensors on the CPU")
             is_known = x.dtype in DTYPES and (with_autocast or x.dtype != torch.bfloat16)
@@ -188,7 +184,7 @@ def refusal_of(node: Node, with_autocast: bool = False, may_draw: bool = True) -
             for x, a in g.arrays.items()
         }
         types = infer_types(map(definition, steps), types)
-        for y, wanted in zip(results, map(_example_type, _listed(facts_of(node).result)), strict=False):
+        for y, wanted in zip(results, map(_example_type, as_list(facts_of(node).result)), strict=False):
             got = types[y.name]
             require((got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"minifw would give {got}, not {wanted}")
     except (Refusal, RuntimeError, TypeError, ValueError, OverflowError) as problem:

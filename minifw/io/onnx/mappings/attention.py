@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minifw.io.building.builder import END
 from minifw.io.building.symbols import Symbol
-from minifw.io.onnx.graph_builder import END, GraphBuilder
+from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.reading import element_type
 from minifw.io.onnx.rules import exports, imports

@@ -6,9 +6,10 @@ from itertools import cycle, product
 from math import prod
 from typing import Any, Literal
 
+from minifw.io.building.builder import END
 from minifw.io.building.layers import spelt
 from minifw.io.building.symbols import Symbol
-from minifw.io.onnx.graph_builder import END, GraphBuilder
+from minifw.io.onnx.graph_builder import GraphBuilder
 from minifw.io.onnx.net_builder import NetBuilder
 from minifw.io.onnx.rules import IMPORTS, exports, imports, with_attributes_of
 from minifw.ops.nn.window_arguments import CAFFE_POOLING, SAME, Geometry

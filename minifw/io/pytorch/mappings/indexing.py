@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 
+from minifw.io.building.builder import END
 from minifw.io.building.symbols import Symbol
-from minifw.io.pytorch.rules import END, RULES, AtenBuilder, Operand, translates
+from minifw.io.pytorch.rules import RULES, AtenBuilder, Operand, translates
 from minifw.refusals import require
 from minifw.tensor_types import BOOL, INT32, INT64
 
@@ -64,7 +65,7 @@ def _coordinates(g: AtenBuilder, indices: Sequence[Symbol]) -> Symbol:
 def _index(g: AtenBuilder, x: Symbol, indices: Sequence[Symbol | None]) -> Symbol:
     """As in NumPy, the axes of the indices take the place of neighbouring axes, and otherwise come first."""
     given = _indexed_axes(indices)
-    first, *_, last = *given, max(given)
+    first, last = min(given), max(given)
     if len(given) == 1:
         return g.op("Gather", x, given[first], axis=first or None, dense_gradient=1)
     others = [axis for axis in range(x.ndim) if axis not in given]

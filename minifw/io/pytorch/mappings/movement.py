@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from minifw.io.building.builder import END
 from minifw.io.building.symbols import Symbol
-from minifw.io.pytorch.rules import END, RULES, AtenBuilder, Operand, Size, translates
+from minifw.io.pytorch.rules import RULES, AtenBuilder, Operand, Size, translates
 from minifw.refusals import require
 from minifw.tensor_types import INT64
 

@@ -8,7 +8,7 @@ from minifw.io.building.layers import spelt
 from minifw.io.building.symbols import Symbol
 from minifw.io.pytorch.rules import RULES, AtenBuilder, Size, translates
 from minifw.refusals import require
-from minifw.tensor_types import BOOL, INT64
+from minifw.tensor_types import BOOL
 
 Sizes = Sequence[int]
 
@@ -123,7 +123,7 @@ def _adaptive_max(g: AtenBuilder, x: Symbol, sides: Sequence[Size]) -> list[Symb
     require(window, f"its windows must have one size; got {x.shape[2:]} to {sides}")
     [y] = g.ops("MaxPool", [x], 1, **window or {})
     _, indices = _within_planes(g, x, g.ops("MaxPool", [x], 2, **window or {}))
-    return [y, g.typed(indices, INT64)]
+    return [y, indices]
 
 
 for _rank in (1, 2, 3):
