@@ -12,7 +12,7 @@ from processes import forget_peak, in_new_process, status
 from timing import check_close, race
 
 from minifw import core, model_helper, optimizer, workspace
-from minifw.backends.cpu.threads import get_num_threads
+from minifw.system.threads import get_num_threads
 
 SIZES = (10**4, 10**5, 10**6, 10**7)
 WIDTH = 16

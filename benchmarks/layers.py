@@ -14,9 +14,9 @@ from peers import on_openvino
 from timing import best_modes, check_close, race, table
 
 from minifw import core, workspace
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.io.mobile_exporter import add_tensor
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.system.threads import get_num_threads
 
 QUICK = {"seconds": 0.04, "rounds": 5}
 

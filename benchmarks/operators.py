@@ -13,8 +13,8 @@ from operator_cases import cases
 from timing import best_modes, check_close, race
 
 from minifw import core, workspace
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.ops.schema import REGISTRY
+from minifw.system.threads import get_num_threads
 
 QUICK = {"seconds": 0.02, "rounds": 3}
 

@@ -10,8 +10,8 @@ from peers import on_onnxruntime, on_openvino
 from timing import check_close, race, speedup, table
 
 import minifw
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen import target
+from minifw.system.threads import get_num_threads
 
 TEXT = "MiniLM-L6, 128 tokens"
 COMPARED_IMAGES = 16

@@ -16,9 +16,9 @@ from peers import on_onnxruntime
 from precision import error, on_minifw
 
 import minifw
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.cli.demo import SAMPLE, TEST_BATCH, as_input
 from minifw.io.idx import read_images
+from minifw.system.threads import get_num_threads
 
 HELD_OUT_CROPS = 256
 DEMO_CALIBRATION_IMAGES = 500

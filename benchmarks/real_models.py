@@ -10,7 +10,7 @@ from peers import on_onnxruntime, on_openvino
 from timing import check_close, race, table
 
 import minifw
-from minifw.backends.cpu.threads import get_num_threads
+from minifw.system.threads import get_num_threads
 
 GROUPS = {"Attention": zoo.ATTENTION, "Convnet": zoo.CONVNETS, "Recurrent": zoo.RECURRENT}
 

@@ -7,7 +7,7 @@ import torch
 from timing import check_close, race, table
 
 from minifw import model_helper, rnn_cell, workspace
-from minifw.backends.cpu.threads import get_num_threads
+from minifw.system.threads import get_num_threads
 
 SIZES = [(25, 1, 64, 100, 1), (50, 32, 128, 256, 1), (35, 20, 650, 650, 2)]
 """Steps, batch, inputs, hidden size and layers."""

@@ -22,8 +22,8 @@ import torch_compile
 import training
 from timing import table
 
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen import target
+from minifw.system.threads import get_num_threads
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGES = DOCS / "performance.md", DOCS / "performance-tables.md", DOCS / "precision.md", DOCS / "pytorch.md"

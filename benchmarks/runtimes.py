@@ -9,7 +9,7 @@ from peers import on_onnxruntime, on_openvino
 
 import minifw
 from minifw import workspace
-from minifw.backends.cpu.threads import get_num_threads
+from minifw.system.threads import get_num_threads
 
 
 def exported(model, x):

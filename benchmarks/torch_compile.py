@@ -15,7 +15,7 @@ from processes import forget_peak, in_new_process, status
 from timing import check_close, race, table
 from torch.nn import functional
 
-from minifw.backends.cpu.threads import get_num_threads
+from minifw.system.threads import get_num_threads
 
 STEPS = [*training.MAIN, training.OTHERS[0]]
 BATCH = 8

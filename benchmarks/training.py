@@ -14,8 +14,8 @@ from timing import best_modes, check_close, race, table
 from torch.nn import functional
 
 from minifw import workspace
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.io.fine_tuning import trainable
+from minifw.system.threads import get_num_threads
 
 RATE = 1e-3
 COMPARED_STEPS = 5

@@ -130,6 +130,13 @@ SUM_TASK_CYCLES = 200_000  # from which a task is halved for that. Its partial r
 TASKS_PER_THREAD = 4  # so that a thread that falls behind can be helped
 FEW_TASKS_PER_THREAD = 2  # where each task streams all of a filter, or reads the lines that its neighbours read
 MAX_CALL_CYCLES = 5e8  # in one native call, after which Python gets a turn, to notice Ctrl-C
+LAUNCH_CYCLES = 300  # to start one, with the cache misses of its code and its arguments
+LIGHT_CYCLES = 30_000  # for each further thread, below which a launch may move to a neighbour's wave
+MAX_LIGHT_LAUNCHES = 64  # that wait for a wave at a time, which bounds how far they move and what they keep alive
+FULL_WAVE_CYCLES = 200_000  # for each further thread, from which a launch gains little by sharing a wave
+EVEN_WAVE_SHARE = 0.95  # of the threads that its tasks must keep busy for that
+GROUP_SHARES = 8  # whose threads count their tasks in one word. So many cores share a cache on AMD's
+WOKEN_WORKERS = 4  # by each thread. Waking one takes a tenth of the time that it needs to start
 IDLE_SPINS = 30_000  # of a worker before it sleeps: about half a millisecond, which bridges the Python between two runs
 YIELD_SPINS = 4096  # after which a waiting thread offers its core to the thread that it may be waiting for
 

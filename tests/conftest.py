@@ -16,7 +16,9 @@ from minifw.backends.registry import gpu_count
 from minifw.ops.io import python_functions
 from minifw.proto import caffe2_pb2
 from minifw.proto.caffe2_pb2 import CUDA
+from minifw.system import cores
 from minifw.system.devices import CPU
+from minifw.system.threads import MAX_THREADS
 from minifw.workspace.workspace import _one_off_parts
 
 SHARED = Path(os.environ.get("MINIFW_SHARED") or Path(__file__).resolve().parents[2] / "shared")
@@ -45,8 +47,10 @@ def ws():
 
 @pytest.fixture
 def set_threads():
+    """As on a machine with any number of processors."""
     before = workspace.get_num_threads()
-    yield workspace.set_num_threads
+    with mock.patch.object(cores, "available_processors", return_value=MAX_THREADS):
+        yield workspace.set_num_threads
     workspace.set_num_threads(before)
 
 

@@ -144,6 +144,12 @@ class Pointer:
         """Returns the word as it was."""
         return Register(builder().assign(f"atomicrmw add ptr {self.ref}, {as_register(x)} acq_rel"))
 
+    def atomic_replace(self, old: Int, new: Int) -> Register:
+        """If the word is `old`. Returns whether it was."""
+        b = builder()
+        pair = b.assign(f"cmpxchg ptr {self.ref}, {as_register(old)}, {as_register(new)} acq_rel acquire")
+        return Register(b.assign(f"extractvalue {{i64, i1}} {pair}, 1"), BOOL)
+
 
 def pointer_to(address: Register, dtype: DType) -> Pointer:
     return Pointer(builder().pure(f"inttoptr {address} to ptr"), dtype)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from minifw.backends.cpu.threads import set_num_threads
 from minifw.backends.registry import gpu_count
 from minifw.io.loading import load
 from minifw.proto.declarations import BlobInfo, InputShapes
 from minifw.refusals import listed
+from minifw.system.threads import set_num_threads
 from minifw.tensor_types import STRING, Array
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}

@@ -14,6 +14,7 @@ from minifw.runtime.random_keys import Draw, Streams, draw_keys, key_value
 from minifw.runtime.repeats import kind_of, wiring
 from minifw.runtime.segment import PlanCache, Segment
 from minifw.runtime.shared_plans import SharedPlan, SharedPlans, make_plan
+from minifw.system.threads import thread_count
 
 Scope = dict[str, Value]
 """The values of one call, by blob."""
@@ -87,14 +88,14 @@ class BoundSegment:
     def run(self, scope: Scope, streams: Streams, draws: list[Draw]) -> None:
         """A small net takes microseconds, so this loops where a comprehension or a `zip` would cost a tenth of one."""
         given = []
-        key: tuple[Hashable, ...] = ()
+        key: tuple[Hashable, ...] = (thread_count(),)
         for name in self._reads:
             given.append(value := scope[name])
             key += (value.form,)
         for name in self._settings:
             key += (self.segment.setting_key(name, scope[name]),)
         if self.segment.takes_any_sizes:
-            key = ()
+            key = key[:1]
         run, computed, known = self._bindings.get(key) or self._bindings.add(key, partial(self._bind, scope))
         if self._draws:
             given += draw_keys(self.segment, streams, draws)

@@ -20,6 +20,7 @@ from minifw.runtime.graph import Tensor
 from minifw.runtime.segment import PlanCache, Segment
 from minifw.runtime.shared_plans import refuse_data
 from minifw.system.devices import CPU
+from minifw.system.threads import thread_count
 
 
 class HalvedPlan(NamedTuple):
@@ -58,7 +59,7 @@ class HalvedNet:
     def plan(self, scope: Mapping[str, Value]) -> HalvedPlan:
         segment = self._segment
         values = [scope[name] for name in segment.inputs]
-        key: list[Hashable] = [value.form for value in values]
+        key: list[Hashable] = [thread_count(), *(value.form for value in values)]
         key += [segment.setting_key(name, scope[name]) for name in self._settings]
         return self._plans.get(whole := tuple(key)) or self._plans.add(whole, partial(self._make_plan, values))
 

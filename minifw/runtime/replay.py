@@ -10,6 +10,7 @@ from minifw.backends.values import Value
 from minifw.runtime.graph import Node, Tensor
 from minifw.runtime.plan import Plan
 from minifw.system.locks import planning
+from minifw.system.threads import thread_count
 
 
 def _ancestry(
@@ -84,7 +85,7 @@ class SegmentPlan(Plan):
         """The values that a run gave the wanted tensors, and the share of its work that they took."""
         nodes, sources = _ancestry(self._nodes, wanted, known)
         values = [known[x] for x in sources]
-        key = (row_major, tuple(wanted), *sources, *(value.form for value in values))
+        key = (thread_count(), row_major, tuple(wanted), *sources, *(value.form for value in values))
         with planning:
             if key not in self._replays:
                 given = dict(zip(sources, values, strict=True))

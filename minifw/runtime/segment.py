@@ -18,6 +18,7 @@ from minifw.runtime.replay import SegmentPlan
 from minifw.runtime.row_work import keeps_rows
 from minifw.system.devices import CPU
 from minifw.system.locks import planning
+from minifw.system.threads import thread_count
 from minifw.tensor_types import INT64, OPAQUE, UINT32, TensorType
 
 MAX_SHAPE_ELEMENTS = 4096 * MAX_RANK
@@ -129,7 +130,7 @@ class Segment:
 
     def plan(self, values: Sequence[Value], pinned: frozenset[str] = frozenset()) -> SegmentPlan:
         """The plan for these inputs, which stores the `pinned` blobs beside the usual ones."""
-        key: tuple[Hashable, ...] = (pinned,) if self.takes_any_sizes else (pinned, *map(_form, values))
+        key: tuple[Hashable, ...] = (thread_count(), pinned, *(() if self.takes_any_sizes else map(_form, values)))
         for i in self._described:
             key += (self.setting_key(self.inputs[i], values[i]),)
         return self._plans.get(key) or self._plans.add(key, lambda: self.make_plan(self.input_tensors(values), pinned))

@@ -1,6 +1,7 @@
 """How many cores this process may use."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from math import ceil
@@ -30,6 +31,29 @@ def quotas(root: Path = Path("/")) -> Iterator[float]:
                     yield quota / period
 
 
+def processors() -> set[int]:
+    """The numbers of those that this process may run on. Each hyperthread is one."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def available_processors(root: Path = Path("/")) -> int:
+    """How many threads can run at once."""
+    return ceil(min([len(processors()), *quotas(root)]))
+
+
+def _core_of(processor: int, root: Path) -> str:
+    """Linux names it by the processors that share it."""
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(processor)
+
+
 def available_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return ceil(min([cores, *quotas(root)]))
+    """A core's hyperthreads count once, because they share its multiply-add units and its cache."""
+    cores = len({_core_of(processor, root) for processor in processors()})
+    if sys.platform == "win32":
+        import psutil
+
+        cores = psutil.cpu_count(logical=False) or cores
+    return min(cores, available_processors(root))

@@ -1,13 +1,14 @@
 """Named blobs and running nets."""
 
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minifw import core
 from minifw.core import GlobalInit
 from minifw.core.scope import CurrentNameScope as GetNameScope
 from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.caffe2_pb2 import CUDA as GpuDeviceType
+from minifw.system.threads import get_num_threads, set_num_threads
 from minifw.workspace.background import RunPlanInBackground
 from minifw.workspace.blob import Blob
 from minifw.workspace.costs import GetBlobSizeBytes, GetOperatorCost
@@ -50,9 +51,6 @@ from minifw.workspace.serialization import DeserializeBlob, SerializeBlob, Strin
 from minifw.workspace.transforms import ApplyTransform, ApplyTransformIfFaster
 from minifw.workspace.workspace import GetNetName, Workspace
 
-if TYPE_CHECKING:
-    from minifw.backends.cpu.threads import get_num_threads, set_num_threads
-
 __all__ = [
     "ApplyTransform", "ApplyTransformIfFaster", "BenchmarkNet", "Blobs", "C", "CreateBlob", "CreateNet",
     "CurrentWorkspace", "DeserializeBlob", "Explain", "FeedBlob", "FeedImmediate", "FetchBlob", "FetchBlobs",
@@ -73,11 +71,7 @@ has_hip_support = has_fbgemm = False
 
 
 def __getattr__(name: str) -> Any:
-    """Names that are looked up on demand, because CuPy and the kernel language are slow to import."""
+    """Names that are looked up on demand, because CuPy is slow to import."""
     if name in ("has_gpu_support", "has_cuda_support"):
         return NumCudaDevices() > 0
-    if name in ("get_num_threads", "set_num_threads"):
-        from minifw.backends.cpu import threads
-
-        return getattr(threads, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,6 +17,8 @@ from minifw.proto.caffe2_pb2 import CUDA, DBReaderProto, DeviceOption, OperatorD
 from minifw.proto.nets import free_blobs
 from minifw.refusals import Refusal, printable
 from minifw.runtime.graph import Call
+from minifw.system import threads
+from minifw.system.cores import processors
 from minifw.system.devices import CPU
 from minifw.system.mpi import Fact, Job, job
 from minifw.workspace.effects import run_effect
@@ -27,9 +29,7 @@ from minifw.workspace.store import BlobStore
 def join() -> Job | None:
     """The job, with this machine's cores divided between the ranks that may run on them."""
     if ranks := job():
-        from minifw.backends.cpu import threads
-
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        cores = processors()
         sharers = sum(not cores.isdisjoint(theirs) for theirs in ranks.machine.allgather(cores))
         if not os.environ.get("MINIFW_THREADS"):
             threads.set_num_threads(max(threads.get_num_threads() // sharers, 1))

@@ -184,7 +184,7 @@ def test_an_output_holds_only_arrays_that_are_dead_when_it_is_written(xp):
     early = call_kernel(Layer("early", len(x), 8), [third, second], x.shape, x.dtype)
     late = call_kernel(Layer("late", len(x), 8), [early, first], x.shape, x.dtype)
     stages, _ = assign_addresses(stages_of(early, late), [x.expr], [early.expr, late.expr])
-    lodge_buffers(stages, {ARENA_SLOT + 2, ARENA_SLOT + 3})
+    lodge_buffers([[stage] for stage in stages], {ARENA_SLOT + 2, ARENA_SLOT + 3})
     assert [stage.sink.target.buffer.slot - ARENA_SLOT for stage in stages] == [0, 3, 0, 2, 3]
 
 

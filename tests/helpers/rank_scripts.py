@@ -10,11 +10,11 @@ import numpy as np
 
 from helpers import parallel_runs
 from minifw import brew, core, data_parallel, optimizer, tuning, workspace
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.modeling.initializers import ExternalInitializer, Initializer
 from minifw.modeling.model_helper import ModelHelper
 from minifw.proto.caffe2_pb2 import CUDA
 from minifw.system import mpi
+from minifw.system.threads import get_num_threads
 from minifw.workspace.current import current
 
 RANK, SIZE = data_parallel.rank(), data_parallel.size()

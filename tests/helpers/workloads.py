@@ -20,8 +20,9 @@ def close(actual, expected):
 
 
 def python(script, *arguments, **variables):
-    """A new process that runs `script` with this module's names."""
-    command = [sys.executable, "-c", f"from helpers.workloads import *\n{script}", *map(str, arguments)]
+    """A new process that runs `script` with this module's names, and may start more threads than it has cores."""
+    roomy = "import minifw.system.cores; minifw.system.cores.available_processors = lambda root=None: 1024"
+    command = [sys.executable, "-c", f"{roomy}\nfrom helpers.workloads import *\n{script}", *map(str, arguments)]
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | {k: str(v) for k, v in variables.items()}
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

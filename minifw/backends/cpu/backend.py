@@ -13,6 +13,7 @@ from minifw.backends.values import Value, form_of
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.ragged import RaggedPrimitive, find_distinct, reduce_bags
 from minifw.compiler.trace.primitives.suppression import suppress
+from minifw.system.threads import thread_count
 from minifw.tensor_types import Array, ArrayModule, TensorType
 
 if TYPE_CHECKING:
@@ -111,11 +112,10 @@ class CpuBackend:
 
     def conditions(self) -> str:
         """What its executables depend on, besides their traces."""
-        from minifw.backends.cpu.threads import get_num_threads
         from minifw.codegen import target
 
         processor = target.current()
-        return f"{processor.description} {processor.checked} {get_num_threads()}"
+        return f"{processor.description} {processor.checked} {thread_count()}"
 
     def restore(self, saved: Saved, refuse: Refuse) -> Runner | None:
         """None if the cache no longer has all its kernels."""

@@ -15,7 +15,8 @@ class Entry(NamedTuple):
     first: int
     stop: int
     cycles: float
-    is_parallel: bool
+    together: int
+    """The entries from this one on whose tasks all threads share as one wave, or 0 if no such wave begins here."""
 
 
 class Table(NamedTuple):

@@ -1,21 +1,25 @@
 """From a trace to an executable."""
 
 import hashlib
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby
 
 from minifw import tuning
-from minifw.backends.cpu.code import Code, Preparation, Table
+from minifw.backends.cpu.code import Code, Entry, Preparation, Table
 from minifw.backends.cpu.executable import CpuExecutable
-from minifw.backends.cpu.linking import Timing
+from minifw.backends.cpu.linking import LinkedTable
 from minifw.backends.cpu.prepared import known_table
+from minifw.backends.cpu.sharing import TableRows
 from minifw.backends.cpu.table import Assembled, assemble
 from minifw.backends.describing import describe, seconds_by_line
 from minifw.backends.interface import Executable, Trace
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value, form_of
 from minifw.codegen import compiler, target
+from minifw.codegen.kernel import Callback
 from minifw.compiler.ir.expressions import Expr, Input, KernelCall, is_copy, reachable
 from minifw.compiler.ir.walks import in_order, merged
 from minifw.system.locks import cached_property
@@ -98,7 +102,28 @@ class CompiledTrace(CpuExecutable, Executable):
     def explain(self) -> list[StageInfo]:
         return self._lines
 
+    @cached_property
+    def _apart(self) -> LinkedTable:
+        """With each launch in a wave of its own."""
+        table = self.code.table
+        entries = [x._replace(together=int(x.stop - x.first > 1)) if isinstance(x, Entry) else x for x in table.entries]
+        return LinkedTable(table._replace(entries=entries))
+
+    def _timed(self, seconds: list[float]) -> Iterator[TableRows | Callback]:
+        """The calls of each stage apart. Its time is taken when the caller comes back for more."""
+        stretches = []
+        first = 0
+        for stage, entries in groupby(self.assembled.owners):
+            stop = first + len(list(entries))
+            stretches.append((stage, list(self._apart.joined_calls(first, stop))))
+            first = stop
+        for stage, calls in stretches:
+            start = time.perf_counter()
+            yield from calls
+            seconds[stage] += time.perf_counter() - start
+
     def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
-        timing = Timing(self.assembled.ends, [])
-        outputs = self.run(inputs, timing)
-        return outputs, seconds_by_line(self.assembled.stages, timing.seconds)
+        bases, outputs, _prepared = self._prepare(inputs)
+        seconds = [0.0] * len(self.assembled.stages)
+        self._linked.run(bases, self._timed(seconds))
+        return self._checked(outputs, inputs), seconds_by_line(self.assembled.stages, seconds)

@@ -15,10 +15,11 @@ from minifw.compiler.ir.expressions import Input, copy_of
 from minifw.compiler.trace.strided import Strided
 from minifw.compiler.trace.tape import Lowering, Tape
 from minifw.system.locks import planning
+from minifw.system.threads import thread_count
 
 
 @lru_cache(maxsize=tuning.REMEMBERED_COPIERS)
-def _copier(form: Form, _: Target) -> CompiledTrace:
+def _copier(form: Form, _target: Target, _threads: int) -> CompiledTrace:
     shape = form.type.shape
     source = Input(form.type.size, np.dtype(f"u{form.type.dtype.itemsize}"))  # so types of one size share their code
     tape = Tape(Lowering(supports=lambda _: True, rules={}))
@@ -30,4 +31,4 @@ def _copier(form: Form, _: Target) -> CompiledTrace:
 
 def row_major(value: Value) -> Leased:
     """A copy, out of any private layout."""
-    return _copier(value.form, target.current()).run([value])[0]
+    return _copier(value.form, target.current(), thread_count()).run([value])[0]

@@ -1,14 +1,15 @@
 """Linked code as a function from values to values."""
 
+from array import array
 from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from minifw.backends.cpu.code import Code
-from minifw.backends.cpu.linking import LinkedTable, Timing
+from minifw.backends.cpu.linking import LinkedTable
 from minifw.backends.cpu.memory import Lease, Leased, address_of, array_address, array_maker, shelf_for
-from minifw.backends.cpu.prepared import Prepared
+from minifw.backends.cpu.prepared import Kept, Prepared
 from minifw.backends.interface import Refuse, Run, Runner, Saved, with_fixed
 from minifw.backends.values import Value, Writable, form_of
 from minifw.system.devices import CPU
@@ -34,14 +35,18 @@ class CpuExecutable(Runner):
         is_plain = all(table.is_plain for table in self.code.tables)
         return Saved(self.code, len(self._refusals)) if is_plain else None
 
-    def run(self, inputs: Sequence[Value], timing: Timing | None = None) -> list[Leased]:
+    def _prepare(self, inputs: Sequence[Value]) -> tuple["array[int]", list[Leased], Kept]:
+        """The table of bases, the outputs and flags that a run will fill, and what must live until then."""
         addresses = [value.address or address_of(value) for value in inputs]
         prepared = self._prepared.arrays(inputs)
         leases = [Lease(shelf_for(size, alike)) for size, alike in self._blocks]
         addresses += prepared.addresses
         addresses += [lease.block[0] for lease in leases]
-        self._linked.run(self._linked.bases(addresses), timing)
-        outputs = [Leased(leases[i], form) for i, form in self._outputs]
+        return self._linked.bases(addresses), [Leased(leases[i], form) for i, form in self._outputs], prepared
+
+    def run(self, inputs: Sequence[Value]) -> list[Leased]:
+        bases, outputs, _prepared = self._prepare(inputs)
+        self._linked.run(bases)
         return self._checked(outputs, inputs) if self._refusals else outputs
 
     def _checked(self, outputs: list[V], inputs: Sequence[Value]) -> list[V]:
@@ -75,9 +80,9 @@ class CpuExecutable(Runner):
                 bases[slot] = given[k].address or array_address(given[k].data)
             outputs: list[Value] = []
             for slot, make, form in makers:
-                array = make()
-                bases[slot] = array_address(array)
-                outputs.append(Writable(array, form))
+                y = make()
+                bases[slot] = array_address(y)
+                outputs.append(Writable(y, form))
             execute(bases)
             return outputs
 

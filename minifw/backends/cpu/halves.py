@@ -14,6 +14,7 @@ from minifw.backends.cpu.compiling import CompiledTrace
 from minifw.backends.cpu.executable import CpuExecutable
 from minifw.backends.cpu.memory import Lease, address_of, arenas_for, array_address, array_maker, lasting_arena
 from minifw.backends.cpu.prepared import Kept
+from minifw.backends.cpu.sharing import SCRATCH_SLOT, TableRows
 from minifw.backends.interface import Trace
 from minifw.backends.values import Value, Writable, form_of
 from minifw.codegen.kernel import ARENA_SLOT, Callback
@@ -37,7 +38,7 @@ class Paused(NamedTuple):
 
 
 class _Half(NamedTuple):
-    calls: list[threads.TableRows | Callback]
+    calls: list[TableRows | Callback]
     reads: list[int]
     """Positions among the inputs."""
     writes: set[int]
@@ -57,11 +58,11 @@ class Halves(CpuExecutable):
         self._later_results = range(self._given.stop, len(trace.outputs))
         compiled = CompiledTrace(trace, hosts=self._later_results)
         super().__init__(compiled.code, [check.refuse for check in trace.checks])
-        _, stages, _, ends = compiled.assembled
+        _, stages, _, owners = compiled.assembled
         middle = next(i for i, stage in enumerate(stages) if stage.head is pause.call)
         self._flags = range(len(trace.outputs), len(self._outputs))
-        self._first = self._half(stages[:middle], 0, ends[middle] - 1)
-        self._second = self._half(stages[middle + 1 :], ends[middle], ends[-1])
+        self._first = self._half(stages[:middle], 0, owners.index(middle))
+        self._second = self._half(stages[middle + 1 :], owners.index(middle) + 1, len(owners))
         self._begun = [i for i in self._later_results if i in self._first.writes]
         """Later results whose memory the first half writes: with activations, or the zeros of a slice's gradient."""
         pairs = zip(self._outputs, self._blocks, strict=True)
@@ -92,14 +93,14 @@ class Halves(CpuExecutable):
             addresses[i] = inputs[i].address or address_of(inputs[i])
         addresses += prepared.addresses
         addresses += [outputs.get(i, 0) for i in range(len(self._outputs))]
-        pool = threads.pool()
-        if (scratch_bytes := self.code.table.scratch_bytes * pool.threads) > self._scratch.nbytes:
+        company = threads.for_caller()
+        if (scratch_bytes := self.code.table.scratch_bytes * company.threads) > self._scratch.nbytes:
             self._scratch = arenas_for(scratch_bytes)
         scratch = Lease(self._scratch)
         bases = self._linked.bases(addresses)
         bases[ARENA_SLOT] = array_address(arena)
-        bases[threads.SCRATCH_SLOT] = scratch.block[0]
-        self._linked.run_calls(half.calls, bases, pool)
+        bases[SCRATCH_SLOT] = scratch.block[0]
+        self._linked.run_calls(half.calls, bases, company)
 
     def start(self, inputs: Sequence[Value]) -> tuple[list[NDArray[Any]], Paused]:
         """The first half's results, and what the second needs."""

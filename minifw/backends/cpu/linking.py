@@ -1,16 +1,14 @@
 """A table of launches with the addresses of its machine code, ready for the thread pool."""
 
-import time
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from typing import cast
 
 from minifw import tuning
 from minifw.backends.cpu import threads
 from minifw.backends.cpu.code import Entry, Table
 from minifw.backends.cpu.memory import another_arena, arenas_for, bytes_address
-from minifw.backends.cpu.threads import SCRATCH_SLOT, TableRows
+from minifw.backends.cpu.sharing import ROW, SCRATCH_SLOT, TableRows
 from minifw.codegen import compiler
 from minifw.codegen.kernel import ARENA_SLOT, Callback
 from minifw.tensor_types import INT64
@@ -18,17 +16,11 @@ from minifw.tensor_types import INT64
 _WORD = "Q"
 
 
-class Timing(NamedTuple):
-    ends: Sequence[int]
-    """Of each stage's entries."""
-    seconds: list[float]
-    """To which a run appends the time of each."""
-
-
 def _row(entry: Entry | Callback, words: int) -> Sequence[int]:
     if not isinstance(entry, Entry):
-        return [0] * threads.ROW
-    return compiler.addresses[entry.symbol], words + INT64.itemsize * entry.first_word, entry.first, entry.stop
+        return [0] * ROW
+    arguments = words + INT64.itemsize * entry.first_word
+    return compiler.addresses[entry.symbol], arguments, entry.first, entry.stop, entry.together
 
 
 def raise_fault() -> None:
@@ -51,63 +43,58 @@ class LinkedTable:
         words = bytes_address(table.words)
         self._rows = array(_WORD, [word for entry in self._entries for word in _row(entry, words)])
         self._calls = list(self.joined_calls(0, len(self._entries)))
+        self._alone = threads.alone()
+        self._is_parallel = any(isinstance(call, TableRows) and call.is_parallel for call in self._calls)
 
-    def _table_rows(self, first: int, entries: Sequence[Entry]) -> TableRows:
+    def _table_rows(self, first: int, stop: int) -> TableRows:
         start, _ = self._rows.buffer_info()
-        where = array(_WORD, [start + first * threads.ROW * INT64.itemsize, len(entries)])
-        return TableRows(where.tobytes(), any(entry.is_parallel for entry in entries))
+        where = array(_WORD, [start + number * ROW * INT64.itemsize for number in (first, stop)])
+        return TableRows(where.tobytes(), any(entry.together for entry in cast(list[Entry], self._entries[first:stop])))
 
     def joined_calls(self, first: int, stop: int) -> Iterator[TableRows | Callback]:
-        """A range of the entries in as few native calls as the callbacks between them, and Ctrl-C, allow."""
-        joined: list[Entry] = []
+        """A range of whole waves in as few native calls as the callbacks between them, and Ctrl-C, allow."""
         cycles = 0.0
+        wave_end = first
         for number in range(first, stop):
             entry = self._entries[number]
-            if joined and (cycles > tuning.MAX_CALL_CYCLES or not isinstance(entry, Entry)):
-                yield self._table_rows(number - len(joined), joined)
-                joined = []
+            is_due = cycles > tuning.MAX_CALL_CYCLES and number >= wave_end
+            if first < number and (is_due or not isinstance(entry, Entry)):
+                yield self._table_rows(first, number)
+                first = number
                 cycles = 0
             if isinstance(entry, Entry):
-                joined.append(entry)
                 cycles += entry.cycles
+                wave_end = max(wave_end, number + entry.together)
             else:
                 yield entry
-        if joined:
-            yield self._table_rows(stop - len(joined), joined)
-
-    def _timed(self, ends: Sequence[int], seconds: list[float]) -> Iterator[TableRows | Callback]:
-        """The calls of each stage apart. Its time is taken when the caller comes back for more."""
-        for calls in [list(self.joined_calls(*pair)) for pair in pairwise([0, *ends])]:
-            start = time.perf_counter()
-            yield from calls
-            seconds.append(time.perf_counter() - start)
+                first = number + 1
+        if first < stop:
+            yield self._table_rows(first, stop)
 
     def bases(self, addresses: list[int]) -> "array[int]":
         """A table of bases for `run`, from the address of each input and then of each output."""
         return array(_WORD, self._own_bases + addresses)
 
-    def run(self, bases: "array[int]", timing: Timing | None = None) -> None:
-        """It fills in the slots of the working memory."""
-        pool = threads.pool()
+    def run(self, bases: "array[int]", calls: Iterable[TableRows | Callback] | None = None) -> None:
+        """It fills in the slots of the working memory. `calls` are all of them, joined in another way."""
+        company = threads.for_caller() if self._is_parallel else self._alone
         room, arenas = self._arenas
-        if pool.threads > room:
-            arenas = arenas_for(self._arena_bytes + self.table.scratch_bytes * pool.threads)
-            self._arenas = pool.threads, arenas
+        if company.threads > room:
+            arenas = arenas_for(self._arena_bytes + self.table.scratch_bytes * company.threads)
+            self._arenas = company.threads, arenas
         try:
             arena = arenas.pop()
         except IndexError:
             arenas, arena = another_arena(arenas)
         bases[ARENA_SLOT] = arena[0]
         bases[SCRATCH_SLOT] = arena[0] + self._arena_bytes
-        self.run_calls(self._calls if timing is None else self._timed(*timing), bases, pool)
+        self.run_calls(self._calls if calls is None else calls, bases, company)
         arenas.append(arena)
 
-    def run_calls(
-        self, calls: Iterable[TableRows | Callback], bases: "array[int]", pool: threads.Pool | threads.Team
-    ) -> None:
+    def run_calls(self, calls: Iterable[TableRows | Callback], bases: "array[int]", company: threads.Threads) -> None:
         for call in calls:
             if isinstance(call, TableRows):
-                pool.run(call, bases.tobytes())
+                (company if call.is_parallel else self._alone).run(call, bases.tobytes())
             else:
                 call(bases)
         if self._is_checked:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 
 from minifw.backends.cpu.table import staged
 from minifw.codegen.kernel import ARENA_SLOT, Address, Launch
@@ -18,11 +17,11 @@ def nested_launches(
 
     With each launch comes, for each of its leaves, the number of the place that it points into, if any.
     """
-    (_, data), launches, arena_bytes = staged(inputs, outputs)
+    (_, data), waves, arena_bytes = staged(inputs, outputs)
     first_slot = ARENA_SLOT + 1 + len(data)
     numbers = {first_slot + i: i for i in range(len(places))}
     starts = {slot: places[i] for slot, i in numbers.items()} | {ARENA_SLOT: sink.temporary(UINT8, arena_bytes)}
-    for launch in chain.from_iterable(launches):
+    for launch in (launch for wave in waves for member in wave for launch in member.launches):
         assert isinstance(launch, Launch)
         slots = [x.buffer.slot if isinstance(x, Address) and not x.buffer.per_thread else 0 for x in launch.leaves]
         leaves = [

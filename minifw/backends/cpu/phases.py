@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from minifw import tuning
 from minifw.backends.cpu.loops.fused import loop_phase
 from minifw.backends.cpu.tasks import Cut, task_count
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, unravel, vectors, when
 from minifw.codegen.kernel import Address, Code, Launch, kernel, task_index
@@ -15,6 +14,7 @@ from minifw.codegen.values import Int, Size, at_least, at_most, equal, where
 from minifw.compiler.ir.kernel import Band, Reach
 from minifw.compiler.ir.stage import Phases, Stage
 from minifw.compiler.rounding import ceil_div
+from minifw.system.threads import thread_count
 
 
 class _Phase(NamedTuple):
@@ -110,7 +110,7 @@ def phases_launch(phases: Phases) -> Launch:
     bands = Cut.into(phases.period, ceil_div(phases.period, phases.height), phases.step)
     tasks = task_count(cycles, 1 if leading else tuning.TASKS_PER_THREAD)
     if any(stage.banding and stage.banding.period for stage in phases.stages):  # each task packs its B again
-        tasks = min(tasks, max(phases.rows // tuning.LONG_TASK_ROWS, get_num_threads() * tuning.TASKS_PER_THREAD))
+        tasks = min(tasks, max(phases.rows // tuning.LONG_TASK_ROWS, thread_count() * tuning.TASKS_PER_THREAD))
     is_ordered = any(stage.sink.reduces or stage.banding.sums_rows for stage in phases.stages if stage.banding)
     cut = Cut.into(ceil_div(phases.rows, phases.period) * bands.parts, tasks, bands.parts if is_ordered else 1)
     codes = tuple(launch.code for launch in launches)

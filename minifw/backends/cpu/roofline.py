@@ -7,7 +7,6 @@ from operator import add
 from minifw.backends.cpu.linking import LinkedTable
 from minifw.backends.cpu.memory import allocate
 from minifw.backends.cpu.table import tabulate
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.stage_info import StageInfo
 from minifw.codegen import compiler, target
 from minifw.codegen.builder import builder
@@ -15,6 +14,7 @@ from minifw.codegen.control import Variable, loop
 from minifw.codegen.kernel import ARENA_SLOT, Buffer, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, multiply_add
+from minifw.system.threads import thread_count
 from minifw.tensor_types import FLOAT32
 
 _CHAINS = 12  # independent sums, which hide the latency of a multiply-add
@@ -40,7 +40,7 @@ def _chains(reads: bool, *, x: Pointer, size: Int, rounds: Int) -> None:
 
 
 def _seconds(launch: Launch, address: int) -> float:
-    table, [[function]], _ = tabulate([[launch]])
+    table, [function] = tabulate([launch])
     compiler.address_of(function)
     linked = LinkedTable(table)
     times = []
@@ -65,13 +65,13 @@ def _elements_per_second(reads: bool, block_bytes: int, threads: int) -> float:
 
 def operations_per_second() -> float:
     """In float32, with a multiply-add as two."""
-    return 2 * _elements_per_second(False, _BLOCK_BYTES.start, get_num_threads())
+    return 2 * _elements_per_second(False, _BLOCK_BYTES.start, thread_count())
 
 
 def bytes_per_second(nbytes: int = _BLOCK_BYTES.stop) -> float:
     """From the nearest cache that holds so many."""
     block_bytes = 1 << min(max(nbytes, _BLOCK_BYTES.start), _BLOCK_BYTES.stop).bit_length() - 1
-    return FLOAT32.itemsize * _elements_per_second(True, block_bytes, get_num_threads())
+    return FLOAT32.itemsize * _elements_per_second(True, block_bytes, thread_count())
 
 
 def least_seconds(stage: StageInfo) -> float:

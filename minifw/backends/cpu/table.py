@@ -1,9 +1,10 @@
 """From expressions to a table of launches, with no address of this process in it."""
 
 from array import array
-from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby
-from typing import NamedTuple, cast
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 from minifw import tuning
 from minifw.backends.cpu.code import Entry, Table
@@ -11,7 +12,7 @@ from minifw.backends.cpu.loops.fused import loop_launch, sums_at_once
 from minifw.backends.cpu.loops.transpose import transpose_launch
 from minifw.backends.cpu.memory import LINE, array_at
 from minifw.backends.cpu.phases import phases_launch
-from minifw.backends.cpu.threads import get_num_threads
+from minifw.backends.cpu.waves import Member, Wave, in_waves
 from minifw.backends.launching import Basics, launches_of
 from minifw.codegen import target
 from minifw.codegen.kernel import ARENA_SLOT, Address, Callback, Function, Launch
@@ -23,6 +24,7 @@ from minifw.compiler.passes.caching import Caching
 from minifw.compiler.passes.lodging import lodge_buffers
 from minifw.compiler.passes.pipeline import to_stages
 from minifw.compiler.rounding import ceil_div, round_up
+from minifw.system.threads import thread_count
 from minifw.tensor_types import Array, Shape
 
 
@@ -31,8 +33,8 @@ class Assembled(NamedTuple):
     stages: list[Stage]
     functions: list[list[Function]]
     """Of each stage's launches."""
-    ends: list[int]
-    """Of each stage's entries."""
+    owners: list[int]
+    """The number of each entry's stage."""
 
 
 def _view(at: Address, bases: Sequence[int], shape: Shape, strides: Shape | None, writable: bool) -> Array:
@@ -54,63 +56,99 @@ def _place_scratch(launch: Launch) -> int:
 def _entries(launch: Launch, function: Function, first_word: int) -> Iterator[Entry]:
     """Of one round. A long launch is cut into several, so that Python can get a turn between them."""
     pieces = 1 + int(launch.cycles // tuning.MAX_CALL_CYCLES)
-    step = max(ceil_div(launch.tasks, pieces), get_num_threads())
-    cycles = launch.cycles * min(step / launch.tasks, 1)
+    step = round_up(ceil_div(launch.tasks, pieces), thread_count())
     for first in range(0, launch.tasks, step):
-        yield Entry(function.symbol, first_word, first, min(first + step, launch.tasks), cycles, launch.tasks > 1)
+        stop = min(first + step, launch.tasks)
+        cycles = launch.cycles * (stop - first) / launch.tasks
+        yield Entry(function.symbol, first_word, first, stop, cycles, int(stop - first > 1))
 
 
 def _in_rounds(turn: Sequence[tuple[Entry, int]], rounds: int) -> Iterator[Entry]:
     """From the entries of the first round, each with its launch's number of tasks."""
     for done in range(rounds):
-        for (symbol, word, first, stop, cycles, is_parallel), tasks in turn:
-            yield Entry(symbol, word, first + done * tasks, stop + done * tasks, cycles, is_parallel)
+        for (symbol, word, first, stop, cycles, together), tasks in turn:
+            yield Entry(symbol, word, first + done * tasks, stop + done * tasks, cycles, together)
+
+
+def _task_cycles(member: Member) -> float:
+    launch = member.sociable
+    return launch.cycles / max(launch.tasks, 1) if launch else 0
+
+
+def _as_one_wave(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Tiny ones the caller runs in a row, with no hand-over. The longest tasks come first."""
+    of_others = sum(entry.cycles + tuning.LAUNCH_CYCLES for entry in entries[1:])
+    is_shared = of_others >= tuning.MIN_TASK_CYCLES or any(entry.together for entry in entries)
+    for i, entry in enumerate(entries):
+        yield entry._replace(together=len(entries) if is_shared and not i else 0)
 
 
 def staged(
     inputs: Sequence[Expr], outputs: Sequence[Expr], hosts: Collection[int] = ()
-) -> tuple[Addressed, list[list[Launch | Callback]], int]:
-    """The stages, the launches of each, and the size of their arena.
+) -> tuple[Addressed, list[Wave], int]:
+    """The stages, their launches in waves, and the size of their arena.
 
     The outputs at `hosts` may hold other arrays until they are written.
     """
-    addressed = to_stages(inputs, outputs, Caching(target.current().cache_bytes, get_num_threads(), sums_at_once))
-    launches = [launches_of(stage, _BASICS) for stage in addressed.stages]
+    threads = thread_count()
+    addressed = to_stages(inputs, outputs, Caching(target.current().cache_bytes, threads, sums_at_once))
+    waves = in_waves(addressed.stages, [launches_of(stage, _BASICS) for stage in addressed.stages], threads)
     if hosts:
         first_output = ARENA_SLOT + 1 + len(addressed.data) + len(inputs)
-        lodge_buffers(addressed.stages, {first_output + i for i in hosts})
-    return addressed, launches, place_buffers([[stage] for stage in addressed.stages])
+        lodge_buffers(waves, {first_output + i for i in hosts})
+    return addressed, waves, place_buffers(waves)
 
 
 def assemble(inputs: Sequence[Expr], outputs: Sequence[Expr], hosts: Collection[int] = ()) -> Assembled:
-    (stages, data), launches, arena_bytes = staged(inputs, outputs, hosts)
-    table, functions, ends = tabulate(launches, [each.tobytes() for each in data], arena_bytes)
-    return Assembled(table, stages, functions, ends)
+    (stages, data), waves, arena_bytes = staged(inputs, outputs, hosts)
+    writer = _TableWriter()
+    for wave in waves:
+        writer.add(wave)
+    table = writer.table([each.tobytes() for each in data], arena_bytes)
+    return Assembled(table, stages, [writer.functions[i] for i in range(len(stages))], writer.owners)
 
 
-def tabulate(
-    launches: Sequence[Sequence[Launch | Callback]], constants: Sequence[bytes] = (), arena_bytes: int = 0
-) -> tuple[Table, list[list[Function]], list[int]]:
-    """From the launches of each stage. With the table come each stage's functions, and the end of its entries."""
-    processor = target.current()
-    scratch_bytes = 0
-    words = array("q")
-    entries: list[Entry | Callback] = []
-    functions: list[list[Function]] = [[] for _ in launches]
-    ends = []
-    for own, of_stage in zip(functions, launches, strict=True):
-        for rounds, group in groupby(of_stage, lambda launch: launch.rounds if isinstance(launch, Launch) else 0):
-            if not rounds:  # callbacks
-                entries += cast(Iterator[Callback], group)
-                continue
-            turn = []
-            for launch in cast(Iterator[Launch], group):
-                scratch_bytes = max(scratch_bytes, _place_scratch(launch))
-                own.append(function := launch.entry(processor))
-                turn += [(entry, launch.tasks) for entry in _entries(launch, function, len(words))]
-                words.extend(launch.words(processor.checked))
-            entries += _in_rounds(turn, rounds)
-        ends.append(len(entries))
-    symbols = dict.fromkeys(symbol for own in functions for function in own for symbol in function.symbols)
-    table = Table(entries, [*symbols], words.tobytes(), [*constants], arena_bytes, scratch_bytes, processor.checked)
-    return table, functions, ends
+def tabulate(launches: Iterable[Launch]) -> tuple[Table, list[Function]]:
+    """Of launches that run one after another."""
+    writer = _TableWriter()
+    for launch in launches:
+        writer.add([Member([launch])])
+    return writer.table([], 0), writer.functions[0]
+
+
+class _TableWriter:
+    def __init__(self) -> None:
+        self.functions: dict[int, list[Function]] = defaultdict(list)
+        """By the number of the stage."""
+        self.owners: list[int] = []
+        self._processor = target.current()
+        self._scratch_bytes = 0
+        self._words = array("q")
+        self._entries: list[Entry | Callback] = []
+
+    def _entries_of(self, member: Member) -> Sequence[Entry | Callback]:
+        first = member.launches[0]
+        if not isinstance(first, Launch):
+            return [first]
+        turn = []
+        for launch in cast(Sequence[Launch], member.launches):
+            self._scratch_bytes = max(self._scratch_bytes, _place_scratch(launch))
+            function = launch.entry(self._processor)
+            self.functions[member.stage].append(function)
+            turn += [(entry, launch.tasks) for entry in _entries(launch, function, len(self._words))]
+            self._words.extend(launch.words(self._processor.checked))
+        return list(_in_rounds(turn, first.rounds))
+
+    def add(self, wave: Wave) -> None:
+        entries: list[Any] = []
+        for member in sorted(wave, key=_task_cycles, reverse=True):
+            own = self._entries_of(member)
+            entries += own
+            self.owners += [member.stage] * len(own)
+        self._entries += _as_one_wave(entries) if len(wave) > 1 else entries
+
+    def table(self, data: list[bytes], arena_bytes: int) -> Table:
+        functions = chain.from_iterable(self.functions.values())
+        symbols = list(dict.fromkeys(symbol for function in functions for symbol in function.symbols))
+        words = self._words.tobytes()
+        return Table(self._entries, symbols, words, data, arena_bytes, self._scratch_bytes, self._processor.checked)

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from minifw import tuning
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.codegen.kernel import Buffer
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, where
 from minifw.compiler.rounding import ceil_div
+from minifw.system.threads import thread_count
 from minifw.tensor_types import DType
 
 LONGEST_SUM = 1 << 14  # terms that are added one after another, which bounds the rounding error
@@ -15,7 +15,7 @@ LONGEST_SUM = 1 << 14  # terms that are added one after another, which bounds th
 
 def task_count(cycles: float, per_thread: int = tuning.TASKS_PER_THREAD, fixed: bool = False) -> int:
     """How many tasks to cut some work into. A cut that orders a sum is `fixed`, whatever the number of threads."""
-    wanted = tuning.LEAST_SUM_TASKS if fixed else get_num_threads() * per_thread
+    wanted = tuning.LEAST_SUM_TASKS if fixed else thread_count() * per_thread
     while fixed and wanted < tuning.MOST_SUM_TASKS and cycles > wanted * tuning.SUM_TASK_CYCLES:
         wanted *= 2
     while cycles > wanted * tuning.MAX_TASK_CYCLES:

@@ -1,11 +1,11 @@
 """Places in one arena for the arrays between stages. Those that do not live at the same time share memory."""
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from minifw import tuning
 from minifw.codegen.kernel import ARENA_SLOT, Buffer
-from minifw.compiler.ir.stage import Stage
 from minifw.compiler.rounding import round_up
 
 ALIGNMENT = 64
@@ -37,19 +37,42 @@ class _Gaps:
         spans.insert(k, (start, end))
 
 
-def place_buffers(waves: Sequence[Sequence[Stage]]) -> int:
-    """Set the `start` of each buffer of the arena, and return its size. A wave's stages may run at the same time."""
-    uses = [[buffer for stage in wave for buffer in (*stage.buffers_read, *stage.buffers_written)] for wave in waves]
+class User(Protocol):
+    """A stage, or some of its launches."""
+
+    @property
+    def buffers_read(self) -> Sequence[Buffer]: ...
+
+    @property
+    def buffers_written(self) -> Sequence[Buffer]: ...
+
+    @property
+    def in_place(self) -> Sequence[tuple[Buffer, Buffer]]: ...
+
+
+def buffers_used(wave: Iterable[User]) -> list[Buffer]:
+    return [buffer for user in wave for buffer in (*user.buffers_read, *user.buffers_written)]
+
+
+def _may_overwrite(user: User, new: Buffer, old: Buffer, wave: Sequence[User]) -> bool:
+    return new in user.buffers_written and not any(old in other.buffers_read for other in wave if other is not user)
+
+
+def place_buffers(waves: Sequence[Sequence[User]]) -> int:
+    """Set the `start` of each buffer of the arena, and return its size. A wave's users may run at the same time."""
+    uses = list(map(buffers_used, waves))
     last_use = {buffer: i for i, buffers in enumerate(uses) for buffer in buffers}
     gaps = _Gaps()
     live: dict[Buffer, _Range] = {}
     peak = 0
     for i, wave in enumerate(waves):
-        for new, old in wave[0].in_place if len(wave) == 1 else ():
-            if new.slot == ARENA_SLOT and new not in live and old in live and last_use[old] == i:
-                live[new] = live.pop(old)
-                new.start = old.start
-        for buffer in (buffer for stage in wave for buffer in stage.buffers_written):
+        for user in wave:
+            for new, old in user.in_place:
+                is_free = new.slot == ARENA_SLOT and new not in live and old in live and last_use[old] == i
+                if is_free and _may_overwrite(user, new, old, wave):
+                    live[new] = live.pop(old)
+                    new.start = old.start
+        for buffer in (buffer for user in wave for buffer in user.buffers_written):
             if buffer.slot == ARENA_SLOT and buffer not in live:
                 live[buffer] = gaps.take(round_up(buffer.nbytes, ALIGNMENT) + tuning.ARENA_GAP_BYTES)
                 buffer.start, end = live[buffer]

@@ -5,22 +5,21 @@ from itertools import accumulate
 
 from minifw import tuning
 from minifw.codegen.kernel import ARENA_SLOT, Buffer
-from minifw.compiler.ir.stage import Stage
-from minifw.compiler.passes.arena import ALIGNMENT
+from minifw.compiler.passes.arena import ALIGNMENT, User, buffers_used
 from minifw.compiler.rounding import round_up
 
 
-def lodge_buffers(stages: Sequence[Stage], slots: Collection[int]) -> None:
+def lodge_buffers(waves: Sequence[Sequence[User]], slots: Collection[int]) -> None:
     """Move buffers that would make up the arena's peak into the outputs at these slots."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
-    for i, stage in enumerate(stages):
-        for buffer in (*stage.buffers_read, *stage.buffers_written):
+    for i, wave in enumerate(waves):
+        for buffer in buffers_used(wave):
             first.setdefault(buffer, i)
             last[buffer] = i
     large = [buffer for buffer in first if buffer.nbytes >= tuning.LEASED_BYTES]
     inner = [buffer for buffer in large if buffer.slot == ARENA_SLOT]
-    growth = [0] * (len(stages) + 1)
+    growth = [0] * (len(waves) + 1)
     for buffer in inner:
         growth[first[buffer]] += buffer.nbytes
         growth[last[buffer] + 1] -= buffer.nbytes

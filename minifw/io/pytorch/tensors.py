@@ -18,6 +18,7 @@ from minifw.compiler.ir.layouts import dense_strides, memory_order
 from minifw.io.pytorch.rules import DTYPES
 from minifw.runtime.transfer import to_value
 from minifw.system.devices import CPU
+from minifw.system.threads import own_threads
 
 T = TypeVar("T")
 
@@ -74,7 +75,9 @@ def on_pytorchs_threads(run: Callable[..., T], *arguments: Any) -> T:
     if (team is None or team.threads != count) and (openmp := _openmp()):
         team = _own.team = threads.Team(count, openmp)
     token = threads.team.set(team)
+    own = own_threads.set(team.threads if team else 0)
     try:
         return run(*arguments)
     finally:
+        own_threads.reset(own)
         threads.team.reset(token)

@@ -8,7 +8,6 @@ from minifw import tuning
 from minifw.backends.cpu.matmul.panels import Panels
 from minifw.backends.cpu.matmul.task import Design, Operands, Planes
 from minifw.backends.cpu.tasks import Cut, scratch, task_count
-from minifw.backends.cpu.threads import get_num_threads
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
 from minifw.codegen.dots import Dot
@@ -16,6 +15,7 @@ from minifw.codegen.kernel import Launch
 from minifw.codegen.memory import Pointer
 from minifw.compiler.ir.sink import Arrays
 from minifw.compiler.rounding import ceil_div, round_up
+from minifw.system.threads import thread_count
 from minifw.tensor_types import DType
 
 
@@ -43,7 +43,7 @@ class Blocking:
 
     @staticmethod
     def of(rows: int, height: int, panels: Panels, dtype: DType, traffic: Traffic, reduces: bool) -> "Blocking":
-        return _remembered(rows, height, panels, dtype, traffic, reduces, get_num_threads(), target.current())
+        return _remembered(rows, height, panels, dtype, traffic, reduces, thread_count(), target.current())
 
     def __init__(self, rows: int, height: int, panels: Panels, dtype: DType, traffic: Traffic, reduces: bool) -> None:
         self.rows = rows
@@ -56,7 +56,7 @@ class Blocking:
         vectors = (rows + tuning.PRODUCT_START_ROWS) * ceil_div(panels.columns, panels.lanes)
         self.cycles = vectors * per_vector * tuning.MULTIPLY_ADD_CYCLES
         tasks = task_count(self.cycles, traffic.tasks_per_thread)
-        threads = min(tasks, get_num_threads())
+        threads = min(tasks, thread_count())
         if reduces:
             by_row, *columns = self._for_sums()
             least_shares = prod(cut.parts for cut in columns)  # with fewer, those rows might not fit in the cache

@@ -81,7 +81,7 @@ def _linked(
     slots = enumerate(buffers, ARENA_SLOT + 1)
     state, *addresses = (Buffer(nbytes, slot).pointer(dtype) for slot, (dtype, nbytes) in slots)
     with planning, target.using(processor):
-        table, [functions], _ends = tabulate([list(launches(*static, state, addresses))])
+        table, functions = tabulate(launches(*static, state, addresses))
         for function in functions:
             compiler.address_of(function)
         return LinkedTable(table)

@@ -13,6 +13,7 @@ from minifw.backends.interface import room_for
 from minifw.codegen import target
 from minifw.codegen.target import Target
 from minifw.compiler.trace.primitives.ragged import ReduceBags, Reduction, reduce_bags
+from minifw.system.threads import thread_count
 from minifw.tensor_types import FLOAT16, Array, DType, Shape, TensorType
 
 _dtype = attrgetter("dtype")
@@ -26,6 +27,7 @@ def _kernel(
     row: Shape,
     room: tuple[int, ...],
     processor: Target,
+    _threads: int,
 ) -> CpuRaggedKernel | None:
     """`dtypes` are those of the inputs and then of the result, and `room` is for each of the `Sizes`."""
     ids, rows, bags = room
@@ -41,7 +43,8 @@ def reduce_segments_now(reduction: Reduction, y: TensorType, given: Mapping[str,
     sizes = Sizes(len(given["segment_ids"]), len(given["X"]), y.shape[0])
     inputs = list(given.values())
     dtypes = tuple(map(_dtype, (*inputs, y)))
-    kernel = _kernel(reduction, tuple(given), dtypes, y.shape[1:], tuple(map(room_for, sizes)), target.current())
+    room = tuple(map(room_for, sizes))
+    kernel = _kernel(reduction, tuple(given), dtypes, y.shape[1:], room, target.current(), thread_count())
     if kernel and (done := kernel.on_arrays(inputs, *sizes)):
         [result], _ = done
         return result

@@ -1,0 +1,57 @@
+"""How many threads kernels run on."""
+
+import os
+from contextvars import ContextVar
+from numbers import Integral
+
+from minifw.system import cores
+from minifw.system.locks import planning
+
+MAX_THREADS = 1024
+
+own_threads = ContextVar("own_threads", default=0)
+"""While it is set, it takes the place of the process's number. It is one that `usable` gave."""
+
+
+class _Process:
+    asked = 0
+    usable = 0
+
+
+def checked(count: object, name: str) -> int:
+    if not isinstance(count, Integral) or not 1 <= int(count) <= MAX_THREADS:
+        raise ValueError(f"{name} must be an integer from 1 to {MAX_THREADS}; got {count!r}")
+    return int(count)
+
+
+def usable(count: int) -> int:
+    """More threads than processors would only wait for each other."""
+    return min(count, cores.available_processors())
+
+
+def set_num_threads(count: int) -> None:
+    """Run kernels on this many threads from now on, or on as many as can run at once. Results do not depend on it."""
+    count = checked(count, "the number of threads")
+    with planning:
+        _Process.usable = usable(count)
+        _Process.asked = count
+
+
+def get_num_threads() -> int:
+    """What `set_num_threads` chose, or else `MINIFW_THREADS`, or else the cores that this process may use."""
+    if not _Process.asked:
+        given = os.environ.get("MINIFW_THREADS") or str(min(cores.available_cores(), MAX_THREADS))
+        set_num_threads(checked(int(given) if given.isdecimal() else given, "MINIFW_THREADS"))
+    return _Process.asked
+
+
+def process_threads() -> int:
+    """The usable ones among those."""
+    if not _Process.usable:
+        get_num_threads()
+    return _Process.usable
+
+
+def thread_count() -> int:
+    """For which the caller's work is cut, and on which it runs."""
+    return own_threads.get() or _Process.usable or process_threads()
