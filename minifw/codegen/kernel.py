@@ -7,7 +7,7 @@ Its keyword arguments are passed as it runs: numbers, pointers, and tuples of th
 import hashlib
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, ParamSpec
 
@@ -169,6 +169,8 @@ class Launch:
     """A rough estimate for all the tasks on one core of a CPU."""
     rounds: int = 1
     """Consecutive launches with several rounds take turns. In each round the tasks go on counting from the last."""
+    is_piece: bool = False
+    """Consecutive pieces of a stage write different parts of its arrays, so they may run at the same time."""
 
     @property
     def code(self) -> Code:
@@ -176,6 +178,9 @@ class Launch:
 
     def over(self, tasks: int, cycles: float = 0) -> "Launch":
         return Launch(self.body, self.static, self.structure, self.leaves, tasks, cycles)
+
+    def as_piece(self) -> "Launch":
+        return replace(self, is_piece=True)
 
     def call(self, task: Int | None = None) -> None:
         """Call it from the kernel that is being written. It is compiled apart, and shared by all its callers."""

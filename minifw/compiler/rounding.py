@@ -7,3 +7,8 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def power_of_two_below(n: int) -> int:
+    """Or equal to it."""
+    return 1 << (n.bit_length() - 1)

@@ -28,4 +28,4 @@ def nested_launches(
             (starts[slot].view(UINT8) + x.buffer.start).view(x.dtype) + x.offset if slot else x
             for x, slot in zip(launch.leaves, slots, strict=True)
         ]
-        yield replace(launch, leaves=leaves), [numbers.get(slot) for slot in slots]
+        yield replace(launch, leaves=leaves, is_piece=False), [numbers.get(slot) for slot in slots]

@@ -70,17 +70,13 @@ def _in_rounds(turn: Sequence[tuple[Entry, int]], rounds: int) -> Iterator[Entry
             yield Entry(symbol, word, first + done * tasks, stop + done * tasks, cycles, together)
 
 
-def _task_cycles(member: Member) -> float:
-    launch = member.sociable
-    return launch.cycles / max(launch.tasks, 1) if launch else 0
-
-
-def _as_one_wave(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Tiny ones the caller runs in a row, with no hand-over. The longest tasks come first."""
-    of_others = sum(entry.cycles + tuning.LAUNCH_CYCLES for entry in entries[1:])
-    is_shared = of_others >= tuning.MIN_TASK_CYCLES or any(entry.together for entry in entries)
-    for i, entry in enumerate(entries):
-        yield entry._replace(together=len(entries) if is_shared and not i else 0)
+def _as_one_wave(entries: Sequence[tuple[Entry, int]]) -> Iterator[tuple[Entry, int]]:
+    """Each comes with its stage's number. The longest tasks go first, and the caller runs tiny launches alone."""
+    ordered = sorted(entries, key=lambda pair: -pair[0].cycles / (pair[0].stop - pair[0].first))
+    of_others = sum(entry.cycles + tuning.LAUNCH_CYCLES for entry, _ in ordered[1:])
+    is_shared = of_others >= tuning.MIN_TASK_CYCLES or any(entry.together for entry, _ in ordered)
+    for i, (entry, stage) in enumerate(ordered):
+        yield entry._replace(together=len(ordered) if is_shared and not i else 0), stage
 
 
 def staged(
@@ -140,12 +136,10 @@ class _TableWriter:
         return list(_in_rounds(turn, first.rounds))
 
     def add(self, wave: Wave) -> None:
-        entries: list[Any] = []
-        for member in sorted(wave, key=_task_cycles, reverse=True):
-            own = self._entries_of(member)
-            entries += own
-            self.owners += [member.stage] * len(own)
-        self._entries += _as_one_wave(entries) if len(wave) > 1 else entries
+        entries: list[Any] = [(entry, member.stage) for member in wave for entry in self._entries_of(member)]
+        for entry, stage in entries if len(entries) < 2 or wave[0].is_solitary else _as_one_wave(entries):
+            self._entries.append(entry)
+            self.owners.append(stage)
 
     def table(self, data: list[bytes], arena_bytes: int) -> Table:
         functions = chain.from_iterable(self.functions.values())

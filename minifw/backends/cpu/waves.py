@@ -17,7 +17,7 @@ from minifw.compiler.rounding import round_up
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """Of a wave: a launch, a callback, or the launches that take turns for several rounds."""
+    """Of a wave: a launch, a callback, the pieces of a stage, or the launches that take turns for several rounds."""
 
     launches: Sequence[Launch | Callback]
     stage: int = 0
@@ -25,22 +25,31 @@ class Member:
     buffers_written: Sequence[Buffer] = ()
     in_place: Sequence[tuple[Buffer, Buffer]] = ()
     waits_for: set["Member"] = field(default_factory=set)
+    tasks: int = 0
+    cycles: float = 0
+    is_solitary: bool = False
+    """It needs a wave to itself, since it is no single native call."""
 
-    @property
-    def sociable(self) -> Launch | None:
-        """Its one launch, unless it needs a wave to itself."""
-        launch = self.launches[0]
-        is_short = isinstance(launch, Launch) and launch.rounds == 1 and launch.cycles < tuning.MAX_CALL_CYCLES
-        return launch if is_short and isinstance(launch, Launch) else None
+    def __post_init__(self) -> None:
+        for launch in self.launches:
+            if isinstance(launch, Launch) and launch.rounds == 1:
+                self.tasks += launch.tasks
+                self.cycles += launch.cycles
+            else:
+                self.is_solitary = True
+        self.is_solitary |= self.cycles >= tuning.MAX_CALL_CYCLES
 
 
 Wave = list[Member]
 
 
-def _turns(launches: Sequence[Launch | Callback]) -> Iterator[list[Launch | Callback]]:
-    for rounds, group in groupby(launches, lambda launch: launch.rounds if isinstance(launch, Launch) else 1):
-        alike = list(group)
-        yield from [alike] if rounds > 1 else ([launch] for launch in alike)
+def _grouped(launches: Sequence[Launch | Callback]) -> Iterator[list[Launch | Callback]]:
+    def bond(launch: Launch | Callback) -> object:
+        if isinstance(launch, Launch) and (launch.is_piece or launch.rounds > 1):
+            return launch.rounds
+        return id(launch)
+
+    return (list(group) for _, group in groupby(launches, bond))
 
 
 def _members(number: int, stage: Stage, launches: Sequence[Launch | Callback]) -> Iterator[Member]:
@@ -50,11 +59,11 @@ def _members(number: int, stage: Stage, launches: Sequence[Launch | Callback]) -
     if len(launches) == 1:
         yield Member(launches, number, read, written, stage.in_place)
         return
-    for turn in _turns(launches):
-        given = {x.buffer for each in turn if isinstance(each, Launch) for x in each.leaves if type(x) is Address}
+    for group in _grouped(launches):
+        given = {x.buffer for each in group if isinstance(each, Launch) for x in each.leaves if type(x) is Address}
         own_read = [buffer for buffer in read if buffer in given]
         own_written = [buffer for buffer in written if buffer in given]
-        yield Member(turn, number, own_read, own_written, stage.in_place)
+        yield Member(group, number, own_read, own_written, stage.in_place)
 
 
 def _link(members: Sequence[Member]) -> None:
@@ -80,8 +89,8 @@ class _Schedule:
         """Those that have no place yet."""
         self._first_open = 0
         """Earlier waves take no more members."""
-        self._has_room = True
-        """That wave leaves threads idle."""
+        self._heavy: list[int] = []
+        """The open waves that have a heavy member, in order."""
 
     def _earliest(self, member: Member) -> int:
         return max([self._first_open, *(self._places[other] + 1 for other in member.waits_for)])
@@ -92,9 +101,18 @@ class _Schedule:
         self.waves[wave].append(member)
         self._places[member] = wave
 
+    def _close(self, first_open: int) -> None:
+        self._first_open = first_open
+        self._heavy = [wave for wave in self._heavy if wave >= first_open]
+
+    def _place_early(self, light: Member) -> None:
+        """Beside a heavy member if it can be."""
+        earliest = self._earliest(light)
+        self._place(light, next((wave for wave in self._heavy if wave >= earliest), earliest))
+
     def place_light(self) -> None:
         for member in self._light:
-            self._place(member, self._earliest(member))
+            self._place_early(member)
         self._light = []
 
     def _place_light_before(self, heavy: Member) -> None:
@@ -104,7 +122,7 @@ class _Schedule:
                 needed |= member.waits_for
         for member in self._light:
             if member in needed:
-                self._place(member, self._earliest(member))
+                self._place_early(member)
         self._light = [member for member in self._light if member not in needed]
 
     def _place_light_beside(self, wave: int) -> None:
@@ -116,34 +134,42 @@ class _Schedule:
                 waiting.append(member)
         self._light = waiting
 
-    def _fills(self, launch: Launch) -> bool:
+    def _fills(self, member: Member) -> bool:
         """Whether it keeps all threads busy for so long that a wave of its own costs little."""
-        is_even = launch.tasks >= tuning.EVEN_WAVE_SHARE * round_up(launch.tasks, self._threads)
-        return is_even and launch.cycles >= tuning.FULL_WAVE_CYCLES * (self._threads - 1)
+        is_even = member.tasks >= tuning.EVEN_WAVE_SHARE * round_up(member.tasks, self._threads)
+        return is_even and member.cycles >= tuning.FULL_WAVE_CYCLES * (self._threads - 1)
+
+    def _is_light(self, member: Member) -> bool:
+        return member.cycles < tuning.LIGHT_CYCLES * (self._threads - 1)
+
+    def _suits(self, heavy: Member, wave: Wave) -> bool:
+        return not all(self._fills(member) or self._is_light(member) for member in (heavy, *wave))
+
+    def _add_heavy(self, member: Member) -> None:
+        self._place_light_before(member)
+        earliest = self._earliest(member)
+        recent = (wave for wave in self._heavy[-tuning.JOINED_WAVES :] if wave >= earliest)
+        wave = next((wave for wave in recent if self._suits(member, self.waves[wave])), None)
+        if wave is None:
+            wave = max(earliest, self._heavy[-1] + 1) if self._heavy else earliest
+            self._heavy.append(wave)
+        self._place(member, wave)
+        self._place_light_beside(wave)
+        if len(self._heavy) > tuning.OPEN_WAVES:
+            self._close(self._heavy[1])
 
     def add(self, member: Member) -> None:
-        if not (launch := member.sociable):
+        if member.is_solitary:
             self.place_light()
             self._place(member, len(self.waves))
-            self._first_open = len(self.waves)
-            self._has_room = True
-        elif launch.cycles < tuning.LIGHT_CYCLES * (self._threads - 1):
+            self._close(len(self.waves))
+        elif self._is_light(member):
             self._light.append(member)
             if len(self._light) >= tuning.MAX_LIGHT_LAUNCHES:
                 self.place_light()
-                self._first_open = len(self.waves) - 1
+                self._close(max(len(self.waves) - tuning.OPEN_WAVES, self._first_open))
         else:
-            self._add_heavy(member, self._fills(launch))
-
-    def _add_heavy(self, member: Member, fills: bool) -> None:
-        self._place_light_before(member)
-        wave = self._earliest(member)
-        if wave == self._first_open and fills and not self._has_room:
-            wave += 1
-        self._has_room = not fills and (wave > self._first_open or self._has_room)
-        self._first_open = wave
-        self._place(member, wave)
-        self._place_light_beside(wave)
+            self._add_heavy(member)
 
 
 def in_waves(stages: Sequence[Stage], launches: Sequence[Sequence[Launch | Callback]], threads: int) -> list[Wave]:

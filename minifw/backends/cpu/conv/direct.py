@@ -136,14 +136,15 @@ class Direct(Kernel):
         columns = self.rows.columns
         epilogue = Epilogue.by_rows(sink, columns)
         blockings = [self._blocking(*pair, sink.reduces) for pair in zip(self.sweeps, self.panels, strict=True)]
-        arrays = sink.with_partials(sum(blocking.chunks.parts for blocking in blockings) * columns)
+        arrays = sink.with_partials(sum(blocking.parts.parts for blocking in blockings) * columns)
         pack = self.pack
         starts = pack.starts if self.is_packed else [first for _, first in pack.products]
         for sweep, panels, blocking, start in zip(self.sweeps, self.panels, blockings, starts, strict=False):
             operands = blocking.operands(w + start, self.is_packed, arrays)
             tables = _tables(sweep, panels.pixel, blocking)
-            yield blocking.cut(body(blocking.design(epilogue, self.dot), panels.slab, operands=operands, tables=tables))
-            arrays = arrays.at_part(blocking.chunks.parts, columns)
+            launch = body(blocking.design(epilogue, self.dot), panels.slab, operands=operands, tables=tables)
+            yield blocking.cut(launch).as_piece()
+            arrays = arrays.at_part(blocking.parts.parts, columns)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         x, w, *fill = (pointer.view(self.dtype) for pointer in inputs)

@@ -241,7 +241,7 @@ class Planar(Kernel):
         width = self._sweep.outputs[1]
         per_term, tile = self._best
         wasted = tuning.PLANAR_EDGE_SHARE * tile.width / self._lanes
-        computed = lines.parts * (ceil_div(lines.size * width, self._lanes) + wasted)
+        computed = lines.parts * (ceil_div(lines.longest * width, self._lanes) + wasted)
         copied_lines = self._copies * (lines.total + lines.parts * _halo(down))
         copied = copied_lines * (ceil_div(width, self._lanes) + tuning.PLANAR_LINE_VECTORS)
         computing = computed * (self._depth * per_term + tuning.PLANAR_STORE_CYCLES * self._lanes * p.filters)

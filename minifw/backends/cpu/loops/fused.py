@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from minifw import tuning
-from minifw.backends.cpu.tasks import LONGEST_SUM, task_count
+from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, sum_parts, task_count
 from minifw.backends.epilogue import Access, Epilogue, Row, is_long
 from minifw.backends.operations import FUNCTIONS, neutral
 from minifw.codegen.builder import builder
@@ -31,8 +31,8 @@ class _Units(NamedTuple):
     box: Sequence[Int]
     counts: Sequence[Int]
     """Of the units along each loop."""
-    total: Int
-    per_task: Int
+    cut: Cut
+    """Of all the units."""
     partial_strides: Sequence[Int]
     """Between the partial results of the units along each loop."""
 
@@ -44,7 +44,8 @@ def _loop(formula: Formula, column_strides: tuple[int, ...], chains: int, *, arr
     lanes = builder().target.vector_bytes if only_bytes else builder().target.lanes(FLOAT32)
     row_strides = [strides[-1] for strides in units.strides]
     accesses = tuple(map(Access.strided, row_strides, column_strides))
-    for unit in loop(at_most((task_index() + 1) * units.per_task, units.total), task_index() * units.per_task):
+    first, stop = units.cut.range(task_index())
+    for unit in loop(stop, first):
         *outer, i, j = coordinates = unravel(unit, units.counts)
         (top, bottom), (left, right) = (
             (k * n, at_most((k + 1) * n, end)) for k, n, end in zip((i, j), units.box, units.extents, strict=True)
@@ -177,20 +178,20 @@ def loop_phase(sink: Sink, rows: int) -> Launch:
     return launch.over(1, loop_cycles(sink, columns))
 
 
-def _cut_of_sum(axes: ReducedAxes) -> tuple[int, int]:
-    """The terms of each partial result, and the tasks. They ignore the threads, and whatever else the loop does."""
+def _part_terms(axes: ReducedAxes) -> int:
+    """Of each partial result. They ignore the threads, and whatever else the loop does."""
     rows = axes.outer * (axes.extent if axes.inner > 1 else 1)
-    tasks = task_count(prod(axes) * tuning.REDUCED_TERM_CYCLES + rows * tuning.ROW_CYCLES, fixed=True)
-    run = ceil_div(axes.extent, ceil_div(tasks, axes.outer))
+    cycles = prod(axes) * tuning.REDUCED_TERM_CYCLES + rows * tuning.ROW_CYCLES
+    parts = sum_parts(cycles, axes.outer * axes.extent, tuning.LEAST_SUM_ROWS)
+    run = ceil_div(axes.extent, ceil_div(parts, axes.outer))
     if axes.inner == 1:  # such a part is itself summed in runs
-        return min(round_up(run, tuning.LOOP_COLUMNS), LONGEST_SUM**2), tasks
-    return min(max(run, tuning.LEAST_PART_ROWS), LONGEST_SUM), tasks
+        return min(round_up(run, tuning.LOOP_COLUMNS), LONGEST_SUM**2)
+    return min(max(run, tuning.LEAST_PART_ROWS), LONGEST_SUM)
 
 
 def sums_at_once(axes: ReducedAxes) -> bool:
     """Whether each sum is made in one part."""
-    run, _ = _cut_of_sum(axes)
-    return run >= axes.extent
+    return _part_terms(axes) >= axes.extent
 
 
 def loop_cycles(sink: Sink, columns: int) -> float:
@@ -222,7 +223,8 @@ def loop_launch(sink: Sink) -> Launch:
     columns = extents[-1]
 
     cycles = loop_cycles(sink, columns)
-    run, tasks = _cut_of_sum(reduced) if reduced else (0, task_count(cycles))
+    run = _part_terms(reduced) if reduced else 0
+    tasks = task_count(cycles)
     boxes = ceil_div(tasks, prod(outer))
     height = run if across_rows else ceil_div(rows, boxes)
     boxes_across = ceil_div(boxes, ceil_div(rows, height))
@@ -234,14 +236,12 @@ def loop_launch(sink: Sink) -> Launch:
     partial_shape[-1 if along_rows else row_axis] = counts[-1 if along_rows else -2]
     partial_strides = [prod(partial_shape[axis + 1 :]) for axis in axes]
     strides = [strides_along(dims, extents) for dims in walks]
-    per_task = ceil_div(prod(counts), tasks)
     units = _Units(
         strides=[[s[axis] for axis in axes] for s in strides],
         extents=(rows, columns),
         box=(height, width),
         counts=counts,
-        total=prod(counts),
-        per_task=per_task,
+        cut=Cut.into(prod(counts), tasks),
         partial_strides=[*partial_strides[:-1], 0, 1] if along_rows else partial_strides,
     )
     column_strides = tuple(s[-1] for s in strides[:-1])
@@ -252,4 +252,4 @@ def loop_launch(sink: Sink) -> Launch:
         arrays=sink.with_partials(prod(partial_shape)),
         units=units,
     )
-    return launch.over(ceil_div(prod(counts), per_task), cycles)
+    return launch.over(units.cut.parts, cycles)

@@ -1,20 +1,21 @@
 """How a product of rows by panels is cut into tasks."""
 
+from collections.abc import Iterator
 from functools import lru_cache
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.matmul.panels import Panels
 from minifw.backends.cpu.matmul.task import Design, Operands, Planes
-from minifw.backends.cpu.tasks import Cut, scratch, task_count
+from minifw.backends.cpu.tasks import Cut, scratch, sum_parts, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
 from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Launch
 from minifw.codegen.memory import Pointer
 from minifw.compiler.ir.sink import Arrays
-from minifw.compiler.rounding import ceil_div, round_up
+from minifw.compiler.rounding import ceil_div, power_of_two_below, round_up
 from minifw.system.threads import thread_count
 from minifw.tensor_types import DType
 
@@ -32,6 +33,8 @@ class Traffic(NamedTuple):
     least_rows: int = 0
     cache_share: float = tuning.PRODUCT_CACHE_SHARE
     tasks_per_thread: int = tuning.FEW_TASKS_PER_THREAD
+    row_terms: int = 1
+    """That each row gives to a sum of the epilogue."""
 
 
 def b_cycles(is_packed: bool) -> float:
@@ -39,7 +42,7 @@ def b_cycles(is_packed: bool) -> float:
 
 
 class Blocking:
-    """If the epilogue `reduces`, the cut of the rows orders its sums, and so ignores the number of threads."""
+    """If the epilogue `reduces`, its sums are cut into parts that ignore the number of threads."""
 
     @staticmethod
     def of(rows: int, height: int, panels: Panels, dtype: DType, traffic: Traffic, reduces: bool) -> "Blocking":
@@ -57,40 +60,37 @@ class Blocking:
         self.cycles = vectors * per_vector * tuning.MULTIPLY_ADD_CYCLES
         tasks = task_count(self.cycles, traffic.tasks_per_thread)
         threads = min(tasks, thread_count())
-        if reduces:
-            by_row, *columns = self._for_sums()
-            least_shares = prod(cut.parts for cut in columns)  # with fewer, those rows might not fit in the cache
-            others = (cuts[1:] for cuts in self._options(tasks, threads))
-            options = [[by_row, *each] for each in others if prod(cut.parts for cut in each) >= least_shares]
-        else:
-            options = self._options(tasks, threads)
-        self.cuts = self._best(options, threads)
+        parts = self._parts_of_sums() if reduces else None
+        self.cuts = self._best(tasks, threads, parts)
         """Of the rows, the groups and the blocks of columns."""
+        self.parts = parts or self.chunks
+        """Of the rows, each with its own partial results. A chunk is some of them."""
 
-    def _options(self, tasks: int, threads: int) -> list[list[Cut]]:
+    def _best(self, tasks: int, threads: int, parts: Cut | None = None) -> list[Cut]:
         most_shares = self.panels.groups * self.panels.blocks
         shares = sorted({min(1 << k, most_shares) for k in range(most_shares.bit_length() + 1)})
-        return [self._cuts(each, tasks, threads) for each in shares]
-
-    def _best(self, options: list[list[Cut]], threads: int) -> list[Cut]:
+        options = (cuts for each in shares for cuts in self._cuts(each, tasks, threads, parts))
         return min(options, key=lambda cuts: self._overhead(cuts, threads))
 
-    def _for_sums(self) -> list[Cut]:
-        """The finest cuts that cost few threads little more than those that suit them."""
-        most = task_count(self.cycles, fixed=True)
-        threads = min(most, tuning.SUM_THREADS)
-        counts = [min(most, tuning.LEAST_SUM_TASKS)]
-        while counts[-1] < most:
-            counts.append(2 * counts[-1])
-        candidates = [self._best(self._options(tasks, threads), threads) for tasks in counts]
-        allowed = self._overhead(candidates[0], threads) + tuning.FINER_SUM_SHARE * self.cycles
-        return next(cuts for cuts in reversed(candidates) if self._overhead(cuts, threads) <= allowed)
+    def _parts_of_sums(self) -> Cut:
+        """Many, and a multiple of about the chunks that suit few threads."""
+        wanted = sum_parts(self.cycles, self.rows * self._traffic.row_terms, tuning.LEAST_SUM_ROWS)
+        threads = min(wanted, tuning.SUM_THREADS)
+        chunks, *_ = self._best(threads, threads)
+        least = chunks.parts / tuning.CHUNK_SLACK
+        count = power_of_two_below(2 * ceil(least) - 1)
+        if count * 3 // 4 >= least:
+            count = count * 3 // 4
+        most = min(self.rows // self.height, self.rows * self._traffic.row_terms // tuning.LEAST_SUM_ROWS)
+        while count % wanted and (2 * count <= most or 2 * count <= min(wanted, self.rows // self.height)):
+            count *= 2
+        return Cut.into(self.rows, count, self.height)
 
     def _kept_blocks(self, by_block: Cut) -> int:
         """For how many blocks at once a task keeps sums in memory."""
         return by_block.longest if self.panels.slabs > 1 else int(self.panels.planes > 1)
 
-    def _cuts(self, wanted_shares: int, tasks: int, threads: int) -> list[Cut]:
+    def _cuts(self, wanted_shares: int, tasks: int, threads: int, parts: Cut | None) -> Iterator[list[Cut]]:
         """Tasks that each take one of about so many shares of the columns, and as many rows as fit in the cache."""
         panels = self.panels
         traffic = self._traffic
@@ -101,8 +101,14 @@ class Blocking:
         per_row = sums + traffic.row_elements + traffic.group_elements * by_group.longest
         room = int(traffic.cache_share * (target.current().cache_bytes // self.dtype.itemsize))
         most_rows = max(room // per_row, traffic.least_rows, self.height)
-        chunks = round_up(ceil_div(self.rows, most_rows), ceil_div(threads, shares))
-        return [Cut.into(self.rows, max(ceil_div(tasks, shares), chunks), self.height), by_group, by_block]
+        fitting = Cut.into(self.rows, ceil_div(self.rows, most_rows), self.height).parts
+        chunks = max(round_up(fitting, ceil_div(threads, shares)), ceil_div(tasks, shares))
+        if parts:
+            if fitting > parts.parts * tuning.CHUNK_SLACK:
+                return
+            least = min(ceil(chunks / tuning.CHUNK_SLACK), parts.parts)
+            chunks = next(n for n in range(least, parts.parts + 1) if parts.parts % n == 0)
+        yield [Cut.into(self.rows, chunks, self.height), by_group, by_block]
 
     def _overhead(self, cuts: list[Cut], threads: int) -> float:
         """Each chunk of rows goes through all of B, and each share of the columns through all the rows."""
@@ -129,7 +135,8 @@ class Blocking:
     def operands(self, b: Pointer, is_packed: bool, arrays: Arrays) -> Operands:
         kept = self._kept_blocks(self.cuts[2])
         gathered = None if is_packed else scratch(self.dtype, self.panels.gathered_size)
-        return Operands(b, arrays, self.cuts, gathered, self.planes(self.panels.width, kept) if kept else None)
+        sums = self.planes(self.panels.width, kept) if kept else None
+        return Operands(b, arrays, self.cuts, gathered, sums, self.parts)
 
     def cut(self, launch: Launch) -> Launch:
         return launch.over(prod(cut.parts for cut in self.cuts), self.cycles)

@@ -156,4 +156,5 @@ class Pack(Kernel):
             if cycles := prod(panels.counts) * panels.packed_size * tuning.PACK_CYCLES:
                 cut = Cut.into(prod(panels.counts), task_count(cycles))
                 spare = scratch(self.dtype, panels.gathered_size)
-                yield _pack(panels, b=b + first, to=sink.target + start, spare=spare, cut=cut).over(cut.parts, cycles)
+                launch = _pack(panels, b=b + first, to=sink.target + start, spare=spare, cut=cut)
+                yield launch.over(cut.parts, cycles).as_piece()

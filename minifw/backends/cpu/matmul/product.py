@@ -96,14 +96,14 @@ class Product(Kernel):
         epilogue = Epilogue.by_rows(sink, self.rows.columns)
         design = Design(panels, self._height(tuning.BAND_TILE_ROWS), True, self.dot, epilogue)
         uncut = [Cut.into(total, 1) for total in (1, panels.groups, panels.blocks)]
-        operands = Operands(b, sink.arrays, uncut, gathered=None, sums=None)
+        operands = Operands(b, sink.arrays, uncut, gathered=None, sums=None, parts=uncut[0])
         return _multiply(design, band=NO_BAND, a=a, operands=operands).over(1, self._blocking(False).cycles)
 
     def _launch(self, body: Callable[..., Launch], b: Pointer, sink: Sink) -> Launch:
         blocking = self._blocking(sink.reduces)
         design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.dot)
         design = design._replace(abreast=self._abreast(design.height))
-        arrays = sink.with_partials(blocking.chunks.parts * self.rows.columns)
+        arrays = sink.with_partials(blocking.parts.parts * self.rows.columns)
         return blocking.cut(body(design, operands=blocking.operands(b, self.is_packed, arrays)))
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:

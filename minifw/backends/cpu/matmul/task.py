@@ -56,6 +56,17 @@ class Operands(NamedTuple):
     """Of the rows, the groups and the blocks of columns."""
     gathered: Pointer | None
     sums: Planes | None
+    parts: Cut
+    """Of the rows, each with its own partial results if the epilogue reduces. A chunk is some of them."""
+
+
+class Part(NamedTuple):
+    """Of a task's chunk."""
+
+    arrays: Arrays
+    skipped: Int
+    """The rows of the chunk before it."""
+    rows: Int
 
 
 class Panel(NamedTuple):
@@ -80,10 +91,22 @@ class Task:
         if band:
             self.chunk = band.top, band.bottom
         self.rows = self.chunk[1] - self.chunk[0]
-        self.arrays = operands.arrays.at_part(numbers[0], design.epilogue.columns)
+        self._number = numbers[0]
         first = panels.column(self.groups[0], self.blocks[0])
         stop = at_most(panels.column(self.groups[1] - 1, self.blocks[1]), panels.column(self.groups[1], 0))
-        design.epilogue.clear(self.arrays, first, stop)
+        for part in self.parts():
+            design.epilogue.clear(part.arrays, first, stop)
+
+    def parts(self) -> Iterator[Part]:
+        arrays = self.operands.arrays
+        if not arrays.partials:
+            yield Part(arrays, 0, self.rows)
+            return
+        cut = self.operands.parts
+        count = cut.parts // self.operands.cuts[0].parts
+        for i in loop((self._number + 1) * count, self._number * count):
+            first, stop = cut.range(i)
+            yield Part(arrays.at_part(i, self.design.epilogue.columns), first - self.chunk[0], stop - first)
 
     def slabs(self) -> Iterator[tuple[Int, Int]]:
         """Each of its groups, with the number of each slab."""
@@ -110,7 +133,7 @@ class Task:
     def panels_of(self, group: Int, slab: Int, a_row: int) -> Iterator[Panel]:
         """Its panels of one slab, for rows of A that are `a_row` apart."""
         panels = self.panels
-        source, _, _, gathered, all_sums = self.operands
+        source, _, _, gathered, all_sums, _ = self.operands
         first, stop = self.blocks
         source_rows, stride = panels.source_rows if gathered else (1, 0)
         scattered = max(source_rows, 1), stride * source.dtype.itemsize
@@ -144,19 +167,28 @@ class Task:
     ) -> None:
         """Add one panel's product to the sums, and after the last slab apply the epilogue."""
         panels = self.panels
-        finish = Finish(self.arrays, where(slab + 1 < panels.slabs, 0, 1), self.chunk[0], panel.column, targets)
-        ahead = Ahead.over(panel.following, panels.gathered_size, panel.tile.turns(self.rows, panels.depth))
-        # A row or two only stream B, which the processor does best alone.
-        prefetch = [ahead] if panel.tile.height > 1 and self.design.abreast == 1 else []
-        m = Matrices(a, panel.b, self.rows, panels.depth, panel.sums and Sums(panel.sums.at, slab), windows)
+        tile = panel.tile
+        ahead = Ahead.over(panel.following, panels.gathered_size, tile.turns(self.rows, panels.depth))
         gains = self.design.dot is not Dot.PLAIN and panels.depth >= tuning.OVERLAPPED_DEPTH
-        can_overlap = not (windows or m.sums or self.design.epilogue.formula.reductions)
-        tile = panel.tile._replace(overlaps=gains and can_overlap)
-        multiply(tile, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
+        can_overlap = not (windows or panel.sums or self.design.epilogue.formula.reductions)
+        for part in self.parts():
+            finish = self._finish(part, where(slab + 1 < panels.slabs, 0, 1), panel.column, targets)
+            # A row or two only stream B, which the processor does best alone.
+            rest = ahead._replace(start=tile.turns(part.skipped, panels.depth) * ahead.per_turn)
+            prefetch = [rest] if tile.height > 1 and self.design.abreast == 1 else []
+            sums = panel.sums and Sums(panel.sums.at + part.skipped * round_up(tile.width, panels.lanes), slab)
+            own = windows and windows._replace(starts=windows.starts + part.skipped)
+            m = Matrices(a if windows else a + part.skipped * tile.a_row, panel.b, part.rows, panels.depth, sums, own)
+            overlapping = tile._replace(overlaps=gains and can_overlap)
+            multiply(overlapping, self.design.epilogue, m=m, finish=finish, prefetch=prefetch).call()
+
+    def _finish(self, part: Part, now: Int, column: Int, targets: Pointer | None) -> Finish:
+        return Finish(part.arrays, now, self.chunk[0] + part.skipped, column, targets and targets + part.skipped)
 
     def finish_alone(self, targets: Pointer | None = None) -> None:
         """The epilogue, on the rows in the order in which `multiply` would finish them."""
         for column, width in self.columns():
-            no_terms = Matrices(self.operands.b, self.operands.b, self.rows, 0, None)
-            finish = Finish(self.arrays, 1, self.chunk[0], column, targets)
-            multiply(self.tile(width), self.design.epilogue, m=no_terms, finish=finish).call()
+            for part in self.parts():
+                no_terms = Matrices(self.operands.b, self.operands.b, part.rows, 0, None)
+                finish = self._finish(part, 1, column, targets)
+                multiply(self.tile(width), self.design.epilogue, m=no_terms, finish=finish).call()

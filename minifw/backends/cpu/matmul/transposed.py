@@ -21,7 +21,7 @@ from minifw.backends.cpu.matmul.register_tile import (
     tile_width,
 )
 from minifw.backends.cpu.memory import LINE
-from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, task_count
+from minifw.backends.cpu.tasks import LONGEST_SUM, Cut, scratch, sum_parts, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen import target
 from minifw.codegen.builder import builder
@@ -32,15 +32,16 @@ from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, constant, where
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.compiler.rounding import ceil_div, round_up
+from minifw.compiler.rounding import ceil_div, power_of_two_below, round_up
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel, to_bfloat16
 from minifw.tensor_types import FLOAT32, DType
 
 
-def split_sum(depth: int, cycles: float, parts: int) -> Cut:
-    """Cut the sum so that there are enough tasks beside `parts`, while each is long beside its partial result."""
-    wanted = ceil_div(task_count(cycles, fixed=True), parts)
-    return Cut.into(depth, min(wanted, ceil_div(depth, tuning.SUM_RUN)), most=LONGEST_SUM)
+def split_sum(depth: int, cycles: float, blocks: int, least_depth: int = tuning.LEAST_SUM_DEPTH) -> Cut:
+    """Cut the sum so that there are enough tasks, if the result is in so many `blocks`."""
+    wanted = ceil_div(sum_parts(cycles, depth * blocks, least_depth), blocks)
+    parts = min(power_of_two_below(2 * wanted - 1), ceil_div(depth, tuning.SUM_RUN))
+    return Cut.into(depth, parts, most=LONGEST_SUM)
 
 
 def slab_columns(rows: int) -> int:
@@ -172,16 +173,29 @@ def _multiply(design: _Design, epilogue: Epilogue, *, operands: _Operands, array
                     multiply(tile._replace(width=width), epilogue, m=m, finish=finish, prefetch=prefetch).call()
 
 
-def _cuts(depth: int, rows: int, height: int, slabs: Slabs, cycles: float) -> tuple[Cut, ...]:
-    tasks = task_count(cycles, fixed=True)
-    if depth > tuning.LONG_SUM * tasks * max(rows, tuning.SUM_RUN):
-        tasks = 1
+def _cuts_of_result(tasks: int, rows: int, least_rows: int, height: int, slabs: Slabs) -> tuple[Cut, Cut, Cut]:
     by_group = Cut.into(slabs.groups, tasks)
     by_slab = Cut.into(slabs.count, ceil_div(tasks, by_group.parts))
-    wanted = min(ceil_div(tasks, by_group.parts * by_slab.parts), ceil_div(rows, tuning.LEAST_TASK_ROWS))
+    wanted = min(ceil_div(tasks, by_group.parts * by_slab.parts), ceil_div(rows, least_rows))
     room = int(tuning.SUMS_CACHE_SHARE * target.current().cache_bytes) // FLOAT32.itemsize
-    by_row = Cut.into(rows, wanted, height, room // slabs.width)
-    return split_sum(depth, cycles, by_group.parts * by_slab.parts * by_row.parts), by_group, by_row, by_slab
+    return by_group, Cut.into(rows, wanted, height, room // slabs.width), by_slab
+
+
+def _count(cuts: Sequence[Cut]) -> int:
+    return prod(cut.parts for cut in cuts)
+
+
+def _cuts(depth: int, rows: int, height: int, slabs: Slabs, cycles: float) -> tuple[Cut, ...]:
+    """Only the cut of the sum ignores the number of threads."""
+    most = sum_parts(cycles, depth, 1)
+    is_long = depth > tuning.LONG_SUM * most * max(rows, tuning.SUM_RUN)
+    blocks = _cuts_of_result(1 if is_long else most, rows, tuning.LEAST_TASK_ROWS, height, slabs)
+    by_term = split_sum(depth, cycles, _count(blocks))
+    tasks = ceil_div(task_count(cycles), by_term.parts)
+    cuts = _cuts_of_result(tasks, rows, tuning.LEAST_TASK_ROWS, height, slabs)
+    if by_term.parts * _count(cuts) < (threads := task_count(cycles, per_thread=1)):
+        cuts = _cuts_of_result(threads // by_term.parts, rows, tuning.SCARCE_TASK_ROWS, height, slabs)
+    return by_term, *cuts
 
 
 @dataclass(frozen=True)
@@ -246,7 +260,7 @@ class TransposedProduct(Kernel):
         launch = _multiply(
             self.design, Epilogue.by_rows(sink, self.rows.columns), operands=operands, arrays=sink.arrays
         )
-        yield launch.over(prod(cut.parts for cut in self.cuts), self.cycles)
+        yield launch.over(_count(self.cuts), self.cycles)
 
 
 def multiply_transposed(a: Symbolic, b: Symbolic, groups: int = 1, dot: Dot = Dot.PLAIN) -> Symbolic:

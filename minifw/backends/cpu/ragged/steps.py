@@ -28,6 +28,7 @@ from minifw.codegen.control import Variable, loop, pieces, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer, lanes_below
 from minifw.codegen.values import Int, Register, as_register, at_most, equal, where, within
+from minifw.compiler.rounding import power_of_two_below
 from minifw.compiler.trace.primitives.ragged import StepRows
 from minifw.tensor_types import BOOL, FLOAT32, INT64, TensorType
 
@@ -164,6 +165,6 @@ def step_kernel(
         for y, table in zip(outputs, primitive.tables, strict=True)
     ]
     cycles = indices.size * (tuning.INDEX_CYCLES + sum(widths) * tuning.STEPPED_ELEMENT_CYCLES)
-    tasks = 1 << (task_count(cycles, per_thread=1).bit_length() - 1)  # so that an owner is some bits of an index
+    tasks = power_of_two_below(task_count(cycles, per_thread=1))  # so that an owner is some bits of an index
     sizes = Sizes(indices.size, inputs[code.tables[0]].shape[0])
     return CpuRaggedKernel("steps of rows, in place", _launches, (code, tasks), sizes, inputs, written)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of, prefetch_next_line
-from minifw.backends.cpu.tasks import Cut, task_count
+from minifw.backends.cpu.tasks import Cut, sum_parts
 from minifw.backends.sweeps import Span, Stencil, Sweep, source_of
 from minifw.codegen import target
 from minifw.codegen.control import Variable, loop, pieces, unravel, when
@@ -122,7 +122,9 @@ class SlidingFilterGradient(Kernel):
 
     @property
     def cut(self) -> Cut:
-        return Cut.into(self.batch * prod(self.sweep.outputs[:-1]), task_count(self.cycles, fixed=True))
+        pixels = self.batch * prod(self.sweep.outputs)
+        parts = sum_parts(self.cycles, pixels, tuning.LEAST_SUM_ROWS * self.sweep.taps)
+        return Cut.into(self.batch * prod(self.sweep.outputs[:-1]), parts)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         x, dy = inputs

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of, prefetch_next_line
-from minifw.backends.cpu.tasks import Cut, task_count
+from minifw.backends.cpu.tasks import sum_parts, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.backends.operations import neutral
 from minifw.backends.sweeps import Span, Stencil, Sweep, source_of, target_of
@@ -23,9 +23,10 @@ from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Register, as_register, constant, equal, where
+from minifw.codegen.values import Int, Register, as_register, at_most, constant, equal, where
 from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Reach, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
+from minifw.compiler.rounding import ceil_div
 from minifw.tensor_types import FLOAT32, INT32
 
 Join = Literal["convolve", "sum", "fold", "max", "argmax", "route"]
@@ -52,7 +53,8 @@ class _Lines(NamedTuple):
     spans: Sequence[Span]
     ends: Sequence[Int]
     first_tap: Int
-    cut: Cut
+    total: Int
+    per_task: Int
 
 
 def _join_line(
@@ -131,8 +133,9 @@ def _slide(
     spans = lines.spans
     stencils = design.stencils
     groups = design.groups
-    first, stop, is_first = band or (*lines.cut.range(task_index()), 1)
-    arrays = arrays.at_part(first // lines.cut.size, design.columns)
+    top = task_index() * lines.per_task
+    first, stop, is_first = band or (top, at_most(top + lines.per_task, lines.total), 1)
+    arrays = arrays.at_part(first // lines.per_task, design.columns)
     with when(is_first > 0):
         epilogue.clear(arrays, 0, design.columns)
     for number in loop(stop, first):
@@ -187,10 +190,13 @@ class Sliding(Kernel):
         per_vector = sweep.taps * self.groups.inputs * tuning.SLIDING_TERM_CYCLES + tuning.SLIDING_STORE_CYCLES
         return self.batch * prod(sweep.outputs) * self.groups.vectors * per_vector
 
-    def _cut(self, sweep: Sweep, reduces: bool) -> Cut:
-        """Of the lines."""
-        tasks = task_count(self._cycles(sweep), tuning.FEW_TASKS_PER_THREAD, fixed=reduces)
-        return Cut.into(self.batch * prod(sweep.outputs[:-1]), tasks)
+    def _lines(self, sweep: Sweep) -> int:
+        return self.batch * prod(sweep.outputs[:-1])
+
+    def _task_lines(self, sweep: Sweep, reduces: bool) -> int:
+        cycles = self._cycles(sweep)
+        parts = sum_parts(cycles, self.batch * prod(sweep.outputs), tuning.LEAST_SUM_ROWS)
+        return ceil_div(self._lines(sweep), parts if reduces else task_count(cycles, tuning.FEW_TASKS_PER_THREAD))
 
     @property
     def banding(self) -> Banding | None:
@@ -201,7 +207,7 @@ class Sliding(Kernel):
             return None
         size, outputs, pad, *_ = sweep.spans[0]
         reach = Reach(outputs, size, down.stride, pad, down.reach(1))
-        return Banding(self.batch * outputs, period=self._cut(sweep, reduces=True).size, reach=reach)
+        return Banding(self.batch * outputs, period=self._task_lines(sweep, reduces=True), reach=reach)
 
     def phase(self, inputs: Sequence[Address], sink: Sink, longest: int) -> Launch:
         [launch] = self._launches(inputs, sink, NO_BAND)
@@ -214,16 +220,17 @@ class Sliding(Kernel):
         """One for each sweep. Without inputs, they run the epilogue alone."""
         processor = target.current()
         epilogue = Epilogue.by_rows(sink, self.columns)
-        cuts = [self._cut(sweep, sink.reduces) for sweep in self.sweeps]
+        counts = [ceil_div(self._lines(sweep), self._task_lines(sweep, sink.reduces)) for sweep in self.sweeps]
         input_bytes = self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * FLOAT32.itemsize
         is_large = not band and input_bytes > tuning.PREFETCHED_CACHES * processor.cache_bytes
-        arrays = sink.with_partials(sum(cut.parts for cut in cuts) * self.columns)
-        for sweep, cut in zip(self.sweeps, cuts, strict=True):
+        arrays = sink.with_partials(sum(counts) * self.columns)
+        for sweep, tasks in zip(self.sweeps, counts, strict=True):
             line = line_of(sweep, tuning.LINE_PIXELS, self.groups.inputs)
             prefetch = is_large and len(sweep.stencils) > 1
             design = _Design(self.join, sweep.stencils, self.groups, self.taps, line.blocks, prefetch)
-            lines = _Lines(sweep.spans, line.ends, sweep.first_tap, cut)
-            yield _slide(design, epilogue, band=band, inputs=inputs, arrays=arrays, lines=lines).over(
-                cut.parts, self._cycles(sweep)
+            lines = _Lines(
+                sweep.spans, line.ends, sweep.first_tap, self._lines(sweep), self._task_lines(sweep, sink.reduces)
             )
-            arrays = arrays.at_part(cut.parts, self.columns)
+            launch = _slide(design, epilogue, band=band, inputs=inputs, arrays=arrays, lines=lines)
+            yield launch.over(tasks, self._cycles(sweep)).as_piece()
+            arrays = arrays.at_part(tasks, self.columns)

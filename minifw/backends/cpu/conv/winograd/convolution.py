@@ -11,7 +11,7 @@ from minifw.backends.cpu.conv.winograd.guard import Guard, Guarding, Rule
 from minifw.backends.cpu.conv.winograd.marking import Weights, as_it_lies, gains, widest_range
 from minifw.backends.cpu.conv.winograd.redo import Coarsening
 from minifw.backends.cpu.conv.winograd.tiles import Tiles, Transform, tile_count, tiling
-from minifw.backends.cpu.conv.winograd.transforms import Outputs, Winograd, finish_tiles, transform_filter
+from minifw.backends.cpu.conv.winograd.transforms import Grid, Outputs, Redone, Winograd, finish_tiles, transform_filter
 from minifw.backends.cpu.matmul.blocking import Blocking, Traffic
 from minifw.backends.cpu.matmul.packing import slab_size
 from minifw.backends.cpu.matmul.panels import Pack
@@ -87,6 +87,16 @@ class _Images(NamedTuple):
     """Scratch memory for a chunk's tiles, or the tiles of the whole batch."""
 
 
+def _finish(task: Task, f: Winograd, grid: Grid, column: Int, width: int, sums: Planes, redone: Redone | None) -> None:
+    pitch = round_up(width, task.panels.lanes)
+    for arrays, skipped, count in task.parts():
+        first = task.chunk[0] + skipped
+        own_sums = Planes(sums.at + skipped * pitch, sums.stride)
+        own_redone = redone and Redone(redone.marks + skipped, redone.outputs + skipped * f.outputs**2 * pitch)
+        to = Outputs(arrays, (first, first + count), column)
+        finish_tiles(f, task.design.epilogue, width, sums=own_sums, redone=own_redone, grid=grid, to=to).call()
+
+
 @kernel
 def _convolve(
     design: Design,
@@ -132,10 +142,7 @@ def _convolve(
             with when(equal(slab, panels.slabs - 1)):
                 if rule and guarding:
                     guarding.redo(rule, panels, images.x, over_x, task.chunk, column, tile.width)
-                to = Outputs(task.arrays, task.chunk, column)
-                finish_tiles(
-                    f, design.epilogue, tile.width, sums=sums, redone=guarding and guarding.redone, grid=over_y, to=to
-                ).call()
+                _finish(task, f, over_y, column, tile.width, sums, guarding.redone if guarding else None)
 
 
 @kernel
@@ -145,8 +152,7 @@ def _finish_alone(design: Design, panels: WinogradPanels, *, spans: Sequence[Spa
     _, over_y = tiling(panels.f, panels.slab.stencils, spans)
     assert operands.sums
     for column, width in task.columns():
-        to = Outputs(task.arrays, task.chunk, column)
-        finish_tiles(panels.f, design.epilogue, width, sums=operands.sums, redone=None, grid=over_y, to=to).call()
+        _finish(task, panels.f, over_y, column, width, operands.sums, None)
 
 
 @dataclass(frozen=True)
@@ -195,6 +201,7 @@ class WinogradConvolution(Kernel):
             group_elements=pixels,
             cache_share=tuning.WINOGRAD_CACHE_SHARE,
             tasks_per_thread=1,  # each streams a larger filter than a direct task does
+            row_terms=panels.f.outputs**2,
         )
         height = tile_height(rows, min(panels.width, panels.columns), self.dtype)
         return Blocking.of(rows, height, panels, self.dtype, traffic, reduces)
@@ -203,7 +210,7 @@ class WinogradConvolution(Kernel):
         # As ragged, the products' code is shared by images of all sizes.
         design = blocking.design(Epilogue.by_rows(sink, self.rows.columns), self.panels.f.dot)._replace(ragged=True)
         start = 0 if self.is_packed else self.sweep.first_tap * self.panels.tap_stride
-        arrays = sink.with_partials(blocking.chunks.parts * self.rows.columns)
+        arrays = sink.with_partials(blocking.parts.parts * self.rows.columns)
         return design, blocking.operands(w + start, self.is_packed, arrays)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:

@@ -158,7 +158,8 @@ class WinogradFilterGradient(Kernel):
 
     @property
     def splits(self) -> Cut:
-        return split_sum(self.sides[0].count, self.cycles, prod(side.transform.blocks for side in self.sides))
+        blocks = prod(side.transform.blocks for side in self.sides)
+        return split_sum(self.sides[0].count, self.cycles, blocks, tuning.LEAST_SUM_TILES)
 
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         f = self.f
