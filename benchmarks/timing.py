@@ -49,7 +49,7 @@ def queued_seconds():
     return total / 1e9
 
 
-def turn(name, run, seconds):
+def turn(name, run, seconds, must_not_queue):
     """The times of some runs. Threads that wake on one core wait for each other for whole ticks, so that is redone."""
     for _ in range(ATTEMPTS):
         run()
@@ -59,20 +59,20 @@ def turn(name, run, seconds):
         while (start := time.perf_counter()) < begin + seconds:
             run()
             times.append(time.perf_counter() - start)
-        if queued_seconds() - queued < QUEUED_SHARE * (start - begin):
+        if not must_not_queue or queued_seconds() - queued < QUEUED_SHARE * (start - begin):
             return times
     print(f"warning: {name} had to wait for a core, so its time is too long", file=sys.stderr)
     return times
 
 
-def race(contenders, seconds=0.25, rounds=7, prepare=wait_until_idle):
+def race(contenders, seconds=0.25, rounds=7, prepare=wait_until_idle, must_not_queue=True):
     """The median seconds of each function. They take turns, each after `prepare`."""
     keep_freed_memory()
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
             prepare()
-            samples[name] += turn(name, run, seconds)
+            samples[name] += turn(name, run, seconds, must_not_queue)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

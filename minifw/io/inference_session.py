@@ -9,7 +9,6 @@ from minifw.backends.registry import gpu_count
 from minifw.io.loading import load
 from minifw.proto.declarations import BlobInfo, InputShapes
 from minifw.refusals import listed
-from minifw.system.threads import set_num_threads
 from minifw.tensor_types import STRING, Array
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -57,9 +56,8 @@ class InferenceSession:
         if providers and provider_options:
             providers = list(zip(providers, provider_options, strict=True))
         self._provider, device = _first_usable(providers or ())
-        if threads := getattr(sess_options, "intra_op_num_threads", 0):
-            set_num_threads(threads)
-        self._predictor = load(path_or_bytes, device=device, input_shapes=input_shapes)
+        threads = getattr(sess_options, "intra_op_num_threads", 0) or None
+        self._predictor = load(path_or_bytes, device=device, input_shapes=input_shapes, threads=threads)
         self._positions = {name: i for i, name in enumerate(self._predictor.outputs)}
         self._dtypes = {x.name: x.dtype for x in self._predictor.input_info}
 

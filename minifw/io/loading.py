@@ -126,10 +126,11 @@ def load(
     input_shapes: InputShapes | None = None,
     outputs: Iterable[Any] | None = None,
     precision: Precision | None = None,
+    threads: int | None = None,
 ) -> Predictor:
     """A `Predictor` for an ONNX model, a predictor database, an init net and a predict net, or a folder with one.
 
     An ONNX model or a net may also be a message or bytes. `input_shapes` overrides the shapes that an ONNX model
-    states, with None for a free size. `device`, `outputs` and `precision` are as for `Predictor`.
+    states, with None for a free size. `device`, `outputs`, `precision` and `threads` are as for `Predictor`.
     """
-    return Predictor.of(runnable_model(*model, input_shapes=input_shapes, outputs=outputs), device, precision)
+    return Predictor.of(runnable_model(*model, input_shapes=input_shapes, outputs=outputs), device, precision, threads)

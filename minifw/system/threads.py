@@ -1,16 +1,20 @@
 """How many threads kernels run on."""
 
 import os
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from numbers import Integral
+from typing import Any, TypeVar
 
 from minifw.system import cores
 from minifw.system.locks import planning
 
 MAX_THREADS = 1024
 
+T = TypeVar("T")
+
 own_threads = ContextVar("own_threads", default=0)
-"""While it is set, it takes the place of the process's number. It is one that `usable` gave."""
+"""While it is set, it takes the place of the process's number."""
 
 
 class _Process:
@@ -55,3 +59,10 @@ def process_threads() -> int:
 def thread_count() -> int:
     """For which the caller's work is cut, and on which it runs."""
     return own_threads.get() or _Process.usable or process_threads()
+
+
+def on_own_threads(count: int, run: Callable[..., T], *arguments: Any) -> T:
+    """In a context of its own, so that no Ctrl-C can leave a variable set."""
+    context = copy_context()
+    context.run(own_threads.set, count)
+    return context.run(run, *arguments)

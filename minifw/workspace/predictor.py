@@ -27,6 +27,7 @@ from minifw.runtime.segment import PlanCache, calls_of
 from minifw.runtime.transfer import to_user, to_value
 from minifw.system.devices import CPU, Device
 from minifw.system.locks import cached_property
+from minifw.system.threads import checked, on_own_threads, own_threads, usable
 from minifw.tensor_types import STRING
 from minifw.workspace.effects import BoundEffect, filled
 from minifw.workspace.kept_inputs import KeptInputs
@@ -59,7 +60,8 @@ class Predictor:
 
     The nets are messages, `Net`s, bytes or paths. `device` ("cpu", "cuda", "cuda:1" or a `DeviceOption`) overrides the
     devices that they name. `inputs` and `outputs` override the blobs that `run` takes and returns. With `precision`
-    "bfloat16", products may round their factors to that.
+    "bfloat16", products may round their factors to that. Each call runs on at most `threads`, by default the
+    process's number.
     """
 
     def __init__(
@@ -70,16 +72,26 @@ class Predictor:
         inputs: Iterable[Any] | None = None,
         outputs: Iterable[Any] | None = None,
         precision: Precision | None = None,
+        threads: int | None = None,
     ) -> None:
-        self._load(Model(init_net, predict_net, inputs, outputs), device, precision)
+        self._load(Model(init_net, predict_net, inputs, outputs), device, precision, threads)
 
     @classmethod
-    def of(cls, model: Model, device: str | DeviceOption | None = None, precision: Precision | None = None) -> Self:
+    def of(
+        cls,
+        model: Model,
+        device: str | DeviceOption | None = None,
+        precision: Precision | None = None,
+        threads: int | None = None,
+    ) -> Self:
         predictor = cls.__new__(cls)
-        predictor._load(model, device, precision)
+        predictor._load(model, device, precision, threads)
         return predictor
 
-    def _load(self, model: Model, device: str | DeviceOption | None, precision: Precision | None) -> None:
+    def _load(
+        self, model: Model, device: str | DeviceOption | None, precision: Precision | None, threads: int | None
+    ) -> None:
+        self._threads = 0 if threads is None else usable(checked(threads, "threads"))
         model.refuse_incomplete()
         self.inputs = tuple(model.inputs)
         self.outputs = tuple(model.outputs)
@@ -97,7 +109,7 @@ class Predictor:
             except RuntimeError as problem:
                 raise RuntimeError(f"{model.label}: {problem}. To run it on the CPU, pass device='cpu'") from None
         self._homes = {name: homes[name] for name in model.needs}
-        loaded = model.load_weights()
+        loaded = on_own_threads(self._threads, model.load_weights)
         self._kept = KeptInputs(model, loaded) if leniency.is_on else None
         blobs = loaded.blobs
         weights = [name for name in model.needs if name not in self.inputs]
@@ -159,6 +171,8 @@ class Predictor:
         A dict may also replace weights. No call sees what another was given or wrote. An Int8 blob goes in and comes
         out as an `Int8Tensor`.
         """
+        if self._threads and self._threads != own_threads.get():
+            return on_own_threads(self._threads, self.run, inputs)
         (given, net), arrays = self._arranged(inputs)
         scope = net.weights.copy()
         for i, name, in_place in given:

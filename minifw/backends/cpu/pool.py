@@ -35,7 +35,6 @@ from minifw.codegen.control import Variable, as_long_as, cases, loop, when
 from minifw.codegen.kernel import Launch, kernel
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, Register, at_least, at_most, equal, where
-from minifw.system.threads import thread_count
 from minifw.tensor_types import INT64
 
 MAX_BOARDS = 64
@@ -256,11 +255,11 @@ def _free(locks: Iterable[int]) -> None:
 class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._lead, self._serve, self._dismiss = _functions()
+        _, self._serve, self._dismiss = _functions()
         boards = min(threads, MAX_BOARDS)
         self._boards = zeroed_words(boards * board_words(threads))
         self._state = state = zeroed_words(_ALARMS + threads * APART)
-        self._address = ctypes.c_void_p(state.ctypes.data)
+        self.address = ctypes.c_void_p(state.ctypes.data)
         state[_THREADS] = threads
         state[_BOARDS] = boards
         state[_FIRST_BOARD] = self._boards.ctypes.data
@@ -271,7 +270,6 @@ class Pool:
         locks = [_held_lock() for _ in range(threads)]
         state[_ALARMS + _LOCK :: APART][:threads] = locks
         weakref.finalize(self, _free, locks).atexit = False
-        self._words = [ctypes.c_void_p(number) for number in range(threads + 1)]
         self._workers: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -283,13 +281,23 @@ class Pool:
                 self._workers.append(worker)
 
     def _work(self, worker: int) -> None:
-        self._serve(None, self._address, self._words[worker])
-
-    def run(self, rows: TableRows, bases: bytes) -> None:
-        self._lead(None, rows.where, bases, self._address, self._words[min(thread_count(), self.threads)])
+        self._serve(None, self.address, ctypes.c_void_p(worker))
 
     def close(self) -> None:
         """Stop the workers. A run that is under way, or that comes later, finishes without them."""
-        self._dismiss(None, self._address)
+        self._dismiss(None, self.address)
         for worker in self._workers:
             worker.join()
+
+
+class FromPool:
+    """For callers that each want so many of a pool's threads."""
+
+    def __init__(self, pool: Pool, wanted: int) -> None:
+        self.threads = pool.threads
+        self._pool = pool
+        self._lead, _, _ = _functions()
+        self._wanted = ctypes.c_void_p(wanted)
+
+    def run(self, rows: TableRows, bases: bytes) -> None:
+        self._lead(None, rows.where, bases, self._pool.address, self._wanted)

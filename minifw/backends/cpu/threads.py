@@ -8,7 +8,7 @@ from functools import cache
 from typing import Protocol
 
 from minifw.backends.cpu.memory import bytes_address
-from minifw.backends.cpu.pool import Pool, native
+from minifw.backends.cpu.pool import FromPool, Pool, native
 from minifw.backends.cpu.sharing import (
     APART,
     Company,
@@ -110,36 +110,41 @@ class _Current:
     is_exiting = False
 
 
+_by_count: dict[int, Threads] = {}
+
+
+def _forget_workers() -> None:
+    _by_count.clear()
+    _Current.pool = None
+
+
 def _stop_workers() -> None:
     with planning:
         old = _Current.pool
-        _Current.pool = None
+        _forget_workers()
         if old:
             old.close()
 
 
-def _suitable_pool(count: int) -> Pool | None:
+def _pool_for(count: int) -> Pool:
+    """It has as many threads as the process's number, or as a caller's own if that is more."""
     pool = _Current.pool
-    return pool if pool and pool.threads >= count and _Current.process_threads == process_threads() else None
-
-
-def _new_pool(count: int) -> Pool:
-    _stop_workers()
-    _Current.process_threads = process_threads()
-    pool = _Current.pool = Pool(max(count, process_threads()))
-    if not _Current.is_exiting:
-        pool.start()
+    if not pool or pool.threads < count or _Current.process_threads != process_threads():
+        _stop_workers()
+        _Current.process_threads = process_threads()
+        pool = _Current.pool = Pool(max(count, process_threads()))
+        if not _Current.is_exiting:
+            pool.start()
     return pool
 
 
 def for_caller() -> Threads:
-    """The pool has as many threads as the process's number, or as a caller's own if that is more."""
-    if (count := thread_count()) == 1:
-        return alone()
-    if threads := team.get() or _suitable_pool(count):
+    count = thread_count()
+    if threads := team.get() or _by_count.get(count):
         return threads
     with planning:
-        return _suitable_pool(count) or _new_pool(count)
+        threads = _by_count[count] = alone() if count == 1 else FromPool(_pool_for(count), count)
+    return threads
 
 
 @atexit.register
@@ -147,10 +152,6 @@ def _stop_for_good() -> None:
     """Workers that are still in native code as the interpreter exits would crash it."""
     _Current.is_exiting = True
     _stop_workers()
-
-
-def _forget_workers() -> None:
-    _Current.pool = None
 
 
 if hasattr(os, "register_at_fork"):  # Python warns of a fork beside threads. The next run starts new ones

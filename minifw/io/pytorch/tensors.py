@@ -18,7 +18,7 @@ from minifw.compiler.ir.layouts import dense_strides, memory_order
 from minifw.io.pytorch.rules import DTYPES
 from minifw.runtime.transfer import to_value
 from minifw.system.devices import CPU
-from minifw.system.threads import own_threads
+from minifw.system.threads import on_own_threads, usable
 
 T = TypeVar("T")
 
@@ -69,15 +69,17 @@ def _openmp() -> ctypes.CDLL | None:
 _own = threading.local()
 
 
+def _with_team(team: threads.Team, run: Callable[..., T], arguments: Sequence[Any]) -> T:
+    threads.team.set(team)
+    return run(*arguments)
+
+
 def on_pytorchs_threads(run: Callable[..., T], *arguments: Any) -> T:
-    team = getattr(_own, "team", None)
-    count = torch.get_num_threads()
-    if (team is None or team.threads != count) and (openmp := _openmp()):
-        team = _own.team = threads.Team(count, openmp)
-    token = threads.team.set(team)
-    own = own_threads.set(team.threads if team else 0)
-    try:
+    if not (openmp := _openmp()):
         return run(*arguments)
-    finally:
-        own_threads.reset(own)
-        threads.team.reset(token)
+    count = torch.get_num_threads()
+    if getattr(_own, "count", 0) != count:
+        _own.team = threads.Team(usable(count), openmp)
+        _own.count = count
+    result: T = on_own_threads(_own.team.threads, _with_team, _own.team, run, arguments)
+    return result
