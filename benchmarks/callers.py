@@ -2,7 +2,6 @@
 
 import threading
 import time
-from unittest import mock
 
 import numpy as np
 import runtimes
@@ -11,8 +10,7 @@ from models import MODELS, build
 from timing import check_close, race, wait_until_idle
 
 from minifw import workspace
-from minifw.system import cores
-from minifw.system.threads import MAX_THREADS
+from minifw.system.cores import available_cores
 
 SERVED = {"LeNet": (1, 1, 28, 28), "MobileNetV2": (1, 3, 224, 224), "ResNet-50": (1, 3, 224, 224)}
 CALLERS = (1, 2, 3, 8, 32)
@@ -66,28 +64,19 @@ def callers_row(name):
     return f"| {name} | {rates[0]:.0f} | {' | '.join(cells[1:])} |"
 
 
-def on_threads(count, processors, run):
-    """As if the process believed that it had so many processors."""
-
+def on_threads(count, run):
     def call():
-        if chosen != [count, processors]:
-            chosen[:] = count, processors
-            with mock.patch.object(cores, "available_processors", return_value=processors):
-                workspace.set_num_threads(count)
+        if workspace.get_num_threads() != count:
+            workspace.set_num_threads(count)
         return run()
 
     return call
 
 
-chosen = []
-
-
 def excess_row(title, run):
-    usual = cores.available_cores()
-    real = cores.available_processors()
-    settings = {"usual": (usual, real), "known": (TOO_MANY, real), "hidden": (TOO_MANY, MAX_THREADS)}
-    times = race({name: on_threads(*setting, run) for name, setting in settings.items()}, rounds=ROUNDS, must_not_queue=False)
-    return f"| {title} | {times['usual'] * 1e3:.3g} | {times['known'] / times['usual']:.2f}x | {times['hidden'] / times['usual']:.2f}x |"
+    times = race({count: on_threads(count, run) for count in (available_cores(), TOO_MANY)}, rounds=ROUNDS)
+    usual, excess = times.values()
+    return f"| {title} | {usual * 1e3:.3g} | {excess / usual:.2f}x |"
 
 
 if __name__ == "__main__":
@@ -95,7 +84,7 @@ if __name__ == "__main__":
     print("|---" * (len(CALLERS) + 1) + "|")
     for name in SERVED:
         print(callers_row(name), flush=True)
-    print(f"\n| Work | Usual (ms) | {TOO_MANY} threads | If the limit is hidden |\n|---|---|---|---|")
+    print(f"\n| Work | Usual (ms) | {TOO_MANY} threads |\n|---|---|---|")
     for name in SERVED:
         print(excess_row(f"{name} at batch 1", request(name)), flush=True)
     for case in training.MAIN:

@@ -52,7 +52,7 @@ def get_num_threads() -> int:
 def process_threads() -> int:
     """The usable ones among those."""
     if not _Process.usable:
-        get_num_threads()
+        _Process.usable = usable(get_num_threads())
     return _Process.usable
 
 
@@ -66,3 +66,11 @@ def on_own_threads(count: int, run: Callable[..., T], *arguments: Any) -> T:
     context = copy_context()
     context.run(own_threads.set, count)
     return context.run(run, *arguments)
+
+
+def _count_again() -> None:
+    _Process.usable = 0
+
+
+if hasattr(os, "register_at_fork"):  # a child may choose its cores before it runs
+    os.register_at_fork(after_in_child=_count_again)

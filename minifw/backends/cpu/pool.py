@@ -42,7 +42,8 @@ MAX_BOARDS = 64
 
 _THREADS, _BOARDS, _FIRST_BOARD, _BOARD_BYTES, _GIVE_WAY, _ACQUIRE, _RELEASE, _STOP = range(8)
 _CHANGES = APART  # counts the callers' comings and goings
-_WANTED = _CHANGES + 1  # for each board, or 0 if it is free
+_USED_BOARDS = _CHANGES + 1  # the most so far
+_WANTED = _CHANGES + 2  # for each board, or 0 if it is free
 _ALARMS = _WANTED + MAX_BOARDS + APART
 _LOCK, _IS_RUNG = range(2)
 """The words of a worker's alarm. Its lock is held unless it is rung."""
@@ -85,7 +86,7 @@ class _Seats(NamedTuple):
 
 def _sum_over_boards(state: Pointer, term: Callable[[Register], Int]) -> Register:
     total = Variable(0)
-    for board in loop((state + _BOARDS).load()):
+    for board in loop((state + _USED_BOARDS).atomic_load()):
         total.value += term((state + _WANTED + board).atomic_load())
     return total.value
 
@@ -114,7 +115,7 @@ def _deal_seats(state: Pointer, note: Callable[[Int, Register, Register], None])
         level.value += 1
         used.value = more.value
     workers = Variable(0)
-    for board in loop((state + _BOARDS).load()):
+    for board in loop((state + _USED_BOARDS).atomic_load()):
         wanted = (state + _WANTED + board).atomic_load()
         extra = where((wanted > level.value) & (used.value < threads), 1, 0)
         used.value += extra
@@ -133,6 +134,7 @@ def _lead(*, rows: Int, bases: Int, address: Int, wanted: Int) -> None:
     def is_taken() -> Register:
         taken = Variable(0)
         with when(number.value < boards):
+            (state + _USED_BOARDS).atomic_replace(number.value, number.value + 1)
             taken.value = where((state + _WANTED + number.value).atomic_replace(0, wanted), 0, 1)
         return taken.value > 0
 
