@@ -82,7 +82,7 @@ MPI_SLEEP_SECONDS = 0.01  # at most, at which the looks already cost nothing
 MAX_SKIPPED_BATCHES = 64  # of others on a shared reader, that reading ahead passes over. No machine has more GPUs
 BUSY_PLAN_TURNS = 10  # in which all steps of a plan wait for queues, before it sleeps. One may yet free another
 PLAN_SLEEP_SECONDS = 0.001  # between two looks at those queues. It is small beside a step of training
-BUCKET_BYTES = 32 << 20  # of tensors in one MPI message. Beside so many, a network's latency does not count
+BUCKET_BYTES = 4 << 20  # of tensors in one MPI message. Latency counts little, and few wait for the last (manual)
 
 # The autotuner
 

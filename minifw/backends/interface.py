@@ -64,6 +64,10 @@ class Runner(Protocol):
         return None
 
 
+Report = Callable[[Sequence[Value]], None]
+"""It is given all the outputs of a run that is under way."""
+
+
 class Executable(Runner, Protocol):
     """A runner that can say what it does."""
 
@@ -73,6 +77,13 @@ class Executable(Runner, Protocol):
     @abstractmethod
     def profile(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], list[float]]:
         """Run, and time each stage of `explain`."""
+
+    def run_in_steps(self, inputs: Sequence[Value], steps: Sequence[Sequence[int]], report: Report) -> Sequence[Value]:
+        """Run, and `report` for each step in turn, once the outputs at its positions are final and no check can fail.
+
+        It need not report the last steps, or any.
+        """
+        return self.run(inputs)
 
 
 class Check(NamedTuple):

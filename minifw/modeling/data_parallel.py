@@ -86,7 +86,9 @@ def broadcast(net: Net, blobs: Iterable[Any], init: Net) -> None:
 
 
 def _allreduce(net: Net, blobs: Iterable[Any], average: bool) -> None:
-    for names, option in _by_device(net, blobs):
+    """In the order in which the net finishes them, so that the first can leave while it computes the others."""
+    finished = {name: i for i, op in enumerate(net.Proto().op) for name in op.output}
+    for names, option in _by_device(net, sorted(blobs, key=lambda name: finished.get(name, -1))):
         net.Allreduce(names, names, average=average, device_option=option)
 
 
@@ -128,12 +130,12 @@ def exchange(model: ModelHelper, params: Sequence[Any], average: bool) -> None:
         broadcast(init, filter(filled.__contains__, state), init)
         # Shared again as training starts, for the parameters that are fed or loaded after the init net.
         net.Replicated([], [], shared=list(filter(net.UsedBlobNames().__contains__, state)), own_random=True)
-        _add_up_sparse(model, params, average)
         if average:
             _allreduce(net, [*dense, *statistics], average=True)
         else:
             _allreduce(net, dense, average=False)
             _allreduce(net, statistics, average=True)
+        _add_up_sparse(model, params, average)
 
 
 def save(model: ModelHelper, path: FilePath) -> None:
@@ -169,7 +171,11 @@ def load(path: FilePath) -> None:
     A database reader continues if the checkpoint has its shard, and otherwise stays where it is.
     """
     ws = current.ws
-    blobs, readers, streams = _gather("a checkpoint to load", _read_checkpoint(path) if rank() == 0 else None)[0]
+    checkpoint: Any = _read_checkpoint(path) if rank() == 0 else None
+    if _job:
+        _job.agree("a checkpoint to load")
+        checkpoint = _job.from_rank_0(checkpoint)
+    blobs, readers, streams = checkpoint
     for name, content in blobs.items():
         ws.feed(name, content, device_of_blob(ws, name))
     for stored, serialized in readers.items():

@@ -30,6 +30,7 @@ class BoundPart(Protocol):
 
 
 EffectBinder = Callable[[Call], BoundPart]
+Forward = Callable[..., Sequence[Any]]
 
 
 class _BoundCall(NamedTuple):
@@ -162,8 +163,12 @@ def run_alone(
     draws: list[Draw],
     blobs: Blobs | None = None,
     bind_effect: EffectBinder | None = None,
+    forward: Forward | None = None,
 ) -> list[Value | None]:
-    """The outputs of an operator that stands between two segments. Their types are whatever its definition gives."""
+    """The outputs of an operator that stands between two segments. Their types are whatever its definition gives.
+
+    `forward` takes the place of that, for an operator whose work has been begun.
+    """
     try:
         backend = backend_for(call.device)
         call.check_inputs([x.form for x in inputs])
@@ -175,7 +180,8 @@ def run_alone(
         elif call.op.traits.effect and call.op.draws:
             context.seeds = draw_seeds(call, streams, draws)
         with backend.activate():
-            return list(_values(call, call.op.forward(context, *map(_content, inputs)), inputs))
+            results = (forward or call.op.forward)(context, *map(_content, inputs))
+            return list(_values(call, results, inputs))
     except Refusal as refusal:
         raise OperatorError.of(call.definition, refusal, [x.form.type for x in inputs]) from None
     except Exception as problem:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minifw import tuning
-from minifw.backends.interface import Runner
+from minifw.backends.interface import Report, Runner
 from minifw.backends.registry import backend_for
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value
@@ -38,6 +38,7 @@ class Plan(Runner):
         slots = {x: i for i, x in enumerate([*inputs, *(y for each in wired for y in each.outputs)])}
         self._reads = [[slots[x] for x in each.inputs] for each in wired]
         self._results = [slots[y] for y in outputs]
+        self._first_count = len(wired[0].outputs) if wired else 0
         last_use = {x: i for i, each in enumerate(wired) for x in (*each.inputs, *each.outputs)}
         self._frees: list[list[int]] = [[] for _ in wired]
         for x in last_use.keys() - set(outputs):
@@ -80,6 +81,21 @@ class Plan(Runner):
             for i in frees:
                 del slots[i]
         return [slots[i] for i in self._results]
+
+    def run_in_steps(self, inputs: Sequence[Value], steps: Sequence[Sequence[int]], report: Report) -> Sequence[Value]:
+        """As an executable's, if the first does all the work, and any others only give what planning found."""
+        if not self._reads or any(self._reads[1:]):
+            return self.run(inputs)
+        first, *others = self.executables
+        known = [y for executable in others for y in executable.run([])]
+
+        def in_order(results: Sequence[Value]) -> list[Value]:
+            slots = [*inputs, *results[: self._first_count], *known]
+            return [slots[i] for i in self._results]
+
+        positions = [[self._results[i] - len(inputs) for i in step] for step in steps]
+        own = [[i for i in step if 0 <= i < self._first_count] for step in positions]
+        return in_order(first.run_in_steps([inputs[i] for i in self._reads[0]], own, lambda ys: report(in_order(ys))))
 
     def explain(self) -> list[StageInfo]:
         return [line for executable in self.executables for line in executable.explain()]

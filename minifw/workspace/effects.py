@@ -7,7 +7,7 @@ from minifw.backends.stage_info import DEFINITION, StageInfo
 from minifw.backends.values import Value
 from minifw.ops.random_streams import RandomStreams
 from minifw.runtime.bound import Scope
-from minifw.runtime.bound_net import run_alone
+from minifw.runtime.bound_net import Forward, run_alone
 from minifw.runtime.graph import Call
 from minifw.runtime.random_keys import Draw
 from minifw.workspace.blob import values_of
@@ -25,8 +25,8 @@ def inputs_of(call: Call, ws: BlobStore) -> list[Value]:
     return values_of(sources)
 
 
-def run_effect(call: Call, ws: BlobStore, draws: list[Draw]) -> None:
-    outputs = run_alone(call, inputs_of(call, ws), ws.random_streams, draws, ws, partial(BoundEffect, ws))
+def run_effect(call: Call, ws: BlobStore, draws: list[Draw], forward: Forward | None = None) -> None:
+    outputs = run_alone(call, inputs_of(call, ws), ws.random_streams, draws, ws, partial(BoundEffect, ws), forward)
     for name, value in zip(call.outputs, outputs, strict=True):
         if value is not None:
             ws.create_blob(name).content = value

@@ -11,6 +11,7 @@ from minifw.backends.values import next_serial
 from minifw.runtime.random_keys import Draw, take_back
 from minifw.runtime.row_updates import RowLog
 from minifw.workspace.blob import Blob, Content
+from minifw.workspace.sending import HeadStart
 from minifw.workspace.store import BlobStore
 
 _content = attrgetter("content")
@@ -18,12 +19,13 @@ _CONTENT = repeat("content")
 
 
 class Journal:
-    __slots__ = ("_created", "_started", "_writes", "draws", "rows", "ws")
+    __slots__ = ("_created", "_started", "_writes", "draws", "head_start", "rows", "ws")
 
     def __init__(self, ws: BlobStore) -> None:
         self.ws = ws
         self._started = next_serial()
         self.rows: RowLog | None = None
+        self.head_start: HeadStart | None = None
         self._created: list[str] = []
         self._writes: list[tuple[Collection[Blob], list[Content], Collection[Content]]] = []  # with before and after
         self.draws: list[Draw] = []
@@ -69,6 +71,8 @@ class Journal:
 
     def undo(self) -> None:
         """What has changed again since the run wrote it stays, for it comes from a later run or another thread."""
+        if self.head_start:
+            self.head_start.exchange.give_up()
         if self.rows:
             self.rows.undo()
         for blobs, before, after in reversed(self._writes):

@@ -20,6 +20,7 @@ from minifw.workspace.blob import Blob, Content, values_of
 from minifw.workspace.effects import describe_effect, inputs_of, run_effect
 from minifw.workspace.journal import Journal
 from minifw.workspace.replicas import Replica
+from minifw.workspace.sending import HeadStart, following_allreduce
 from minifw.workspace.store import BlobStore
 
 
@@ -33,9 +34,10 @@ class RunningNet:
         seeded = [call for call in self.calls if call.seed is not None and call.op.draws and not one_off]
         self._restarted = [call.outputs[0] for call in seeded]
         self._replica = replica = Replica.of(name, self.calls, one_off)
+        salt = replica.salt if replica else 0
         self.parts = [
-            part if isinstance(part, Call) else RunningSegment(part, replica.salt if replica else 0)
-            for part in parts
+            part if isinstance(part, Call) else RunningSegment(part, salt, following_allreduce(parts, i))
+            for i, part in enumerate(parts)
             if not (replica and isinstance(part, Call) and replica.skips(part))
         ]
 
@@ -99,8 +101,9 @@ def _run_part(part: "Call | RunningSegment", journal: Journal, profile: list[Sta
 def _run_effect(call: Call, ws: BlobStore, journal: Journal, profile: list[StageInfo] | None) -> None:
     start = time.perf_counter()
     if call.op.traits.effect or not call.counts:
+        begun = journal.head_start
         with journal.watching(call.writes):
-            run_effect(call, ws, journal.draws)
+            run_effect(call, ws, journal.draws, begun.exchange.finish if begun and begun.call is call else None)
     else:  # it writes no blob by itself, so it need not be watched, which would take as long as small work
         outputs = run_alone(call, inputs_of(call, ws), ws.random_streams, journal.draws)
         blobs = journal.create_blobs(call.outputs)
@@ -110,7 +113,8 @@ def _run_effect(call: Call, ws: BlobStore, journal: Journal, profile: list[Stage
 
 
 class RunningSegment:
-    def __init__(self, segment: Segment, salt: int) -> None:
+    def __init__(self, segment: Segment, salt: int, allreduce: Call | None) -> None:
+        self.allreduce = allreduce
         self.segment = segment
         self.salt = salt
         self.pins = Pins()
@@ -144,6 +148,9 @@ class RunningSegment:
         if profile is not None:
             outputs, lines = plan.profile(inputs, journal.rows)
             profile += lines
+        elif self.allreduce and not plan.updates_rows and (head_start := HeadStart.of(self.allreduce, plan, ws)):
+            journal.head_start = head_start
+            outputs = head_start.run(plan, inputs)
         else:
             outputs = plan.run(inputs, journal.rows) if plan.updates_rows else plan.run(inputs)
         if not self.targets:

@@ -4,14 +4,19 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from helpers import parallel_runs
 from minifw import brew, core, data_parallel, optimizer, tuning, workspace
+from minifw.backends.cpu.linking import LinkedTable
 from minifw.modeling.initializers import ExternalInitializer, Initializer
 from minifw.modeling.model_helper import ModelHelper
+from minifw.ops.train.buckets import Exchange
 from minifw.proto.caffe2_pb2 import CUDA
 from minifw.system import mpi
 from minifw.system.threads import get_num_threads
@@ -84,12 +89,128 @@ def mixed(rank):
     return [np.asarray(rng.integers(-99, 99, shape), dtype) for shape, dtype in kinds]
 
 
+@mock.patch.object(tuning, "BUCKET_BYTES", 100)
 def operators():
-    tuning.BUCKET_BYTES = 100
     results = {"sum": run("Allreduce", *mixed(RANK)), "root": run("Broadcast", *mixed(RANK), root=SIZE - 1)}
     results["mean"] = run("Allreduce", np.float16([60000, 3 * RANK]), average=True)
     results["sparse"] = run("SparseAllreduce", np.full((RANK, 2), RANK), np.full((RANK, 2, 3), RANK, "f4"))
     return results
+
+
+class Counting:
+    """A communicator that notes the bytes of its longest message."""
+
+    def __init__(self, comm):
+        self.comm, self.longest = comm, 0
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            buffers = [x[0] if isinstance(x, list) else x for x in arguments]
+            self.longest = max([self.longest, *(getattr(x, "nbytes", 0) for x in buffers)])
+            return getattr(self.comm, name)(*arguments)
+
+        return call if name[0].isupper() else getattr(self.comm, name)
+
+
+def in_pieces():
+    ranks = mpi.job()
+    with (
+        mock.patch.object(mpi, "MAX_MESSAGE_BYTES", 24),
+        mock.patch.object(ranks, "comm", Counting(ranks.comm)) as comm,
+    ):
+        rows = np.arange(3 * (2 + RANK), dtype="f4").reshape(-1, 3)
+        return operators(), run("SparseAllreduce", np.arange(2 + RANK), rows), comm.longest
+
+
+def deep(width=8, layers=6):
+    """Each layer's gradients are a bucket."""
+    model, x = ModelHelper("deep"), "data"
+    for i in range(layers):
+        x = model.Tanh(brew.fc(model, x, f"fc{i}", width, width), f"tanh{i}")
+    model.AddGradientOperators([model.SoftmaxWithLoss([x, "label"], ["softmax", "loss"])[1]])
+    data_parallel.parallelize(model)
+    optimizer.build_sgd(model, 0.1)
+    model.param_init_net.set_rand_seed(1)
+    workspace.ResetWorkspace()
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net, input_blobs=["data", "label"])
+    return model
+
+
+def deep_step(model, step):
+    rng = np.random.default_rng(step)
+    data, label = rng.normal(size=(4096, 8)).astype("f4"), rng.integers(0, 8, 4096)
+    workspace.blobs.update(data=data_parallel.shard(data), label=data_parallel.shard(label))
+    return rerun(model)
+
+
+def rerun(model):
+    workspace.RunNet(model.net)
+    return {str(name): workspace.FetchBlob(name) for name in model.params}
+
+
+def before_native_calls(action):
+    """Have `action` called with the number of each native call of a table."""
+    run_calls = LinkedTable.run_calls
+
+    def watched(calls):
+        for number, call in enumerate(calls):
+            action(number)
+            yield call
+
+    return mock.patch.object(
+        LinkedTable, "run_calls", lambda self, calls, *rest: run_calls(self, watched(calls), *rest)
+    )
+
+
+@mock.patch.object(tuning, "BUCKET_BYTES", 300)
+def overlapping():
+    """The second native call of a step waits until a bucket has arrived, which fails unless one has left by then."""
+    model, arrived, waits = deep(), threading.Event(), []
+    send = Exchange._send
+
+    def noting(*arguments, **keywords):
+        results = send(*arguments, **keywords)
+        arrived.set()
+        return results
+
+    deep_step(model, 0)
+    waiting = before_native_calls(lambda number: number == 1 and waits.append(arrived.wait(20)))
+    with mock.patch.object(Exchange, "_send", noting), waiting:
+        return deep_step(model, 1), waits
+
+
+@mock.patch.object(tuning, "BUCKET_BYTES", 300)
+def withdrawing():
+    """Each failure is followed by the same good step, or by a word of another kind."""
+
+    def interrupt_at(moment):
+        def action(number):
+            if number == moment:
+                raise KeyboardInterrupt
+
+        return before_native_calls(action)
+
+    results = {}
+    for name, moments in {"one": (None, 3), "other": (1, None), "both": (1, 4), "alike": (2, 2)}.items():
+        model = deep()
+        deep_step(model, 0)
+        if (moment := moments[RANK]) is not None:
+            with suppress(KeyboardInterrupt), interrupt_at(moment):
+                rerun(model)
+                raise AssertionError("it was not interrupted")
+        if None not in moments:
+            data_parallel.mean(0)
+        results[name] = rerun(model)
+    deep_step(model := deep(), 0)
+    if RANK == 1:
+        good = workspace.FetchBlob("label")
+        workspace.FeedBlob("label", good + 8)
+        with suppress(RuntimeError):
+            rerun(model)
+            raise AssertionError("the label was not refused")
+        workspace.FeedBlob("label", good)
+    return results | {"label": rerun(model)}
 
 
 def on_a_gpu(route):
@@ -176,7 +297,8 @@ def towers():
 
 def everything():
     child = [sys.executable, "-c", "from minifw import data_parallel; print(data_parallel.size())"]
-    results = {f.__name__: f() for f in (refusals, trained, operators, layouts, gradient, plan, resuming, towers)}
+    parts = refusals, trained, operators, in_pieces, overlapping, withdrawing, layouts, gradient, plan, resuming, towers
+    results = {f.__name__: f() for f in parts}
     results |= {"shard": data_parallel.shard(list(range(7))), "mean": data_parallel.mean(RANK)}
     results |= {"threads": get_num_threads(), "child": subprocess.check_output(child, text=True)}
     return results

@@ -22,6 +22,9 @@ from minifw.system.cores import available_cores
 
 pytestmark = pytest.mark.usefixtures("ws")
 
+BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
+SRUN = BATCH_SCRIPT | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
@@ -80,6 +83,34 @@ class TestTwoRanks:
             assert_equal(rank["layouts"], [(doubled, (0, 1, 6, 2)), (doubled, None)])
             assert rank["gradient"] == [3]
 
+    def test_long_messages_go_in_pieces(self, ranks):
+        for rank in ranks:
+            operators, sparse, longest = rank["in_pieces"]
+            assert_equal(operators, rank["operators"])
+            assert_equal(sparse, [[0, 1, 0, 1, 2], np.reshape([*range(6), *range(9)], (5, 3))])
+            assert longest == 24
+
+    def test_buckets_leave_while_the_backward_pass_goes_on(self, ranks):
+        rank_scripts.deep_step(model := rank_scripts.deep(), 0)
+        expected = rank_scripts.deep_step(model, 1)
+        for weights, waits in (rank["overlapping"] for rank in ranks):
+            assert waits == [True]
+            for name, w in weights.items():
+                assert_allclose(w, expected[name], atol=1e-6, err_msg=name)
+
+    @pytest.mark.parametrize("failure", ["one", "other", "both", "alike", "label"])
+    def test_a_run_that_fails_between_buckets_leaves_no_trace(self, ranks, failure):
+        rank_scripts.deep_step(model := rank_scripts.deep(), 0)
+        expected = rank_scripts.rerun(model)
+        first, second = (rank["withdrawing"][failure] for rank in ranks)
+        assert_equal(first, second)
+        for name, w in first.items():
+            assert_allclose(w, expected[name], atol=1e-6, err_msg=name)
+
+    def test_mpiexec_within_a_slurm_job_is_not_refused(self, tmp_path):
+        script = "from minifw import data_parallel; print(data_parallel.size())"
+        assert mpiexec("-c", script, cwd=tmp_path, **SRUN).stdout.count("2") == 2
+
     def test_the_plan_keeps_its_kernels_and_is_split_once(self, ranks):
         def kernels(plan):
             return sorted(
@@ -89,7 +120,7 @@ class TestTwoRanks:
         plan = ranks[0]["plan"]
         assert kernels(plan) == kernels(rank_scripts.plan()) != []
         at = plan.index((("Replicated",), "NUMPY"))
-        assert [operators for operators, _ in plan[at + 1 : at + 3]] == [("SparseAllreduce",), ("Allreduce",)]
+        assert [operators for operators, _ in plan[at + 1 : at + 3]] == [("Allreduce",), ("SparseAllreduce",)]
         assert any({"WeightedSum", "MomentumSGDUpdate"} <= set(operators) for operators, _ in plan[at:])
 
     def test_statistics_are_averaged_and_dropout_and_records_differ(self, ranks):
@@ -181,6 +212,24 @@ def test_mpi_is_needed_only_under_a_launcher():
     )
     assert alone.stdout == "[array([1])]\n", alone.stderr
     assert "install minifw[mpi]" in launched.stderr
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("variables", "is_refused"),
+    [
+        (SRUN, True),
+        ({"SLURM_NTASKS": "4"}, True),
+        (BATCH_SCRIPT, False),
+        (SRUN | {"SLURM_STEP_NUM_TASKS": "1"}, False),
+        ({name: text for name, text in SRUN.items() if name != "SLURM_NTASKS"}, False),
+    ],
+)
+def test_tasks_of_srun_that_mpi_starts_alone_are_refused(variables, is_refused):
+    command = [sys.executable, "-c", "from minifw import data_parallel; print(data_parallel.size())"]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=100)
+    assert (result.stdout, result.returncode != 0) == (("", True) if is_refused else ("1\n", False))
+    assert ("srun started 4 tasks, but MPI starts each alone" in result.stderr) == is_refused
 
 
 def test_the_wrong_moment_is_refused():

@@ -11,11 +11,12 @@ from minifw import tuning
 from minifw.backends.cpu.code import Code, Entry, Preparation, Table
 from minifw.backends.cpu.executable import CpuExecutable
 from minifw.backends.cpu.linking import LinkedTable
+from minifw.backends.cpu.memory import Leased
 from minifw.backends.cpu.prepared import known_table
 from minifw.backends.cpu.sharing import TableRows
 from minifw.backends.cpu.table import Assembled, assemble
 from minifw.backends.describing import describe, seconds_by_line
-from minifw.backends.interface import Executable, Trace
+from minifw.backends.interface import Executable, Report, Trace
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value, form_of
 from minifw.codegen import compiler, target
@@ -76,6 +77,7 @@ class CompiledTrace(CpuExecutable, Executable):
     def __init__(self, trace: Trace, hosts: Collection[int] = ()) -> None:
         """`hosts` are as for `staged`, if all its outputs differ."""
         inputs = [expr for expr, _ in trace.inputs]
+        self._input_count = len(inputs)
         flags = [(check.failed, form_of((), FLOAT32)) for check in trace.checks]
         outputs = [*trace.outputs, *flags]
         results = list(dict.fromkeys(expr for expr, _ in outputs))  # several outputs may be one array
@@ -127,3 +129,34 @@ class CompiledTrace(CpuExecutable, Executable):
         seconds = [0.0] * len(self.assembled.stages)
         self._linked.run(bases, self._timed(seconds))
         return self._checked(outputs, inputs), seconds_by_line(self.assembled.stages, seconds)
+
+    @cached_property
+    def _final_at(self) -> list[int]:
+        """For each output and flag, the end of the last wave that writes it."""
+        entries = self.code.table.entries
+        ends: dict[int, int] = {}
+        wave_end = 0
+        for number, (entry, owner) in enumerate(zip(entries, self.assembled.owners, strict=True)):
+            wave_end = max(wave_end, number + (entry.together or 1 if isinstance(entry, Entry) else 1))
+            ends.update((buffer.slot, wave_end) for buffer in self.assembled.stages[owner].buffers_written)
+        first_slot = self._linked.first_input_slot + self._input_count + len(self.code.preparations)
+        return [ends.get(first_slot + block, 0) for block, _ in self._outputs]
+
+    def _reporting(
+        self, outputs: list[Leased], steps: Sequence[Sequence[int]], report: Report
+    ) -> Iterator[TableRows | Callback]:
+        flags = range(len(outputs) - len(self._refusals), len(outputs))
+        done = 0
+        for step in steps:
+            due = max([done, *(self._final_at[i] for i in (*step, *flags))])
+            yield from self._linked.joined_calls(done, due)
+            done = due
+            if any(outputs[i].view() for i in flags):
+                break
+            report(outputs)
+        yield from self._linked.joined_calls(done, len(self.code.table.entries))
+
+    def run_in_steps(self, inputs: Sequence[Value], steps: Sequence[Sequence[int]], report: Report) -> Sequence[Value]:
+        bases, outputs, _prepared = self._prepare(inputs)
+        self._linked.run(bases, self._reporting(outputs, steps, report))
+        return self._checked(outputs, inputs)

@@ -1,50 +1,20 @@
 """Operators that exchange tensors between the ranks of an MPI job. In one process they change nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from minifw import tuning
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import FLOATS, INTEGERS, NUMBERS, require_kind
+from minifw.ops.train.buckets import Exchange, for_mpi
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.refusals import Refusal, require
 from minifw.system.mpi import Job, job
 from minifw.tensor_types import INT64, Array, DType, TensorType, type_of, widened
-
-
-def _buckets(xs: Sequence[Array]) -> Iterator[list[int]]:
-    """Positions in `xs`, in runs of one element type."""
-    for dtype in dict.fromkeys(x.dtype for x in xs):
-        bucket = list[int]()
-        filled = 0
-        for i in (i for i, x in enumerate(xs) if x.dtype == dtype):
-            if bucket and filled + xs[i].nbytes > tuning.BUCKET_BYTES:
-                yield bucket
-                bucket = []
-                filled = 0
-            bucket.append(i)
-            filled += xs[i].nbytes
-        yield bucket
-
-
-def _memory_order(x: Array) -> list[int]:
-    """The axes from the outermost in memory. Packing in this order transposes nothing."""
-    axes = list(range(x.ndim))
-    return axes if x.flags.c_contiguous else sorted(axes, key=lambda axis: -x.strides[axis])
-
-
-def _for_mpi(ctx: Context, ranks: Job, x: Array) -> Array:
-    """`x` in memory that MPI can read, once the GPU has finished writing it."""
-    if isinstance(x, np.ndarray):
-        return x
-    if not ranks.cuda_aware:
-        return x.get()
-    ctx.xp.cuda.get_current_stream().synchronize()
-    return x
 
 
 class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
@@ -55,33 +25,17 @@ class _Packed(Operator, inputs="X+", outputs="Y+", in_place="X:Y", effect=True):
     def sent_type(self, dtype: DType) -> DType:
         return dtype
 
-    def exchange(self, ranks: Job, bucket: Array) -> None:
-        """Replace the elements by the result."""
+    def facts(self, types: Sequence[TensorType]) -> list[str]:
+        settings = ", ".join(f"{name}={getattr(self, name):d}" for name in self.schema.arguments)
+        blobs = (f"{name!r} as {kind}" for name, kind in zip(self.definition.input, types, strict=True))
+        return [f"{self.definition.type}({settings})", *blobs]
+
+    def exchange(self, ranks: Job, bucket: Array, in_background: bool) -> None:
         raise NotImplementedError
 
     def forward(self, ctx: Context, *xs: Array) -> list[Array]:
         types = self.infer(*(type_of(x) for x in xs))
-        if not (ranks := job()):
-            return list(xs)
-        settings = ", ".join(f"{name}={getattr(self, name):d}" for name in self.schema.arguments)
-        blobs = (f"{name!r} as {kind}" for name, kind in zip(self.definition.input, types, strict=True))
-        ranks.agree(f"{self.definition.type}({settings})", *blobs)
-        orders = list(map(_memory_order, xs))
-        if not ranks.all_same([str(orders)]):  # their processors or batch sizes led to different kernels
-            orders = [sorted(order) for order in orders]
-        ys = [x.transpose(order) for x, order in zip(xs, orders, strict=True)]
-        for members in _buckets(xs):
-            dtype = xs[members[0]].dtype
-            packed = ctx.xp.concatenate([ys[i].ravel() for i in members], dtype=self.sent_type(dtype))
-            bucket = _for_mpi(ctx, ranks, packed)
-            self.exchange(ranks, bucket)
-            bucket = ctx.xp.asarray(bucket).astype(dtype, copy=False)
-            start = 0
-            for i in members:
-                part = bucket[start : start + xs[i].size]
-                start += xs[i].size
-                ys[i] = part.reshape(ys[i].shape).transpose(np.argsort(orders[i]).tolist())
-        return ys
+        return Exchange(self, ranks, types).finish(ctx, *xs) if (ranks := job()) else list(xs)
 
 
 class Allreduce(_Packed):
@@ -97,8 +51,8 @@ class Allreduce(_Packed):
     def sent_type(self, dtype: DType) -> DType:
         return widened(dtype)
 
-    def exchange(self, ranks: Job, bucket: Array) -> None:
-        ranks.comm.Allreduce(ranks.mpi.IN_PLACE, bucket)
+    def exchange(self, ranks: Job, bucket: Array, in_background: bool) -> None:
+        ranks.add_up(bucket, in_background)
         if self.average:
             bucket /= ranks.size
 
@@ -120,17 +74,16 @@ class Broadcast(_Packed):
             require(x.dtype.kind in "fiub", f"{name!r} must have numeric or boolean elements; got {x}")
         return list(xs)
 
-    def exchange(self, ranks: Job, bucket: Array) -> None:
-        ranks.comm.Bcast([bucket, ranks.mpi.BYTE], self.root)
+    def exchange(self, ranks: Job, bucket: Array, in_background: bool) -> None:
+        ranks.broadcast(bucket, self.root)
 
 
 def _gathered(ctx: Context, ranks: Job, x: Array, rows: list[int]) -> Array:
     """Every rank's rows, in the order of the ranks."""
-    sent = _for_mpi(ctx, ranks, ctx.xp.ascontiguousarray(x))
+    sent = for_mpi(ctx.xp, ranks, ctx.xp.ascontiguousarray(x))
     xp = np if isinstance(sent, np.ndarray) else ctx.xp
     whole = xp.empty((sum(rows), *x.shape[1:]), x.dtype)
-    row_bytes = whole.nbytes // max(len(whole), 1)
-    ranks.comm.Allgatherv([sent, ranks.mpi.BYTE], [whole, [n * row_bytes for n in rows], ranks.mpi.BYTE])
+    ranks.gather(sent.reshape(-1), whole.reshape(-1), [n * prod(x.shape[1:]) for n in rows])
     return whole
 
 
