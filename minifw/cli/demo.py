@@ -13,7 +13,7 @@ from minifw import core, workspace
 from minifw.cli.source import precision_option
 from minifw.io import mobile_exporter
 from minifw.io.idx import LabelledImages, read_images
-from minifw.modeling import brew, data_parallel, optimizer
+from minifw.modeling import brew, optimizer
 from minifw.modeling.model_helper import ModelHelper
 from minifw.proto import caffe2_pb2
 from minifw.proto.precision import Precision
@@ -62,6 +62,8 @@ def schedule(steps: int) -> dict[str, Any]:
 
 def train(data: LabelledImages, classes: int, epochs: int, seed: int, precision: Precision | None = None) -> None:
     """Under MPI, the ranks share each batch."""
+    from minifw.modeling import data_parallel
+
     batch = min(BATCH, len(data.labels))
     batches = len(data.labels) // batch
     model = ModelHelper("train")
@@ -127,6 +129,8 @@ def export_and_predict(model: ModelHelper, folder: Path, images: NDArray[np.uint
 @click.option("--export", type=click.Path(file_okay=False, path_type=Path), help="Keep the model in this folder.")
 def demo(data: Path, device: str, precision: Precision | None, epochs: int, seed: int, export: Path | None) -> None:
     """Train a convnet on Fashion-MNIST, then export it and predict with the copy. It also runs under mpiexec."""
+    from minifw.modeling import data_parallel  # which joins the job, as no other command should
+
     training, held_out = read_images(data, "train"), read_images(data, "t10k")
     sizes = training.images.shape[1:], held_out.images.shape[1:]
     if sizes[0] != sizes[1] or min(sizes[0]) < SHRINKAGE:

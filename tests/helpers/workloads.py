@@ -66,11 +66,11 @@ class Perceptron:
             x = np.maximum(self.product(x, self.weights[f"w{i}"]) + self.weights[f"b{i}"], 0)
         return x
 
-    def predictor(self):
+    def predictor(self, **options):
         init_net = NetDef()
         for name, array in self.weights.items():
             add_tensor(init_net, name, array)
-        return workspace.Predictor(init_net, self.net)
+        return workspace.Predictor(init_net, self.net, **options)
 
     def create(self, ws, x):
         for name, array in (self.weights | {"x": x}).items():

@@ -25,3 +25,12 @@ def test_a_cpu_quota_limits_the_cores(groups, files, expected, tmp_path, monkeyp
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cores.available_cores(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("mask", "expected"), [(range(8), 4), ([0, 1, 2], 3), ([0, 4, 1], 2), ([0, 4, 9], 2)])
+def test_the_hyperthreads_of_a_core_count_once(mask, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(mask), raising=False)
+    for number in range(8):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{number}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{number % 4},{number % 4 + 4}\n")
+    assert (cores.available_cores(tmp_path), cores.available_processors(tmp_path)) == (expected, len(mask))

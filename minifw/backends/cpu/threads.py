@@ -27,7 +27,7 @@ from minifw.codegen.control import Variable, as_long_as, cases
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.values import Int, Register, equal
 from minifw.system.locks import planning
-from minifw.system.threads import process_threads, thread_count
+from minifw.system.threads import own_threads, process_threads, thread_count
 from minifw.tensor_types import INT32, INT64
 
 
@@ -110,11 +110,12 @@ class _Current:
     is_exiting = False
 
 
-_by_count: dict[int, Threads] = {}
+_known: dict[tuple[int, int], Threads] = {}
+"""By the caller's own number of threads, and the process's."""
 
 
 def _forget_workers() -> None:
-    _by_count.clear()
+    _known.clear()
     _Current.pool = None
 
 
@@ -139,11 +140,12 @@ def _pool_for(count: int) -> Pool:
 
 
 def for_caller() -> Threads:
-    count = thread_count()
-    if threads := team.get() or _by_count.get(count):
+    if threads := team.get() or _known.get((own_threads.get(), process_threads())):
         return threads
     with planning:
-        threads = _by_count[count] = alone() if count == 1 else FromPool(_pool_for(count), count)
+        count = thread_count()
+        threads = alone() if count == 1 else FromPool(_pool_for(count), count)
+        _known[own_threads.get(), process_threads()] = threads
     return threads
 
 

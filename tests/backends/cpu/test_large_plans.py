@@ -117,7 +117,7 @@ def test_training_repeats_bit_for_bit_at_any_thread_count(seed, set_threads):
             running.run()
         return {name: ws.fetch(name).tobytes() for name in ws.names()}
 
-    assert train(1) == train(2) == train(5)
+    assert train(1) == train(2) == train(5) == train(64)
 
 
 @pytest.mark.parametrize(
