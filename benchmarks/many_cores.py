@@ -1,9 +1,9 @@
 """An estimate of the speed on any number of threads, from a machine with few.
 
 Each plan is cut for that number, and its tasks are timed one by one on one core. Then its waves are replayed on paper,
-with the pool's own way of dealing and taking tasks, and a stated cost for each barrier. All else, such as Python,
-counts as undivided. The estimate knows nothing of memory bandwidth, of data that moves between cores, or of the clock
-rate that falls as more cores work. `scaling.py` measures those.
+with the pool's own way of dealing and taking tasks, and a stated cost for each barrier. The last column adds the Python
+around the launches, which one thread runs. The estimate knows nothing of memory bandwidth, of data that moves between
+cores, or of the clock rate that falls as more cores work. `scaling.py` measures those.
 
 Usage: python benchmarks/many_cores.py [threads ...] [--barrier MICROSECONDS]
 """
@@ -35,7 +35,7 @@ BARRIER = 0.5
 """Microseconds for each doubling of the threads: to announce a wave, and to learn that it has ended."""
 TAKING_OVER = 0.2e-6
 """Seconds to take a task of another thread's share."""
-ROUNDS = 7
+ROUNDS = 11
 
 
 @kernel
@@ -152,9 +152,9 @@ def wave_seconds(rows, count):
 
 
 class Estimate(NamedTuple):
-    """Seconds of one step, by their cause."""
+    """Seconds of one run's launches, by their cause."""
 
-    work: float
+    shared: float
     idle: float
     barriers: float
     undivided: float
@@ -162,11 +162,11 @@ class Estimate(NamedTuple):
 
 def replay(recording, count, barrier):
     """The estimate, and the number of barriers."""
-    shared = [rows for rows, is_shared in waves_of(recording) if is_shared]
-    work = sum(row.sum() for rows in shared for row in rows)
-    idle = sum(wave_seconds(rows, count) for rows in shared) - work / count
-    undivided = recording.seconds.sum() - work + recording.outside
-    return Estimate(work / count, idle, len(shared) * barrier * 1e-6 * math.log2(count), undivided), len(shared)
+    waves = [rows for rows, is_shared in waves_of(recording) if is_shared]
+    work = sum(row.sum() for rows in waves for row in rows)
+    idle = sum(wave_seconds(rows, count) for rows in waves) - work / count
+    doublings = sum(math.log2(min(count, sum(map(len, rows)))) for rows in waves)
+    return Estimate(work / count, idle, doublings * barrier * 1e-6, recording.seconds.sum() - work), len(waves)
 
 
 def training_step(name):
@@ -187,7 +187,7 @@ WORK = {
 
 
 def recordings(step, counts):
-    """In turns. The one for one thread is simply the time of a run."""
+    """In turns, each after a run of the same plan."""
     rounds = {count: [] for count in counts}
     for _ in range(1 + ROUNDS):
         for count, own in rounds.items():
@@ -198,16 +198,19 @@ def recordings(step, counts):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("threads", type=int, nargs="*", default=[2, 16, 64])
+    parser.add_argument("threads", type=int, nargs="*", default=[16, 64])
     parser.add_argument("--barrier", type=float, default=BARRIER, help="for each doubling of the threads")
     options = parser.parse_args()
     print(f"An estimate, with {options.barrier} µs of barrier for each doubling of the threads. Times are in ms.\n")
-    print("| Work | Threads | Waves | Shared work | Idle | Barriers | Undivided | Estimated speedup |")
-    print("|---" * 8 + "|")
+    print("| Work | Threads | Barriers | Shared | Idle | In barriers | Undivided | Speedup | Python | With Python |")
+    print("|---" * 10 + "|")
     for title, make in WORK.items():
         recorded = recordings(make(), [1, *options.threads])
-        alone = recorded.pop(1).outside
+        one = recorded.pop(1)
         for count, recording in recorded.items():
             estimate, waves = replay(recording, count, options.barrier)
             cells = " | ".join(f"{seconds * 1e3:.2f}" for seconds in estimate)
-            print(f"| {title} | {count} | {waves} | {cells} | {alone / sum(estimate):.1f}x |", flush=True)
+            speedup = one.seconds.sum() / sum(estimate)
+            whole = (one.seconds.sum() + one.outside) / (sum(estimate) + recording.outside)
+            python = f"{recording.outside * 1e3:.2f} | {whole:.1f}x"
+            print(f"| {title} | {count} | {waves} | {cells} | {speedup:.1f}x | {python} |", flush=True)

@@ -76,12 +76,12 @@ def test_large_nets_reach_recomputation(tmp_path):
 def test_large_nets_reach_sums_that_tasks_share(tmp_path, monkeypatch):
     is_shared = []
 
-    def cut_of_sum(axes, original=fused._cut_of_sum):
-        terms, tasks = original(axes)
-        is_shared.append(tasks > 1 and terms < axes.extent)
-        return terms, tasks
+    def part_terms(axes, original=fused._part_terms):
+        terms = original(axes)
+        is_shared.append(terms < axes.extent)
+        return terms
 
-    monkeypatch.setattr(fused, "_cut_of_sum", cut_of_sum)
+    monkeypatch.setattr(fused, "_part_terms", part_terms)
     for seed in large_seeds(60)[:10]:
         stages_of(seed, tmp_path)
     assert any(is_shared)

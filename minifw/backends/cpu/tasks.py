@@ -21,11 +21,11 @@ def _halved(count: int, cycles: float, most: float) -> int:
 
 def task_count(cycles: float, per_thread: int = tuning.TASKS_PER_THREAD) -> int:
     """How many tasks to cut some work into, for the caller's threads."""
-    wanted = _halved(thread_count() * per_thread, cycles, tuning.MAX_TASK_CYCLES)
-    worthwhile = max(int(cycles // tuning.MIN_TASK_CYCLES), 1)
-    if worthwhile < thread_count():
-        return worthwhile
-    return min(wanted, worthwhile - worthwhile % thread_count())
+    threads = thread_count()
+    if cycles < threads * tuning.MIN_TASK_CYCLES:
+        return max(int(cycles // tuning.MIN_TASK_CYCLES), 1)
+    for_each = min(per_thread, max(int(cycles // (threads * tuning.FURTHER_TASK_CYCLES)), 1))
+    return _halved(threads * for_each, cycles, tuning.MAX_TASK_CYCLES)
 
 
 def sum_parts(cycles: float, terms: int, least_terms: int) -> int:

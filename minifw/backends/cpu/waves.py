@@ -83,6 +83,8 @@ def _link(members: Sequence[Member]) -> None:
 class _Schedule:
     def __init__(self, threads: int) -> None:
         self.waves: list[Wave] = []
+        self._lengths: list[float] = []
+        """About the cycles for which each wave's divided members keep a thread busy."""
         self._threads = threads
         self._places: dict[Member, int] = {}
         self._light: list[Member] = []
@@ -98,6 +100,9 @@ class _Schedule:
     def _place(self, member: Member, wave: int) -> None:
         if wave == len(self.waves):
             self.waves.append([])
+            self._lengths.append(0)
+        if member.tasks > 1:
+            self._lengths[wave] += member.cycles / min(member.tasks, self._threads)
         self.waves[wave].append(member)
         self._places[member] = wave
 
@@ -106,9 +111,10 @@ class _Schedule:
         self._heavy = [wave for wave in self._heavy if wave >= first_open]
 
     def _place_early(self, light: Member) -> None:
-        """Beside a heavy member if it can be."""
+        """If it can be, in a wave that threads share anyway, and that outlasts its tasks."""
         earliest = self._earliest(light)
-        self._place(light, next((wave for wave in self._heavy if wave >= earliest), earliest))
+        hosts = (i for i in range(earliest, len(self.waves)) if self._lengths[i] * light.tasks >= light.cycles)
+        self._place(light, next(hosts, earliest))
 
     def place_light(self) -> None:
         for member in self._light:
@@ -137,7 +143,8 @@ class _Schedule:
     def _fills(self, member: Member) -> bool:
         """Whether it keeps all threads busy for so long that a wave of its own costs little."""
         is_even = member.tasks >= tuning.EVEN_WAVE_SHARE * round_up(member.tasks, self._threads)
-        return is_even and member.cycles >= tuning.FULL_WAVE_CYCLES * (self._threads - 1)
+        can_be_balanced = member.tasks >= tuning.FEW_TASKS_PER_THREAD * self._threads
+        return is_even and can_be_balanced and member.cycles >= tuning.FULL_WAVE_CYCLES * (self._threads - 1)
 
     def _is_light(self, member: Member) -> bool:
         return member.cycles < tuning.LIGHT_CYCLES * (self._threads - 1)

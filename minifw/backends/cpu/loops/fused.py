@@ -180,6 +180,8 @@ def loop_phase(sink: Sink, rows: int) -> Launch:
 
 def _part_terms(axes: ReducedAxes) -> int:
     """Of each partial result. They ignore the threads, and whatever else the loop does."""
+    if axes.inner > 1 and axes.extent <= tuning.UNCUT_SUM_ROWS:
+        return axes.extent
     rows = axes.outer * (axes.extent if axes.inner > 1 else 1)
     cycles = prod(axes) * tuning.REDUCED_TERM_CYCLES + rows * tuning.ROW_CYCLES
     parts = sum_parts(cycles, axes.outer * axes.extent, tuning.LEAST_SUM_ROWS)

@@ -1,8 +1,8 @@
 """How a product of rows by panels is cut into tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from math import ceil, prod
+from math import ceil, log2, prod
 from typing import Any, NamedTuple
 
 from minifw import tuning
@@ -58,25 +58,25 @@ class Blocking:
         per_vector = self._terms + tuning.PRODUCT_FINISH_TERMS * panels.groups * panels.planes
         vectors = (rows + tuning.PRODUCT_START_ROWS) * ceil_div(panels.columns, panels.lanes)
         self.cycles = vectors * per_vector * tuning.MULTIPLY_ADD_CYCLES
-        tasks = task_count(self.cycles, traffic.tasks_per_thread)
-        threads = min(tasks, thread_count())
+        counts = sorted({task_count(self.cycles, n) for n in (traffic.tasks_per_thread, tuning.FEW_TASKS_PER_THREAD)})
+        threads = min(counts[0], thread_count())
         parts = self._parts_of_sums() if reduces else None
-        self.cuts = self._best(tasks, threads, parts)
+        self.cuts = self._best(counts, threads, parts)
         """Of the rows, the groups and the blocks of columns."""
         self.parts = parts or self.chunks
         """Of the rows, each with its own partial results. A chunk is some of them."""
 
-    def _best(self, tasks: int, threads: int, parts: Cut | None = None) -> list[Cut]:
+    def _best(self, counts: Iterable[int], threads: int, parts: Cut | None = None) -> list[Cut]:
         most_shares = self.panels.groups * self.panels.blocks
         shares = sorted({min(1 << k, most_shares) for k in range(most_shares.bit_length() + 1)})
-        options = (cuts for each in shares for cuts in self._cuts(each, tasks, threads, parts))
+        options = (cuts for n in counts for each in shares for cuts in self._cuts(each, n, threads, parts))
         return min(options, key=lambda cuts: self._overhead(cuts, threads))
 
     def _parts_of_sums(self) -> Cut:
         """Many, and a multiple of about the chunks that suit few threads."""
         wanted = sum_parts(self.cycles, self.rows * self._traffic.row_terms, tuning.LEAST_SUM_ROWS)
         threads = min(wanted, tuning.SUM_THREADS)
-        chunks, *_ = self._best(threads, threads)
+        chunks, *_ = self._best([threads], threads)
         least = chunks.parts / tuning.CHUNK_SLACK
         count = power_of_two_below(2 * ceil(least) - 1)
         if count * 3 // 4 >= least:
@@ -116,7 +116,8 @@ class Blocking:
         reading_a = self.rows * self._traffic.a_cycles * (by_block.parts * by_group.parts)
         reading_b = self.panels.columns * self._traffic.b_cycles * by_row.parts
         rounds = ceil_div(prod(cut.parts for cut in cuts), threads)
-        idle = prod(cut.longest / cut.total for cut in cuts) * rounds * threads - 1
+        longest = prod(cut.longest / cut.total for cut in cuts)
+        idle = longest * (rounds + tuning.STRAGGLER_SHARE * log2(threads)) * threads - 1
         return self._terms * (reading_a + reading_b) + idle * self.cycles
 
     @property

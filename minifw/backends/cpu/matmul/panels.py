@@ -153,7 +153,7 @@ class Pack(Kernel):
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         b = inputs[0].view(self.dtype)
         for (panels, first), start in zip(self.products, self.starts, strict=False):
-            if cycles := prod(panels.counts) * panels.packed_size * tuning.PACK_CYCLES:
+            if cycles := prod(panels.counts) * panels.packed_size * tuning.WEIGHT_PACK_CYCLES:
                 cut = Cut.into(prod(panels.counts), task_count(cycles))
                 spare = scratch(self.dtype, panels.gathered_size)
                 launch = _pack(panels, b=b + first, to=sink.target + start, spare=spare, cut=cut)

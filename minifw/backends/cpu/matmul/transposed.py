@@ -40,7 +40,7 @@ from minifw.tensor_types import FLOAT32, DType
 def split_sum(depth: int, cycles: float, blocks: int, least_depth: int = tuning.LEAST_SUM_DEPTH) -> Cut:
     """Cut the sum so that there are enough tasks, if the result is in so many `blocks`."""
     wanted = ceil_div(sum_parts(cycles, depth * blocks, least_depth), blocks)
-    parts = min(power_of_two_below(2 * wanted - 1), ceil_div(depth, tuning.SUM_RUN))
+    parts = min(power_of_two_below(2 * wanted - 1), ceil_div(depth, min(tuning.SUM_RUN, least_depth)))
     return Cut.into(depth, parts, most=LONGEST_SUM)
 
 
@@ -191,7 +191,7 @@ def _cuts(depth: int, rows: int, height: int, slabs: Slabs, cycles: float) -> tu
     is_long = depth > tuning.LONG_SUM * most * max(rows, tuning.SUM_RUN)
     blocks = _cuts_of_result(1 if is_long else most, rows, tuning.LEAST_TASK_ROWS, height, slabs)
     by_term = split_sum(depth, cycles, _count(blocks))
-    tasks = ceil_div(task_count(cycles), by_term.parts)
+    tasks = ceil_div(task_count(cycles, tuning.FEW_TASKS_PER_THREAD), by_term.parts)
     cuts = _cuts_of_result(tasks, rows, tuning.LEAST_TASK_ROWS, height, slabs)
     if by_term.parts * _count(cuts) < (threads := task_count(cycles, per_thread=1)):
         cuts = _cuts_of_result(threads // by_term.parts, rows, tuning.SCARCE_TASK_ROWS, height, slabs)

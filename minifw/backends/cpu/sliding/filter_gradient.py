@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of, prefetch_next_line
-from minifw.backends.cpu.tasks import Cut, sum_parts
+from minifw.backends.cpu.tasks import Cut, sum_parts, task_count
 from minifw.backends.sweeps import Span, Stencil, Sweep, source_of
 from minifw.codegen import target
-from minifw.codegen.control import Variable, loop, pieces, unravel, when
+from minifw.codegen.control import Variable, loop, piece_length, unravel, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Bool, Int, constant, multiply_add
 from minifw.compiler.ir.kernel import Kernel, Summary
 from minifw.compiler.ir.sink import Sink
+from minifw.compiler.rounding import ceil_div
 
 
 class _Design(NamedTuple):
@@ -74,19 +75,35 @@ def _sum_line(design: _Design, spans: Sequence[Span], ends: Sequence[Int], line:
 
 @kernel
 def _filter_gradient(
-    design: _Design, *, x: Pointer, dy: Pointer, to: Pointer, spans: Sequence[Span], ends: Sequence[Int], cut: Cut
+    design: _Design,
+    *,
+    x: Pointer,
+    dy: Pointer,
+    to: Pointer,
+    spans: Sequence[Span],
+    ends: Sequence[Int],
+    cuts: Sequence[Cut],
 ) -> None:
-    """Each task sums a range of dy's lines into a part of its own."""
+    """Each task sums a range of dy's lines into a part, for a range of the vectors of groups."""
     stencils, groups, _, together = design
     *outer_taps, taps = (stencil.taps for stencil in stencils)
     size = prod(outer_taps) * taps * groups.inputs * design.x_pitch
-    first, stop = cut.range(task_index())
-    to += task_index() * size
-    for start, count in pieces(size, groups.lanes):
-        (to + start).store(constant(0, x.dtype, groups.lanes), count)
+    part, share = unravel(task_index(), [cut.parts for cut in cuts])
+    first, stop = cuts[0].range(part)
+    first_vector, stop_vector = cuts[1].range(share)
+    to += part * size
+
+    def own_groups() -> Iterator[tuple[Int, int]]:
+        for vector in loop(stop_vector, first_vector):
+            g = vector * groups.per_vector
+            yield from ((g, count) for count in piece_length(g, groups.number, groups.per_vector))
+
+    for start in loop(size, step=design.x_pitch):
+        for g, count in own_groups():
+            (to + start + g * groups.outputs).store(constant(0, x.dtype, groups.lanes), count * groups.outputs)
     for number in loop(stop, first):
         output = unravel(number, [0, *(span.outputs for span in spans[:-1])])
-        for g, count in pieces(groups.number, groups.per_vector):
+        for g, count in own_groups():
             images = x + g * groups.outputs
             slopes = dy + g * groups.inputs + number * spans[-1].outputs * design.dy_pitch
             used = count * groups.outputs
@@ -137,5 +154,6 @@ class SlidingFilterGradient(Kernel):
         pixels = min(max(registers - together * taps, tuning.LEAST_LINE_PIXELS), tuning.LINE_PIXELS)
         line = line_of(sweep, pixels, self.groups.inputs * together)
         design = _Design(sweep.stencils, self.groups, line.blocks, together)
-        launch = _filter_gradient(design, x=x, dy=dy, to=sink.target, spans=sweep.spans, ends=line.ends, cut=self.cut)
-        yield launch.over(self.cut.parts, self.cycles)
+        cuts = self.cut, Cut.into(self.groups.vectors, ceil_div(task_count(self.cycles, per_thread=1), self.cut.parts))
+        launch = _filter_gradient(design, x=x, dy=dy, to=sink.target, spans=sweep.spans, ends=line.ends, cuts=cuts)
+        yield launch.over(prod(cut.parts for cut in cuts), self.cycles)

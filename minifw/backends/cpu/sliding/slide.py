@@ -186,15 +186,17 @@ class Sliding(Kernel):
     def epilogue_launches(self, sink: Sink) -> Iterator[Launch]:
         return self.launches((), sink)
 
-    def _cycles(self, sweep: Sweep) -> float:
+    def _cycles(self, sweep: Sweep, reduces: bool) -> float:
         per_vector = sweep.taps * self.groups.inputs * tuning.SLIDING_TERM_CYCLES + tuning.SLIDING_STORE_CYCLES
+        if reduces:
+            per_vector += self.groups.lanes * tuning.REDUCED_TERM_CYCLES
         return self.batch * prod(sweep.outputs) * self.groups.vectors * per_vector
 
     def _lines(self, sweep: Sweep) -> int:
         return self.batch * prod(sweep.outputs[:-1])
 
     def _task_lines(self, sweep: Sweep, reduces: bool) -> int:
-        cycles = self._cycles(sweep)
+        cycles = self._cycles(sweep, reduces)
         parts = sum_parts(cycles, self.batch * prod(sweep.outputs), tuning.LEAST_SUM_ROWS)
         return ceil_div(self._lines(sweep), parts if reduces else task_count(cycles, tuning.FEW_TASKS_PER_THREAD))
 
@@ -232,5 +234,5 @@ class Sliding(Kernel):
                 sweep.spans, line.ends, sweep.first_tap, self._lines(sweep), self._task_lines(sweep, sink.reduces)
             )
             launch = _slide(design, epilogue, band=band, inputs=inputs, arrays=arrays, lines=lines)
-            yield launch.over(tasks, self._cycles(sweep)).as_piece()
+            yield launch.over(tasks, self._cycles(sweep, sink.reduces)).as_piece()
             arrays = arrays.at_part(tasks, self.columns)
