@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -17,9 +18,15 @@ own_threads = ContextVar("own_threads", default=0)
 """While it is set, it takes the place of the process's number."""
 
 
-class _Process:
-    asked = 0
-    usable = 0
+@dataclass(slots=True)
+class _Numbers:
+    """Each is 0 until it is first needed."""
+
+    asked: int = 0
+    usable: int = 0
+
+
+process = _Numbers()
 
 
 def checked(count: object, name: str) -> int:
@@ -37,28 +44,28 @@ def set_num_threads(count: int) -> None:
     """Run kernels on this many threads from now on, or on as many as can run at once. Results do not depend on it."""
     count = checked(count, "the number of threads")
     with planning:
-        _Process.usable = usable(count)
-        _Process.asked = count
+        process.usable = usable(count)
+        process.asked = count
 
 
 def get_num_threads() -> int:
     """What `set_num_threads` chose, or else `MINIFW_THREADS`, or else the cores that this process may use."""
-    if not _Process.asked:
+    if not process.asked:
         given = os.environ.get("MINIFW_THREADS") or str(min(cores.available_cores(), MAX_THREADS))
         set_num_threads(checked(int(given) if given.isdecimal() else given, "MINIFW_THREADS"))
-    return _Process.asked
+    return process.asked
 
 
 def process_threads() -> int:
     """The usable ones among those."""
-    if not _Process.usable:
-        _Process.usable = usable(get_num_threads())
-    return _Process.usable
+    if not process.usable:
+        process.usable = usable(get_num_threads())
+    return process.usable
 
 
 def thread_count() -> int:
     """For which the caller's work is cut, and on which it runs."""
-    return own_threads.get() or _Process.usable or process_threads()
+    return own_threads.get() or process.usable or process_threads()
 
 
 def on_own_threads(count: int, run: Callable[..., T], *arguments: Any) -> T:
@@ -69,7 +76,7 @@ def on_own_threads(count: int, run: Callable[..., T], *arguments: Any) -> T:
 
 
 def _count_again() -> None:
-    _Process.usable = 0
+    process.usable = 0
 
 
 if hasattr(os, "register_at_fork"):  # a child may choose its cores before it runs

@@ -42,8 +42,8 @@ MAX_BOARDS = 64
 
 _THREADS, _BOARDS, _FIRST_BOARD, _BOARD_BYTES, _GIVE_WAY, _ACQUIRE, _RELEASE, _STOP = range(8)
 _CHANGES = APART  # counts the callers' comings and goings
-_USED_BOARDS = _CHANGES + 1  # the most so far
-_WANTED = _CHANGES + 2  # for each board, or 0 if it is free
+_USED_BOARDS = 2 * APART  # the most so far
+_WANTED = _USED_BOARDS + 1  # for each board, or 0 if it is free
 _ALARMS = _WANTED + MAX_BOARDS + APART
 _LOCK, _IS_RUNG = range(2)
 """The words of a worker's alarm. Its lock is held unless it is rung."""
@@ -111,7 +111,7 @@ def _deal_seats(state: Pointer, note: Callable[[Int, Register, Register], None])
         more.value = seated_at(level.value + 1)
         return (more.value > used.value) & (more.value <= threads)
 
-    with as_long_as(has_room):
+    with when(used.value < threads), as_long_as(has_room):
         level.value += 1
         used.value = more.value
     workers = Variable(0)
@@ -134,7 +134,8 @@ def _lead(*, rows: Int, bases: Int, address: Int, wanted: Int) -> None:
     def is_taken() -> Register:
         taken = Variable(0)
         with when(number.value < boards):
-            (state + _USED_BOARDS).atomic_replace(number.value, number.value + 1)
+            with when(equal((state + _USED_BOARDS).atomic_load(), number.value)):
+                (state + _USED_BOARDS).atomic_replace(number.value, number.value + 1)
             taken.value = where((state + _WANTED + number.value).atomic_replace(0, wanted), 0, 1)
         return taken.value > 0
 
@@ -297,9 +298,10 @@ class FromPool:
 
     def __init__(self, pool: Pool, wanted: int) -> None:
         self.threads = pool.threads
-        self._pool = pool
+        self._pool = pool  # which keeps the memory at the address
+        self._address = pool.address
         self._lead, _, _ = _functions()
         self._wanted = ctypes.c_void_p(wanted)
 
     def run(self, rows: TableRows, bases: bytes) -> None:
-        self._lead(None, rows.where, bases, self._pool.address, self._wanted)
+        self._lead(None, rows.where, bases, self._address, self._wanted)

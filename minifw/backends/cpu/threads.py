@@ -27,7 +27,7 @@ from minifw.codegen.control import Variable, as_long_as, cases
 from minifw.codegen.kernel import kernel, task_index
 from minifw.codegen.values import Int, Register, equal
 from minifw.system.locks import planning
-from minifw.system.threads import own_threads, process_threads, thread_count
+from minifw.system.threads import own_threads, process, process_threads, thread_count
 from minifw.tensor_types import INT32, INT64
 
 
@@ -140,7 +140,7 @@ def _pool_for(count: int) -> Pool:
 
 
 def for_caller() -> Threads:
-    if threads := team.get() or _known.get((own_threads.get(), process_threads())):
+    if threads := team.get() or _known.get((own_threads.get(), process.usable)):
         return threads
     with planning:
         count = thread_count()

@@ -117,7 +117,7 @@ class Blocking:
         reading_b = self.panels.columns * self._traffic.b_cycles * by_row.parts
         rounds = ceil_div(prod(cut.parts for cut in cuts), threads)
         longest = prod(cut.longest / cut.total for cut in cuts)
-        idle = longest * (rounds + tuning.STRAGGLER_SHARE * log2(threads)) * threads - 1
+        idle = longest * (rounds + tuning.STRAGGLER_SHARE * log2(max(threads / 2, 1))) * threads - 1
         return self._terms * (reading_a + reading_b) + idle * self.cycles
 
     @property

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from minifw import tuning
 from minifw.backends.cpu.sliding.lines import Block, Groups, blocks, line_of, prefetch_next_line
-from minifw.backends.cpu.tasks import sum_parts, task_count
+from minifw.backends.cpu.tasks import Cut, sum_parts, task_count
 from minifw.backends.epilogue import Epilogue
 from minifw.backends.operations import neutral
 from minifw.backends.sweeps import Span, Stencil, Sweep, source_of, target_of
@@ -23,10 +23,10 @@ from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Register, as_register, at_most, constant, equal, where
+from minifw.codegen.values import Int, Register, as_register, constant, equal, where
 from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Reach, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.compiler.rounding import ceil_div
+from minifw.compiler.rounding import ceil_div, round_up
 from minifw.tensor_types import FLOAT32, INT32
 
 Join = Literal["convolve", "sum", "fold", "max", "argmax", "route"]
@@ -53,8 +53,8 @@ class _Lines(NamedTuple):
     spans: Sequence[Span]
     ends: Sequence[Int]
     first_tap: Int
-    total: Int
-    per_task: Int
+    cut: Cut
+    """Each of its units has partial results of its own."""
 
 
 def _join_line(
@@ -133,12 +133,11 @@ def _slide(
     spans = lines.spans
     stencils = design.stencils
     groups = design.groups
-    top = task_index() * lines.per_task
-    first, stop, is_first = band or (top, at_most(top + lines.per_task, lines.total), 1)
-    arrays = arrays.at_part(first // lines.per_task, design.columns)
-    with when(is_first > 0):
-        epilogue.clear(arrays, 0, design.columns)
+    first, stop = (band.top, band.bottom) if band else lines.cut.range(task_index())
     for number in loop(stop, first):
+        here = arrays.at_part(number // lines.cut.unit, design.columns)
+        with when(equal(number % lines.cut.unit, 0)):
+            epilogue.clear(here, 0, design.columns)
         line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
         for block, o, left in blocks(design.blocks, lines.ends, stencils[-1], spans[-1]):
             rows = [target_of(stencils, spans, [*line, o]) + i * stencils[-1].spacing for i in range(block.pixels)]
@@ -150,7 +149,7 @@ def _slide(
                     _join_windows(design, lines, block, inputs, (line, left, g), count) if inputs else repeat(None)
                 )
                 outputs = [(row, result, True) for row, result in zip(rows, results, strict=False)]
-                epilogue.apply(arrays, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
+                epilogue.apply(here, outputs, g * groups.outputs, groups.lanes, count * groups.outputs)
 
 
 @dataclass(frozen=True)
@@ -192,13 +191,12 @@ class Sliding(Kernel):
             per_vector += self.groups.lanes * tuning.REDUCED_TERM_CYCLES
         return self.batch * prod(sweep.outputs) * self.groups.vectors * per_vector
 
-    def _lines(self, sweep: Sweep) -> int:
-        return self.batch * prod(sweep.outputs[:-1])
-
-    def _task_lines(self, sweep: Sweep, reduces: bool) -> int:
+    def _cut(self, sweep: Sweep, reduces: bool) -> Cut:
+        """Of the lines."""
+        lines = self.batch * prod(sweep.outputs[:-1])
         cycles = self._cycles(sweep, reduces)
-        parts = sum_parts(cycles, self.batch * prod(sweep.outputs), tuning.LEAST_SUM_ROWS)
-        return ceil_div(self._lines(sweep), parts if reduces else task_count(cycles, tuning.FEW_TASKS_PER_THREAD))
+        parts = sum_parts(cycles, lines * sweep.outputs[-1], tuning.LEAST_SUM_ROWS) if reduces else lines
+        return Cut.into(lines, task_count(cycles, tuning.FEW_TASKS_PER_THREAD), ceil_div(lines, parts))
 
     @property
     def banding(self) -> Banding | None:
@@ -209,7 +207,8 @@ class Sliding(Kernel):
             return None
         size, outputs, pad, *_ = sweep.spans[0]
         reach = Reach(outputs, size, down.stride, pad, down.reach(1))
-        return Banding(self.batch * outputs, period=self._task_lines(sweep, reduces=True), reach=reach)
+        cut = self._cut(sweep, reduces=True)
+        return Banding(cut.total, period=round_up(ceil_div(cut.total, cut.parts), cut.unit), reach=reach)
 
     def phase(self, inputs: Sequence[Address], sink: Sink, longest: int) -> Launch:
         [launch] = self._launches(inputs, sink, NO_BAND)
@@ -222,17 +221,16 @@ class Sliding(Kernel):
         """One for each sweep. Without inputs, they run the epilogue alone."""
         processor = target.current()
         epilogue = Epilogue.by_rows(sink, self.columns)
-        counts = [ceil_div(self._lines(sweep), self._task_lines(sweep, sink.reduces)) for sweep in self.sweeps]
+        cuts = [self._cut(sweep, sink.reduces) for sweep in self.sweeps]
+        counts = [ceil_div(cut.total, cut.unit) for cut in cuts]
         input_bytes = self.batch * prod(span.size for span in self.sweeps[0].spans) * self.columns * FLOAT32.itemsize
         is_large = not band and input_bytes > tuning.PREFETCHED_CACHES * processor.cache_bytes
         arrays = sink.with_partials(sum(counts) * self.columns)
-        for sweep, tasks in zip(self.sweeps, counts, strict=True):
+        for sweep, cut, parts in zip(self.sweeps, cuts, counts, strict=True):
             line = line_of(sweep, tuning.LINE_PIXELS, self.groups.inputs)
             prefetch = is_large and len(sweep.stencils) > 1
             design = _Design(self.join, sweep.stencils, self.groups, self.taps, line.blocks, prefetch)
-            lines = _Lines(
-                sweep.spans, line.ends, sweep.first_tap, self._lines(sweep), self._task_lines(sweep, sink.reduces)
-            )
+            lines = _Lines(sweep.spans, line.ends, sweep.first_tap, cut)
             launch = _slide(design, epilogue, band=band, inputs=inputs, arrays=arrays, lines=lines)
-            yield launch.over(tasks, self._cycles(sweep, sink.reduces)).as_piece()
-            arrays = arrays.at_part(tasks, self.columns)
+            yield launch.over(cut.parts, self._cycles(sweep, sink.reduces)).as_piece()
+            arrays = arrays.at_part(parts, self.columns)
