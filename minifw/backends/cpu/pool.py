@@ -31,17 +31,18 @@ from minifw.backends.cpu.sharing import (
 )
 from minifw.codegen import target
 from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, as_long_as, cases, loop, when
+from minifw.codegen.control import Variable, as_long_as, loop, when
 from minifw.codegen.kernel import Launch, kernel
-from minifw.codegen.memory import Pointer
+from minifw.codegen.memory import Pointer, on_stack
 from minifw.codegen.values import Int, Register, at_least, at_most, equal, where
+from minifw.system.threads import MAX_THREADS
 from minifw.tensor_types import INT64
 
 MAX_BOARDS = 64
 """Callers beyond so many run alone."""
 
 _THREADS, _BOARDS, _FIRST_BOARD, _BOARD_BYTES, _GIVE_WAY, _ACQUIRE, _RELEASE, _STOP = range(8)
-_CHANGES = APART  # counts the callers' comings and goings
+_SIGNATURE = APART  # of the callers at hand, or 0 if there are none
 _USED_BOARDS = 2 * APART  # the most so far
 _WANTED = _USED_BOARDS + 1  # for each board, or 0 if it is free
 _ALARMS = _WANTED + MAX_BOARDS + APART
@@ -78,99 +79,108 @@ def _wake_next(state: Pointer, thread: Int, seated: Int) -> None:
         _ring(state, worker)
 
 
+def _mark(board: Int, wanted: Int) -> Any:
+    """A caller's term in the signature. Should two sets of callers have one sum, that only costs time."""
+    return wanted * (board * board * (MAX_THREADS + 1) + 1)
+
+
 class _Seats(NamedTuple):
+    signature: Register
+    """Of the callers for which they were dealt."""
     callers: Register
     workers: Register
     """Those from 1 up to this have seats."""
 
 
-def _sum_over_boards(state: Pointer, term: Callable[[Register], Int]) -> Register:
-    total = Variable(0)
-    for board in loop((state + _USED_BOARDS).atomic_load()):
-        total.value += term((state + _WANTED + board).atomic_load())
-    return total.value
-
-
 def _deal_seats(state: Pointer, note: Callable[[Int, Register, Register], None]) -> _Seats:
     """All callers get equally many threads, but none more than it wants.
 
-    `note` is told of each board, the workers before its own, and the number of its own. Callers may come and go
-    meanwhile. The seats are then uneven until the next deal, which costs only time.
+    `note` is told of each board, the workers before its own, and the number of its own.
     """
     threads = (state + _THREADS).load()
-    callers = _sum_over_boards(state, lambda wanted: at_most(wanted, 1))
-    level = Variable(at_least(threads // at_least(callers, 1), 1))
+    boards = (state + _USED_BOARDS).atomic_load()
+    wishes = on_stack(INT64, MAX_BOARDS)  # as they were, for callers come and go meanwhile
+    signature = Variable(0)
+    for board in loop(boards):
+        (wishes + board).store(wanted := (state + _WANTED + board).atomic_load())
+        signature.value += _mark(board, wanted)
 
-    def seated_at(level: Register) -> Register:
-        return _sum_over_boards(state, lambda wanted: at_most(wanted, level))
-
-    used = Variable(seated_at(level.value))
-    more = Variable(0)
+    def seated_at(level: Int) -> Register:
+        total = Variable(0)
+        for board in loop(boards):
+            total.value += at_most((wishes + board).load(), level)
+        return total.value
 
     def has_room() -> Register:
-        more.value = seated_at(level.value + 1)
-        return (more.value > used.value) & (more.value <= threads)
+        more = seated_at(level.value + 1)
+        return (more > seated_at(level.value)) & (more <= threads)
 
-    with when(used.value < threads), as_long_as(has_room):
+    callers = seated_at(1)
+    level = Variable(at_least(threads // at_least(callers, 1), 1))
+    with as_long_as(has_room):
         level.value += 1
-        used.value = more.value
+    spare = Variable(threads - seated_at(level.value))
     workers = Variable(0)
-    for board in loop((state + _USED_BOARDS).atomic_load()):
-        wanted = (state + _WANTED + board).atomic_load()
-        extra = where((wanted > level.value) & (used.value < threads), 1, 0)
-        used.value += extra
+    for board in loop(boards):
+        wanted = (wishes + board).load()
+        extra = where((wanted > level.value) & (spare.value > 0), 1, 0)
+        spare.value -= extra
         own = at_least(at_most(wanted, level.value) + extra - 1, 0)
         note(board, workers.value, own)
         workers.value += own
-    return _Seats(callers, at_most(workers.value, threads - 1))
+    return _Seats(signature.value, callers, workers.value)
 
 
-@kernel
-def _lead(*, rows: Int, bases: Int, address: Int, wanted: Int) -> None:
-    state = words_at(address)
-    boards = (state + _BOARDS).load()
+def _take_board(state: Pointer, wanted: Int) -> Register:
+    """The number of the first that was free. If none was, it is the number of boards."""
     number = Variable(0)
 
-    def is_taken() -> Register:
+    def was_taken() -> Register:
         taken = Variable(0)
-        with when(number.value < boards):
+        with when(number.value < (state + _BOARDS).load()):
             with when(equal((state + _USED_BOARDS).atomic_load(), number.value)):
                 (state + _USED_BOARDS).atomic_replace(number.value, number.value + 1)
             taken.value = where((state + _WANTED + number.value).atomic_replace(0, wanted), 0, 1)
         return taken.value > 0
 
-    with as_long_as(is_taken):
+    with as_long_as(was_taken):
         number.value += 1
-    has_board = number.value < boards
-    dealt_at = Variable(-1)
+    return number.value
+
+
+@kernel
+def _lead(*, rows: Int, bases: Int, address: Int, wanted: Int) -> None:
+    state = words_at(address)
+    number = _take_board(state, wanted)
+    has_board = number < (state + _BOARDS).load()
+    signature = Variable(-1)
     helpers = Variable(0)
     seated = Variable(0)
 
     def note(board: Int, _: Register, own: Register) -> None:
-        helpers.value = where(equal(board, number.value), own, helpers.value)
+        helpers.value = where(equal(board, number), own, helpers.value)
 
     def threads() -> Register:
-        changes = (state + _CHANGES).atomic_load()
-        with when(changes > dealt_at.value):
-            dealt_at.value = changes
-            seated.value = _deal_seats(state, note).workers
+        with when(~equal((state + _SIGNATURE).atomic_load(), signature.value)):
+            seats = _deal_seats(state, note)
+            signature.value = seats.signature
+            seated.value = seats.workers
         _wake_next(state, 0, seated.value)
         return helpers.value + 1
 
     with when(has_board):
-        (state + _CHANGES).atomic_add(1)
-    run_rows(rows, bases, Company(_board(state, number.value), threads, (state + _GIVE_WAY).load()))
+        (state + _SIGNATURE).atomic_add(_mark(number, wanted))
+    run_rows(rows, bases, Company(_board(state, number), threads, (state + _GIVE_WAY).load()))
     with when(has_board):
-        (state + _WANTED + number.value).atomic_store(0)
-        (state + _CHANGES).atomic_add(1)
+        (state + _SIGNATURE).atomic_add(0 - _mark(number, wanted))
+        (state + _WANTED + number).atomic_store(0)
 
 
 @kernel
 def _serve(*, address: Int, worker: Int) -> None:
-    """Without a seat it spins for a while, unless a caller needs its core, and then sleeps."""
+    """It keeps its seat while there is no caller, since the last ones are likely to come back. After a while of that,
+    or without a seat, it sleeps: at once, if a caller needs its core."""
     state = words_at(address)
-    give_way = (state + _GIVE_WAY).load()
-    idle = Variable(0)
     board = Variable(0)
     seat = Variable(0)
 
@@ -179,40 +189,38 @@ def _serve(*, address: Int, worker: Int) -> None:
             board.value = _board(state, number)
             seat.value = worker - before
 
-    changes = Variable(0)
-
-    def goes_on() -> Register:
-        changes.value = (state + _CHANGES).atomic_load()
+    def is_needed() -> Register:
         return equal((state + _STOP).atomic_load(), 0)
 
-    def is_unchanged() -> Register:
-        return equal((state + _CHANGES).atomic_load(), changes.value)
-
-    with as_long_as(goes_on):
+    with as_long_as(is_needed):
         seat.value = 0
         seats = _deal_seats(state, note)
-        for has_seat in cases(seat.value > 0):
-            if has_seat:
-                _wake_next(state, worker, seats.workers)
-                last_ticket = Variable(0)
-                with as_long_as(is_unchanged):
-                    help_at(board.value, seat.value, worker, last_ticket)
-                    spin(give_way, idle)
-                idle.value = 0
-                continue
-            patience = where(worker + seats.callers > (state + _THREADS).load(), 0, tuning.IDLE_SPINS)
-            with as_long_as(lambda: is_unchanged() & (idle.value < patience)):  # noqa: B023
-                spin(give_way, idle)
-            with when(is_unchanged()):
+        patience = where(worker + seats.callers > (state + _THREADS).load(), 0, tuning.IDLE_SPINS)
+        idle = Variable(0)
+        spins = Variable(0)
+        last_ticket = Variable(0)
+
+        def holds() -> Register:
+            signature = (state + _SIGNATURE).atomic_load()
+            idle.value = where((signature > 0) & (seat.value > 0), 0, idle.value + 1)
+            return is_needed() & (equal(signature, seats.signature) | equal(signature, 0))
+
+        with as_long_as(lambda: holds() & (idle.value <= patience)):
+            with when(seat.value > 0):
+                _wake_next(state, worker, where(idle.value > 0, 0, seats.workers))
+                help_at(board.value, seat.value, worker, last_ticket)
+            spin((state + _GIVE_WAY).load(), spins)
+        with when(idle.value > patience):
+            with when((_alarm(state, worker) + _IS_RUNG).atomic_load() > 0):  # while it was awake
                 _sleep(state, worker)
-                idle.value = where(is_unchanged(), idle.value, 0)  # an old ring is no reason to spin again
+            with when(holds() & (idle.value > 0)):
+                _sleep(state, worker)
 
 
 @kernel
 def _dismiss(*, address: Int) -> None:
     state = words_at(address)
     (state + _STOP).atomic_store(1)
-    (state + _CHANGES).atomic_add(1)
     for worker in loop((state + _THREADS).load(), 1):
         (_alarm(state, worker) + _IS_RUNG).atomic_add(0)  # which orders this with the end of its last sleep
         _ring(state, worker)

@@ -193,17 +193,15 @@ def _share(address: Int, row: Int, bases: Int, threads: Int, give_way: Int) -> N
         finished.atomic_store(0)
 
 
-def help_at(address: Int, own: Int, thread: Int, last_ticket: Variable) -> Register:
-    """Take part in the board's wave, if that is new. Returns whether it was."""
+def help_at(address: Int, own: Int, thread: Int, last_ticket: Variable) -> None:
+    """Take part in the board's wave, if that is new."""
     board = words_at(address)
     wave = _Wave(*((board + word).atomic_load() for word in (_TICKET, _TASKS, _SHARES)))
     is_whole = equal((board + _TICKET).atomic_load(), wave.ticket)  # the ticket is 0 while the others are written
-    is_new: Register = is_whole & (wave.ticket > last_ticket.value)
-    with when(is_new):
+    with when(is_whole & (wave.ticket > last_ticket.value)):
         last_ticket.value = wave.ticket
         with when(own < wave.shares):
             _take_tasks(address=address, wave=wave, own=own, thread=thread).call()
-    return is_new
 
 
 class Company(NamedTuple):
