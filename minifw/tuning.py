@@ -149,6 +149,7 @@ YIELD_SPINS = 4096  # after which a waiting thread offers its core to the thread
 
 LEAST_LODGED_SHARE = 0.5  # of a gradient's memory that activations must fill, since it is then held for all the step
 LEASED_BYTES = 1 << 16  # from which a user's array is in reused memory. Below it, malloc has no fresh pages to touch
+SMALL_STATE_BYTES = 1 << 14  # up to which a run's new parameters share one block, since each lease takes 2 µs
 SHARED_COPY_BYTES = 1 << 19  # from which a feed or a fetch is worth waking the other threads for
 RECENT_BYTES = 64 << 20  # of spare blocks that outlive their plans, for work that frees all its memory (manual)
 RECENT_SIZES = 32  # of such blocks, which keeps the search through them short

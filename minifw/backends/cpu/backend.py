@@ -46,7 +46,7 @@ class CpuBackend:
     def download(self, value: Value) -> NDArray[np.generic]:
         if not isinstance(value, Leased):
             return np.array(value.data, order="C")
-        if len(value.lease.block[1]) < tuning.LEASED_BYTES:
+        if value.form.type.nbytes < tuning.LEASED_BYTES:
             return value.view().copy()
         return self._copy(value).lease.array(form_of(value.form.type.shape, value.form.type.dtype), writable=True)
 
@@ -68,7 +68,7 @@ class CpuBackend:
 
     def writable(self, value: Value) -> Array:
         assert isinstance(value, Leased)
-        return value.lease.array(value.form, writable=True)
+        return value.array(writable=True)
 
     # LLVM is loaded only by programs that need it.
 

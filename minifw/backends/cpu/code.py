@@ -58,6 +58,8 @@ class Code(NamedTuple):
     """The bytes of each array that a run gives, and how many such it takes or frees at once."""
     outputs: list[tuple[int, Shape, str, Shape | None]]
     """The block, shape, element type and strides of each. The flags of the checks come last."""
+    small_state: list[int]
+    """Small blocks that take an input's place in every run, as most parameters do. They come and go together."""
 
     @property
     def tables(self) -> list[Table]:

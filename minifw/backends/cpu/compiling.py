@@ -88,12 +88,14 @@ class CompiledTrace(CpuExecutable, Executable):
         prepared = [expr for expr in outermost if expr.is_prepared and not isinstance(expr, Input)]
         read = set(outermost)
         self.assembled = _loaded([*inputs, *prepared], results, hosts)
+        state = (outputs[i][0] for i, _ in trace.state)
         code = Code(
             self.assembled.table,
             frozenset(i for i, expr in enumerate(inputs) if expr in read),
             list(_preparations(prepared, inputs)),
             [(expr.nbytes, alike[expr.nbytes]) for expr in results],
             [(numbers[expr], form.type.shape, form.type.dtype.str, form.strides) for expr, form in outputs],
+            sorted({numbers[expr] for expr in state if expr.nbytes <= tuning.SMALL_STATE_BYTES}),
         )
         super().__init__(code, [check.refuse for check in trace.checks])
 

@@ -2,20 +2,31 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import TypeVar
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from minifw.backends.cpu.code import Code
 from minifw.backends.cpu.linking import LinkedTable
-from minifw.backends.cpu.memory import Lease, Leased, address_of, array_address, array_maker, shelf_for
+from minifw.backends.cpu.memory import LINE, Lease, Leased, address_of, array_address, array_maker, shelf_for
 from minifw.backends.cpu.prepared import Kept, Prepared
 from minifw.backends.interface import Refuse, Run, Runner, Saved, with_fixed
-from minifw.backends.values import Value, Writable, form_of
+from minifw.backends.values import Form, Value, Writable, form_of
+from minifw.compiler.rounding import round_up
 from minifw.system.devices import CPU
 from minifw.system.locks import cached_property
 
 V = TypeVar("V", bound=Value)
+
+
+class _Leasing(NamedTuple):
+    wanted: list[tuple[int, int]]
+    """The arguments of `shelf_for`, for each lease of a run."""
+    blocks: list[tuple[int, int]]
+    """The lease of each, and its start there."""
+    outputs: list[tuple[int, int, Form]]
+    """Likewise, with their forms."""
 
 
 class CpuExecutable(Runner):
@@ -31,6 +42,19 @@ class CpuExecutable(Runner):
     def _linked(self) -> LinkedTable:
         return LinkedTable(self.code.table)
 
+    @cached_property
+    def _leasing(self) -> _Leasing:
+        shared = self.code.small_state if len(self.code.small_state) > 1 else []
+        own = sorted(set(range(len(self._blocks))).difference(shared))
+        *starts, end = accumulate((round_up(self._blocks[i][0], LINE) for i in shared), initial=0)
+        places = {i: (k, 0) for k, i in enumerate(own)}
+        places |= {i: (len(own), start) for i, start in zip(shared, starts, strict=True)}
+        return _Leasing(
+            [self._blocks[i] for i in own] + ([(end, 2)] if shared else []),
+            [places[i] for i in range(len(self._blocks))],
+            [(*places[i], form) for i, form in self._outputs],
+        )
+
     def saved(self) -> Saved | None:
         is_plain = all(table.is_plain for table in self.code.tables)
         return Saved(self.code, len(self._refusals)) if is_plain else None
@@ -39,10 +63,11 @@ class CpuExecutable(Runner):
         """The table of bases, the outputs and flags that a run will fill, and what must live until then."""
         addresses = [value.address or address_of(value) for value in inputs]
         prepared = self._prepared.arrays(inputs)
-        leases = [Lease(shelf_for(size, alike)) for size, alike in self._blocks]
+        wanted, places, homes = self._leasing
+        leases = [Lease(shelf_for(size, alike)) for size, alike in wanted]
         addresses += prepared.addresses
-        addresses += [lease.block[0] for lease in leases]
-        return self._linked.bases(addresses), [Leased(leases[i], form) for i, form in self._outputs], prepared
+        addresses += [leases[k].block[0] + start for k, start in places]
+        return self._linked.bases(addresses), [Leased(leases[k], form, start) for k, start, form in homes], prepared
 
     def run(self, inputs: Sequence[Value]) -> list[Leased]:
         bases, outputs, _prepared = self._prepare(inputs)

@@ -149,10 +149,10 @@ class Leased(Value):
 
     __slots__ = ("lease",)
 
-    def __init__(self, lease: Lease, form: Form) -> None:
+    def __init__(self, lease: Lease, form: Form, start: int = 0) -> None:
         self.lease = lease
         self.form = form
-        self.address = lease.block[0]
+        self.address = lease.block[0] + start
         self.serial = next_serial()
         self.prepared = None
 
@@ -161,7 +161,12 @@ class Leased(Value):
         kind = self.form.type
         strides = self.form.strides
         steps = strides and tuple(stride * kind.dtype.itemsize for stride in strides)
-        return np.ndarray(kind.shape, kind.dtype, self.lease.block[1], 0, steps)
+        address, memory = self.lease.block
+        return np.ndarray(kind.shape, kind.dtype, memory, self.address - address, steps)
+
+    def array(self, writable: bool = False) -> NDArray[Any]:
+        kind = self.form.type
+        return array_at(self.address, kind.shape, kind.dtype, self.form.strides, writable, self.lease)
 
     def is_sole_user(self) -> bool:
         """Every other value or array in this memory holds the lease."""
@@ -172,7 +177,7 @@ class Leased(Value):
     def __getattr__(self, name: str) -> Any:
         if name != "data":
             raise AttributeError(name)
-        self.data = self.lease.array(self.form)
+        self.data = self.array()
         return self.data
 
 
