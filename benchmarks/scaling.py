@@ -66,7 +66,7 @@ def rows(title, contenders_now, counts):
 
 if __name__ == "__main__":
     cores = available_cores()
-    counts = [int(n) for n in sys.argv[1:]] or sorted({1, *(n for n in (4, 8, 16, 32, 64) if n < cores), cores})
+    counts = [int(n) for n in sys.argv[1:]] or sorted({1, *(n for n in (2, 4, 8, 16, 32, 64) if n < cores), cores})
     work = {f"{name}, batch {batch}": partial(serving, name, batch) for name, batch in SERVED}
     work |= {f"{case.model} step, batch {case.shape[0]}": partial(stepping, case) for case in TRAINED}
     print("| Work | Threads | minifw (ms) | PyTorch (ms) | onnxruntime (ms) | Speedup |")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minifw import core, workspace
-from minifw.backends.cpu import pool
+from minifw.backends.cpu import workers
 from minifw.codegen import compiler, target
 
 
@@ -119,7 +119,7 @@ def test_kernels_compile_for_aarch64(seed, monkeypatch):
         ws.feed(name, array)
     with target.using(target.named("neon")):
         workspace.explaining.explain(ws, ws.create_net(model.net).name)
-    for launch in (pool._lead(rows=0, bases=0, address=0, wanted=0), pool._serve(address=0, worker=0)):
+    for launch in (workers.lead(rows=0, bases=0, address=0, wanted=0), workers.serve(address=0, worker=0)):
         compile_only(launch.function(target.named("neon")))
     assert len(compiled) > 5
     assert {code[18] for code in compiled.values()} == {183}  # ELF's number for the machine
