@@ -24,6 +24,9 @@ RECOMPUTED_DEPTH = 256  # of the products that lead to them at most. No head is 
 BANDED_CACHES = 0.25  # that the images between a depthwise layer and a 1x1 layer fill, from which they go by bands
 BAND_CACHE_SHARE = 1 / 4  # for a band of them
 REPEATED_LINE_SHARE = 0.1  # of the first layer's lines, that two threads may both compute
+WASTED_ARENA_SHARE = 0.03  # in gaps, from which the arena is laid out a second time, by size
+WASTED_ARENA_BYTES = 1 << 20  # at least, for that
+MAX_SORTED_BLOCKS = 2000  # for that, whose time grows with their square
 ARENA_GAP_BYTES = 5 * 64  # an odd number of cache lines keeps arrays of equal size out of each other's cache sets
 
 # Plans and replays

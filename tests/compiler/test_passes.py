@@ -2,12 +2,13 @@
 
 from itertools import combinations
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from helpers.tracing import Layer, given, layer, softmax, stages_of, tracer, work_of
 
 from minifw import tuning
-from minifw.codegen.kernel import ARENA_SLOT
+from minifw.codegen.kernel import ARENA_SLOT, Buffer
 from minifw.compiler.passes.addresses import assign_addresses
 from minifw.compiler.passes.arena import place_buffers
 from minifw.compiler.passes.caching import Caching
@@ -188,8 +189,19 @@ def test_an_output_holds_only_arrays_that_are_dead_when_it_is_written(xp):
     assert [stage.sink.target.buffer.slot - ARENA_SLOT for stage in stages] == [0, 3, 0, 2, 3]
 
 
+def test_a_gap_that_is_too_small_to_use_is_not_left():
+    """In the order of time, the middle array would lie above the first, and the last above both."""
+    mega = 1 << 20
+    first, middle, last = (Buffer(size * mega, ARENA_SLOT) for size in (4, 1, 5))
+    steps = [([], [first]), ([first], [middle]), ([middle], [last]), ([last], [])]
+    waves = [[SimpleNamespace(buffers_read=read, buffers_written=written, in_place=())] for read, written in steps]
+    assert place_buffers(waves) == 6 * mega + 2 * tuning.ARENA_GAP_BYTES
+
+
+@pytest.mark.parametrize("wasted_bytes", [0, 1 << 30])
 @pytest.mark.parametrize("seed", range(20))
-def test_arrays_that_live_together_never_overlap(xp, seed):
+def test_arrays_that_live_together_never_overlap(xp, seed, wasted_bytes, monkeypatch):
+    monkeypatch.setattr(tuning, "WASTED_ARENA_BYTES", wasted_bytes)
     random = Random(seed)
     arrays = [x := given(xp, 64, 8)]
     for i in range(30):

@@ -1,7 +1,9 @@
 """Places in one arena for the arrays between stages. Those that do not live at the same time share memory."""
 
-from bisect import bisect
-from collections.abc import Iterable, Sequence
+from bisect import bisect, insort
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
 from typing import Protocol
 
 from minifw import tuning
@@ -58,26 +60,80 @@ def _may_overwrite(user: User, new: Buffer, old: Buffer, wave: Sequence[User]) -
     return new in user.buffers_written and not any(old in other.buffers_read for other in wave if other is not user)
 
 
-def place_buffers(waves: Sequence[Sequence[User]]) -> int:
-    """Set the `start` of each buffer of the arena, and return its size. A wave's users may run at the same time."""
-    uses = list(map(buffers_used, waves))
-    last_use = {buffer: i for i, buffers in enumerate(uses) for buffer in buffers}
-    gaps = _Gaps()
-    live: dict[Buffer, _Range] = {}
-    peak = 0
+@dataclass(eq=False, slots=True)
+class _Block:
+    """The memory of a buffer, and of those that take it over in place, from one wave to another."""
+
+    size: int
+    first: int
+    last: int
+
+
+def _blocks(waves: Sequence[Sequence[User]]) -> dict[Buffer, _Block]:
+    last_use = {buffer: i for i, wave in enumerate(waves) for buffer in buffers_used(wave)}
+    blocks: dict[Buffer, _Block] = {}
     for i, wave in enumerate(waves):
         for user in wave:
             for new, old in user.in_place:
-                is_free = new.slot == ARENA_SLOT and new not in live and old in live and last_use[old] == i
+                is_free = new.slot == ARENA_SLOT and new not in blocks and old in blocks and last_use[old] == i
                 if is_free and _may_overwrite(user, new, old, wave):
-                    live[new] = live.pop(old)
-                    new.start = old.start
+                    blocks[new] = blocks[old]
+                    blocks[new].last = last_use[new]
+                    last_use[old] = -1  # nothing else can have it
         for buffer in (buffer for user in wave for buffer in user.buffers_written):
-            if buffer.slot == ARENA_SLOT and buffer not in live:
-                live[buffer] = gaps.take(round_up(buffer.nbytes, ALIGNMENT) + tuning.ARENA_GAP_BYTES)
-                buffer.start, end = live[buffer]
-                peak = max(peak, end)
-        for buffer in uses[i]:
-            if last_use[buffer] == i and buffer in live:
-                gaps.give_back(live.pop(buffer))
-    return peak
+            if buffer.slot == ARENA_SLOT and buffer not in blocks:
+                size = round_up(buffer.nbytes, ALIGNMENT) + tuning.ARENA_GAP_BYTES
+                blocks[buffer] = _Block(size, i, last_use[buffer])
+    return blocks
+
+
+def _in_turn(blocks: Iterable[_Block]) -> tuple[dict[_Block, int], int]:
+    """Each starts in the lowest gap that there is when it is first written. Also gives the most that live at once."""
+    gaps = _Gaps()
+    starts = {}
+    live: list[tuple[int, _Range]] = []
+    used = 0
+    most = 0
+    for block in blocks:
+        while live and live[0][0] < block.first:
+            _, (start, end) = heappop(live)
+            gaps.give_back((start, end))
+            used -= end - start
+        span = gaps.take(block.size)
+        heappush(live, (block.last, span))
+        starts[block] = span[0]
+        used += block.size
+        most = max(most, used)
+    return starts, most
+
+
+def _largest_first(blocks: Iterable[_Block]) -> dict[_Block, int]:
+    """Each starts in the lowest gap that the larger ones leave for all its life. It takes longer, and wastes less."""
+    starts = {}
+    placed: list[tuple[int, int, int, int]] = []
+    for block in sorted(blocks, key=lambda block: -block.size):
+        start = 0
+        for low, high, first, last in placed:
+            if first <= block.last and block.first <= last:
+                if start + block.size <= low:
+                    break
+                start = max(start, high)
+        insort(placed, (start, start + block.size, block.first, block.last))
+        starts[block] = start
+    return starts
+
+
+def _end(starts: Mapping[_Block, int]) -> int:
+    return max((start + block.size for block, start in starts.items()), default=0)
+
+
+def place_buffers(waves: Sequence[Sequence[User]]) -> int:
+    """Set the `start` of each buffer of the arena, and return its size. A wave's users may run at the same time."""
+    blocks = _blocks(waves)
+    starts, least = _in_turn(dict.fromkeys(blocks.values()))
+    is_wasteful = _end(starts) - least > max(tuning.WASTED_ARENA_SHARE * least, tuning.WASTED_ARENA_BYTES)
+    if is_wasteful and len(starts) <= tuning.MAX_SORTED_BLOCKS:
+        starts = min(starts, _largest_first(starts), key=_end)
+    for buffer, block in blocks.items():
+        buffer.start = starts[block]
+    return _end(starts)
