@@ -19,7 +19,7 @@ import torch
 from models import build, resnet
 from runtimes import nets
 
-from minifw import data_parallel, optimizer, workspace
+from minifw import data_parallel, optimizer, tuning, workspace
 from minifw.io.fine_tuning import trainable
 
 WARM_UP_STEPS = 3
@@ -95,9 +95,10 @@ def launch(framework, ranks):
 
 
 def efficiency(alone, together, gradient_bytes, machines, gigabits):
-    """A ring allreduce, which takes 2 (n - 1) turns of 1/n of the bytes, on top of the measured two-rank step."""
-    ring = 2 * (machines - 1) * (LATENCY + gradient_bytes / machines / (gigabits * 1e9 / 8))
-    return alone / (max(alone, together) + ring)
+    """A ring allreduce takes 2 (n - 1) turns for each bucket. Half a step hides all buckets but the last."""
+    buckets = gradient_bytes / tuning.BUCKET_BYTES
+    ring = 2 * (machines - 1) * (buckets * LATENCY + gradient_bytes / machines / (gigabits * 1e9 / 8))
+    return alone / (max(alone, together) + max(ring / buckets, ring - alone / 2))
 
 
 def main(options):
