@@ -57,7 +57,7 @@ def rows(title, contenders_now, counts):
         results = {name: run() for name, run in contenders.items()}
         for name, result in results.items():
             check_close(f"{title} on {name}", result, results["minifw"])
-        times = race(contenders, seconds=0.15, rounds=3 if threads > 2 else 1)
+        times = race(contenders, seconds=0.15, rounds=3)
         first = first or times
         cells = [f"{float(f'{times[name] * 1e3:.3g}'):g} ({first[name] / times[name]:.1f}x)" for name in times]
         cells += [""] * ("onnxruntime" not in times)
