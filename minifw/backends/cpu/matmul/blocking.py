@@ -100,7 +100,7 @@ class Blocking:
         sums = panels.planes * panels.width * self._kept_blocks(by_block)
         per_row = sums + traffic.row_elements + traffic.group_elements * by_group.longest
         room = int(traffic.cache_share * (target.current().cache_bytes // self.dtype.itemsize))
-        most_rows = max(room // per_row, traffic.least_rows, self.height)
+        most_rows = round_up(max(room // per_row, traffic.least_rows, 1), self.height)
         fitting = Cut.into(self.rows, ceil_div(self.rows, most_rows), self.height).parts
         chunks = max(round_up(fitting, ceil_div(threads, shares)), ceil_div(tasks, shares))
         if parts:
@@ -115,9 +115,11 @@ class Blocking:
         by_row, by_group, by_block = cuts
         reading_a = self.rows * self._traffic.a_cycles * (by_block.parts * by_group.parts)
         reading_b = self.panels.columns * self._traffic.b_cycles * by_row.parts
-        rounds = ceil_div(prod(cut.parts for cut in cuts), threads)
+        tasks = prod(cut.parts for cut in cuts)
+        earlier = (ceil_div(tasks, threads) - 1) / tasks  # of the work, before a thread's last task
         longest = prod(cut.longest / cut.total for cut in cuts)
-        idle = longest * (rounds + tuning.STRAGGLER_SHARE * log2(max(threads / 2, 1))) * threads - 1
+        lateness = tuning.STRAGGLER_SHARE * log2(max(threads / 2, 1))
+        idle = (earlier + longest * (1 + lateness)) * threads - 1
         return self._terms * (reading_a + reading_b) + idle * self.cycles
 
     @property

@@ -23,7 +23,7 @@ from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.maths import isnan, maximum
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Register, as_register, constant, equal, where
+from minifw.codegen.values import Int, Register, as_register, at_least, at_most, constant, equal, where
 from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Reach, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.rounding import ceil_div, round_up
@@ -124,6 +124,20 @@ def _join_windows(
     return [result.value for result in winners or totals]
 
 
+def _lines_by_parts(
+    epilogue: Epilogue, arrays: Arrays, first: Int, stop: Int, unit: Int
+) -> Iterator[tuple[Int, Arrays]]:
+    """Each of a range of lines, with the arrays of its part. A part's first line starts its partial results."""
+    if not arrays.partials:
+        yield from ((number, arrays) for number in loop(stop, first))
+        return
+    for part in loop((stop + unit - 1) // unit, first // unit):
+        here = arrays.at_part(part, epilogue.columns)
+        with when(part * unit >= first):
+            epilogue.clear(here, 0, epilogue.columns)
+        yield from ((number, here) for number in loop(at_most((part + 1) * unit, stop), at_least(part * unit, first)))
+
+
 @kernel
 def _slide(
     design: _Design, epilogue: Epilogue, *, band: Band | None, inputs: Sequence[Pointer], arrays: Arrays, lines: _Lines
@@ -134,10 +148,7 @@ def _slide(
     stencils = design.stencils
     groups = design.groups
     first, stop = (band.top, band.bottom) if band else lines.cut.range(task_index())
-    for number in loop(stop, first):
-        here = arrays.at_part(number // lines.cut.unit, design.columns)
-        with when(equal(number % lines.cut.unit, 0)):
-            epilogue.clear(here, 0, design.columns)
+    for number, here in _lines_by_parts(epilogue, arrays, first, stop, lines.cut.unit):
         line = unravel(number, [0, *(span.outputs for span in spans[:-1])])
         for block, o, left in blocks(design.blocks, lines.ends, stencils[-1], spans[-1]):
             rows = [target_of(stencils, spans, [*line, o]) + i * stencils[-1].spacing for i in range(block.pixels)]
