@@ -174,6 +174,7 @@ def load(path: FilePath) -> None:
     checkpoint: Any = _read_checkpoint(path) if rank() == 0 else None
     if _job:
         _job.agree("a checkpoint to load")
+        _job.undone_exchanges = 0
         checkpoint = _job.from_rank_0(checkpoint)
     blobs, readers, streams = checkpoint
     for name, content in blobs.items():

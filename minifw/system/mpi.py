@@ -14,10 +14,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise, zip_longest
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,6 +60,13 @@ def _wait(request: Any) -> None:
         time.sleep(min(waited * tuning.MPI_SLEEP_SHARE, tuning.MPI_SLEEP_SECONDS))
 
 
+def _settle(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as problem:
+        future.set_exception(problem)
+
+
 class Job:
     """This process among the ranks."""
 
@@ -75,8 +83,11 @@ class Job:
         query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
         self.cuda_aware = bool(query and query())
         self.has_background = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        self._place = threading.local()
-        self._background = ThreadPoolExecutor(1, "minifw-mpi", setattr, (self._place, "is_background", True))
+        self.undone_exchanges = 0
+        """Complete ones whose runs failed afterwards, since the ranks last compared this."""
+        self._queue = SimpleQueue[tuple[Future[Any], Callable[[], Any]]]()
+        self._background = threading.Thread(target=self._work, name="minifw-mpi", daemon=True)
+        self._background.start()  # an executor would refuse work once the main thread has ended
         self._last_in_background: Future[Any] | None = None
         self._gone = ""
         self._report = sys.excepthook
@@ -98,12 +109,19 @@ class Job:
 
     def in_background(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         """One thread does such work in order. Any later exchange waits for it."""
-        self._last_in_background = future = self._background.submit(work, *arguments)
+        future = Future[T]()
+        self._queue.put((future, partial(work, *arguments)))
+        self._last_in_background = future
         return future
+
+    def _work(self) -> None:
+        np.seterr(all="ignore")
+        while True:
+            _settle(*self._queue.get())
 
     def all_same(self, lines: Sequence[str]) -> bool:
         """Whether every rank has these lines."""
-        if self._last_in_background and not hasattr(self._place, "is_background"):
+        if self._last_in_background and threading.current_thread() is not self._background:
             self._last_in_background.exception()
             self._last_in_background = None
         require(not self._gone, self._gone)

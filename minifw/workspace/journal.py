@@ -71,8 +71,6 @@ class Journal:
 
     def undo(self) -> None:
         """What has changed again since the run wrote it stays, for it comes from a later run or another thread."""
-        if self.head_start:
-            self.head_start.exchange.give_up()
         if self.rows:
             self.rows.undo()
         for blobs, before, after in reversed(self._writes):
@@ -83,3 +81,5 @@ class Journal:
             if (created := self.ws.find(name)) and created.content is None:
                 self.ws.remove_blob(name)
         take_back(self.ws.random_streams, self.draws)
+        if self.head_start:
+            self.head_start.exchange.give_up()

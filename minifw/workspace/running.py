@@ -102,8 +102,9 @@ def _run_effect(call: Call, ws: BlobStore, journal: Journal, profile: list[Stage
     start = time.perf_counter()
     if call.op.traits.effect or not call.counts:
         begun = journal.head_start
+        forward = begun.exchange.finish_in_background if begun and begun.call is call else None
         with journal.watching(call.writes):
-            run_effect(call, ws, journal.draws, begun.exchange.finish if begun and begun.call is call else None)
+            run_effect(call, ws, journal.draws, forward)
     else:  # it writes no blob by itself, so it need not be watched, which would take as long as small work
         outputs = run_alone(call, inputs_of(call, ws), ws.random_streams, journal.draws)
         blobs = journal.create_blobs(call.outputs)

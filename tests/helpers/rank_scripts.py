@@ -5,7 +5,9 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +23,7 @@ from minifw.proto.caffe2_pb2 import CUDA
 from minifw.system import mpi
 from minifw.system.threads import get_num_threads
 from minifw.workspace.current import current
+from minifw.workspace.journal import Journal
 
 RANK, SIZE = data_parallel.rank(), data_parallel.size()
 BATCH = 12
@@ -210,7 +213,61 @@ def withdrawing():
             rerun(model)
             raise AssertionError("the label was not refused")
         workspace.FeedBlob("label", good)
-    return results | {"label": rerun(model)}
+    results["label"] = rerun(model)
+    for name, failing in {"memory": no_memory_once, "waiting": interrupted_while_waiting}.items():
+        deep_step(model := deep(), 0)
+        failing(model)
+        results[name] = rerun(model)
+    return results
+
+
+def no_memory_once(model):
+    packed, turns = Exchange._packed, count()
+    if RANK == 1:
+        failing = mock.patch.object(Exchange, "_packed", lambda *xs: packed(*xs) if next(turns) != 2 else 1 // 0)
+        with suppress(RuntimeError), failing:
+            rerun(model)
+            raise AssertionError("it did not fail")
+
+
+def interrupted_while_waiting(model):
+    """Rank 1 has computed all its gradients before rank 0 begins."""
+    if RANK == 0:
+        while not Path("interrupted").exists():
+            time.sleep(0.01)
+        return
+
+    def submit_only(exchange, ctx, *xs):
+        mpi.job().in_background(exchange.finish, ctx, *xs)
+        raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt), mock.patch.object(Exchange, "finish_in_background", submit_only):
+        rerun(model)
+    Path("interrupted").touch()
+
+
+def failing_late():
+    """On rank 1 the update fails, after the exchange."""
+    deep_step(model := deep(), 0)
+    write, turns = Journal.write, count()
+    failing = mock.patch.object(Journal, "write", lambda *xs: 1 // 0 if RANK and next(turns) == 1 else write(*xs))
+    with suppress(ZeroDivisionError), failing:
+        rerun(model)
+    try:
+        rerun(model)
+    except RuntimeError as error:
+        return str(error)
+
+
+def outliving():
+    """A thread trains on after the main thread has ended."""
+
+    def train():
+        threading.main_thread().join()
+        tuning.BUCKET_BYTES = 300
+        Path(f"trained_{RANK}").write_bytes(pickle.dumps(deep_step(deep(), 0)))
+
+    threading.Thread(target=train).start()
 
 
 def on_a_gpu(route):
@@ -297,7 +354,8 @@ def towers():
 
 def everything():
     child = [sys.executable, "-c", "from minifw import data_parallel; print(data_parallel.size())"]
-    parts = refusals, trained, operators, in_pieces, overlapping, withdrawing, layouts, gradient, plan, resuming, towers
+    parts = refusals, trained, operators, in_pieces, overlapping, withdrawing, failing_late
+    parts += layouts, gradient, plan, resuming, towers
     results = {f.__name__: f() for f in parts}
     results |= {"shard": data_parallel.shard(list(range(7))), "mean": data_parallel.mean(RANK)}
     results |= {"threads": get_num_threads(), "child": subprocess.check_output(child, text=True)}

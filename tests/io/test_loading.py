@@ -19,6 +19,8 @@ from minifw.io.onnx import from_onnx  # noqa: E402
 from minifw.ops import OperatorError  # noqa: E402
 from minifw.proto.files import FormatError  # noqa: E402
 from minifw.runtime import bound  # noqa: E402
+from minifw.runtime.bound_net import BoundNet  # noqa: E402
+from minifw.system.threads import thread_count  # noqa: E402
 
 LAYER = """
     s{0} = Shape<end=2>(x{0})  t{0} = Concat<axis=0>(s{0}, heads)  p{0} = MatMul(x{0}, w{0})  r{0} = Reshape(p{0}, t{0})
@@ -191,3 +193,14 @@ def test_stored_plans_of_steps_on_weights_alone_are_not_confused(tmp_path, cache
         in_a_new_process(path, x)
         loaded.append(predictor := minifw.load(path))
         assert_right(predictor, model, x)
+
+
+def test_a_session_has_its_own_threads(set_threads, monkeypatch):
+    text = '<ir_version: 9, opset_import: ["": 17]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+    options, seen, run = onnxruntime.SessionOptions(), [], BoundNet.run
+    options.intra_op_num_threads = 5
+    set_threads(2)
+    session = minifw.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options)
+    monkeypatch.setattr(BoundNet, "run", lambda *arguments: seen.append(thread_count()) or run(*arguments))
+    np.testing.assert_array_equal(session.run(None, {"x": np.float32([-1, 2])}), [[0, 2]])
+    assert (seen, thread_count()) == ([5], 2)

@@ -98,7 +98,7 @@ class TestTwoRanks:
             for name, w in weights.items():
                 assert_allclose(w, expected[name], atol=1e-6, err_msg=name)
 
-    @pytest.mark.parametrize("failure", ["one", "other", "both", "alike", "label"])
+    @pytest.mark.parametrize("failure", ["one", "other", "both", "alike", "label", "memory", "waiting"])
     def test_a_run_that_fails_between_buckets_leaves_no_trace(self, ranks, failure):
         rank_scripts.deep_step(model := rank_scripts.deep(), 0)
         expected = rank_scripts.rerun(model)
@@ -106,6 +106,16 @@ class TestTwoRanks:
         assert_equal(first, second)
         for name, w in first.items():
             assert_allclose(w, expected[name], atol=1e-6, err_msg=name)
+
+    def test_a_step_that_only_one_rank_undid_is_noticed(self, ranks):
+        for rank in ranks:
+            assert "an earlier run failed on some ranks after the others had its results" in rank["failing_late"]
+
+    def test_a_thread_may_train_after_the_main_one_has_ended(self, tmp_path):
+        result = mpiexec(rank_scripts.__file__, "outliving", cwd=tmp_path)
+        assert (result.returncode, result.stderr) == (0, "")
+        for name, expected in rank_scripts.deep_step(rank_scripts.deep(), 0).items():
+            assert_allclose(pickle.loads((tmp_path / "trained_1").read_bytes())[name], expected, atol=1e-6)
 
     def test_mpiexec_within_a_slurm_job_is_not_refused(self, tmp_path):
         script = "from minifw import data_parallel; print(data_parallel.size())"

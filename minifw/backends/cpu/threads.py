@@ -135,7 +135,11 @@ def _pool_for(count: int) -> Pool:
         _Current.process_threads = process_threads()
         pool = _Current.pool = Pool(max(count, process_threads()))
         if not _Current.is_exiting:
-            pool.start()
+            try:
+                pool.start()
+            except BaseException:  # after Ctrl-C, the next call starts all the workers anew
+                _stop_workers()
+                raise
     return pool
 
 

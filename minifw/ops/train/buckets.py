@@ -6,12 +6,14 @@ The first buckets may leave in the background, while the tensors of the later on
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
 
 from minifw import tuning
 from minifw.ops.context import Context
+from minifw.refusals import require
 from minifw.system.mpi import Job, Withdrawn
 from minifw.tensor_types import Array, ArrayModule, DType, TensorType
 
@@ -57,7 +59,13 @@ def for_mpi(xp: ArrayModule, ranks: Job, x: Array) -> Array:
     return x
 
 
+class _Stopped(Exception):
+    """An earlier bucket has failed, or the run has."""
+
+
 class Exchange:
+    """Each bucket begins with an agreement, and one more ends the exchange. A rank may withdraw in place of any."""
+
     def __init__(self, op: Collective, ranks: Job, types: Sequence[TensorType]) -> None:
         self.buckets = list(_buckets(types))
         self._op = op
@@ -65,43 +73,55 @@ class Exchange:
         self._facts = op.facts(types)
         self._early: list[Future[list[Array]]] = []
         self._is_open = True
-        """The other ranks expect more of this one."""
+        """The other ranks expect another agreement."""
+        self._is_complete = False
         self._is_given_up = False
 
+    def _agree(self, facts: Sequence[str], detail: str = "") -> bool:
+        if self._is_given_up:
+            raise _Stopped
+        self._is_open = False  # if it fails, it does on every rank
+        has_same_detail = self._ranks.agree_once(facts, detail)
+        self._is_open = True
+        return has_same_detail
+
+    def _packed(self, xp: ArrayModule, xs: Sequence[Array], orders: Sequence[list[int]]) -> Array:
+        vectors = [x.transpose(order).ravel() for x, order in zip(xs, orders, strict=True)]
+        return for_mpi(xp, self._ranks, xp.concatenate(vectors, dtype=self._op.sent_type(xs[0].dtype)))
+
     def _send(self, xp: ArrayModule, number: int, xs: Sequence[Array], in_background: bool) -> list[Array]:
-        ranks = self._ranks
+        """Nothing that may fail on one rank alone comes between the agreement and the message."""
         facts = [f"bucket {number + 1} of {self._facts[0]}"] if number else self._facts
         orders = list(map(_memory_order, xs))
-        if not ranks.agree_once(facts, f"{orders} {in_background}"):  # as when their processors led to other kernels
+        bucket = self._packed(xp, xs, orders)
+        if not self._agree(facts, f"{orders} {in_background}"):  # as when their processors led to other kernels
             orders = [sorted(order) for order in orders]
             in_background = False
-        turned = [x.transpose(order) for x, order in zip(xs, orders, strict=True)]
-        dtype = xs[0].dtype
-        bucket = for_mpi(xp, ranks, xp.concatenate([x.ravel() for x in turned], dtype=self._op.sent_type(dtype)))
-        self._op.exchange(ranks, bucket, in_background)
-        bucket = xp.asarray(bucket).astype(dtype, copy=False)
+            bucket = self._packed(xp, xs, orders)
+            self._agree(facts)
+        self._op.exchange(self._ranks, bucket, in_background)
+        bucket = xp.asarray(bucket).astype(xs[0].dtype, copy=False)
         ys = []
         start = 0
-        for x, order in zip(turned, orders, strict=True):
-            ys.append(bucket[start : start + x.size].reshape(x.shape).transpose(np.argsort(order).tolist()))
+        for x, order in zip(xs, orders, strict=True):
+            shape = [x.shape[axis] for axis in order]
+            ys.append(bucket[start : start + x.size].reshape(shape).transpose(np.argsort(order).tolist()))
             start += x.size
         return ys
 
-    def _send_unless_ended(self, number: int, xs: Sequence[Array]) -> list[Array]:
-        if self._is_given_up or not self._is_open:
-            return []
-        self._is_open = False  # if it fails, it does on every rank
-        with np.errstate(all="ignore"):
-            ys = self._send(np, number, xs, in_background=True)
-        self._is_open = True
-        return ys
+    def _send_after(self, earlier: Sequence[Future[list[Array]]], xs: Sequence[Array]) -> list[Array]:
+        if earlier and earlier[-1].exception():
+            raise _Stopped
+        return self._send(np, len(earlier), xs, in_background=True)
 
     def send_early(self, xs: Sequence[Array]) -> None:
-        """The NumPy arrays of the next bucket, which is not the last. Only a run that succeeds sends that."""
-        self._early.append(self._ranks.in_background(self._send_unless_ended, len(self._early), xs))
+        """The NumPy arrays of the next bucket."""
+        self._early.append(self._ranks.in_background(self._send_after, self._early.copy(), xs))
 
     def _withdraw(self) -> None:
-        if self._is_open:
+        if self._is_complete:
+            self._ranks.undone_exchanges += 1
+        elif self._is_open:
             self._ranks.withdraw()
 
     def give_up(self) -> None:
@@ -109,23 +129,25 @@ class Exchange:
         self._is_given_up = True
         self._ranks.in_background(self._withdraw)
 
-    def _results(self, xp: ArrayModule, xs: Sequence[Array]) -> list[list[Array]]:
-        """Of each bucket. If a rank withdraws, all are sent again."""
-        done: list[list[Array]] = []
-        with suppress(Withdrawn):
-            done = [sent.result() for sent in self._early]
+    def _send_rest(self, xp: ArrayModule, xs: Sequence[Array], done: list[list[Array]]) -> list[Array]:
+        for number in range(len(done), len(self.buckets)):
+            done.append(self._send(xp, number, [xs[i] for i in self.buckets[number]], in_background=False))
+        is_in_step = self._agree([f"the end of {self._facts[0]}"], str(self._ranks.undone_exchanges))
         self._is_open = False
-        while (number := len(done)) < len(self.buckets):
-            try:
-                done.append(self._send(xp, number, [xs[i] for i in self.buckets[number]], in_background=False))
-            except Withdrawn:
-                done = []
-        return done
+        self._ranks.undone_exchanges = 0
+        require(is_in_step, "an earlier run failed on some ranks after the others had its results; load a checkpoint")
+        self._is_complete = True
+        ys = dict(zip(chain(*self.buckets), chain(*done), strict=True))
+        return [ys[i] for i in range(len(xs))]
 
     def finish(self, ctx: Context, *xs: Array) -> list[Array]:
-        """As the operator's `forward`."""
-        ys = list(xs)
-        for members, results in zip(self.buckets, self._results(ctx.xp, xs), strict=True):
-            for i, y in zip(members, results, strict=True):
-                ys[i] = y
-        return ys
+        """As the operator's `forward`. If a rank withdraws, all is sent again."""
+        with suppress(Withdrawn):
+            return self._send_rest(ctx.xp, xs, [sent.result() for sent in self._early])
+        while True:
+            with suppress(Withdrawn):
+                return self._send_rest(ctx.xp, xs, [])
+
+    def finish_in_background(self, ctx: Context, *xs: Array) -> list[Array]:
+        """Likewise, but Ctrl-C stops only the wait for it, so that `give_up` can still withdraw."""
+        return self._ranks.in_background(self.finish, ctx, *xs).result()

@@ -139,6 +139,21 @@ def test_no_more_threads_run_than_there_are_processors(set_threads, monkeypatch)
     monkeypatch.undo()
 
 
+def test_ctrl_c_while_the_workers_start_leaves_none_missing(set_threads, monkeypatch):
+    set_threads(11)
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        if thread.name == "minifw-4":
+            raise KeyboardInterrupt
+        start(thread)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        threads.for_caller()
+    assert threads_that_met(run(meeting(11, 11), np.zeros(WORDS, INT64))) == 11
+
+
 @pytest.fixture
 def most_tasks(monkeypatch):
     """A function that calls another, and gives the most tasks in a launch that it ran."""
