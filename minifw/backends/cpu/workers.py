@@ -195,8 +195,8 @@ def serve(*, address: Int, worker: Int) -> None:
             return is_needed() & (equal(signature, seats.signature) | equal(signature, 0))
 
         with as_long_as(lambda: holds() & (idle.value <= patience)):
-            with when(seat.value > 0):
-                _wake_next(state, worker, where(idle.value > 0, 0, seats.workers))
+            with when(equal(idle.value, 0)):  # it has a seat, and its caller is there
+                _wake_next(state, worker, seats.workers)
                 help_at(board.value, seat.value, worker, last_ticket)
             spin((state + GIVE_WAY).load(), spins)
         with when(idle.value > patience):

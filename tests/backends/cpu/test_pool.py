@@ -106,10 +106,16 @@ def test_sleeping_workers_wake_without_the_gil(set_threads, monkeypatch):
 
 
 def test_callers_have_workers_at_the_same_time(set_threads):
-    set_threads(9)
-    words = np.zeros(WORDS, INT64)
-    in_threads(lambda i: on_own_threads(2 + i, run, meeting(2 + i, 9), words), 3)
-    assert threads_that_met(words) == 9
+    """They come one by one, because a worker that waits in a task cannot move to a new seat."""
+    set_threads(7)
+    words, arrived = np.zeros(WORDS, INT64), 0
+    with ThreadPoolExecutor(3) as callers:
+        for wanted in (2, 2, 3):
+            call = callers.submit(on_own_threads, wanted, run, meeting(wanted, 7), words)
+            arrived += wanted
+            while words[0] < arrived and not call.done():
+                time.sleep(0.001)
+    assert threads_that_met(words) == 7
 
 
 @pytest.mark.parametrize(("first_wants", "second_gets"), [(8, 4), (2, 6)])
@@ -117,8 +123,8 @@ def test_a_second_caller_gets_its_share_and_the_first_gives_back(first_wants, se
     set_threads(8)
     held = np.zeros(WORDS, INT64)
     with ThreadPoolExecutor(1) as other:
-        first = other.submit(on_own_threads, first_wants, run, meeting(2, 3), held)
-        while held[0] < 2 and not first.done():
+        first = other.submit(on_own_threads, first_wants, run, meeting(1, 2), held)
+        while not held[0] and not first.done():
             time.sleep(0.001)
         try:
             assert threads_that_met(run(meeting(500, second_gets), np.zeros(WORDS, INT64))) == second_gets
