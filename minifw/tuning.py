@@ -144,7 +144,7 @@ JOINED_WAVES = 2  # the newest, which a heavy launch may join. A filter's gradie
 FULL_WAVE_CYCLES = 200_000  # for each further thread, from which a launch gains little by sharing a wave
 EVEN_WAVE_SHARE = 0.95  # of the threads that its tasks must keep busy for that
 GROUP_SHARES = 8  # whose threads count their tasks in one word. So many cores share a cache on AMD's
-WOKEN_WORKERS = 4  # by each thread. Waking one takes a tenth of the time that it needs to start
+WOKEN_WORKERS = 4  # by each thread. Three rounds then reach 64. It has not been tuned on so many
 IDLE_SPINS = 30_000  # of a worker before it sleeps: about half a millisecond, which bridges the Python between two runs
 YIELD_SPINS = 4096  # after which a waiting thread offers its core to the thread that it may be waiting for
 

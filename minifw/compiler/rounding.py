@@ -12,3 +12,8 @@ def round_up(a: int, b: int) -> int:
 def power_of_two_below(n: int) -> int:
     """Or equal to it."""
     return 1 << (n.bit_length() - 1)
+
+
+def power_of_two_above(n: int) -> int:
+    """Or equal to it."""
+    return 1 << (n - 1).bit_length()

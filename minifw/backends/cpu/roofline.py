@@ -14,6 +14,7 @@ from minifw.codegen.control import Variable, loop
 from minifw.codegen.kernel import ARENA_SLOT, Buffer, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, multiply_add
+from minifw.compiler.rounding import power_of_two_below
 from minifw.system.threads import thread_count
 from minifw.tensor_types import FLOAT32
 
@@ -70,7 +71,7 @@ def operations_per_second() -> float:
 
 def bytes_per_second(nbytes: int = _BLOCK_BYTES.stop) -> float:
     """From the nearest cache that holds so many."""
-    block_bytes = 1 << min(max(nbytes, _BLOCK_BYTES.start), _BLOCK_BYTES.stop).bit_length() - 1
+    block_bytes = power_of_two_below(min(max(nbytes, _BLOCK_BYTES.start), _BLOCK_BYTES.stop))
     return FLOAT32.itemsize * _elements_per_second(True, block_bytes, thread_count())
 
 

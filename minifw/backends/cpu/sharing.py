@@ -8,7 +8,7 @@ No word is written by all threads, and no thread reads all words: shares come in
 finished tasks, and a mark that tells latecomers that it has none left.
 
 A wave has a *ticket*, which exceeds the last one's by that wave's tasks. A share's counter is the ticket plus the tasks
-that are taken, and anything lower means none. So nothing is reset between waves, and a thread that comes late finds
+that are taken, and anything lower means none. So it is never reset, and a thread that comes late finds
 its wave used up. Whoever gets a task may read the wave's rows, because the wave cannot end before the task does.
 """
 
@@ -43,7 +43,7 @@ _TICKET, _TASKS, _SHARES, _FIRST_ROW, _BASES = range(5)
 _NEXT_TICKET = APART  # which only the caller uses
 _HEADER = 2 * APART
 _COUNTER, _FINISHED, _USED_UP, _SHARE_WORDS = range(0, 4 * APART, APART)
-"""The words of a share. The last two are used in the first of each group."""
+"""The words of a share. Only a group's first share uses those for the finished tasks and the mark."""
 
 
 class TableRows(NamedTuple):

@@ -30,7 +30,7 @@ from minifw.compiler.ir.formula import Formula
 from minifw.compiler.ir.kernel import NO_BAND, Band, Banding, Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
 from minifw.compiler.ir.walks import strides_along
-from minifw.compiler.rounding import ceil_div, round_up
+from minifw.compiler.rounding import ceil_div, power_of_two_below, round_up
 from minifw.compiler.trace.symbolic import Symbolic, to_bfloat16
 from minifw.tensor_types import DType, Shape
 
@@ -213,7 +213,7 @@ class BatchedProduct(Kernel):
         """Its height and its vectors. Few rows have a few lower tiles, whatever their number is."""
         rows = self.sides[0]
         vectors, most_rows = next(iter(tuning.TILE_ROWS[target.current().registers].items()))
-        return most_rows if rows >= most_rows else 1 << (rows.bit_length() - 1), vectors
+        return most_rows if rows >= most_rows else power_of_two_below(rows), vectors
 
     @property
     def banding(self) -> Banding:

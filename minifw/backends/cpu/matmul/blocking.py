@@ -15,7 +15,7 @@ from minifw.codegen.dots import Dot
 from minifw.codegen.kernel import Launch
 from minifw.codegen.memory import Pointer
 from minifw.compiler.ir.sink import Arrays
-from minifw.compiler.rounding import ceil_div, power_of_two_below, round_up
+from minifw.compiler.rounding import ceil_div, power_of_two_above, round_up
 from minifw.system.threads import thread_count
 from minifw.tensor_types import DType
 
@@ -78,7 +78,7 @@ class Blocking:
         threads = min(wanted, tuning.SUM_THREADS)
         chunks, *_ = self._best([threads], threads)
         least = chunks.parts / tuning.CHUNK_SLACK
-        count = power_of_two_below(2 * ceil(least) - 1)
+        count = power_of_two_above(ceil(least))
         if count * 3 // 4 >= least:
             count = count * 3 // 4
         most = min(self.rows // self.height, self.rows * self._traffic.row_terms // tuning.LEAST_SUM_ROWS)

@@ -173,8 +173,8 @@ class Task:
         can_overlap = not (windows or panel.sums or self.design.epilogue.formula.reductions)
         for part in self.parts():
             finish = self._finish(part, where(slab + 1 < panels.slabs, 0, 1), panel.column, targets)
-            # A row or two only stream B, which the processor does best alone.
             rest = ahead._replace(start=tile.turns(part.skipped, panels.depth) * ahead.per_turn)
+            # A row or two only stream B, which the processor does best alone.
             prefetch = [rest] if tile.height > 1 and self.design.abreast == 1 else []
             sums = panel.sums and Sums(panel.sums.at + part.skipped * round_up(tile.width, panels.lanes), slab)
             own = windows and windows._replace(starts=windows.starts + part.skipped)

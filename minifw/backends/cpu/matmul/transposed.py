@@ -32,7 +32,7 @@ from minifw.codegen.memory import Pointer
 from minifw.codegen.values import Int, at_most, constant, where
 from minifw.compiler.ir.kernel import Kernel, Rows, Summary
 from minifw.compiler.ir.sink import Arrays, Sink
-from minifw.compiler.rounding import ceil_div, power_of_two_below, round_up
+from minifw.compiler.rounding import ceil_div, power_of_two_above, round_up
 from minifw.compiler.trace.symbolic import Symbolic, call_kernel, to_bfloat16
 from minifw.tensor_types import FLOAT32, DType
 
@@ -40,7 +40,7 @@ from minifw.tensor_types import FLOAT32, DType
 def split_sum(depth: int, cycles: float, blocks: int, least_depth: int = tuning.LEAST_SUM_DEPTH) -> Cut:
     """Cut the sum so that there are enough tasks, if the result is in so many `blocks`."""
     wanted = ceil_div(sum_parts(cycles, depth * blocks, least_depth), blocks)
-    parts = min(power_of_two_below(2 * wanted - 1), ceil_div(depth, min(tuning.SUM_RUN, least_depth)))
+    parts = min(power_of_two_above(wanted), ceil_div(depth, min(tuning.SUM_RUN, least_depth)))
     return Cut.into(depth, parts, most=LONGEST_SUM)
 
 
