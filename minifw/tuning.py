@@ -113,7 +113,7 @@ GPU_CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for its largest 
 GPU_CUDNN_WORKSPACE_BYTES = 1 << 30  # beyond which a plan of cuDNN's takes more memory than its speed is worth
 GPU_MAX_GRAPHS = 16  # for one executable, and blocks in its ring. Fewer sets of addresses than that come up in turn
 GPU_MOVES = 3  # times that an input is fed before it gets a fixed place, so that graphs do not depend on its address
-GPU_MAX_PENDING = 4  # runs by which the host may be ahead. Each keeps the values it replaced, in case it is refused
+GPU_HOST_COPY_BYTES = 64 << 20  # of integers from the host that stay there too, in case they are ids or lengths
 
 # The CPU from here on. The numbers were fitted on Zen 3 and Zen 5 cores, and cycles are those of one core. Estimates of
 # cycles choose among algorithms and cut sums into tasks, so all of them are (order).

@@ -1,17 +1,16 @@
 import importlib
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from helpers import fallbacks
-from helpers.gpu import cupy_stand_in, gpu_emulator
+from helpers.gpu import GPUS, cupy_stand_in, gpu_emulator
 from hypothesis import HealthCheck, settings
 
 from minifw import core, refusals, workspace
-from minifw.backends import registry, verdicts
+from minifw.backends import registry
 from minifw.backends.registry import gpu_count
 from minifw.ops.io import python_functions
 from minifw.proto import caffe2_pb2
@@ -91,9 +90,6 @@ def _forget_gpus():
     """Drop whatever refers to a GPU's back end. The CPU's stays, because it owns threads."""
     workspace.ResetWorkspace()
     _one_off_parts.cache_clear()
-    for thread in list(verdicts.pending):
-        with suppress(RuntimeError):
-            verdicts.hear(True, thread)
     with mock.patch.object(registry, "CpuBackend", return_value=registry.backend_for(CPU)):
         registry.backend_for.cache_clear()
         registry.backend_for(CPU)
@@ -114,23 +110,15 @@ def use_cupy(monkeypatch):
     gpu_emulator.assemble()
 
 
-@pytest.fixture(
-    params=[pytest.param("stand-in", marks=pytest.mark.gpu_emulated), pytest.param("real", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=GPUS)
 def cuda(request, use_cupy):
-    """The device option of GPU 0. The test runs on the stand-in for CuPy, and again on a real GPU if there is one."""
+    """The device option of GPU 0."""
     if request.param == "stand-in":
         use_cupy(cupy_stand_in)
     return core.DeviceOption(CUDA)
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        pytest.param("stand-in", marks=pytest.mark.gpu_emulated),
-        pytest.param("real", marks=pytest.mark.gpu),
-    ]
-)
+@pytest.fixture(params=["cpu", *GPUS])
 def device(request, use_cupy):
     """Like `cuda`, and first on the CPU."""
     if request.param == "stand-in":

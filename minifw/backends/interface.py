@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Form, Value
+from minifw.compiler.rounding import power_of_two_above
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.ragged import RaggedPrimitive
 from minifw.tensor_types import Array, ArrayModule, TensorType
@@ -102,7 +103,7 @@ class Trace(NamedTuple):
     outputs: Sequence[tuple["Expr", Form]]
     checks: Sequence[Check] = ()
     state: Sequence[tuple[int, int]] = ()
-    """The positions of an output and of the input whose place it takes. A run that is refused must not lose those."""
+    """The positions of an output and of the input whose place it takes."""
 
 
 class Attempt(Protocol):
@@ -120,7 +121,7 @@ class Attempt(Protocol):
 
 def room_for(count: int) -> int:
     """The power of two up to which one ragged kernel serves, if it was made for so many."""
-    return count and 1 << (count - 1).bit_length()
+    return count and power_of_two_above(count)
 
 
 class RaggedKernel(Protocol):
@@ -162,7 +163,7 @@ class Backend(Protocol):
         """A row-major value on this device, which may share the memory of an array that nobody will change."""
 
     def upload(self, array: Array) -> Value:
-        """A copy of a user's array."""
+        """A copy. The caller may change a NumPy array at once, and one on this device after `synchronize`."""
 
     def download(self, value: Value) -> NDArray[np.generic]:
         """A row-major NumPy copy for a user."""

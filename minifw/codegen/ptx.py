@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import replace
+from functools import lru_cache
 
 import llvmlite
 
@@ -62,8 +63,12 @@ def _parameter_type(leaf: object) -> str:
 
 def entry(launch: Launch) -> Function:
     """The GPU's entry point. It takes an address, a float64 or an int64 for each of the launch's leaves."""
-    body = launch.function(GPU)
-    parameters = ", ".join(f"{_parameter_type(leaf)} %p{i}" for i, leaf in enumerate(launch.leaves))
+    return _entry(launch.function(GPU), tuple(map(_parameter_type, launch.leaves)))
+
+
+@lru_cache(maxsize=tuning.REMEMBERED_LAYERS)
+def _entry(body: Function, types: tuple[str, ...]) -> Function:
+    parameters = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(types))
     # A GPU would make an unaligned access byte by byte, so its kernels must align each to its whole size.
     text = body.text.replace(f"void @{body.symbol}", "internal void @body").replace(", align 1\n", "\n")
     if shared := re.search(rf"@{SHARED}\(i32 (\d+)\)", text):
@@ -72,7 +77,7 @@ def entry(launch: Launch) -> Function:
     text += _ENTRY.format(
         symbol=body.symbol, parameters=parameters, block=tuning.GPU_BLOCK, blocks=tuning.GPU_LEAST_BLOCKS
     )
-    return Function(body.symbol, text, (), GPU if len(launch.leaves) <= MAX_PARAMETERS else _NEWER)
+    return Function(body.symbol, text, (), GPU if len(types) <= MAX_PARAMETERS else _NEWER)
 
 
 def _with_bounded_high_products(code: str) -> str:

@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from minifw.compiler.trace.primitives.ragged import StepRows
 from minifw.ops.definition import known_elements, output_types
 from minifw.ops.shape_rules import MAX_RANK, require_rank
 from minifw.refusals import Refusal
@@ -30,7 +31,8 @@ def infer_node(call: Call, scope: Mapping[str, Tensor]) -> Node:
             node.outputs.append(Tensor(name, y, call.device_at(port)))
     except Refusal as refusal:
         raise node.error(refusal) from None
-    node.updates_rows = call.op.updates_rows([x.type for x in node.inputs])
+    has_only_row_kernel = call.device != CPU and isinstance(call.op.ragged_primitive, StepRows)
+    node.updates_rows = has_only_row_kernel or call.op.updates_rows([x.type for x in node.inputs])
     return node
 
 

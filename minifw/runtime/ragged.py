@@ -31,11 +31,11 @@ _form = attrgetter("form")
 T = TypeVar("T")
 
 
-def _old_rows(attempt: Attempt, output: int, indices: Value, size: int) -> NewRows | None:
+def _old_rows(backend: Backend, attempt: Attempt, output: int, indices: Value, size: int) -> NewRows | None:
     """A row that took several steps was as its first one found it."""
     if not attempt.succeeded:
         return None
-    rows, firsts = np.unique(indices.data.ravel().astype(INT64) % size, return_index=True)
+    rows, firsts = np.unique(backend.download(indices).ravel().astype(INT64) % size, return_index=True)
     return NewRows(rows, attempt.outputs[output].data[firsts])
 
 
@@ -152,7 +152,8 @@ class Ragged(Executable):
                 continue
             table = given[position]
             if given.count(table) == 1 and (log := permit.log_for(backend, given, position)):
-                log.note(backend, table, partial(_old_rows, attempt, output, indices, table.form.type.shape[0]))
+                size = table.form.type.shape[0]
+                log.note(backend, table, partial(_old_rows, backend, attempt, output, indices, size))
                 renew(table)
             else:
                 given[position] = backend.upload(table.data)

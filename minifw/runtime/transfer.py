@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
-from minifw.backends import verdicts
 from minifw.backends.registry import backend_for
 from minifw.backends.values import OPAQUE_FORM, Value
 from minifw.ops.context import Opaque
@@ -80,15 +79,15 @@ def to_value(name: str, given: Any, device: Device) -> Value:
         if isinstance(given, Opaque):
             return Value(given, OPAQUE_FORM)
         if hasattr(given, "__dlpack_device__") and not isinstance(given := _from_dlpack(name, given), np.ndarray):
-            return backend_for(device).upload(given.get() if device == CPU else given)
+            value = backend_for(device).upload(given.get() if device == CPU else given)
+            backend_for(device).synchronize()  # because the caller may change the array as soon as this returns
+            return value
     array = to_array(name, given)
     return backend_for(CPU if array.dtype == STRING else device).upload(array)
 
 
 def to_user(value: Value, on_device: bool = False) -> Any:
     """A NumPy copy of a tensor, or `on_device` one in its device's array module. Anything else is given as it is."""
-    if verdicts.pending:  # a value on the CPU may have come from a GPU
-        verdicts.hear()
     if value.form is OPAQUE_FORM:
         return value.data
     backend = backend_for(value.form.device)

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from itertools import repeat
 from operator import attrgetter, countOf
 
-from minifw.backends import verdicts
-from minifw.backends.values import next_serial
 from minifw.runtime.random_keys import Draw, take_back
 from minifw.runtime.row_updates import RowLog
 from minifw.workspace.blob import Blob, Content
@@ -19,11 +17,10 @@ _CONTENT = repeat("content")
 
 
 class Journal:
-    __slots__ = ("_created", "_started", "_writes", "draws", "head_start", "rows", "ws")
+    __slots__ = ("_created", "_writes", "draws", "head_start", "rows", "ws")
 
     def __init__(self, ws: BlobStore) -> None:
         self.ws = ws
-        self._started = next_serial()
         self.rows: RowLog | None = None
         self.head_start: HeadStart | None = None
         self._created: list[str] = []
@@ -62,15 +59,8 @@ class Journal:
         written = sum(countOf(before, blob.content) + countOf(after, blob.content) for _, before, after in self._writes)
         return written + (self.rows.references(blob.content) if self.rows else 0)
 
-    def await_verdicts(self) -> None:
-        """A GPU refuses data only after the run has returned. Rows could not be put back under a later run's."""
-        if self.rows:
-            verdicts.hear(wait=True)
-        else:
-            verdicts.if_refused(self._started, self.undo)
-
     def undo(self) -> None:
-        """What has changed again since the run wrote it stays, for it comes from a later run or another thread."""
+        """What has changed again since the run wrote it stays, for it comes from another thread."""
         if self.rows:
             self.rows.undo()
         for blobs, before, after in reversed(self._writes):

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 
-from minifw.backends import verdicts
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value
 from minifw.ops.errors import OperatorError
@@ -62,8 +61,6 @@ class RunningNet:
         try:
             for part in self.parts:
                 _run_part(part, journal, profile)
-            if verdicts.pending:
-                journal.await_verdicts()
         except BaseException:
             journal.undo()
             raise
@@ -76,8 +73,6 @@ class RunningNet:
                 if isinstance(part, Call):
                     yield from _pauses_before(part, journal.ws)
                 _run_part(part, journal, None)
-            if verdicts.pending:
-                journal.await_verdicts()
         except BaseException:
             journal.undo()
             raise

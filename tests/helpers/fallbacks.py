@@ -54,7 +54,7 @@ class Fallback(NamedTuple):
 
 
 _ADDING_AT_INDICES = [
-    "SparseToDense|ScatterWeightedSum|(Batch|BatchBucket|Segment)OneHot",
+    "SparseToDense|(Batch|BatchBucket|Segment)OneHot",
     "(BatchGather|BatchPermutation|GatherElements|GatherND|ScatterElements|ScatterND|StridedSlice|TopK)Gradient",
     "(GridSample|Pad|PadImage|Resize|ResizeNearest|RoIPool|RotaryEmbedding|UpsampleBilinear)Gradient",
 ]
@@ -70,7 +70,6 @@ NO_KERNEL = [
     Fallback(".*", "(exp|expm1|log|log1p|(arc)?(sin|cos|tan)h?|fmod) of float64", _is_float64),
     Fallback("|".join(_ADDING_AT_INDICES), "add_at on this device", _is_on_gpu),
     Fallback(".*", "(put|top_positions|pool_regions(_gradient)?|largest_in_bins) on this device", _is_on_gpu),
-    Fallback(".*", "ragged ids on this device", _is_on_gpu),
     Fallback(".*", "a number of ids that may change", lambda node: node.call.op.ragged_primitive is None),
     Fallback(".*", "rows of (float16|float64|u?int.*)"),
     Fallback("Iter|LearningRate|CopyFromCPUInput|EnsureCPUOutput|Copy.PUTo.PU", NOT_TRACED, _is_on_gpu),

@@ -1,20 +1,21 @@
 """A GPU's back end."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minifw.backends import verdicts
+from minifw import tuning
 from minifw.backends.cuda.gpu import ALIGNMENT, Gpu
-from minifw.backends.interface import Executable, Trace
+from minifw.backends.interface import Executable, RaggedKernel, Trace
 from minifw.backends.values import Value, form_of
 from minifw.compiler.trace.primitives.primitive import Primitive
-from minifw.compiler.trace.primitives.ragged import RaggedPrimitive
+from minifw.compiler.trace.primitives.ragged import RaggedPrimitive, ReduceBags, Reduction, reduce_bags
 from minifw.refusals import require
-from minifw.tensor_types import STRING, Array, TensorType
+from minifw.system.devices import CPU
+from minifw.tensor_types import INT32, INT64, STRING, Array, TensorType
 
 if TYPE_CHECKING:
     from minifw.compiler.trace.tape import Lowering
@@ -26,6 +27,11 @@ class _Copied(Value):
     __slots__ = ()
 
 
+def _may_be_read_on_host(array: NDArray[Any]) -> bool:
+    """Ids, lengths and single numbers, which ragged kernels check."""
+    return array.size == 1 or (array.dtype in (INT32, INT64) and array.nbytes <= tuning.GPU_HOST_COPY_BYTES)
+
+
 class CudaBackend(Gpu):
     algorithms: Collection[str] = ("CUBLAS", "CUDNN", "DEPTHWISE", "DIRECT", "FUSED", "WINDOW")
 
@@ -34,7 +40,8 @@ class CudaBackend(Gpu):
 
     def upload(self, array: Array) -> Value:
         value = self._hold(array, copy=True)
-        self.wait()  # because the caller may change the array as soon as this returns
+        if isinstance(array, np.ndarray):  # which the caller may change as soon as this returns
+            self.synchronize()
         return value
 
     def _hold(self, array: Array, copy: bool) -> Value:
@@ -48,18 +55,29 @@ class CudaBackend(Gpu):
             held = (self.xp.array if copy else self.xp.asarray)(array, order="C")
             held = held.copy() if held.data.ptr % ALIGNMENT else held
         if foreign:
-            self.wait()
+            self.synchronize()
         value = (_Copied if copy else Value)(held, form_of(held.shape, held.dtype, self.device))
         value.address = held.data.ptr
+        if isinstance(array, np.ndarray) and _may_be_read_on_host(array):
+            value.prepared = {CPU: array.copy()}
         return value
 
     def download(self, value: Value) -> NDArray[np.generic]:
-        verdicts.hear(wait=True)
         with self.activate():
             return np.asarray(value.data.get(order="C"))
 
     def call(self, primitive: Primitive[...], *args: Any) -> Array:
+        if primitive is reduce_bags and all(x.size for x in (args[1], *args[2].values())):
+            return self._reduce_segments(*args)
         return primitive(self.xp, *args)
+
+    def _reduce_segments(self, reduction: Reduction, y: TensorType, given: Mapping[str, Array]) -> Array:
+        """On the kernel, which adds in order. The definition's atomic additions would not."""
+        from minifw.backends.cuda.ragged import reducing_kernel
+
+        attempt = reducing_kernel(self, ReduceBags(reduction, tuple(given)), y).attempt(len(given["segment_ids"]))
+        require(attempt.run(list(map(self.adopt, given.values()))), "its ids were refused")
+        return attempt.outputs[0].data
 
     def is_unshared(self, value: Value) -> bool:
         """Every view of a CuPy array holds that array, as its base."""
@@ -83,10 +101,6 @@ class CudaBackend(Gpu):
             self.cuda.get_current_stream().synchronize()
         return array
 
-    def synchronize(self) -> None:
-        self.wait()
-        verdicts.hear(wait=True)
-
     # LLVM is loaded only by programs that need it.
 
     def lowering(self) -> "Lowering":
@@ -97,9 +111,11 @@ class CudaBackend(Gpu):
     def compile(self, trace: Trace) -> Executable:
         from minifw.backends.cuda.executable import GpuExecutable
 
-        return GpuExecutable(self, trace, self.lowering())
+        return GpuExecutable(self, trace)
 
     def ragged_kernel(
         self, primitive: RaggedPrimitive, inputs: Sequence[TensorType], outputs: Sequence[TensorType]
-    ) -> str:
-        return "ragged ids on this device"
+    ) -> RaggedKernel | str:
+        from minifw.backends.cuda.ragged import ragged_kernel
+
+        return ragged_kernel(self, primitive, inputs, outputs)

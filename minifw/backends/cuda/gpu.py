@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
+
+from numpy.typing import NDArray
 
 from minifw.backends.values import Form, Value, next_serial
-from minifw.backends.verdicts import Verdict
-from minifw.system.devices import Device
+from minifw.system.devices import CPU, Device
 from minifw.system.locks import cached_property
 from minifw.tensor_types import Array, ArrayModule, DType, Shape
 
@@ -80,9 +81,16 @@ class Gpu:
         with self.as_current(), self.cuda.Stream.null:
             yield
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         with self.activate():
             self.cuda.Stream.null.synchronize()
+
+    def on_host(self, value: Value) -> NDArray[Any]:
+        """The elements of a value on this GPU, to read. Unless they came from the host, the first call waits."""
+        if value.prepared is None:
+            with self.activate():
+                value.prepared = {CPU: value.data.get(order="C")}
+        return cast(NDArray[Any], value.prepared[CPU])
 
     def arena(self) -> Arena:
         """It lives as long as a plan holds it."""
@@ -98,15 +106,11 @@ class Gpu:
 
 
 class Placed(Value):
-    """A result of a run, in the block that holds them all. Its array is made only when it is asked for.
+    """A result of a run, in the block that holds them all. Its array is made only when it is asked for."""
 
-    Whatever asks, such as a fetch, a copy or `Save`, first hears the run's verdict. If that is a refusal, state has
-    kept its old elements, and any other result is `doubtful`: it raises the refusal whenever it is read.
-    """
+    __slots__ = ("_gpu", "_start", "block")
 
-    __slots__ = ("_gpu", "_start", "_verdict", "block", "doubtful")
-
-    def __init__(self, gpu: Gpu, block: Any, start: int, form: Form, verdict: Verdict | None, is_state: bool) -> None:
+    def __init__(self, gpu: Gpu, block: Any, start: int, form: Form) -> None:
         self._gpu = gpu
         self.block = block
         self._start = start
@@ -114,19 +118,10 @@ class Placed(Value):
         self.address = block.ptr + start
         self.serial = next_serial()
         self.prepared = None
-        self._verdict = verdict
-        self.doubtful = verdict is not None and not is_state
-
-    def confirm(self) -> None:
-        if self._verdict:
-            self._verdict.hear()
-            if self.doubtful:
-                self._verdict.enforce()
 
     def __getattr__(self, name: str) -> Any:
         if name != "data":
             raise AttributeError(name)
-        self.confirm()
         kind = self.form.type
         self.data = self._gpu.array(self.block + self._start, kind.shape, kind.dtype, self.form.strides)
         return self.data

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
-from math import prod
+from functools import cache, reduce
+from operator import mul
 from typing import Any
 
 from minifw import tuning
@@ -22,9 +22,9 @@ from minifw.tensor_types import BOOL, UINT8
 WARP = 32
 
 
-def thread(extents: Sequence[int]) -> Iterator[list[Int]]:
+def thread(extents: Sequence[Int]) -> Iterator[list[Int]]:
     """The running thread's coordinates, if it has any: the last block may have threads to spare."""
-    with when(task_index() < prod(extents)):
+    with when(task_index() < reduce(mul, extents, 1)):
         yield unravel(task_index(), extents)
 
 

@@ -1,7 +1,8 @@
-"""Whole nets on a GPU: training, graph replay, and checks that are heard of later."""
+"""Whole nets on a GPU: training, graph replay, and checks of data."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from minifw.backends.registry import backend_for
 from minifw.proto.caffe2_pb2 import CPU, CUDA
 from minifw.proto.devices import device_of
 from minifw.workspace.current import current
+
+HOST = core.DeviceOption(CPU)
 
 
 def convnet(model):
@@ -81,8 +84,7 @@ def test_training_follows_the_cpu(body, update, definitions, cuda, caplog):
     }
     assert on_cupy == {"LearningRate", *definitions}
     assert losses[-1] < losses[0] / 2 and "capture failed" not in caplog.text
-    cpu = core.DeviceOption(CPU)
-    np.testing.assert_allclose(losses, train(cpu, create(cpu, body, update)), rtol=2e-3)
+    np.testing.assert_allclose(losses, train(HOST, create(HOST, body, update)), rtol=2e-3)
     np.testing.assert_allclose(hidden, workspace.FetchBlob("relu"), atol=2e-3)
 
 
@@ -136,7 +138,7 @@ def stand_in(use_cupy):
 
 
 @pytest.mark.gpu_emulated
-def test_a_run_does_not_wait(stand_in):
+def test_a_run_never_leaves_the_gpu_without_work(stand_in):
     net = create(stand_in)
     waits = cuda_stand_in.counts["waits"]
     workspace.RunNet(net, 12)
@@ -144,13 +146,42 @@ def test_a_run_does_not_wait(stand_in):
     assert np.isfinite(workspace.FetchBlob("loss"))
 
 
+def looked_up(model):
+    return model.net.Gather(["table", "indices"], "rows")
+
+
+def in_bags(model):
+    return model.net.SparseLengthsSum(["table", "indices", "lengths"], "rows")
+
+
+@pytest.mark.gpu_emulated
+@pytest.mark.parametrize("rows", [20, 1 << 19])
+@pytest.mark.parametrize("lookup", [looked_up, in_bags])
+@pytest.mark.parametrize("build", [optimizer.build_sgd, optimizer.build_adam, optimizer.build_adagrad])
+def test_nor_does_a_sparse_update(build, lookup, rows, stand_in):
+    def body(model):
+        model.AddParameter(model.param_init_net.UniformFill([], "table", shape=[rows, 4]))
+        workspace.FeedBlob("indices", [3, 7, 3, 19, 0, 3, 1, 2])
+        workspace.FeedBlob("lengths", [2, 0, 1, 1, 1, 1, 1, 1])
+        return brew.fc(model, lookup(model), "fc", dim_in=4, dim_out=3)
+
+    tables = []
+    for device in (HOST, stand_in):
+        workspace.RunNet(net := create(device, body, partial(build, base_learning_rate=0.1)), 2)
+        waits = cuda_stand_in.counts["waits"]
+        workspace.RunNet(net, 3)
+        assert cuda_stand_in.counts["waits"] == waits
+        tables.append(workspace.FetchBlob("table"))
+    np.testing.assert_allclose(*tables, atol=1e-5)
+
+
 @pytest.mark.gpu_emulated
 @pytest.mark.parametrize("update", [sgd, adam])
-def test_a_training_step_is_one_graph(update, stand_in):
+def test_a_training_step_is_a_graph_for_its_labels_and_one_for_the_rest(update, stand_in):
     train(stand_in, net := create(stand_in, update=update))
     replays = cuda_stand_in.counts["replays"]
     train(stand_in, net, 4)
-    assert cuda_stand_in.counts["replays"] == replays + 4
+    assert cuda_stand_in.counts["replays"] == replays + 2 * 4
 
 
 @pytest.mark.gpu_emulated
@@ -170,121 +201,63 @@ def test_a_value_that_is_kept_survives_later_replays(cuda):
     assert not np.array_equal(workspace.FetchBlob("fc_w"), weights)
 
 
-@pytest.mark.parametrize("later_runs", [0, 1, 8])
-def test_a_bad_label_is_the_operators_error_by_the_next_fetch(later_runs, cuda):
+def test_a_bad_label_is_the_error_of_its_own_run(cuda):
     train(cuda, net := create(cuda), 2)
     feed(cuda, 0, np.int32([0, 1, 2, 7, 0, 1, 2, 0]))
     with pytest.raises(RuntimeError, match=r"(?s)SoftmaxWithLoss.*label must be from 0 to 2; got 7"):
         workspace.RunNet(net)
-        for step in range(later_runs):
-            feed(cuda, step)
-            workspace.RunNet(net)
-        workspace.FetchBlob("fc_w")
     assert np.isfinite(train(cuda, net, 2)).all()
 
 
 BAD = np.full(8, -1, np.int32)
 
 
-def state_of(net):
-    """The blobs on the GPU that the net reads, and then overwrites."""
-    written, names = set(), set()
-    for op in net.Proto().op:
-        names |= {*op.input} - written
-        written |= {*op.output}
-    return {name: workspace.FetchBlob(name) for name in names & written - {"optimizer_iteration"}}
-
-
 def with_a_python_operator(model):
-    """The updates are then in another step than the check."""
+    """The updates are then in another segment than the check."""
     model.net.Python(lambda *_: None)([], [])
     sgd(model)
 
 
-@pytest.mark.parametrize(("body", "update"), [(convnet, sgd), (branches, adam), (branches, with_a_python_operator)])
-def test_a_run_with_a_bad_label_changes_no_state(body, update, cuda):
-    train(cuda, net := create(cuda, body, update), 12)
-    before = state_of(net)
-    feed(cuda, 0, BAD)
-    with pytest.raises(RuntimeError, match="got -1"):
-        workspace.RunNet(net, 2)
-        workspace.FetchBlob("fc_w")
-    assert len(before) >= 8
-    np.testing.assert_equal(state_of(net), before)
-    train(cuda, net, 1)
-    assert not np.array_equal(workspace.FetchBlob("fc_w"), before["fc_w"])
+def counting_first(model):
+    """The counter is then in an earlier segment than the check."""
+    model.param_init_net.ConstantFill([], "steps", shape=[1], value=0, dtype=core.DataType.INT64, device_option=HOST)
+    model.net.Iter("steps", "steps")
+    model.net.Python(lambda *_: None)([], [])
+    return branches(model)
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "?"])
-def test_state_of_any_type_and_layout_is_kept(dtype, cuda):
-    net, state = core.Net("turning"), (np.arange(18).reshape(3, 3, 2) % 5).astype(dtype)
-    net.Copy(net.Transpose("state", "turned", axes=[1, 0, 2]), "state")
-    net.LabelCrossEntropy(["p", "label"], "loss")
-    net.RunAllOnGPU()
-    for name, array in {"state": state, "p": np.ones((8, 2), "f"), "label": BAD + 1}.items():
-        workspace.FeedBlob(name, array, cuda)
-    workspace.CreateNet(net)
-    workspace.RunNet(net)
-    workspace.FeedBlob("label", BAD, cuda)
-    workspace.RunNet(net)
-    with pytest.raises(RuntimeError, match="got -1"):
-        workspace.FetchBlob("state")
-    np.testing.assert_array_equal(workspace.FetchBlob("state"), state.swapaxes(0, 1), strict=True)
+@pytest.mark.parametrize(
+    ("body", "update"), [(convnet, sgd), (branches, with_a_python_operator), (counting_first, adam)]
+)
+def test_refused_runs_leave_no_trace(body, update, cuda):
+    def every_blob():
+        return [workspace.FetchBlob(name) for op in net.Proto().op for name in op.output]
 
+    def step(number):
+        feed(cuda, number)
+        workspace.RunNet(net)
 
-@pytest.mark.parametrize(("kind", "engine"), [("CopyGPUToCPU", ""), ("Negative", "FUSED"), ("Negative", "NUMPY")])
-def test_the_results_of_a_refused_run_are_never_given_out(kind, engine, cuda):
-    net = create(cuda)
-    feed(cuda, 0, BAD)
-    workspace.RunNet(net)
-    with pytest.raises(RuntimeError, match="got -1"):
-        workspace.RunOperatorOnce(core.CreateOperator(kind, "loss", "copy", device_option=cuda, engine=engine))
-    for name in ("loss", "softmax"):
-        with pytest.raises(RuntimeError, match="has no value yet"):
-            workspace.FetchBlob(name)
-    assert not workspace.HasBlob("copy")
-
-
-@pytest.mark.parametrize("bad_runs", [1, 2, 9])
-@pytest.mark.parametrize(("body", "update"), [(convnet, sgd), (branches, adam), (branches, with_a_python_operator)])
-def test_refused_runs_leave_every_blob_of_the_last_good_one(body, update, bad_runs, cuda):
-    train(cuda, net := create(cuda, body, update), 3)
-    names = sorted({name for op in net.Proto().op for name in op.output})
-    before = workspace.FetchBlobs(names)
-    feed(cuda, 0, BAD)
-    with pytest.raises(RuntimeError, match="got -1"):
-        workspace.RunNet(net, bad_runs)
-        workspace.FetchBlob("loss")
-    np.testing.assert_equal(
-        dict(zip(names, workspace.FetchBlobs(names), strict=True)), dict(zip(names, before, strict=True))
-    )
-
-
-@pytest.mark.parametrize("kind", ["Save", "Checkpoint"])
-def test_a_bad_label_is_heard_of_before_a_file_is_written(kind, cuda, tmp_path):
-    net, path = create(cuda), tmp_path / "weights"
-    save = core.CreateOperator(
-        kind, ["optimizer_iteration", "fc_w"], [], db=str(path), db_type="minidb", absolute_path=1
-    )
-    feed(cuda, 0, BAD)
-    workspace.RunNet(net)
-    with pytest.raises(RuntimeError, match="got -1"):
-        workspace.RunOperatorOnce(save)
-    assert not path.exists()
-    workspace.RunOperatorOnce(save)
-    assert path.exists()
-
-
-def test_a_bad_label_reaches_another_thread_only_through_its_results(cuda):
-    net = create(cuda)
-    ws, other = current.ws, workspace.Workspace()
-    other.feed("X", np.float32([3]), cuda)
-    feed(cuda, 0, BAD)
-    workspace.RunNet(net)
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(other.fetch, "X").result() == 3
+    net = create(cuda, body, update)
+    for number in range(4):
+        step(number)
+    expected = every_blob()
+    net = create(cuda, body, update)
+    for number in range(4):
+        step(number)
+        feed(cuda, number, BAD)
         with pytest.raises(RuntimeError, match="got -1"):
-            pool.submit(ws.fetch, "fc_w").result()
+            workspace.RunNet(net, 2)
+    assert workspace.FetchBlob("optimizer_iteration") == 4
+    np.testing.assert_equal(every_blob(), expected)
+
+
+def test_bad_data_is_the_error_although_a_later_definition_fails_too(cuda):
+    ops = [
+        core.CreateOperator("LabelCrossEntropy", ["p", "label"], "loss"),
+        core.CreateOperator("Gather", ["p", "label"], "rows", engine="NUMPY"),
+    ]
+    with pytest.raises(RuntimeError, match=r"^LabelCrossEntropy.*got 8"):
+        recordings.run(ops, {"p": np.ones((8, 2), "f"), "label": BAD + 9}, "created", device=cuda)
 
 
 def test_profiling_times_every_step(cuda):

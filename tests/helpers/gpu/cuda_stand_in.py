@@ -15,7 +15,7 @@ import numpy as np
 
 GPUS = 2
 counts = Counter()
-"""How often the host has waited, and how many graphs have been captured and replayed."""
+"""The launches, the graphs that were captured and replayed, and the waits that left the device without work."""
 
 
 class CUDARuntimeError(RuntimeError):
@@ -85,13 +85,17 @@ class Event:
     def __init__(self):
         Event.recorded += 1
         self.number, self.time = Event.recorded, time.perf_counter()
+        self.launches = counts["launches"]
 
     @property
     def done(self):
         return self.number <= max(Event.finished, Event.recorded - 3)
 
     def synchronize(self):
-        wait()
+        if counts["launches"] == self.launches:
+            wait()
+        outside_capture("a wait")
+        Event.finished = max(Event.finished, self.number)
 
 
 def get_elapsed_time(start_event, end_event):
@@ -161,6 +165,7 @@ def queue(work, stream=None):
         stream.graph.work.append(work)
     else:
         outside_capture("work on another stream")
+        counts["launches"] += 1
         work()
 
 

@@ -1,15 +1,18 @@
 """Lookups and updates on a number of ids that changes: against plain loops, on bad data, and with no new plans."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import recordings
+from helpers.gpu import GPUS, cupy_stand_in
 
 from minifw import core, model_helper, optimizer, tuning, workspace
 from minifw.backends.cpu.backend import CpuBackend
 from minifw.codegen import compiler, target
 from minifw.compiler.trace.primitives.ragged import SpreadBags, find_distinct
+from minifw.proto.caffe2_pb2 import CUDA
 from minifw.runtime.segment import Segment
 
 ROWS = 50
@@ -33,16 +36,38 @@ def sums_by_loop(table, indices, lengths, weights=None):
     return sums
 
 
-@pytest.fixture(params=["host", "avx2"])
-def checked(request):
-    if not target.runs_here(processor := target.named(request.param, checked=request.param == "host")):
+@contextmanager
+def everything_on(device):
+    def feed(ws, name, array, option=None, original=workspace.Workspace.feed):
+        return original(ws, name, array, option or device)
+
+    with core.DeviceScope(device), mock.patch.object(workspace.Workspace, "feed", feed):
+        yield
+
+
+@pytest.fixture
+def anywhere(device):
+    with everything_on(device):
+        yield
+
+
+@pytest.fixture(params=["host", "avx2", *GPUS])
+def every_way(request, use_cupy):
+    """With checked accesses, with narrower vectors, and on a GPU."""
+    if request.param == "stand-in":
+        use_cupy(cupy_stand_in)
+    if request.param in ("stand-in", "real"):
+        way = everything_on(core.DeviceOption(CUDA))
+    elif target.runs_here(processor := target.named(request.param, checked=request.param == "host")):
+        way = target.using(processor)
+    else:
         pytest.skip(f"needs {request.param}")
-    with target.using(processor):
+    with way:
         yield
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(1, "f4"), (5, "f4"), (48, "f2"), (147, "f4")])
-def test_weighted_sums_and_their_gradients(width, dtype, checked, monkeypatch):
+def test_weighted_sums_and_their_gradients(width, dtype, every_way, monkeypatch):
     monkeypatch.setattr(tuning, "NEAR_TABLE_BYTES", 1000)
     rng = np.random.default_rng(width)
     ids = batch(rng)
@@ -60,7 +85,7 @@ def test_weighted_sums_and_their_gradients(width, dtype, checked, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["SparseAdagrad", "RowWiseSparseAdagrad"])
 @pytest.mark.parametrize("width", [1, 5, 147])
-def test_steps_follow_each_other(kind, width, checked):
+def test_steps_follow_each_other(kind, width, every_way):
     rng = np.random.default_rng(width)
     indices = rng.integers(-ROWS, ROWS, 80).astype("i4")
     table = rng.standard_normal((ROWS, width), "f")
@@ -76,7 +101,7 @@ def test_steps_follow_each_other(kind, width, checked):
 
 
 @pytest.mark.parametrize("kind", ["SparseUnsortedSegmentWeightedSum", "SparseSortedSegmentWeightedSum"])
-def test_many_segments_run_on_the_kernel(kind):
+def test_many_segments_run_on_the_kernel(kind, anywhere):
     rng = np.random.default_rng(0)
     table = rng.standard_normal((ROWS, 5), "f")
     indices = rng.integers(0, ROWS, 9000)
@@ -90,7 +115,7 @@ def test_many_segments_run_on_the_kernel(kind):
 
 
 @pytest.mark.parametrize("reduction", ["Mean", "WeightedSum"])
-def test_unsorted_segments_spread_their_gradient_on_the_kernel(reduction, checked):
+def test_unsorted_segments_spread_their_gradient_on_the_kernel(reduction, every_way):
     rng = np.random.default_rng(0)
     ids = rng.integers(0, 40, 60).astype("i4")
     dy = rng.standard_normal((40, 147), "f")
@@ -108,7 +133,8 @@ def test_unsorted_segments_spread_their_gradient_on_the_kernel(reduction, checke
 
 
 @pytest.mark.parametrize("dtype", ["i1", "i4", "i8", "u8"])
-def test_unique_sorts_integers_of_any_size(dtype, checked, monkeypatch):
+@pytest.mark.parametrize("every_way", ["host", "avx2"], indirect=True)
+def test_unique_sorts_integers_of_any_size(dtype, every_way, monkeypatch):
     monkeypatch.setattr(tuning, "LEAST_RAGGED_ELEMENTS", 1)
     rng = np.random.default_rng(0)
     limits = np.iinfo(dtype)
@@ -141,7 +167,7 @@ def feed(ws, arrays):
         ws.feed(name, array)
 
 
-def test_a_new_number_of_ids_needs_no_plan_no_code_and_no_copy_of_the_table(ws):
+def test_a_new_number_of_ids_needs_no_plan_no_code_and_no_copy_of_the_table(ws, anywhere):
     net, table = embedding(ws)
     rng = np.random.default_rng(1)
 
@@ -160,10 +186,11 @@ def test_a_new_number_of_ids_needs_no_plan_no_code_and_no_copy_of_the_table(ws):
             step(longest)
     assert (len(compiler.addresses), ws.blobs["table"].value.address) == (functions, address)
     np.testing.assert_array_equal(ws.fetch("table"), table)
-    assert "NUMPY" not in {stage.algorithm for stage in workspace.Explain(net.name)}
+    on_definitions = {stage.operators[0] for stage in workspace.Explain(net.name) if stage.algorithm == "NUMPY"}
+    assert on_definitions <= {"Iter", "LearningRate"}  # the host's work, beside a GPU
 
 
-def test_numbers_of_ids_that_share_a_kernel(ws, checked):
+def test_numbers_of_ids_that_share_a_kernel(ws, every_way):
     """From 17 to 32, in a step that first adds up the gradients of each row."""
     net = core.Net("step")
     net.SparseLengthsWeightedSum(["table", "weights", "indices", "lengths"], "y")
@@ -210,7 +237,7 @@ def test_the_layers_around_a_shared_table_are_compiled_once(ws):
 
 
 @pytest.mark.parametrize("kind", ["LengthsSum", "UnsortedSegmentSum"])
-def test_a_gather_into_bags_needs_no_plan_for_a_new_number_of_ids(kind, ws):
+def test_a_gather_into_bags_needs_no_plan_for_a_new_number_of_ids(kind, ws, anywhere):
     rng = np.random.default_rng(0)
     net = core.Net("gathered")
     rows = net.Gather(["table", "indices"], "rows")
@@ -228,7 +255,7 @@ def test_a_gather_into_bags_needs_no_plan_for_a_new_number_of_ids(kind, ws):
     np.testing.assert_array_equal(ws.fetch("y"), sums_by_loop(table, **ids))
 
 
-def test_a_predictor_takes_any_number_of_ids():
+def test_a_predictor_takes_any_number_of_ids(anywhere):
     rng = np.random.default_rng(0)
     init_net, net = core.Net("init"), core.Net("predict")
     init_net.Const(table := rng.standard_normal((ROWS, 4), "f"), "table")
@@ -269,7 +296,7 @@ BAD = [
 ]
 
 
-def test_bad_ids_are_refused_and_change_nothing(ws, checked):
+def test_bad_ids_are_refused_and_change_nothing(ws, every_way):
     net, _ = embedding(ws)
     feed(ws, batch(np.random.default_rng(0)))
     net.run()
@@ -293,13 +320,13 @@ def test_bad_ids_are_refused_and_change_nothing(ws, checked):
         ("LengthsTile", [2**31 - 1] * 3, {}, "must add up to at most"),
     ],
 )
-def test_bad_segments_are_refused(kind, ids, arguments, message):
+def test_bad_segments_are_refused(kind, ids, arguments, message, anywhere):
     with pytest.raises(RuntimeError, match=message):
         recordings.run([Op(kind, ["x", "ids"], "y", **arguments)], {"x": np.ones((3, 2), "f"), "ids": ids})
 
 
 @pytest.mark.parametrize("build", [optimizer.build_sgd, optimizer.build_adam])
-def test_a_failed_run_takes_back_every_step_of_a_row(build, ws):
+def test_a_failed_run_takes_back_every_step_of_a_row(build, ws, anywhere):
     ws.feed("label", [0])
     ws.feed("scores", [[1.0, 2.0]])
     net, _ = embedding(ws, build, after=lambda net: net.SoftmaxWithLoss(["scores", "label"], ["p", "late"]))
@@ -315,7 +342,7 @@ def test_a_failed_run_takes_back_every_step_of_a_row(build, ws):
 
 @pytest.mark.parametrize(("kind", "ids"), [("LengthsMax", [3]), ("SortedSegmentRangeMax", [0, 0, 0])])
 @pytest.mark.parametrize("engine", ["", "NUMPY"])
-def test_the_first_of_tied_maxima_gets_the_gradient(kind, ids, engine):
+def test_the_first_of_tied_maxima_gets_the_gradient(kind, ids, engine, anywhere):
     op = Op(kind, ["x", "ids"], "y", engine=engine)
     backward, _ = core.GradientRegistry.GetGradientForOp(op, ["dy"])
     inputs = {"x": [[1.0, 0.0], [1.0, 2.0], [0.0, 2.0]], "ids": ids, "dy": [[3.0, 4.0]]}
@@ -338,7 +365,7 @@ def test_a_profile_describes_the_run_that_it_timed(ws):
 
 @pytest.mark.parametrize("way", recordings.WAYS)
 @pytest.mark.parametrize("kind", ["LengthsSum", "LengthsMean", "UnsortedSegmentSum"])
-def test_a_long_bag_keeps_its_digits(kind, way):
+def test_a_long_bag_keeps_its_digits(kind, way, anywhere):
     lengths = np.int32([3, 300_000, 1025])
     grouping = lengths if kind.startswith("Lengths") else np.repeat(np.int32([0, 1, 2]), lengths)
     inputs = {"x": np.full((lengths.sum(), 3), 0.1, "f"), "grouping": grouping}

@@ -19,24 +19,21 @@ from minifw.backends.cpu.ragged.calling import (
     CpuRaggedKernel,
     Sizes,
     Written,
-    by_role,
     ids_ahead,
-    lanes_for,
     prefetch,
     sum_of_lanes,
-    width_of,
 )
 from minifw.backends.cpu.ragged.sorting import id_at, sort_into_bags
 from minifw.backends.cpu.tasks import task_count
-from minifw.backends.operations import FUNCTIONS, neutral
+from minifw.backends.ragged import Bag, Columns, Spreading, accumulators, reduce_bag, spread_bag, width_of
 from minifw.codegen.builder import builder
-from minifw.codegen.control import Variable, cases, loop, pieces, when
+from minifw.codegen.control import Variable, loop, pieces, when
 from minifw.codegen.kernel import Address, Launch, kernel, task_index
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Register, as_register, at_least, at_most, constant, equal, where, within
-from minifw.compiler.ir.operations import Combiner
-from minifw.compiler.trace.primitives.ragged import LONGEST_NARROW_SUM, ReduceBags, Reduction, SpreadBags
-from minifw.tensor_types import FLOAT32, FLOAT64, INT64, DType, TensorType, widened
+from minifw.codegen.values import Int, Register, as_register, at_most, constant, equal, where, within
+from minifw.compiler.rounding import power_of_two_above
+from minifw.compiler.trace.primitives.ragged import ReduceBags, Reduction, SpreadBags
+from minifw.tensor_types import INT64, DType, TensorType, widened
 
 
 class _Code(NamedTuple):
@@ -70,8 +67,8 @@ def _find_starts(*, state: Pointer, lengths: Pointer, tasks: Int) -> None:
     (state + VERDICT).store(where(equal(total.value, ids), ACCEPTED, DECLINED))
 
 
-def _bags(state: Pointer, lengths: Pointer, tasks: Int) -> Iterator[tuple[Int, Register, Register]]:
-    """Each of this task's bags, with its first place and its length."""
+def _bags(state: Pointer, lengths: Pointer, order: Pointer | None, tasks: Int) -> Iterator[Bag]:
+    """Those of this task."""
     task = task_index()
     ids = (state + IDS).load()
     position = Variable((state + OWN + task).load())
@@ -79,7 +76,7 @@ def _bags(state: Pointer, lengths: Pointer, tasks: Int) -> Iterator[tuple[Int, R
         first = position.value
         length = _length(lengths, bag, ids - first)
         position.value = first + length
-        yield bag, first, length
+        yield Bag(bag, first, length, lambda place: id_at(order, place, ids))
 
 
 class _Lookup:
@@ -94,35 +91,32 @@ class _Lookup:
         self._rows = (state + ROWS).load()
         self._ids = (state + IDS).load()
 
-    def id_at(self, place: Int) -> Int:
-        return id_at(self._order, place, self._ids)
-
     def _index(self, place: Int) -> Int:
-        k = self.id_at(place)
+        k = id_at(self._order, place, self._ids)
         return (self._indices + k).load().astype(INT64) if self._indices else k
 
-    def row(self, place: Int, column: Int, count: int) -> Pointer:
-        """From a column on, of which `count` will be read."""
-        x = self._x + column
-        width = self._code.width
+    def row(self, columns: Columns, place: Int) -> Int:
+        """It prefetches those columns of a later row."""
         if not (stream := self._order or self._indices):
-            return x + place * width
+            return place
         (stream + place + tuning.STREAMED_IDS).prefetch(level=1)
         if self._code.is_far:
+            start, count, width = columns
+            x = self._x + start
             ahead = at_most(place + ids_ahead(count * x.dtype.itemsize), self._ids - 1)
             prefetch(x + self._index(ahead) * width, count, width)
         index = Variable(self._index(place))
         with when(~as_register(within(index.value, self._rows))):
             index.value = 0
             (self._state + VERDICT).atomic_store(DECLINED)
-        return x + index.value * width
+        return index.value
 
 
-def _columns(width: int, dtype: DType) -> Iterator[tuple[Int, int, int]]:
-    """Pieces of a row that stay in registers: the first column, the number of columns, and the lanes for them."""
+def _columns(width: int, dtype: DType) -> Iterator[Columns]:
+    """Pieces of a row that stay in registers."""
     processor = builder().target
     for column, count in pieces(width, int(processor.registers * tuning.BAG_REGISTER_SHARE) * processor.lanes(dtype)):
-        yield column, count, lanes_for(count)
+        yield Columns(column, count, width)
 
 
 @kernel
@@ -138,63 +132,20 @@ def _reduce_bags(
     y: Pointer,
     tasks: Int,
 ) -> None:
-    dtype = widened(y.dtype)
-    combiner: Combiner = "maximum" if code.reduction == "max" else "add"
     lookup = _Lookup(code, state, x, indices, order)
-    may_widen = combiner == "add" and dtype == FLOAT32
-
-    def reduce(bag: Int, first: Register, length: Register, accumulator: DType) -> None:
-        for column, count, lanes in _columns(code.width, dtype):
-            total = Variable(neutral(combiner, accumulator, lanes))
-            for place in loop(first + length, first):
-                term = lookup.row(place, column, count).load(lanes, count).astype(dtype)
-                if weights:
-                    term = term * (weights + lookup.id_at(place)).load().astype(dtype)
-                total.value = FUNCTIONS[combiner](total.value, term.astype(accumulator))
-            result = total.value.astype(dtype)
-            if code.reduction == "mean":
-                result = result / at_least(length, 1).astype(dtype)
-            elif code.reduction == "max":
-                result = where(length > 0, result, constant(0, dtype, lanes))
-            (y + bag * code.width + column).store(result.astype(y.dtype), count)
-
-    for bag, first, length in _bags(state, lengths, tasks):
-        for is_long in cases(may_widen and length > LONGEST_NARROW_SUM):
-            reduce(bag, first, length, FLOAT64 if is_long else dtype)
+    for bag in _bags(state, lengths, order, tasks):
+        for accumulator in accumulators(code.reduction, bag, y):
+            for columns in _columns(code.width, widened(y.dtype)):
+                reduce_bag(code.reduction, bag, columns, accumulator, x, partial(lookup.row, columns), weights, y)
 
 
 @kernel
 def _spread_bags(
-    code: _Code,
-    *,
-    state: Pointer,
-    dy: Pointer,
-    weights: Pointer | None,
-    x: Pointer | None,
-    y: Pointer | None,
-    lengths: Pointer,
-    order: Pointer | None,
-    dx: Pointer,
-    tasks: Int,
+    code: _Code, *, state: Pointer, arrays: Spreading, lengths: Pointer, order: Pointer | None, tasks: Int
 ) -> None:
-    """Only a maximum is given x and y."""
-    dtype = widened(dx.dtype)
-    ids = (state + IDS).load()
-    for bag, first, length in _bags(state, lengths, tasks):
-        for column, count, lanes in _columns(code.width, dtype):
-            of_bag = bag * code.width + column
-            share = Variable((dy + of_bag).load(lanes, count).astype(dtype))
-            if code.reduction == "mean":
-                share.value = share.value / at_least(length, 1).astype(dtype)
-            for place in loop(first + length, first):
-                k = id_at(order, place, ids)
-                of_id = k * code.width + column
-                row = share.value * (weights + k).load().astype(dtype) if weights else share.value
-                if x and y:
-                    term, largest = (each.load(lanes, count).astype(dtype) for each in (x + of_id, y + of_bag))
-                    share.value = where(equal(term, largest), 0, row)
-                    row = where(equal(term, largest), row, 0)
-                (dx + of_id).store(row.astype(dx.dtype), count)
+    for bag in _bags(state, lengths, order, tasks):
+        for columns in _columns(code.width, widened(arrays.dx.dtype)):
+            spread_bag(code.reduction, bag, columns, arrays)
 
 
 @kernel
@@ -211,13 +162,14 @@ def _weigh_bags(
 ) -> None:
     lookup = _Lookup(code, state, x, indices, None)
     dtype = widened(dw.dtype)
-    lanes = min(lanes_for(code.width), tuning.PRODUCT_LANES)
-    for bag, first, length in _bags(state, lengths, tasks):
-        for k in loop(first + length, first):
-            row = lookup.row(k, 0, min(code.width, tuning.PREFETCHED_COLUMNS))
+    lanes = min(power_of_two_above(code.width), tuning.PRODUCT_LANES)
+    prefetched = Columns(0, min(code.width, tuning.PREFETCHED_COLUMNS), code.width)
+    for bag in _bags(state, lengths, None, tasks):
+        for k in bag.places():
+            row = x + lookup.row(prefetched, k) * code.width
             total = Variable(constant(0, dtype, lanes))
             for column, count in pieces(code.width, lanes):
-                share = (dy + bag * code.width + column).load(lanes, count).astype(dtype)
+                share = (dy + bag.number * code.width + column).load(lanes, count).astype(dtype)
                 total.value += share * (row + column).load(lanes, count).astype(dtype)
             (dw + k).store(sum_of_lanes(total.value).astype(dw.dtype))
 
@@ -227,22 +179,24 @@ def _launches(
 ) -> Iterator[Launch]:
     roles = primitive.roles
     outputs = addresses[len(roles) :]
-    inputs = partial(by_role, roles, addresses)
+    given = dict(zip(roles, addresses, strict=False))
     if "segment_ids" in roles:
         *outputs, lengths, order = outputs
-        yield sort_into_bags(state=state, lengths=lengths, order=order, **inputs("segment_ids"))
+        yield sort_into_bags(state=state, lengths=lengths, order=order, segment_ids=given["segment_ids"])
     else:
-        lengths = addresses[roles.index("lengths")]
+        lengths = given["lengths"]
         order = None
     shared: dict[str, Any] = {"state": state, "tasks": tasks, "lengths": lengths}
     yield _find_starts(**shared)
+    indices = given.get("indices")
     if isinstance(primitive, ReduceBags):
-        yield _reduce_bags(code, y=outputs[0], order=order, **inputs("X", "weights", "indices"), **shared).over(tasks)
+        weights = given.get("weights")
+        launch = _reduce_bags(code, x=given["X"], weights=weights, indices=indices, order=order, y=outputs[0], **shared)
+        yield launch.over(tasks)
         return
-    compared = inputs("X", "Y") if code.reduction == "max" else {"x": None, "y": None}
-    yield _spread_bags(code, dx=outputs[0], order=order, **inputs("dY", "weights"), **compared, **shared).over(tasks)
+    yield _spread_bags(code, arrays=Spreading.of(code.reduction, given, outputs[0]), order=order, **shared).over(tasks)
     if primitive.of_weights:
-        yield _weigh_bags(code, dw=outputs[1], **inputs("dY", "X", "indices"), **shared).over(tasks)
+        yield _weigh_bags(code, dy=given["dY"], x=given["X"], indices=indices, dw=outputs[1], **shared).over(tasks)
 
 
 def bag_kernel(
@@ -261,5 +215,6 @@ def bag_kernel(
     lengths = Written(TensorType((bags,), INT64), BAGS)
     order = Written(TensorType((ids,), INT64), IDS)
     temporaries = [lengths, order] if "segment_ids" in given else []
-    detail = f"{primitive.reduction} of bags" if is_reduction else "spread over bags"
-    return CpuRaggedKernel(detail, _launches, (primitive, code, tasks), sizes, inputs, written, temporaries, tasks)
+    return CpuRaggedKernel(
+        primitive.detail, _launches, (primitive, code, tasks), sizes, inputs, written, temporaries, tasks
+    )

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +25,7 @@ from minifw.backends.interface import room_for
 from minifw.backends.values import Form, Value, Writable, form_of
 from minifw.codegen import compiler, target
 from minifw.codegen.builder import builder
-from minifw.codegen.kernel import ARENA_SLOT, Address, Buffer, Launch
+from minifw.codegen.kernel import ARENA_SLOT, Buffer, Launch
 from minifw.codegen.memory import Pointer
 from minifw.codegen.target import Target
 from minifw.codegen.values import Register, fold_lanes, shuffle
@@ -37,15 +36,6 @@ from minifw.tensor_types import INT64, Array, DType, TensorType
 VERDICT, IDS, ROWS, BAGS, OWN = range(5)
 """The words of a call's state: the verdict, its sizes, and from `OWN` on those that a kernel keeps there."""
 NOT_RUN, ACCEPTED, DECLINED = range(3)
-
-
-def width_of(x: TensorType) -> int:
-    return prod(x.shape[1:])
-
-
-def lanes_for(count: int) -> int:
-    """A row is one vector of any width, which LLVM splits into registers."""
-    return 1 << (count - 1).bit_length()
 
 
 def sum_of_lanes(x: Register) -> Register:
@@ -85,11 +75,6 @@ def _linked(
         for function in functions:
             compiler.address_of(function)
         return LinkedTable(table)
-
-
-def by_role(roles: Sequence[str], addresses: Sequence[Address], *wanted: str) -> dict[str, Any]:
-    given = dict(zip(roles, addresses, strict=False))
-    return {role.lower(): given.get(role) for role in wanted}
 
 
 class Sizes(NamedTuple):

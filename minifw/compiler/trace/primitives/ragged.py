@@ -93,6 +93,10 @@ class ReduceBags(NamedTuple):
     reduction: Reduction
     roles: tuple[str, ...]
 
+    @property
+    def detail(self) -> str:
+        return f"{self.reduction} of bags"
+
 
 class SpreadBags(NamedTuple):
     """The gradient of `reduce_bags`: for each id its bag's row of "dY", times its weight or over the bag's length.
@@ -104,6 +108,10 @@ class SpreadBags(NamedTuple):
     reduction: Reduction
     roles: tuple[str, ...]
     of_weights: bool = False
+
+    @property
+    def detail(self) -> str:
+        return "spread over bags"
 
     def definition(self, xp: ArrayModule, count: int, given: Mapping[str, Array]) -> list[Array]:
         dy = given["dY"]
@@ -134,6 +142,10 @@ class StepRows(NamedTuple):
     """Each is "table", "indices", "rows" (one for each index), "number", or "one": a number that must be 1."""
     tables: tuple[int | None, ...]
     """For each output, the position of the table that it replaces, or None if it has a row for each index."""
+
+    @property
+    def detail(self) -> str:
+        return "steps of rows, in place"
 
 
 RaggedPrimitive = ReduceBags | SpreadBags | StepRows
