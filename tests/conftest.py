@@ -118,6 +118,11 @@ def cuda(request, use_cupy):
     return core.DeviceOption(CUDA)
 
 
+@pytest.fixture
+def emulated(cuda):
+    return sys.modules.get("cupy") is cupy_stand_in
+
+
 @pytest.fixture(params=["cpu", *GPUS])
 def device(request, use_cupy):
     """Like `cuda`, and first on the CPU."""

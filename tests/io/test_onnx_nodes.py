@@ -1,12 +1,12 @@
 """ONNX's own node tests, unchanged. Each gives the right result or is refused."""
 
-import os
 import warnings
 from collections import Counter
 from functools import cache
 
 import numpy as np
 import pytest
+from helpers.sampling import sample
 
 onnx = pytest.importorskip("onnx")
 
@@ -92,8 +92,23 @@ def test_node_cases():
 
 @pytest.mark.falls_back(".*")
 def test_node_cases_on_kernels():
-    """A sample, since each compiles kernels. MINIFW_ALL_NODES=1 takes them all."""
-    cases = node_cases()[:: 1 if os.environ.get("MINIFW_ALL_NODES") else 8]
+    cases = sample(node_cases(), 8)
     counts = Counter(outcome(case, lambda model, fed: minifw.load(model).run(fed)).partition(":")[0] for case in cases)
     print(dict(counts))
     assert counts["passed"] >= 0.7 * len(cases)
+
+
+@pytest.mark.falls_back(".*")
+@pytest.mark.parametrize("share", range(4))
+def test_node_cases_on_a_gpu(share, cuda, emulated):
+    """The GPU refuses only what the CPU refuses, and strings."""
+
+    def on_gpu(model, fed):
+        return minifw.load(model, device="cuda").run(fed)
+
+    counts = Counter()
+    for case in sample(node_cases()[share::4], 24 if emulated else 1):
+        counts[found := outcome(case, on_gpu)] += 1
+        if found.startswith("refused") and "strings cannot be on a GPU" not in found:
+            assert outcome(case).startswith("refused"), f"{case.name} is {found}"
+    assert counts["passed"] > 0.7 * counts.total()

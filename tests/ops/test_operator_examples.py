@@ -4,13 +4,10 @@ from dataclasses import replace
 
 import pytest
 from helpers import everyday_examples, math_examples, shape_examples, vision_examples  # noqa: F401, they add to EXAMPLES
-from helpers.gpu import cupy_stand_in
 from helpers.operator_examples import EXAMPLES
 from helpers.quantized_examples import ONLY_FLOAT32
 from helpers.recordings import WAYS, check, check_float16, retyped
-
-from minifw import core
-from minifw.proto.caffe2_pb2 import CUDA
+from helpers.sampling import sample
 
 every_example = pytest.mark.parametrize("case", EXAMPLES, ids=lambda case: case.name)
 
@@ -42,15 +39,8 @@ def test_float16(case):
 ON_A_GPU = [in_float32(case) for case in EXAMPLES if case.op.type != "CopyFromCPUInput"]
 
 
-@pytest.mark.gpu_emulated
-def test_on_the_emulated_gpu(use_cupy):
-    use_cupy(cupy_stand_in)
-    for case in ON_A_GPU:
-        check(case, device=core.DeviceOption(CUDA), tolerance=1e-5)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("case", ON_A_GPU, ids=lambda case: case.name)
-def test_on_a_gpu(case, way):
-    check(case, way, core.DeviceOption(CUDA), tolerance=1e-5)
+@pytest.mark.parametrize("share", range(4))
+def test_on_a_gpu(share, way, cuda, emulated):
+    for case in sample(ON_A_GPU[share::4], 12 if emulated and way == "created" else 1):
+        check(case, way, cuda, tolerance=1e-5)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from helpers import recordings
 from helpers.convolution_reference import Convolution, in_order
-from helpers.gpu import cudnn_stand_in, cupy_stand_in, gpu_emulator
+from helpers.gpu import cudnn_stand_in, gpu_emulator
+from helpers.sampling import sample
 from hypothesis import Phase, given, settings
 from ops import test_recordings
 from ops.nn import test_convolution as conv
@@ -23,6 +24,7 @@ from minifw.codegen import ptx
 from minifw.codegen.kernel import Buffer
 from minifw.compiler.ir.formula import Formula, Instruction
 from minifw.compiler.ir.sink import Sink
+from minifw.compiler.rounding import ceil_div
 from minifw.compiler.trace.primitives.convolution import convolve, convolve_data_gradient, convolve_filter_gradient
 from minifw.compiler.trace.primitives.window import Axis, Window
 from minifw.proto.caffe2_pb2 import NetDef
@@ -32,11 +34,6 @@ from minifw.workspace.explaining import explain
 
 # Shrinking would compile kernels by the thousand. The fixtures hold nothing that one example could leave to the next.
 some_examples = settings(max_examples=settings().max_examples // 4, phases=[Phase.generate])
-
-
-@pytest.fixture
-def emulated(cuda):
-    return sys.modules.get("cupy") is cupy_stand_in
 
 
 @pytest.fixture
@@ -270,7 +267,7 @@ def test_no_high_product_reaches_the_assembler_bare(cuda):
 @test_recordings.every_file
 def test_recordings_on_kernels(name, cuda, emulated):
     cases = test_recordings.cases(name)
-    for case in cases[:: max(len(cases) // 2, 1)][:2] if emulated else cases:
+    for case in sample(cases, ceil_div(len(cases), 2) if emulated else 1):
         recordings.check(case, "created", cuda)
 
 
