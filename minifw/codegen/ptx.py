@@ -71,9 +71,9 @@ def _entry(body: Function, types: tuple[str, ...]) -> Function:
     parameters = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(types))
     # A GPU would make an unaligned access byte by byte, so its kernels must align each to its whole size.
     text = body.text.replace(f"void @{body.symbol}", "internal void @body").replace(", align 1\n", "\n")
-    if shared := re.search(rf"@{SHARED}\(i32 (\d+)\)", text):
+    if shared := re.findall(rf"@{SHARED}\(i32 (\d+)\)", text):
         text = re.sub(rf"declare .* @({STEP}|{SHARED})\(.*", "", text).replace("nounwind", "nounwind convergent")
-        text += _BLOCK_FUNCTIONS.format(symbol=body.symbol, nbytes=shared[1])
+        text += _BLOCK_FUNCTIONS.format(symbol=body.symbol, nbytes=max(map(int, shared)))
     text += _ENTRY.format(
         symbol=body.symbol, parameters=parameters, block=tuning.GPU_BLOCK, blocks=tuning.GPU_LEAST_BLOCKS
     )

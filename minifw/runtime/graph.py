@@ -15,7 +15,7 @@ from minifw.proto.precision import BFLOAT16_ENGINE
 from minifw.refusals import Refusal, require
 from minifw.system.devices import CPU, Device
 from minifw.system.locks import cached_property
-from minifw.tensor_types import OPAQUE, Shape, TensorType
+from minifw.tensor_types import OPAQUE, STRING, Shape, TensorType
 
 
 class Call:
@@ -106,6 +106,7 @@ class Call:
             if x.type.dtype is OPAQUE.dtype:
                 require(port in traits.opaque_inputs.split(), f"blob {name!r} is not a tensor")
             elif x.device != (wanted := self.device_at(port)):
+                require(x.type.dtype != STRING, f"blob {name!r} holds strings, which cannot be on a GPU")
                 copy = "CopyCPUToGPU" if x.device == CPU else "CopyGPUToCPU" if wanted == CPU else "Copy"
                 anywhere = f"{traits.shape_inputs} {traits.any_device}".split()
                 require(port in anywhere, f"blob {name!r} is on {x.device} but is needed on {wanted}; use {copy}")

@@ -1,5 +1,6 @@
 """ONNX's own node tests, unchanged. Each gives the right result or is refused."""
 
+import re
 import warnings
 from collections import Counter
 from functools import cache
@@ -109,6 +110,6 @@ def test_node_cases_on_a_gpu(share, cuda, emulated):
     counts = Counter()
     for case in sample(node_cases()[share::4], 24 if emulated else 1):
         counts[found := outcome(case, on_gpu)] += 1
-        if found.startswith("refused") and "strings cannot be on a GPU" not in found:
+        if found.startswith("refused") and not re.search("strings.* cannot be on a GPU", found):
             assert outcome(case).startswith("refused"), f"{case.name} is {found}"
     assert counts["passed"] > 0.7 * counts.total()

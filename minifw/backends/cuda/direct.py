@@ -90,7 +90,7 @@ class Direct(_Direct):
     def launches(self, inputs: Sequence[Address], sink: Sink) -> Iterator[Launch]:
         for sweep in _sweeps(self.problem):
             launch = convolve(self, sweep, Epilogue.by_elements(sink), x=inputs[0], w=inputs[1], arrays=sink.arrays)
-            yield launch.over(prod(self.threads(sweep)))
+            yield launch.over(prod(self.threads(sweep))).as_piece()
 
 
 @kernel

@@ -7,7 +7,7 @@ work while the host prepares the next run.
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -17,21 +17,21 @@ from minifw.backends.cuda.inlets import Inlet
 from minifw.backends.cuda.joining import Wave, in_waves, joined
 from minifw.backends.cuda.loops import loop_launch, transpose_launch
 from minifw.backends.cuda.ring import Ring
-from minifw.backends.cuda.threads import Threads
+from minifw.backends.cuda.threads import COUNTER_SLOT, Threads
 from minifw.backends.describing import describe
 from minifw.backends.interface import Executable, Trace
 from minifw.backends.launching import Basics, launches_of
 from minifw.backends.stage_info import StageInfo
 from minifw.backends.values import Value
 from minifw.codegen import ptx
-from minifw.codegen.kernel import ARENA_SLOT, Address, Buffer, Callback, Launch
+from minifw.codegen.kernel import Address, Buffer, Callback, Launch
 from minifw.compiler.ir.expressions import Expr, Fallback, Input, reachable
 from minifw.compiler.ir.stage import Stage
 from minifw.compiler.passes.arena import place_buffers
 from minifw.compiler.passes.pipeline import to_stages
 from minifw.compiler.rounding import round_up
 from minifw.system.locks import cached_property
-from minifw.tensor_types import FLOAT32, Array, Shape
+from minifw.tensor_types import FLOAT32, UINT8, Array, Shape
 
 SPACING = 256
 """A run's results lie in one new block, each at a multiple of this."""
@@ -65,6 +65,16 @@ def _checks_first(stages: Sequence[Stage], flags: Collection[Expr]) -> tuple[lis
     return checking[::-1], others[::-1]
 
 
+def _place_counters(stages: Iterable[Sequence[Launch | Callback]]) -> int:
+    """Lay them end to end, and return their size."""
+    nbytes = 0
+    for x in (x for own in stages for launch in own if isinstance(launch, Launch) for x in launch.leaves):
+        if isinstance(x, Address) and x.buffer.slot == COUNTER_SLOT:
+            x.buffer.start = nbytes
+            nbytes += x.buffer.nbytes
+    return nbytes
+
+
 class _Verdict:
     """A copy of a run's flags that is on its way to the host."""
 
@@ -96,10 +106,11 @@ class GpuExecutable(Executable):
         checking, others = map(in_waves, _checks_first(stages, flags))
         self._stages = [stage for wave in checking + others for stage in wave]
         self._checking_stages = sum(map(len, checking))
-        with gpu.activate():
-            self._data = [gpu.xp.asarray(array) for array in data]
         basics = Basics(loop_launch, transpose_launch, partial(_view, gpu))
         self._launches = {stage: launches_of(stage, basics) for stage in self._stages}
+        with gpu.activate():
+            self._data = [gpu.xp.asarray(array) for array in data]
+            self._counters = gpu.xp.zeros(_place_counters(self._launches.values()), UINT8)
         self._arena_bytes = place_buffers(checking + others)
         self._arena = gpu.arena()
         self._ring = Ring(gpu, self._block_bytes) if trace.state else None
@@ -107,10 +118,7 @@ class GpuExecutable(Executable):
         self._others = Graphs(gpu, list(map(self._piece, others)))
 
     def _piece(self, wave: Wave) -> Piece:
-        launches: Iterable[Launch | Callback] = (x for stage in wave for x in self._launches[stage])
-        if len(wave) > 1:
-            launches = joined(cast(Iterable[Launch], launches))
-        calls = [Threads(self._gpu, x) if isinstance(x, Launch) else x for x in launches]
+        calls = [Threads(self._gpu, x) if isinstance(x, Launch) else x for x in joined(wave, self._launches)]
         return Piece(not isinstance(wave[0].head, Fallback), calls)
 
     @cached_property
@@ -122,7 +130,7 @@ class GpuExecutable(Executable):
         addresses = [inlet.address(inputs[i]) for i, inlet in self._inlets.items()]
         data = [array.data.ptr for array in self._data]
         results = [block.ptr + start for start in self._starts.values()]
-        return (*[0] * ARENA_SLOT, self._arena.address(self._arena_bytes), *data, *addresses, *results)
+        return (0, self._counters.data.ptr, self._arena.address(self._arena_bytes), *data, *addresses, *results)
 
     def _run(self, inputs: Sequence[Value], checking: _Queue, others: _Queue) -> list[Value]:
         gpu = self._gpu

@@ -3,7 +3,7 @@
 from math import prod
 
 from minifw import tuning
-from minifw.backends.cuda.reductions import reduce_launch
+from minifw.backends.cuda.reductions import Teams, reduce_launch, teams_for
 from minifw.backends.cuda.threads import thread
 from minifw.backends.epilogue import Epilogue
 from minifw.codegen.control import ravel
@@ -33,9 +33,22 @@ def elementwise(epilogue: Epilogue, size: int, lanes: int, *, arrays: Arrays) ->
         epilogue.compute_one(arrays, i * lanes, lanes)
 
 
+def _teams(sink: Sink) -> Teams | None:
+    axes = sink.reduced
+    return axes and teams_for(sink, axes, lanes_for(sink, axes.inner))
+
+
+def takes_whole_results(reduction: Sink, loop: Sink) -> bool:
+    """Whether a loop has a position for each result of a reduction, and no thread with those of several threads."""
+    teams = _teams(reduction)
+    if teams is None or loop.size != teams.axes.outer * teams.axes.inner:
+        return False
+    return lanes_for(loop, loop.size) <= teams.lanes
+
+
 def loop_launch(sink: Sink) -> Launch:
-    if (axes := sink.reduced) is not None:
-        return reduce_launch(sink, axes, lanes_for(sink, axes.inner))
+    if teams := _teams(sink):
+        return reduce_launch(sink, teams)
     lanes = lanes_for(sink, sink.size)
     return elementwise(Epilogue.by_elements(sink), sink.size, lanes, arrays=sink.arrays).over(sink.size // lanes)
 

@@ -20,7 +20,7 @@ from minifw.backends.indexing import indexed
 from minifw.backends.interface import Backend
 from minifw.backends.problem import MatrixProblem, Problem, require_wide
 from minifw.backends.sweeps import backward_sweep_count
-from minifw.compiler.ir.expressions import Elementwise
+from minifw.compiler.ir.expressions import Elementwise, Expr, is_copy
 from minifw.compiler.ir.kernel import Kernel
 from minifw.compiler.ir.operations import Operation
 from minifw.compiler.trace.primitives.accumulating import accumulate
@@ -63,6 +63,12 @@ def _stored(x: Symbolic) -> Symbolic:
     return source if source is not None and (source.dtype, x.dtype) == (FLOAT16, FLOAT32) else x
 
 
+def _was_half(expr: Expr) -> bool:
+    """Whether its elements were only widened from float16 and moved, so that narrowing them loses nothing."""
+    is_moved = is_copy(expr) or (isinstance(expr, Elementwise) and expr.operation == "astype")
+    return expr.dtype == FLOAT16 or (is_moved and _was_half(expr.args[0].expr))
+
+
 def _for_library(x: Symbolic, precision: Precision) -> Symbolic:
     return (_stored(x) if precision.operands == FLOAT16 else x).astype(precision.operands)
 
@@ -80,7 +86,9 @@ def _window_max_gradient(x: Symbolic, dy: Symbolic, window: Window) -> Symbolic:
 def _matmul(gpu: Gpu, a: Symbolic, b: Symbolic) -> Symbolic:
     require_wide(a)
     p = MatrixProblem.of(a, b)
-    precision = Precision.of(a.dtype, a.tape.hints)
+    hints = a.tape.hints
+    from_halves = hints.from_halves and _was_half(a.expr) and _was_half(b.expr)  # which attention's weights are not
+    precision = Precision.of(a.dtype, hints._replace(from_halves=from_halves))
     batch = a.shape[:-2]
     swapped = (*range(len(batch)), -1, -2)
     as_they_lie = a.transpose(swapped) if p.a_transposed else a, b.transpose(swapped) if p.b_transposed else b

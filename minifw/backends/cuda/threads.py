@@ -12,14 +12,17 @@ from minifw.backends.cuda.gpu import Gpu
 from minifw.codegen import ptx
 from minifw.codegen.builder import builder
 from minifw.codegen.control import unravel, when
-from minifw.codegen.kernel import Address, Function, Launch, task_index
+from minifw.codegen.kernel import Address, Buffer, Function, Launch, task_index
 from minifw.codegen.memory import Pointer
-from minifw.codegen.values import Int, Register
+from minifw.codegen.values import Int, Register, constant, equal
 from minifw.compiler.rounding import ceil_div
 from minifw.system.locks import cached_property
-from minifw.tensor_types import BOOL, UINT8
+from minifw.tensor_types import BOOL, INT64, UINT8
 
 WARP = 32
+COUNTER_SLOT = 1
+"""In a run's table of bases."""
+_FENCE = 'fence syncscope("device") seq_cst'
 
 
 def thread(extents: Sequence[Int]) -> Iterator[list[Int]]:
@@ -35,9 +38,27 @@ def step(number: int) -> AbstractContextManager[None]:
 
 
 def shared_memory(nbytes: int) -> Pointer:
-    """Where the threads of a block leave each other something for the next step. A kernel asks for it once."""
+    """Where the threads of a block leave each other something for the next step. All calls give the same."""
     b = builder()
     return Pointer(b.assign(b.call("ptr", ptx.SHARED, ("i32", str(nbytes)))), UINT8)
+
+
+def counter(count: int) -> Address:
+    """Words for `is_last`. They hold 0 between launches."""
+    return Buffer(count * INT64.itemsize, COUNTER_SLOT).pointer(INT64)
+
+
+def is_last(arrivals: Pointer, count: int) -> Register:
+    """Whether this is the last of `count` calls in a launch, each at the start of a step.
+
+    In the following steps, its block then sees all that the other callers' blocks stored before their calls.
+    """
+    b = builder()
+    b.do(_FENCE)
+    before = Register(b.assign(f'atomicrmw add ptr {arrivals.ref}, i64 1 syncscope("device") monotonic'))
+    b.do(_FENCE)
+    arrivals.store(constant(0, INT64), when=(last := equal(before, count - 1)))
+    return last
 
 
 @cache

@@ -220,7 +220,7 @@ def test_pooling_and_columns(test, cuda, monkeypatch):
         ((37, 11, 12), [1]),
     ],
 )
-def test_reductions_in_several_launches(shape, axes, cuda):
+def test_long_reductions(shape, axes, cuda):
     x = random(*shape)
     x.flat[-1] = np.nan if len(shape) > 1 else 2
     ops = [core.CreateOperator(f"Reduce{f}", "X", f, axes=axes, keepdims=0, engine="FUSED") for f in ("Sum", "Max")]
@@ -356,3 +356,11 @@ def test_a_loop_with_more_than_4_kb_of_arguments(cuda):
     inputs = {f"x{i}": np.full(3, i, "f") for i in range(560)}
     [y] = Case([core.CreateOperator("Sum", list(inputs), "Y", engine="FUSED")], inputs, ["Y"], cuda).run()
     np.testing.assert_array_equal(y, [sum(range(560))] * 3)
+
+
+def test_the_weights_of_attention_are_not_narrowed_to_float16(cuda):
+    """There 1e-5 has eight bits."""
+    ones = np.ones((1, 1, 100_000, 2), np.float16)
+    inputs = {"Q": ones[:, :, :2], "K": ones, "V": ones}
+    [y] = Case([core.CreateOperator("Attention", list(inputs), "Y", engine="CUBLAS")], inputs, ["Y"], cuda).run()
+    np.testing.assert_array_equal(y, inputs["Q"], strict=True)

@@ -33,12 +33,13 @@ def test_attention_and_a_recurrent_layer(cuda, tmp_path):
         ids = torch.randint(30, (3, 5))
         np.testing.assert_allclose(model.run(ids.numpy())[0], module(ids).detach(), atol=1e-5)
     ws, net = model.bind([ids.numpy()])
-    assert {stage.algorithm for stage in explain(ws, net.name) if "BatchMatMul" in stage.operators} == {"CUBLAS"}
+    algorithms = [stage.algorithm for stage in explain(ws, net.name) if "BatchMatMul" in stage.operators]
+    assert algorithms.count("CUBLAS") == 2 and "NUMPY" not in algorithms
 
 
 def test_a_detector(cuda, emulated, shared):
     if emulated and not ALL_CASES:
-        pytest.skip("takes minutes on the stand-in; set MINIFW_ALL_CASES=1")
+        pytest.skip("is slow on the stand-in; set MINIFW_ALL_CASES=1")
     init_net, predict_net, known = mask_rcnn(shared)
     model = minifw.load(init_net, predict_net, device="cuda")
     scores, boxes, classes, masks = model.run([known["data"].astype("f"), known["im_info"]])

@@ -131,6 +131,42 @@ def test_more_updates_take_no_more_launches(cuda, monkeypatch):
     assert 0 < launches(20) == launches(2) < launches(2 * tuning.GPU_JOINED_LAUNCHES) < 10
 
 
+def inverted_residuals(count):
+    """MobileNetV2's blocks, of which it has 17."""
+
+    def body(model):
+        def layer(x, name, dim_in, dim_out, **window):
+            x = brew.conv(model, x, name, dim_in, dim_out, no_bias=True, **window)
+            return brew.spatial_bn(model, x, f"{name}_norm", dim_out, is_test=False)
+
+        x = layer("data", "stem", 2, 8, kernel=1)
+        for i in range(count):
+            wide = model.net.Clip(layer(x, f"wide{i}", 8, 32, kernel=1), f"a{i}", min=0.0, max=6.0)
+            wide = layer(wide, f"depthwise{i}", 32, 32, kernel=3, pad=1, group=32)
+            wide = model.net.Clip(wide, f"b{i}", min=0.0, max=6.0)
+            x = model.net.Add([x, layer(wide, f"narrow{i}", 32, 8, kernel=1)], f"sum{i}")
+        return brew.fc(model, brew.average_pool(model, x, "mean", global_pooling=True), "fc", 8, 3)
+
+    return body
+
+
+@pytest.mark.gpu_emulated
+def test_a_block_of_mobilenet_trains_in_few_launches(stand_in):
+    """Each of its three layers has three products, and two launches for batch norm in each direction."""
+
+    def step(count, device):
+        net = create(device, inverted_residuals(count))
+        workspace.FeedBlob("data", np.random.default_rng(0).normal(size=(8, 2, 16, 16)).astype("f"), device)
+        workspace.RunNet(net, 2)
+        before = cuda_stand_in.counts["launches"]
+        workspace.RunNet(net)
+        return cuda_stand_in.counts["launches"] - before, workspace.FetchBlob("wide0_w")
+
+    (fewer, _), (more, weights) = step(1, stand_in), step(2, stand_in)
+    assert 0 < more - fewer <= 3 * (3 + 4)
+    np.testing.assert_allclose(weights, step(2, HOST)[1], atol=1e-5)
+
+
 @pytest.fixture
 def stand_in(use_cupy):
     use_cupy(cupy_stand_in)

@@ -1,7 +1,8 @@
 """The stand-in's kernels and cuBLAS.
 
 A kernel is compiled to PTX and loaded as on a GPU, and its arguments are held to that PTX's parameters. What runs is
-the same kernel compiled for the host in checked mode, once with the threads in each order.
+the same kernel compiled for the host in checked mode, once with the threads in each order. A block ends before the next
+one starts.
 """
 
 import ctypes
@@ -13,7 +14,7 @@ import sys
 import tempfile
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 
@@ -51,11 +52,8 @@ define internal i1 @{ptx.STEP}(i32 %number, ptr %bases) {{
   %is = icmp eq i32 %number, %running
   ret i1 %is
 }}
-define internal ptr @{ptx.SHARED}(i64 %nbytes, ptr %scratch, i64 %task) {{
-  %block = udiv i64 %task, {tuning.GPU_BLOCK}
-  %start = mul i64 %block, %nbytes
-  %own = getelementptr i8, ptr %scratch, i64 %start
-  ret ptr %own
+define internal ptr @{ptx.SHARED}(i64 %nbytes, ptr %scratch) {{
+  ret ptr %scratch
 }}"""
 _STEP = re.compile(rf"@{ptx.STEP}\(i32 (\d+)\)")
 _SHARED = re.compile(rf"@{ptx.SHARED}\(i32 (\d+)\)")
@@ -78,10 +76,10 @@ def _with_alignment_checks(text):
 
 
 def _with_steps(text):
-    """All threads take one step, whose number follows the bases, and then all take the next."""
+    """All threads of a block take one step, whose number follows the bases, and then all take the next."""
     text = re.sub(rf"declare .* @({ptx.STEP}|{ptx.SHARED})\(.*", "", text)
     text = _STEP.sub(rf"@{ptx.STEP}(i32 \1, ptr %bases)", text)
-    return _SHARED.sub(rf"@{ptx.SHARED}(i64 \1, ptr %scratch, i64 %task)", text) + _BLOCK_FUNCTIONS
+    return _SHARED.sub(rf"@{ptx.SHARED}(i64 \1, ptr %scratch)", text) + _BLOCK_FUNCTIONS
 
 
 @cache
@@ -115,12 +113,16 @@ def run_threads(launch, arguments, tasks):
             words.append(struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x)
     words = np.array(words, np.int64)
     function = launch.entry(_host())
-    shared = cuda.aligned_bytes(sum(map(int, _SHARED.findall(function.text))) * len(tasks) // tuning.GPU_BLOCK)
-    shared[:] = 255
-    for step in _STEP.findall(function.text) or [0]:
-        bases = np.int64([0, int(step)])
-        addresses = (array.ctypes.data for array in (words, bases, shared))
-        _run_threads()(_on_host(function), *addresses, tasks.start, tasks.step, tasks.stop)
+    shared = cuda.aligned_bytes(max(map(int, _SHARED.findall(function.text)), default=0))
+    steps = sorted({*map(int, _STEP.findall(function.text))})
+    together = tuning.GPU_BLOCK if steps else len(tasks)
+    bases = np.zeros(2, np.int64)
+    run = partial(_run_threads(), _on_host(function), words.ctypes.data, bases.ctypes.data, shared.ctypes.data)
+    for first in range(0, len(tasks), together):
+        block = tasks[first : first + together]
+        shared[:] = 255
+        for bases[1] in steps or [0]:
+            run(block.start, block.step, block.stop)
     if compiler.fault.value:
         compiler.fault.value = 0
         pytest.fail(f"{launch.body.__name__} made an access that is outside its buffer, or not aligned")
@@ -187,7 +189,7 @@ def assemble():
         for architecture in ("sm_80", "sm_90"):
             command = [ptxas(), "--warn-on-spills", "-arch", architecture, "all.ptx"]
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-            assert result.returncode == 0 and not re.search("'(convolve|filter_gradient)_", result.stderr), (
+            assert result.returncode == 0 and not re.search("'(convolve|filter_gradient|_together)_", result.stderr), (
                 result.stderr
             )
 
