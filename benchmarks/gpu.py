@@ -97,13 +97,19 @@ def graphed(step):
     return graph.replay
 
 
-def training_step(case):
-    model = build(MODELS[case.model]).train()
+def step_on_gpu(model, case):
+    """A workspace, and the created net that makes one step in it."""
     host, net = training_net(model, case)
     ws = workspace.Workspace()
     for name in host.names():
         ws.feed(name, host.fetch(name), None if name == "step" else GPU)
     net.RunAllOnGPU()
+    return ws, ws.create_net(net)
+
+
+def training_step(case):
+    model = build(MODELS[case.model]).train()
+    ws, running = step_on_gpu(model, case)
     x, label = (torch.from_numpy(array).to(DEVICE) for array in case.batch())
 
     def on_pytorch(layout):
@@ -119,7 +125,7 @@ def training_step(case):
 
         return step
 
-    (running := ws.create_net(net)).run()
+    running.run()
     check_close(case, ws.fetch("loss"), on_pytorch(LAYOUTS[0])().item(), 1e-3)
     wait()
     contenders = {"minifw": running.run}
@@ -148,8 +154,9 @@ if __name__ == "__main__":
     )
     print("| Work | minifw (ms) | PyTorch (ms) | Its CUDA graph (ms) | Speedup | Target | Algorithms |")
     print("|---" * 7 + "|")
+    lack = "" if cudnn.version() else " (without cuDNN)"
     for title, target, times, used in rows():
         cells = [f"{times[name] * 1e3:.3g}" if name in times else "" for name in ("minifw", "PyTorch", "graph")]
         ratio = times["PyTorch"] / times["minifw"]
-        cells += [f"{ratio:.2f}x", f"{target}x{', missed' * (ratio < target)}", ", ".join(used)]
+        cells += [f"{ratio:.2f}x", f"{target}x{', missed' * (ratio < target)}", ", ".join(used) + lack]
         print(f"| {title} | {' | '.join(cells)} |", flush=True)

@@ -87,11 +87,17 @@ class Replica:
         """Ranks that would all read the whole of one database, known by its first record, get a shard each."""
         self.ranks.agree(f"a new reader {name!r}")
         state = DBReaderProto(source=reader.state.source, db_type=reader.state.db_type)
-        if self.ranks.all_same([repr(DBReader(copy(state)).read(1))]) and reader.state.num_shards == 1:
-            state.num_shards = self.ranks.size
-            state.shard_id = self.ranks.rank
-            return DBReader(state)
-        return reader
+        shard = reader.state.shard_id
+        shards = reader.state.num_shards
+        if not self.ranks.all_same([repr(DBReader(copy(state)).read(1)), f"{shard} of {shards}"]):
+            return reader
+        if shards > 1:
+            problem = f"reader {name!r} would give every rank shard {shard} of {shards} of {state.source}"
+            advice = "Resume with data_parallel.load in place of Load, or give each rank its own shard_id"
+            raise OperatorError(f"net {self.name!r}: {problem}. {advice}")
+        state.num_shards = self.ranks.size
+        state.shard_id = self.ranks.rank
+        return DBReader(state)
 
     def before_run(self, ws: BlobStore) -> None:
         if not self._started:

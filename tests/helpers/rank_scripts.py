@@ -322,6 +322,16 @@ def resuming():
     return first, straight, train(model, range(1, 3)) | {"record": workspace.FetchBlob("record")}
 
 
+def loaded_by_operator():
+    model = classifier()
+    model.TensorProtosDBInput([], ["record"], 1, "records", "minidb")
+    start(model)
+    train(model, range(1))
+    data_parallel.save(model, "one_shard")
+    workspace.RunOperatorOnce(core.CreateOperator("Load", [], [], db="one_shard", load_all=True))
+    train(model, range(1))
+
+
 def refusals():
     attempts = {
         "parameter": lambda: start(classifier(width=16 + RANK)),
@@ -331,6 +341,7 @@ def refusals():
         "type": lambda: run("Allreduce", np.ones(2, "f8" if RANK else "i8")),
         "operator": lambda: run("Broadcast" if RANK else "Allreduce", [1.0]),
         "rows": lambda: data_parallel.shard(range(8 + RANK)),
+        "shard": loaded_by_operator,
         "few": lambda: data_parallel.shard([1]),
     }
     messages = dict.fromkeys(attempts, "not refused")

@@ -163,6 +163,7 @@ class TestTwoRanks:
             ("type", "rank 0 has 'x0' as int64 .*, but rank 1 has 'x0' as float64"),
             ("operator", "rank 0 has Allreduce.*, but rank 1 has Broadcast"),
             ("rows", "rank 0 has 8 rows to shard, but rank 1 has 9"),
+            ("shard", "would give every rank shard 0 of 2 of .*records. Resume with data_parallel.load"),
             ("few", "1 rows cannot be shared between 2 ranks"),
         ],
     )

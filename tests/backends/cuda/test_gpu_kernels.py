@@ -359,8 +359,8 @@ def test_a_loop_with_more_than_4_kb_of_arguments(cuda):
 
 
 def test_the_weights_of_attention_are_not_narrowed_to_float16(cuda):
-    """There 1e-5 has eight bits."""
-    ones = np.ones((1, 1, 100_000, 2), np.float16)
-    inputs = {"Q": ones[:, :, :2], "K": ones, "V": ones}
+    """There the second would be 0."""
+    columns = {"Q": [1], "K": [0, -18], "V": [0, 60000]}
+    inputs = {name: np.float16(x).reshape(1, 1, -1, 1) for name, x in columns.items()}
     [y] = Case([core.CreateOperator("Attention", list(inputs), "Y", engine="CUBLAS")], inputs, ["Y"], cuda).run()
-    np.testing.assert_array_equal(y, inputs["Q"], strict=True)
+    assert y.item() == np.float16(60000 / (1 + np.exp(18)))

@@ -130,6 +130,25 @@ def test_a_net_is_right_at_every_batch_that_it_takes(function):
             check(nets, function, torch.randn(batch, 3))
 
 
+def test_an_export_refuses_the_sizes_that_the_net_does():
+    def function(x):
+        return x.squeeze(0).sum(-1) if x.shape[0] <= 6 else x
+
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from minifw.io.onnx import to_onnx
+
+    nets = minifw.from_torch(Calling(function), torch.randn(4, 3))
+    [name] = minifw.load(*nets).inputs
+    model = to_onnx(*nets, {name: ("batch", 3)}).SerializeToString()
+    for session in (onnxruntime.InferenceSession(model), minifw.InferenceSession(model)):
+        for batch in (2, 6):
+            x = torch.randn(batch, 3)
+            np.testing.assert_allclose(session.run(None, {name: x.numpy()})[0], function(x), atol=1e-6)
+        for batch in (1, 7):
+            with pytest.raises(Exception, match="Reshape"):
+                session.run(None, {name: np.ones((batch, 3), "f")})
+
+
 def test_inputs_and_outputs_have_names():
     class Named(nn.Module):
         def forward(self, images, masks, scale=1.0):

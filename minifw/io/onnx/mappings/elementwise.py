@@ -192,7 +192,7 @@ def _export_cast(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
 IMPORTS["Identity"] = lambda g, x: x
 
 
-@exports("Alias Copy CopyCPUToGPU CopyGPUToCPU CopyFromCPUInput EnsureCPUOutput EnsureDense Snapshot StopGradient")
+@exports("Copy CopyCPUToGPU CopyGPUToCPU CopyFromCPUInput EnsureCPUOutput EnsureDense Snapshot StopGradient")
 def _export_identity(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     return x
 

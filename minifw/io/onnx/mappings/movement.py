@@ -216,3 +216,17 @@ def _export_shuffle(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     grid = [0] * axis + [op.group, x.shape[axis] // op.group, *([-1] if None in rest else rest)]
     axes = [*range(axis), axis + 1, axis, *range(axis + 2, len(grid))]
     return g.reshape_like(g.transpose(g.reshape(x, grid), axes), x)
+
+
+@exports("Alias")
+def _export_alias(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
+    """ONNX cannot declare bounds on a size. Beyond them, a Reshape gets a size that no runtime takes."""
+    if not (op.least_sizes or op.most_sizes):
+        return x
+    least = [max(size, 0) for size in op.least_sizes] or [0]
+    most = [END if size < 0 else size for size in op.most_sizes] or [END]
+    shape = g.node("Shape", x)
+    is_beyond = g.node(
+        "Or", g.node("Less", shape, np.array(least, INT64)), g.node("Greater", shape, np.array(most, INT64))
+    )
+    return g.node("Reshape", x, g.node("Where", is_beyond, np.array(-2, INT64), shape), allowzero=1)
