@@ -65,8 +65,8 @@ class Ranking(nn.Module):
 class Sampling(nn.Module):
     def forward(self, x):
         enlarged = functional.interpolate(x, scale_factor=1.5, mode="bilinear")
-        grid = enlarged[:, :2].permute(0, 2, 3, 1) * 0.2
-        return functional.grid_sample(functional.pad(x, [2, 2, 2, 2], mode="reflect"), grid, align_corners=False)
+        grid = x[:, :2].permute(0, 2, 3, 1) * 0.3
+        return functional.grid_sample(functional.pad(enlarged, [2, 2, 2, 2], mode="reflect"), grid, align_corners=False)
 
 
 class Masking(nn.Module):
