@@ -1,15 +1,38 @@
 """`minifw convert`: a model in another form."""
 
 import importlib.util
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 from tqdm import tqdm
 
+from minifw.cli.inputs import Dims
 from minifw.cli.output import force_option, json_option, refuse_overwriting, say, say_json
 from minifw.cli.peer import agree, on_onnxruntime
 from minifw.cli.saving import OUTPUT_HELP, drafting, target_files, text_option, write_model
 from minifw.cli.source import MODEL_HELP, Source, model_argument, shape_option
+from minifw.ops.errors import OperatorError
+from minifw.system import time_limit
+
+
+def _on_peer(path: Path, shapes: Mapping[str, Dims], inputs: Mapping[str, Any]) -> list[Any]:
+    from minifw.io.onnx.nodes import every_node
+    from minifw.io.onnx.outlining import read_structure
+
+    has_loops = any(node.op_type in ("Loop", "Scan") for node in every_node(read_structure(path)))
+    return on_onnxruntime(path, shapes, seconds=time_limit.MAX_LOOP_SECONDS if has_loops else None)(inputs)
+
+
+def _on_minifw(source: Source, inputs: Mapping[str, Any]) -> list[Any]:
+    limit = time_limit.TimeLimit("on random input")
+    try:
+        return limit.run(source.predictor().run, inputs)
+    except OperatorError as error:
+        if limit.is_exceeded:
+            raise NotImplementedError(str(error).partition("\n")[0]) from None
+        raise
 
 
 def _check(source: Source, paths: list[Path]) -> str:
@@ -24,8 +47,8 @@ def _check(source: Source, paths: list[Path]) -> str:
         return "not checked: install onnxruntime"
     inputs = source.random_inputs()
     try:
-        expected = (on_onnxruntime(source.onnx, source.given) if source.onnx else source.predictor().run)(inputs)
-        actual = (on_onnxruntime(paths[0]) if to_onnx else Source(paths).predictor().run)(inputs)
+        expected = _on_peer(source.onnx, source.given, inputs) if source.onnx else _on_minifw(source, inputs)
+        actual = _on_peer(paths[0], {}, inputs) if to_onnx else _on_minifw(Source(paths), inputs)
     except NotImplementedError as problem:
         return f"not checked: {problem}"
     for name, y, wanted in zip(source.model.outputs, actual, expected, strict=True):

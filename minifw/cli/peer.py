@@ -1,6 +1,7 @@
 """Running a model in onnxruntime, and comparing results."""
 
 import importlib.util
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,11 +25,15 @@ def _attempt() -> Iterator[None]:
 
 
 def on_onnxruntime(
-    model: Path | bytes, shapes: Mapping[str, Dims] | None = None, threads: int = 0, is_exact: bool = False
+    model: Path | bytes,
+    shapes: Mapping[str, Dims] | None = None,
+    threads: int = 0,
+    is_exact: bool = False,
+    seconds: float | None = None,
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
     """A function from inputs to outputs, on the CPU. `shapes` replaces those that a file states.
 
-    Unless it `is_exact`, it runs as it comes, and its sums of bytes can saturate.
+    Unless it `is_exact`, it runs as it comes, and its sums of bytes can saturate. A run is given up after `seconds`.
     """
     if not importlib.util.find_spec("onnxruntime"):
         raise ModuleNotFoundError("this needs the onnxruntime package: pip install onnxruntime")
@@ -53,7 +58,21 @@ def on_onnxruntime(
         with _attempt():
             return list(session.run(None, inputs))
 
-    return run
+    def run_in_time(inputs: Mapping[str, Any]) -> list[Any]:
+        settings = onnxruntime.RunOptions()
+        timer = threading.Timer(seconds or 0, setattr, (settings, "terminate", True))
+        try:
+            timer.start()
+            with _attempt():
+                return list(session.run(None, inputs, settings))
+        except NotImplementedError:
+            if settings.terminate:
+                raise NotImplementedError(f"onnxruntime did not leave the model's loops within {seconds:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+
+    return run if seconds is None else run_in_time
 
 
 def _elements(y: Any) -> Any:

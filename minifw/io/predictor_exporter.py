@@ -22,7 +22,14 @@ from minifw.proto.nets import check_net, read_net, with_nested, written_blobs
 from minifw.refusals import leniency, listed, refuse_or_ignore
 from minifw.tensor_types import FLOAT32, TensorType
 from minifw.workspace.current import current
-from minifw.workspace.model import declared_inputs, needed_blobs, on_device, refuse_unsupported, weight_blobs
+from minifw.workspace.model import (
+    declared_inputs,
+    needed_blobs,
+    on_device,
+    refuse_unsupported,
+    run_init_net,
+    weight_blobs,
+)
 from minifw.workspace.workspace import Workspace, as_net
 
 _CONTENTS, _READER = "!!META_NET_DEF", "!!PREDICTOR_DBREADER"
@@ -221,7 +228,7 @@ def prepare_prediction_net(filename: FilePath, db_type: str, device_option: Devi
     home = next((op.device_option for op in file.net.op if op.device_option.device_type), file.net.device_option)
     for name, content in file.parameters.items():
         ws.feed(name, content, home)
-    ws.run(on_device(NetDef(op=file.setup), home))
+    run_init_net(on_device(NetDef(op=file.setup), home), str(filename), ws)
     ws.create_net(net := Net(file.net))
     return net
 
@@ -234,5 +241,6 @@ def load_nets(filename: FilePath, db_type: str = "minidb") -> tuple[NetDef, NetD
     types = {name: any_batch(TensorType(shape, FLOAT32)) for name, shape in shapes.items() if shape != (1,)}
     declared = declared_inputs(file.net)
     init_net, net = assemble(file.net, file.parameters, {x: declared.get(x) or types.get(x) for x in file.inputs})
-    init_net.op.extend(op for op in file.setup if not {*op.output} <= {*file.inputs, *net.external_output})
+    ports = {*file.inputs, *net.external_output}
+    init_net.op.extend(op for op in file.setup if not ports.issuperset(written_blobs(with_nested([op]))))
     return init_net, net

@@ -87,6 +87,8 @@ class Traits:
     """It has side effects. It runs exactly once, with `Context.blobs`."""
     sized_by_data: bool = False
     """Its shapes depend on its inputs' elements, so it has no shape rule, and its definition checks the inputs."""
+    loops: bool = False
+    """It goes round for as long as its inputs say, however small they are, so only a run may evaluate it."""
     files: bool = False
     """It reads or writes files, so a `Predictor` refuses it."""
     extra_arguments: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
 from minifw.runtime.int8_values import as_content, marked
 from minifw.runtime.pieces import BoundRows
-from minifw.runtime.random_keys import Draw, KeyedStreams, Streams, draw_seeds
+from minifw.runtime.random_keys import Draw, KeyedStreams, Streams, draw_seeds, merged
 from minifw.runtime.segment import Part, Segment
 from minifw.runtime.shared_plans import SharedPlans
 from minifw.tensor_types import Array
@@ -114,6 +114,7 @@ def _net_runner(
     values = {id(x.data): x for x in inputs}
     counted = {id(x.data) for name, x in zip(call.inputs, inputs, strict=True) if name in call.counted}
     adopt = backend_for(call.device).adopt
+    logged = len(draws)
 
     def value_of(x: Array) -> Value:
         if isinstance(x, Int8Tensor):
@@ -126,6 +127,8 @@ def _net_runner(
         randomness = (streams, draws) if key is None else (KeyedStreams(key), [])
         varying = [name for name, x in scope.items() if id(x.data) in counted] if counted else ()
         _subnet(call, number, varying, bind_effect).run(scope, *randomness)
+        if len(draws) > logged:  # the log must not grow with a loop's rounds
+            draws[logged:] = merged(draws[logged:])
         return [_content(scope[name]) for name in net.external_output]
 
     return run_net

@@ -92,7 +92,7 @@ class Call:
     def is_pure(self) -> bool:
         """It has a shape rule, its outputs follow from its inputs alone, and planning may evaluate it."""
         traits = self.op.traits
-        return not (traits.runs_alone or traits.random or traits.ragged or self.updated_tables)
+        return not (traits.runs_alone or traits.random or traits.ragged or traits.loops or self.updated_tables)
 
     def device_at(self, port: str) -> Device:
         return self.device if self.device == CPU or port not in self.op.traits.host.split() else CPU

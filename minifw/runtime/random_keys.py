@@ -78,6 +78,15 @@ def draw_seeds(call: Call, streams: Streams, draws: list[Draw]) -> tuple[int, in
     return key, _digest(key)
 
 
+def merged(draws: Sequence[Draw]) -> list[Draw]:
+    """A log that takes back as much, with one entry for each stream."""
+    latest: dict[str, Draw] = {}
+    for draw in draws:
+        earlier = latest.get(draw.stream)
+        latest[draw.stream] = draw._replace(before=earlier.before) if earlier and earlier.after is draw.before else draw
+    return list(latest.values())
+
+
 def take_back(streams: Streams, draws: Sequence[Draw]) -> None:
     """After a failed run. A stream that has moved on since stays, for that was a later run or another thread."""
     for stream, before, after in reversed(draws):

@@ -19,6 +19,9 @@ from minifw.refusals import suggest
 from minifw.workspace.blob import Blob
 from minifw.workspace.running import RunningNet
 
+MAX_INSTANCES = 1 << 16
+"""Of one step at a time. Each is a generator."""
+
 Turns = Generator[bool, None, None]
 """At each pause, whether a net has run."""
 
@@ -31,15 +34,23 @@ class Host(Protocol):
     def child(self) -> "Host": ...
 
 
+def _check_limits(plan: PlanDef) -> None:
+    level = [(step, 1) for step in plan.execution_step]
+    for _ in range(MAX_NESTING):
+        level = [
+            (part, count * max(step.num_concurrent_instances, 1)) for step, count in level for part in step.substep
+        ]
+        if (most := max((count for _, count in level), default=1)) > MAX_INSTANCES:
+            raise RuntimeError(f"plan {plan.name!r} runs {most} instances of a step; the limit is {MAX_INSTANCES}")
+    if level:
+        raise RuntimeError(f"plan {plan.name!r} nests its steps more than {MAX_NESTING} deep")
+
+
 def run_plan(ws: Host, plan: core.Plan | core.ExecutionStep | PlanDef) -> None:
     if isinstance(plan, core.ExecutionStep):
         plan = core.Plan(plan)
     message = plan.Proto() if isinstance(plan, core.Plan) else plan
-    level = list(message.execution_step)
-    for _ in range(MAX_NESTING):
-        level = [substep for step in level for substep in step.substep]
-    if level:
-        raise RuntimeError(f"plan {message.name!r} nests its steps more than {MAX_NESTING} deep")
+    _check_limits(message)
     runner = _Runner(message, ws)
     for step in message.execution_step:
         with closing(runner.step(step)) as turns:

@@ -6,9 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from minifw.backends.registry import backend_for
+from minifw.backends.stage_info import DEFINITION
 from minifw.core.reference import blob_name
 from minifw.ops.control.by_name import expanded_net
 from minifw.ops.errors import OperatorError
+from minifw.ops.io.queues import Waiting
 from minifw.ops.missing import listed_missing
 from minifw.ops.schema import REGISTRY, instantiate
 from minifw.proto.arguments import argument_value
@@ -20,6 +22,7 @@ from minifw.refusals import Refusal, listed, suggest
 from minifw.runtime.cutting import cut_into_segments
 from minifw.system.capacity import shortage
 from minifw.system.devices import CPU
+from minifw.system.time_limit import TimeLimit
 from minifw.tensor_types import Array, TensorType
 from minifw.workspace.explaining import infer_types
 from minifw.workspace.running import RunningNet
@@ -107,6 +110,26 @@ def _refuse_queues(ops: Sequence[OperatorDef], label: str) -> None:
         raise OperatorError(f"{label} makes a queue, for which it would wait for ever; give its batches as inputs")
 
 
+def _loops_in(net: NetDef) -> list[OperatorDef]:
+    return [op for op in with_nested(net.op) if op.type in REGISTRY and REGISTRY[op.type].traits.loops]
+
+
+def run_init_net(net: NetDef, label: str, ws: Workspace) -> None:
+    """Run a net from a model's file, unless it could reach other files, exhaust the memory or fail to end."""
+    refuse_unsupported(net.op, label)
+    if waiting := sorted({op.type for op in with_nested(net.op) if issubclass(REGISTRY[op.type], Waiting)}):
+        raise OperatorError(f"{label} uses {listed(waiting)} as it is loaded, and could wait for ever")
+    net = as_net(net) if _loops_in(net) else net  # copying is costly
+    for op in _loops_in(net):
+        op.engine = DEFINITION  # a kernel's loop does not look at the time
+    parts = cut_into_segments(net, one_off=True)
+    if len(parts) > 1:  # each segment checks only its own share
+        types = infer_types(net.op, {}).values()
+        if problem := shortage(sum(x.nbytes for x in types)):
+            raise FormatError(f"{label} fills {problem}")
+    TimeLimit(f"as {label} is loaded").run(RunningNet(net.name, parts, ws, one_off=True).run)
+
+
 class Model:
     """Two nets, each a message, a `Net`, bytes or a path. Reading them runs nothing.
 
@@ -191,18 +214,11 @@ class Model:
 
     def load_weights(self) -> Workspace:
         """A new workspace in which the init net has run, on the CPU."""
-        refuse_unsupported(self.init_net.op, self.init_label)
         _refuse_queues(self.init_net.op, self.init_label)
         net = self.init_net
         if net.device_option.device_type or any(op.device_option.device_type for op in net.op):  # copying is costly
             net = on_device(net, DeviceOption())
-        parts = cut_into_segments(net, one_off=True)
-        if len(parts) > 1:  # each segment checks only its own share
-            types = infer_types(self.init_net.op, {}).values()
-            if problem := shortage(sum(x.nbytes for x in types)):
-                raise FormatError(f"{self.init_label} fills {problem}")
-        ws = Workspace()
-        RunningNet(net.name, parts, ws, one_off=True).run()
+        run_init_net(net, self.init_label, ws := Workspace())
         for name, array in self._arrays.items():
             ws.create_blob(name).content = backend_for(CPU).adopt(array)
         return ws

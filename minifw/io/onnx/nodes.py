@@ -36,6 +36,15 @@ def nodes_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nodes_within(graph.node)
 
 
+def nodes_of(function: onnx.FunctionProto) -> list[onnx.NodeProto]:
+    """With one that holds the defaults of its attributes, which may be graphs."""
+    return [*function.node, onnx.NodeProto(attribute=function.attribute_proto)]
+
+
+def every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return list(nodes_within([*model.graph.node, *(node for each in model.functions for node in nodes_of(each))]))
+
+
 def names_read(node: onnx.NodeProto) -> set[str]:
     """Its inputs, and what its graphs take from outside."""
     names = {*node.input}

@@ -1,9 +1,7 @@
 """ONNX files, and the parts of a model in plain Python terms."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from graphlib import CycleError, TopologicalSorter
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,8 @@ import onnx.version_converter
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
-from minifw.io.onnx.nodes import graphs_in, nodes_within, opsets_of
+from minifw.io.onnx.function_sizes import check_inlined_size
+from minifw.io.onnx.nodes import every_node, graphs_in, nodes_within, opsets_of
 from minifw.proto.declarations import BlobInfo, Dims
 from minifw.proto.files import FormatError, is_onnx, parse_message, refuse_foreign
 from minifw.proto.nets import MAX_OPERATORS, is_path
@@ -43,27 +42,9 @@ def _parse(source: Any) -> onnx.ModelProto:
 
 
 def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    nodes = [*nodes_within(model.graph.node), *(node for each in model.functions for node in nodes_within(each.node))]
+    nodes = every_node(model)
     graphs = [model.graph, *(graph for node in nodes for graph in graphs_in(node))]
     return [x for graph in graphs for x in graph.initializer] + [each.t for node in nodes for each in node.attribute]
-
-
-def _check_inlined_size(model: onnx.ModelProto, label: str) -> None:
-    """Forty functions that each call the last one twice would be a trillion nodes. A large node counts as several."""
-    bodies = defaultdict[tuple[str, str, str] | None, list[onnx.NodeProto]](list)
-    bodies[None] += nodes_within(model.graph.node)
-    for function in model.functions:
-        bodies[function.domain, function.name, function.overload] += nodes_within(function.node)
-    calls = {key: [(x.domain, x.op_type, x.overload) for x in nodes] for key, nodes in bodies.items()}
-    sizes: dict[Any, int] = {}
-    try:
-        for key in filter(bodies.__contains__, TopologicalSorter(calls).static_order()):
-            own = sum(1 + node.ByteSize() // 1024 for node in bodies[key]) if key else 0
-            sizes[key] = min(own + sum(sizes.get(callee, 0) for callee in calls[key]), MAX_OPERATORS + 1)
-    except CycleError:
-        raise FormatError(f"{label} has a function that calls itself") from None
-    if sizes[None] > MAX_OPERATORS:
-        raise FormatError(f"{label} has functions that expand to more than {MAX_OPERATORS} nodes")
 
 
 def read_model(source: Any) -> tuple[onnx.ModelProto, list[str]]:
@@ -75,7 +56,7 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, list[str]]:
     if opset > (newest := onnx.defs.onnx_opset_version()) or opset < 1:
         raise FormatError(f"{label} has opset {opset}; those up to {newest} are supported")
     if model.functions:
-        _check_inlined_size(model, label)
+        check_inlined_size(model, label)
     files = [entry.value for x in _tensors(model) for entry in x.external_data if entry.key == "location"]
     try:
         if is_path(source) and files:  # ONNX refuses a weight file outside the model's folder

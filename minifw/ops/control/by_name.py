@@ -10,7 +10,7 @@ import numpy as np
 
 from minifw.ops.context import Context
 from minifw.ops.control.renaming import rename_blobs
-from minifw.ops.control.subnets import needed_inputs
+from minifw.ops.control.subnets import needed_inputs, refuse_deep_nesting
 from minifw.ops.errors import OperatorError
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import REGISTRY, Operator, instantiate
@@ -157,6 +157,9 @@ class While(_Shorthand, inputs="condition X*", outputs="Y*"):
 
     loop_net: NetDef
     cond_net: NetDef | None = None
+
+    def check(self) -> None:
+        refuse_deep_nesting(self.definition, "cond_net")
 
     def expand(self, defined: Set[str], needed: Set[str] | None) -> list[OperatorDef]:
         condition = self.definition.input[0]

@@ -12,6 +12,7 @@ from minifw.ops.control.subnets import Nesting, check_subnet, truth
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.refusals import require
+from minifw.system.time_limit import in_time
 from minifw.tensor_types import INT64, Array, ArrayModule
 
 _LEADING = 2
@@ -19,7 +20,7 @@ _LEADING = 2
 and of both the condition."""
 
 
-class _Looping(Nesting, any_device="trip_count condition X"):
+class _Looping(Nesting, any_device="trip_count condition X", loops=True):
     body: NetDef
     carried: int
 
@@ -34,7 +35,7 @@ class _Looping(Nesting, any_device="trip_count condition X"):
         trip_count, condition, *rest = inputs
         is_count = trip_count.dtype.kind in "iu" and trip_count.size == 1
         require(is_count, f"trip_count must be one integer; got {trip_count.dtype} {trip_count.shape}")
-        for number in range(trip_count.item()):
+        for number in in_time(range(trip_count.item())):
             if not truth("condition", condition):
                 return
             given = [np.array(number, INT64), condition, *rest]
@@ -133,7 +134,7 @@ class LoopGradient(_Looping, inputs="trip_count condition X*", outputs="gradient
         last = iterations[-1][1] if iterations else own[_LEADING:]
         carried = [seeds[i] if i in seeds else xp.zeros_like(last[i]) for i in self.sources if i < self.carried]
         totals = [xp.zeros_like(own[_LEADING + i]) for i in self.sources[len(carried) :]]
-        for number, (given, _) in reversed(list(enumerate(iterations))):
+        for number, (given, _) in in_time(reversed(list(enumerate(iterations)))):
             rows = [dy[number] for i, dy in seeds.items() if i >= self.carried]
             results = self.run(ctx, 1, [*given, *carried, *rows], inputs, number)
             carried = results[: len(carried)]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 from minifw.ops.control.inlining import Inlined
+from minifw.ops.control.subnets import refuse_deep_nesting
 from minifw.ops.schema import Operator
 from minifw.ops.shape_rules import float_type
 from minifw.proto.caffe2_pb2 import NetDef
@@ -32,7 +33,7 @@ def linked(links: Links, external: str, offset: int) -> str:
     return links[external, offset]
 
 
-class Recurrent(Operator, abstract=True, weights="shared"):
+class Recurrent(Operator, abstract=True, weights="shared", loops=True):
     step_net: NetDef
     recurrent_states: tuple[str, ...]
     initial_recurrent_state_ids: tuple[int, ...]
@@ -48,6 +49,7 @@ class Recurrent(Operator, abstract=True, weights="shared"):
 
     def read_step(self, names: Sequence[str]) -> list[str]:
         """From the names of the layer's inputs. Returns their ports."""
+        refuse_deep_nesting(self.definition, "step_net", "backward_step_net")
         ids = self.initial_recurrent_state_ids
         self.sequence_count = first = min(ids, default=0)
         fits = first > 0 and ids == tuple(range(first, len(names)))[: len(self.recurrent_states)]

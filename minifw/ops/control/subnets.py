@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 from minifw.ops.context import Context
 from minifw.ops.schema import REGISTRY, Operator
-from minifw.proto.caffe2_pb2 import NetDef
+from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.nets import free_blobs, with_nested, written_blobs
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import BOOL, INT32, Array
+
+MAX_REPEATED_NESTING = 4
+"""Of nets that are read twice at each level, so that their cost doubles with it."""
 
 
 class Nesting(Operator, abstract=True, in_place="*", sized_by_data=True, opaque_inputs="X", any_device="condition X"):
@@ -47,6 +50,19 @@ def check_subnet(name: str, net: NetDef, inputs: int, outputs: int) -> None:
         raise Refusal(f"{name} has {repeated[0]!r} more than once among its external inputs")
     if missing := [blob for blob in needed_inputs(net) if blob not in net.external_input]:
         raise Refusal(f"{name} reads {missing[0]!r}, which is not among its external inputs")
+
+
+def _depth(op: OperatorDef, arguments: Sequence[str]) -> int:
+    nets = [argument for argument in op.arg if argument.HasField("n")]
+    depths = [(net.name in arguments) + max((_depth(each, arguments) for each in net.n.op), default=0) for net in nets]
+    return max(depths, default=0)
+
+
+def refuse_deep_nesting(op: OperatorDef, *arguments: str) -> None:
+    """Of the nets in these arguments."""
+    depth = _depth(op, arguments)
+    limit = f"the limit is {MAX_REPEATED_NESTING}"
+    require(depth <= MAX_REPEATED_NESTING, f"it has a {arguments[0]} within a {arguments[0]}, {depth} deep; {limit}")
 
 
 def truth(port: str, x: Array) -> bool:

@@ -35,7 +35,7 @@ Given = Mapping[str, Any]
 """The inputs that an operator has, by port."""
 
 
-class _Recurrent(Gapped, weights="W R B P"):
+class _Recurrent(Gapped, weights="W R B P", loops=True):
     direction: Literal["forward", "reverse", "bidirectional"] = "forward"
     activations: tuple[str, ...] = ()
     activation_alpha: tuple[float, ...] = ()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from minifw.compiler.trace.primitives.primitive import Primitive
+from minifw.system.time_limit import in_time
 from minifw.tensor_types import Array, ArrayModule
 
 Step = Callable[[ArrayModule, list[Array], list[Array]], Sequence[Array]]
@@ -26,7 +27,7 @@ def recur(
         return [xp.empty((0, *y.shape), y.dtype) for y in results]
     histories: list[Array] = []
     results = first
-    for t in reversed(range(length)) if backwards else range(length):
+    for t in in_time(reversed(range(length)) if backwards else range(length)):
         results = step(xp, list(results[: len(first)]), [x[t] for x in sequences])
         histories = histories or [xp.empty((length, *y.shape), first[0].dtype) for y in results]
         for history, y in zip(histories, results, strict=True):
