@@ -139,6 +139,8 @@ def lower_recurrence(
     tape = first[0].tape
     if (length := len(sequences[0])) > MAX_STEPS:
         raise Untraceable(f"more than {MAX_STEPS} steps")
+    if tape.hints.is_repeated:  # a launch has only one number of rounds
+        raise Untraceable("a loop over time within another")
     states = [Input(x.size, x.dtype) for x in first]
     rows = [Input(x.size // length, x.dtype) for x in sequences]
     check_count = len(tape.checks)

@@ -10,13 +10,13 @@ import numpy as np
 
 from minifw.ops.context import Context
 from minifw.ops.control.renaming import rename_blobs
-from minifw.ops.control.subnets import needed_inputs, refuse_deep_nesting
+from minifw.ops.control.subnets import is_nesting, needed_inputs, refuse_deep_nesting
 from minifw.ops.errors import OperatorError
 from minifw.ops.gradient_maker import GradientMaker
 from minifw.ops.schema import REGISTRY, Operator, instantiate
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef, TensorProto
-from minifw.proto.nets import free_blobs, touched_blobs, with_nested, written_blobs
+from minifw.proto.nets import free_blobs, nets_in, touched_blobs, with_nested, written_blobs
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import FLOAT32, Array
 
@@ -30,6 +30,10 @@ class Declare(Operator, outputs="Y", effect=True):
     def forward(self, ctx: Context) -> list[Array]:
         assert ctx.blobs is not None
         return [None if ctx.blobs.has_value(self.definition.output[0]) else np.empty(0, FLOAT32)]
+
+
+def _empty(name: str) -> OperatorDef:
+    return OperatorDef(type="ConstantFill", output=[name], arg=[make_argument("shape", [0])])
 
 
 class _Shorthand(Operator, in_place="*", sized_by_data=True):
@@ -62,8 +66,7 @@ class _Shorthand(Operator, in_place="*", sized_by_data=True):
     def body(self, ops: Sequence[OperatorDef]) -> list[OperatorDef]:
         """The operators for a net of their own, which takes what they declare as inputs. A local starts empty."""
         empty = [name for op in ops if op.type == "Declare" for name in op.output if _LOCAL in name]
-        fills = [self.op("ConstantFill", [], [name], shape=[0]) for name in empty]
-        return fills + [op for op in ops if op.type != "Declare"]
+        return [self.placed(_empty(name)) for name in empty] + [op for op in ops if op.type != "Declare"]
 
     def declarations(self, inputs: Iterable[str], known: Set[str]) -> list[OperatorDef]:
         return [self.op("Declare", [], [name]) for name in inputs if name not in known]
@@ -71,6 +74,23 @@ class _Shorthand(Operator, in_place="*", sized_by_data=True):
 
 def _is_shorthand(op: OperatorDef) -> bool:
     return issubclass(REGISTRY.get(op.type, Operator), _Shorthand)
+
+
+def _has_shorthand(op: OperatorDef) -> bool:
+    """It is shorthand, or its nets hold some."""
+    return _is_shorthand(op) or (is_nesting(op) and any(map(_is_shorthand, with_nested([op]))))
+
+
+def _with_expanded_nets(op: OperatorDef) -> OperatorDef:
+    """A copy of a Branch or a Loop. A blob that its nets declare and are not given starts empty."""
+    op = deepcopy(op)
+    for net in nets_in(op):
+        ops = list(expanded(net.op, net.external_input, net.external_output))
+        declared = written_blobs(each for each in ops if each.type == "Declare")
+        del net.op[:]
+        net.op.extend(_empty(name) for name in declared if name not in net.external_input)
+        net.op.extend(each for each in ops if each.type != "Declare")
+    return op
 
 
 def _needed(ops: Sequence[OperatorDef], results: Iterable[str] | None) -> set[str] | None:
@@ -90,7 +110,7 @@ def expanded(
 
     `results` may name the only blobs that are looked at after it.
     """
-    if not any(map(_is_shorthand, ops)):
+    if not any(map(_has_shorthand, ops)):
         return ops
     known = set(defined)
     result = []
@@ -100,7 +120,7 @@ def expanded(
             if isinstance(shorthand, _Shorthand):
                 parts = shorthand.expand(known, _needed(ops[i + 1 :], results))
             else:
-                parts = [op]
+                parts = [_with_expanded_nets(op) if _has_shorthand(op) else op]
         except Refusal as refusal:
             raise OperatorError.of(op, refusal) from None
         known |= touched_blobs(parts)

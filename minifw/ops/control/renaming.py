@@ -1,6 +1,6 @@
 """Renaming the blobs of a net."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from minifw.ops.errors import remember_origin
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
@@ -32,6 +32,13 @@ def rename_blobs(net: NetDef, new_name: Callable[[str], str]) -> None:
         if op.type in _SHARING:
             _rename_within(op, new_name)
         remember_origin(op)
+
+
+def rename_inputs(op: OperatorDef, new_names: Mapping[str, str]) -> None:
+    """Let an operator read other blobs. Its nets and its links follow, if they name them."""
+    op.input[:] = [new_names[name] for name in op.input]
+    if op.type in _SHARING:
+        _rename_within(op, lambda name: new_names.get(name, name))
 
 
 def _rename_within(op: OperatorDef, new_name: Callable[[str], str]) -> None:

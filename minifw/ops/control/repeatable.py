@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from copy import deepcopy
 
-from minifw.ops.control.subnets import Nesting
-from minifw.ops.schema import REGISTRY, instantiate
+from minifw.ops.control.renaming import rename_inputs
+from minifw.ops.control.subnets import is_nesting
+from minifw.ops.schema import instantiate
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.devices import own_device
@@ -23,14 +24,10 @@ def _fresh(name: str, taken: set[str]) -> str:
     return fresh
 
 
-def _is_nesting(op: OperatorDef) -> bool:
-    return op.type in REGISTRY and issubclass(REGISTRY[op.type], Nesting)
-
-
 def _needs_snapshots(op: OperatorDef) -> bool:
     """An old script may also multiply in place, as Caffe2 allowed at the price of a wrong gradient."""
     is_lossy = leniency.is_on and op.type == "Mul" and not {*op.input}.isdisjoint(op.output)
-    return not op.is_gradient_op and (is_lossy or _is_nesting(op))
+    return not op.is_gradient_op and (is_lossy or is_nesting(op))
 
 
 def draws_numbers(op: OperatorDef) -> bool:
@@ -49,7 +46,7 @@ def without_overwriting(net: NetDef) -> NetDef:
             for name in filter(before.__contains__, op.output):
                 result.op.add(type="Alias", input=[before[name]], output=[latest[name]])
                 before[name] = latest[name]
-        op.input[:] = [before[name] for name in op.input]
+        rename_inputs(op, before)
         op.output[:] = [latest[name] for name in op.output]
         result.op.append(op)
     result.external_output.extend(latest[name] for name in net.external_output)

@@ -37,6 +37,10 @@ class Nesting(Operator, abstract=True, in_place="*", sized_by_data=True, opaque_
         return ctx.run_net(number, given, (key.tolist(), turn))
 
 
+def is_nesting(op: OperatorDef) -> bool:
+    return issubclass(REGISTRY.get(op.type, Operator), Nesting)
+
+
 def needed_inputs(net: NetDef) -> list[str]:
     """What it reads before writing it, or gives without writing it."""
     written = set(written_blobs(net.op))
