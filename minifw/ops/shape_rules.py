@@ -1,11 +1,13 @@
 """The checks that shape rules share."""
 
 from collections.abc import Iterable
+from math import prod
 
 from minifw.refusals import Refusal, require
 from minifw.tensor_types import DType, Shape, TensorType
 
 MAX_RANK = 16
+MAX_BYTES = 1 << 38
 
 
 FLOATS = "f"
@@ -61,6 +63,12 @@ def require_rank(name: str, shape: Shape) -> Shape:
     """Call this before any arithmetic on a shape from a file, whose product could have millions of digits."""
     require(len(shape) <= MAX_RANK, f"{name} would have {len(shape)} dimensions; the limit is {MAX_RANK}")
     return shape
+
+
+def require_size(name: str, y: TensorType) -> None:
+    """An empty tensor counts without its empty axes, because NumPy multiplies the others."""
+    if prod(filter(None, y.shape)) * y.dtype.itemsize > MAX_BYTES:
+        raise Refusal(f"{name} would be {y}; the limit is {MAX_BYTES >> 30} GiB")
 
 
 def integers_in(port: str, x: TensorType) -> Shape:

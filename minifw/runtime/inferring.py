@@ -1,12 +1,11 @@
 """From calls to a graph: the shape rules give each tensor's type, and arithmetic on shapes is done on the way."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
 
 import numpy as np
 
 from minifw.ops.definition import known_elements, output_types
-from minifw.ops.shape_rules import MAX_RANK, require_rank
+from minifw.ops.shape_rules import MAX_RANK, require_rank, require_size
 from minifw.refusals import Refusal
 from minifw.runtime.definitions import Definition
 from minifw.runtime.graph import Call, Node, Tensor
@@ -14,7 +13,6 @@ from minifw.system.capacity import shortage
 from minifw.system.devices import CPU
 from minifw.tensor_types import TensorType
 
-MAX_BYTES = 1 << 38
 MAX_EVALUATED = 1 << 22
 """The most elements of a tensor on the way to a setting."""
 
@@ -39,8 +37,7 @@ def _check_limits(name: str, y: TensorType) -> None:
         require_rank(f"output {name!r}", y.shape)
     if min(y.shape, default=0) < 0:
         raise Refusal(f"output {name!r} would have the shape {y.shape}")
-    if prod(filter(None, y.shape)) * y.dtype.itemsize > MAX_BYTES:
-        raise Refusal(f"output {name!r} would be {y}; the limit is {MAX_BYTES >> 30} GiB")
+    require_size(f"output {name!r}", y)
 
 
 def _check_memory(nodes: Sequence[Node], scope: Mapping[str, Tensor]) -> None:

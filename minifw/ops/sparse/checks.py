@@ -1,7 +1,7 @@
 """The rules that the operators on bags and segments share."""
 
 from minifw.ops.context import Context, checked_indices
-from minifw.ops.shape_rules import INTEGERS, require_kind
+from minifw.ops.shape_rules import INTEGERS, require_kind, require_size
 from minifw.refusals import Refusal, require
 from minifw.system.capacity import shortage
 from minifw.tensor_types import INT64, Array, TensorType, type_of
@@ -34,6 +34,7 @@ def require_room(y: TensorType, beside: int = 0) -> None:
     """For a result whose size the data chose, and so many bytes that lead to it."""
     if problem := shortage(y.nbytes + beside):
         raise Refusal(f"its result, {y}, takes {problem}")
+    require_size("its result", y)
 
 
 def counted(ctx: Context, port: str, numbers: Array) -> Array:
