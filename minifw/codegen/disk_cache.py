@@ -35,8 +35,13 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
+def _open_at_once(path: str, flags: int) -> int:
+    """A pipe in an entry's place would wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
 def read(key: str, shelf: Shelf = "kernels") -> bytes | None:
-    with suppress(OSError), open(os.path.join(_folder(shelf), key + _SUFFIX), "rb") as file:
+    with suppress(OSError), open(os.path.join(_folder(shelf), key + _SUFFIX), "rb", opener=_open_at_once) as file:
         _require_private(status := os.fstat(file.fileno()))
         checksum = file.read(32)
         code = file.read(min(status.st_size, MAX_BYTES // 16))

@@ -30,6 +30,9 @@ def test_any_damage_is_a_miss(folder):
         path.write_bytes(damaged)
         assert disk_cache.read("key") is None
     path.unlink()
+    os.mkfifo(path, 0o600)
+    assert disk_cache.read("key") is None
+    path.unlink()
     path.mkdir()
     disk_cache.write("key", CODE)
     assert disk_cache.read("key") is None and len(os.listdir(folder)) == 2
