@@ -75,7 +75,7 @@ class Summarize(Operator, inputs="X", outputs="Y?", effect=True):
     to_file: bool = False
 
     def check(self) -> None:
-        self.specialise(effect=self.to_file, files=self.to_file)
+        self.specialise(effect=self.to_file or not self.n_outputs, files=self.to_file)
 
     def infer(self, x: TensorType) -> list[TensorType]:
         require(x.size, f"X must have an element; got {x}")
@@ -83,7 +83,7 @@ class Summarize(Operator, inputs="X", outputs="Y?", effect=True):
 
     def forward(self, ctx: Context, given: Array) -> list[Array]:
         xp = ctx.xp
-        if self.to_file:
+        if self.traits.effect:
             self.infer(type_of(given))
         x = given.reshape(given.size).astype(np.promote_types(given.dtype, FLOAT32))
         mean = x.sum(keepdims=True) / x.size

@@ -160,6 +160,8 @@ POLICIES: dict[str, Callable[..., Array]] = {
 AFTER_WARMUPS = {"compositeCyclical": "cyclical", "compositeCosine": "cosine"}
 """Policies that follow constantThenLinearWarmup with another, whose arguments have its name as a prefix."""
 
+_EXACT_COUNTS = 2.0**53
+"""Beyond it, float64 cannot tell where in its period an iteration is."""
 _DEFAULTS = {"cyclical_max_lr": 0.05}
 POSITIVE = {"stepsize", "max_iter", "period", "active_period", "inactive_period", "gamma", "power", "t_mult"}
 
@@ -262,8 +264,10 @@ class LearningRate(
     def forward(self, ctx: Context, count: Array) -> list[Array]:
         xp, count = ctx.on_host(count)
         with np.errstate(all="ignore"):  # a policy computes all its cases, and only one need have a value
-            rate = (self.base_lr * self.schedule(xp, count.reshape(()).astype(FLOAT64))).astype(FLOAT32)
-        ctx.insist(abs(rate) < math.inf, lambda: f"the policy {self.policy!r} has no value at iteration {count.item()}")
+            i = count.reshape(()).astype(FLOAT64)
+            rate = (self.base_lr * self.schedule(xp, i)).astype(FLOAT32)
+        is_defined = (abs(rate) < math.inf) & (abs(i) < _EXACT_COUNTS)
+        ctx.insist(is_defined, lambda: f"the policy {self.policy!r} has no value at iteration {count.item()}")
         return [ctx.xp.asarray(rate)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
