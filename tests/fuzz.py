@@ -28,12 +28,13 @@ def _interrupt(*_):
 
 
 @click.command(help=__doc__)
-@click.argument("subject", type=click.Choice(["operators", "files"]))
+@click.argument("subject", type=click.Choice(["operators", "files", "control", "plans"]))
 @click.argument("cases", type=int)
 @click.option("--first", default=0, help="The number of the first case, which is its seed.")
 @click.option("--kernels", default=0.1, help="The share of cases that also run on compiled kernels.")
-@click.option("--only", default="", help="A regular expression for the operators or the kinds of file.")
-def main(subject, cases, first, kernels, only):
+@click.option("--only", default="", help="A regular expression for the operators, or the kinds of file or of case.")
+@click.option("--reach", is_flag=True, help="Skip an operator once it has had each outcome. List those that have not.")
+def main(subject, cases, first, kernels, only, reach):
     os.environ |= {"MINIFW_CHECKED": "1", "OPENBLAS_NUM_THREADS": "1"}
     os.environ.setdefault("MINIFW_THREADS", "1")
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
@@ -41,12 +42,17 @@ def main(subject, cases, first, kernels, only):
     faulthandler.enable()
     fuzzer, counts, faults = import_module(f"helpers.fuzz_{subject}"), Counter(), Counter()
     topics = [topic for topic in fuzzer.TOPICS if re.search(only, topic)]
+    goals = {topic: fuzzer.goals(topic) if reach else set() for topic in topics}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for number in range(first, first + cases):
             topic, rng = topics[number % len(topics)], Random(number)
+            if reach and not goals[topic]:
+                continue
+            compiled = rng.random() < kernels or (reach and fuzzer.ON_KERNELS in goals[topic])
             signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
             try:
-                counts.update(fuzzer.check(topic, rng, compiled=rng.random() < kernels))
+                counts.update(outcomes := [*fuzzer.check(topic, rng, compiled)])
+                goals[topic].difference_update(outcomes)
             except (Exception, TooSlow) as fault:
                 kind = re.sub(r"[\d.]+|\(.*\)|'.*'", "", f"{type(fault).__name__}: {fault}".partition("\n")[0])
                 faults[kind := f"{topic}: {kind[:100]}"] += 1
@@ -57,6 +63,7 @@ def main(subject, cases, first, kernels, only):
                         flush=True,
                     )
         signal.setitimer(signal.ITIMER_PROF, 0)
+    faults.update(f"{topic}: it never {goal.strip()}" for topic, left in goals.items() for goal in left)
     for outcome, count in sorted(counts.items()):
         print(f"{count:8} {outcome}")
     for kind, count in sorted(faults.items()):

@@ -1,24 +1,15 @@
 """Operators with wrong or extreme ranks, shapes, types, arguments and indices."""
 
 import typing
-from functools import cache
 from math import prod
 
 import numpy as np
 
-from helpers import (
-    everyday_examples,  # noqa: F401, it adds to EXAMPLES
-    math_examples,  # noqa: F401, it adds to EXAMPLES
-    quantized_examples,  # noqa: F401, it adds to EXAMPLES
-    recordings,
-    vision_examples,  # noqa: F401, it adds to EXAMPLES
-)
-from helpers.operator_examples import EXAMPLES
+from helpers.fuzz_examples import Made, working_uses
 from minifw.ops.nn.window_arguments import MAX_STEP, WindowOperator
 from minifw.ops.schema import REGISTRY
 from minifw.proto.arguments import make_argument
 from minifw.proto.caffe2_pb2 import OperatorDef
-from minifw.workspace import Int8Tensor
 
 MAX_ELEMENTS = 1 << 18
 SIZES = [0, 1, 1, 1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 33, 64, 65, 257, 1000, 4099]
@@ -48,29 +39,6 @@ HINTS = [int, float, str, tuple[int, ...], tuple[float, ...], tuple[str, ...]]
 ENGINES = ["", "DIRECT", "DEPTHWISE", "WINOGRAD", "PLANAR", "CUDNN"]
 
 
-@cache
-def _working_steps():
-    """By operator class, the operators of the examples and the recordings and of their gradients, with inputs."""
-    files = recordings.operator_files()
-    steps = {}
-    for case in [*EXAMPLES, *(case for name in files for case in recordings.load(name))]:
-        if "are ignored" not in case.note:
-            for op, inputs in recordings.steps(case):
-                steps.setdefault(REGISTRY[op.type], []).append((op, inputs))
-    for case in recordings.load("int8"):  # whose inputs are plain arrays, until `with_int8_blobs` marks them
-        kept = [argument for argument in case.op.arg if not argument.name.startswith("Y_")]
-        op = OperatorDef(type=case.op.type, input=case.op.input, output=case.op.output, arg=kept)
-        steps.setdefault(REGISTRY[op.type], []).append((op, case.inputs))
-    return steps
-
-
-def with_int8_blobs(op, inputs):
-    """The inputs, with an Int8 operator's bytes and biases as Int8 blobs."""
-    if not REGISTRY[op.type].traits.int8_inputs:
-        return inputs
-    return {name: Int8Tensor(x, 0.05, 120) if x.dtype in ("u1", "i4") else x for name, x in inputs.items()}
-
-
 def random_array(rng, shape, dtype="f4"):
     normal = np.random.default_rng(rng.getrandbits(32)).standard_normal(shape)
     return _retyped(np.asarray(normal if np.dtype(dtype).kind == "f" else abs(normal) * 2), dtype)
@@ -80,6 +48,11 @@ def _retyped(x, dtype):
     if dtype == "O" or x.dtype == object:
         return np.full(x.shape, b"text", object)
     return x.astype(dtype)
+
+
+def _narrowed(x):
+    with np.errstate(all="ignore"):
+        return x.astype("f4") if x.dtype == "f8" else x
 
 
 def _value(rng, hint):
@@ -150,7 +123,7 @@ def _resized(rng, x, shape):
     return np.resize(x, shape) if repeats else random_array(rng, shape, x.dtype)
 
 
-def _damage_shapes(rng, inputs):
+def damage_shapes(rng, inputs):
     """One input, all that have its shape, or one size wherever it occurs."""
     x = inputs[name := rng.choice(list(inputs))]
     if x.ndim and rng.random() < 0.5:
@@ -165,7 +138,7 @@ def _damage_shapes(rng, inputs):
     inputs.update((key, _resized(rng, inputs[key], shape)) for key, shape in shapes.items())
 
 
-def _damage_types(rng, inputs):
+def damage_types(rng, inputs):
     x, dtype = inputs[name := rng.choice(list(inputs))], rng.choice(DTYPES)
     alike = [key for key, y in inputs.items() if y.dtype == x.dtype]
     inputs.update((key, _retyped(inputs[key], dtype)) for key in rng.choice([[name], alike, alike]))
@@ -183,35 +156,42 @@ def damage_elements(rng, inputs):
     inputs[name] = x
 
 
+def damage_argument(rng, op):
+    arguments = REGISTRY[op.type].schema.arguments
+    name = rng.choice([*arguments, *(argument.name for argument in op.arg if argument.name in arguments)])
+    any_type = arguments[name] is typing.Any or rng.random() < 0.1
+    _set(op, name, _value(rng, rng.choice(HINTS) if any_type else arguments[name]))
+
+
 def damage(rng, op, inputs):
     """Make one change, in place."""
-    arguments, fault = REGISTRY[op.type].schema.arguments, rng.random()
-    if fault < 0.35 and arguments:
-        name = rng.choice([*arguments, *(argument.name for argument in op.arg if argument.name in arguments)])
-        any_type = arguments[name] is typing.Any or rng.random() < 0.1
-        _set(op, name, _value(rng, rng.choice(HINTS) if any_type else arguments[name]))
+    fault = rng.random()
+    if fault < 0.35 and REGISTRY[op.type].schema.arguments:
+        damage_argument(rng, op)
     elif fault > 0.92 or not inputs:
         blobs = rng.choice([op.input, op.output])
         blobs[:] = rng.choice([blobs[:-1], blobs[::-1], [*blobs[:-1], *op.input[:1]], [*blobs, "extra"]])
         inputs["extra"] = rng.choice([np.ones(2, "f4"), np.array([2, 1]), np.array(1, "i4")])
     else:
-        rng.choice([_damage_shapes, _damage_shapes, _damage_types, damage_elements])(rng, inputs)
+        rng.choice([damage_shapes, damage_shapes, damage_types, damage_elements])(rng, inputs)
 
 
-def draw(rng, kind):
+def draw(rng, kind, damaged=True):
     """An operator of that type and its inputs: one that works or might, after a few changes."""
     operator = REGISTRY[kind]
-    working = next(filter(None, map(_working_steps().get, operator.__mro__)), None)
+    working = working_uses(kind)
     slides = issubclass(operator, WindowOperator) and operator.traits.inputs in ("X", "X W b?") and "Pad" not in kind
-    if extreme := slides and rng.random() < 0.6:
+    if extreme := slides and damaged and rng.random() < 0.6:
         op, inputs = _extreme_window(rng, kind)
-    elif working and rng.random() < 0.9:
+    elif working and (rng.random() < 0.9 or not damaged):
         op, inputs = rng.choice(working)
         op, inputs = OperatorDef.FromString(op.SerializeToString()), dict(inputs)
         op.type = kind
+        if rng.random() < 0.7:  # the examples are float64, for which there are fewer kernels
+            inputs = {name: x if type(x) is Made else _narrowed(x) for name, x in inputs.items()}
     else:
         op, inputs = _from_schema(rng, kind)
     with np.errstate(all="ignore"):
-        for _ in range(rng.choice([0, 0, 1] if extreme else [1, 1, 2, 2, 3])):
+        for _ in range(rng.choice([0, 0, 1] if extreme else [0, 1, 1, 1, 1, 2, 2, 2, 3, 3]) * damaged):
             damage(rng, op, inputs)
     return op, inputs

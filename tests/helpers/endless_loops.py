@@ -1,12 +1,21 @@
 """Small models whose loops never end, or would take days."""
 
+from unittest import mock
+
 from minifw import core
 from minifw.modeling.recurrent import recurrent_net
 from minifw.proto.caffe2_pb2 import NetDef
+from minifw.system import time_limit
 
 make = core.CreateOperator
 INT64 = core.DataType.INT64
 BOOL = core.DataType.BOOL
+
+
+def with_short_loops(work, *arguments):
+    """For damaged models, whose loops may have lost their ends."""
+    with mock.patch.object(time_limit, "MAX_LOOP_SECONDS", 0.3):
+        return time_limit.TimeLimit("in a test").run(work, *arguments)
 
 
 def net_of(*ops, inputs=(), outputs=()):

@@ -1,16 +1,21 @@
 """A damaged copy of a file that minifw wrote is read, or refused in minifw's own words with the workspace intact."""
 
 import gzip
+import shutil
 import struct
 import traceback
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from google.protobuf import text_format
 
 import minifw
-from helpers.damaged_operators import FLOATS, INTEGERS
+from helpers import fuzz_models
+from helpers.damaged_messages import damaged_bytes, damaged_message
+from helpers.endless_loops import with_short_loops
 from helpers.fuzz_operators import assert_clear
 from minifw import core, workspace
 from minifw.io import mobile_exporter
@@ -18,30 +23,16 @@ from minifw.io.idx import read_idx
 from minifw.io.predictor_exporter import PredictorExportMeta, load_nets, prepare_prediction_net, save_to_db
 from minifw.ops.errors import OperatorError
 from minifw.ops.io.saved_blobs import save_blobs
-from minifw.ops.schema import REGISTRY
 from minifw.proto.caffe2_pb2 import BlobProto, NetDef, TensorProtos
 from minifw.proto.databases import read_records, write_records
-from minifw.proto.metanet_pb2 import MetaNetDef
 from minifw.proto.tensors import to_tensor
+from minifw.runtime.segment import Segment
 from minifw.workspace.model import Model
 
+LMDB_PAGE = 4096
 X = np.linspace(-1, 1, 72, dtype="f4").reshape(1, 2, 6, 6)
 TENSORS = {dtype: np.arange(6).reshape(2, 3).astype(dtype) for dtype in ("f2", "f4", "f8", "i1", "u1", "i8", "?")}
 TENSORS |= {"strings": np.array([b"a", b"bc"], object), "empty": np.zeros((0, 2), "f4")}
-WORDS = [
-    b"",
-    b"x",
-    b"y",
-    b"w",
-    b"\xff",
-    b"NHWC",
-    b"Tensor",
-    b"DBReader",
-    b"Add",
-    b"Expand",
-    b"ConstantOfShape",
-    b"Tile",
-]
 
 
 @cache
@@ -59,62 +50,6 @@ def _model():
             workspace.FeedBlob(name, value)
         save_to_db("minidb", "model.minidb", PredictorExportMeta(net, weights, ["x"], ["y"]))
         return mobile_exporter.Export(workspace, net, weights)
-
-
-def damaged_bytes(rng, data):
-    data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 2, 5])):
-        at, other = (rng.randrange(len(data) + 1) for _ in range(2))
-        new = rng.choice([rng.randbytes(1), rng.randbytes(4), b"\xff\xff\xff\x7f", b"\0", b"9" * 12, data[other:][:30]])
-        data[at : at + rng.choice([len(new)] * 6 + [0, 0, 20, len(data)])] = new
-    return bytes(data)
-
-
-def _messages(message):
-    yield message
-    for field, value in message.ListFields():
-        if field.message_type:
-            for child in value if field.is_repeated else [value]:
-                yield from _messages(child)
-
-
-def _scalar(rng, field):
-    if field.enum_type:
-        return rng.choice(list(field.enum_type.values_by_number))
-    if field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE, field.TYPE_BOOL):
-        return rng.choice([False, True] if field.type == field.TYPE_BOOL else FLOATS)
-    if field.type in (field.TYPE_STRING, field.TYPE_BYTES):
-        word = rng.choice([rng.choice(WORDS), rng.choice(sorted(REGISTRY)).encode()])
-        return word if field.type == field.TYPE_BYTES else word.decode(errors="replace")
-    return rng.choice(INTEGERS) if field.type == field.TYPE_INT64 else rng.choice(INTEGERS) % 2**31
-
-
-def _damage_field(rng, message):
-    """Set, drop or repeat one field, so that the message still parses."""
-    part = rng.choice(list(_messages(message)))
-    field = rng.choice([field for field, _ in part.ListFields()] * 8 + list(part.DESCRIPTOR.fields))
-    value = getattr(part, field.name)
-    if field.is_repeated and value and rng.random() < 0.9:
-        at = rng.randrange(len(value))
-        if rng.random() < 0.2:
-            value.extend([value[at]] * rng.choice([1, 70]))
-        elif field.message_type or rng.random() < 0.2:
-            del value[at]
-        else:
-            value[at] = _scalar(rng, field)
-    elif field.message_type or field.is_repeated or rng.random() < 0.2:
-        part.ClearField(field.name)
-    elif field.name == "content" and part.name == "!!META_NET_DEF":
-        part.content = damaged_message(rng, MetaNetDef, part.content)
-    else:
-        setattr(part, field.name, _scalar(rng, field))
-
-
-def damaged_message(rng, kind, data):
-    if rng.random() < 0.3:
-        return damaged_bytes(rng, data)
-    _damage_field(rng, message := kind.FromString(data))
-    return message.SerializePartialToString()
 
 
 def _damaged_database(rng, source, kind):
@@ -207,7 +142,65 @@ def onnx(rng, compiled):
     _predict(*from_onnx(_written(damaged_message(rng, type(model), model.SerializeToString()))), compiled)
 
 
-TOPICS = {f.__name__: f for f in (checkpoint, examples, tensor, idx, binary_net, text_net, predictor, onnx)}
+def _load_and_run(sources, feeds, compiled):
+    with nullcontext() if compiled else mock.patch.object(Segment, "compiles", return_value=False):
+        loaded = minifw.load(*sources)
+        assert len(loaded.output_info) == len(loaded.outputs)
+        with_short_loops(loaded.run, [feeds.get(name, X) for name in loaded.inputs])
+
+
+def _pair_of(make, rng, compiled):
+    *nets, feeds = make(rng)
+    files = [net.SerializeToString() for net in nets]
+    i = rng.choice([0, 1, 1, 1])
+    files[i] = _written(damaged_message(rng, NetDef, files[i]))
+    _load_and_run(files, feeds, compiled)
+
+
+def _onnx_of(make, rng, compiled):
+    model, feeds = make(rng)
+    _load_and_run([_written(damaged_message(rng, type(model), model.SerializeToString()))], feeds, compiled)
+
+
+def onnx_external(rng, compiled):
+    model, feeds = rng.choice(list(fuzz_models.ONNX.values()))(rng)
+    path, weights = fuzz_models.saved_with_weights_apart(model)
+    if rng.random() < 0.3:
+        weights.write_bytes(damaged_bytes(rng, weights.read_bytes()))
+    else:
+        path.write_bytes(damaged_message(rng, type(model), model.SerializeToString()))
+    _load_and_run([path], feeds, compiled)
+
+
+@cache
+def _lmdb_pages():
+    _model()
+    write_records("whole", [(x.key.decode(), x.value) for x in read_records("model.minidb")], "lmdb")
+    return Path("whole/data.mdb").read_bytes()
+
+
+def lmdb(rng, compiled):
+    """Its records are damaged, or the pages that hold them."""
+    shutil.rmtree(folder := Path("lmdb"), ignore_errors=True)
+    pages = _lmdb_pages()
+    if rng.random() < 0.5:
+        records = {record.key.decode(): record.value for record in read_records("model.minidb")}
+        key = rng.choice(list(records))
+        records[key] = damaged_message(rng, BlobProto, records[key]) or b"\0"
+        write_records(folder, records.items(), "lmdb")
+    else:
+        folder.mkdir()
+        start = rng.randrange(0, len(pages), LMDB_PAGE) + rng.choice([0, 0, LMDB_PAGE - 512, rng.randrange(LMDB_PAGE)])
+        stop = start + rng.choice([24, 160, 512])
+        changed = damaged_bytes(rng, pages[start:stop]).ljust(stop - start, b"\0")[: stop - start]
+        (folder / "data.mdb").write_bytes(pages[:start] + changed + pages[stop:] * (rng.random() < 0.9))
+    _load_and_run([folder], {}, compiled)
+
+
+TOPICS = {f.__name__: f for f in (checkpoint, examples, tensor, idx, binary_net, text_net, predictor, lmdb)}
+TOPICS |= {f"net_{name}": partial(_pair_of, make) for name, make in fuzz_models.NETS.items()}
+TOPICS |= {f"onnx_{name}": partial(_onnx_of, make) for name, make in fuzz_models.ONNX.items()}
+TOPICS |= {"onnx": onnx, "onnx_external": onnx_external}
 
 
 def check(kind, rng, compiled):
@@ -215,14 +208,15 @@ def check(kind, rng, compiled):
     try:
         TOPICS[kind](rng, compiled)
     except OperatorError as error:
-        assert_clear(error)
+        if not isinstance(error.__cause__, MemoryError):  # under the cap, which no rule can foresee exactly
+            assert_clear(error)
     except (RuntimeError, ValueError) as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
         if not (last.filename.startswith(minifw.__path__[0]) and last.line.startswith("raise ")):
             raise
     else:
         yield f"{kind} read"
-        if compiled and kind in ("binary_net", "text_net", "onnx"):
+        if compiled and TOPICS[kind] not in (checkpoint, examples, tensor, idx, predictor):
             yield "  ran on kernels"
         return
     np.testing.assert_array_equal(workspace.FetchBlob("f4"), X)

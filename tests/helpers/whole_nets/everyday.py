@@ -210,9 +210,10 @@ def movement(b, kind):
 def check(b, kind):
     x = b.x()
     other = b.add("Negative", [b.positive(*b.shape(x))], pooled=False)
-    y = b.add(
-        "Mul", [x, b.add("StopGradient", [b.add(kind, [other])]) if kind == "NanCheck" else b.add("Abs", [other])]
-    )
+    factor = b.add(kind if kind == "NanCheck" else "Abs", [other], pooled=kind != "NanCheck")
+    if kind == "NanCheck":  # which would refuse the gradients that other readers of its result may give
+        factor = b.add("StopGradient", [factor])
+    y = b.add("Mul", [x, factor])
     if kind == "Free":
         spare = b.add("Negative", [x], pooled=False)
         b.add(kind, [spare], [spare])

@@ -58,10 +58,15 @@ def place_of(seed):
     return "checked" if seed % 23 in (2, 3) else "cpu"
 
 
+def beginning_of(seed):
+    """The function that starts a large net, or None."""
+    return large.slicing if seed % 500 == SLICED else LARGE.get(seed % 100)
+
+
 def build(seed, folder):
     """A `Builder` with its net complete. Operators with files keep them in the folder."""
     turn, featured = divmod(seed, len(KINDS))
-    beginning = large.slicing if seed % 500 == SLICED else LARGE.get(seed % 100)
+    beginning = beginning_of(seed)
     training = turn % 3 != 2 or beginning is large.recomputation
     training &= beginning is not large.slicing  # a backward pass needs the whole batch
     dtype = "f4" if beginning else ("f4", "f2", "f4", "f8", "f4")[(turn + featured) % 5]
@@ -115,6 +120,7 @@ def _train(b, losses):
     trainable = [x for x in b.drawers if x in gradients and b.feeds[x].dtype == b.dtype]
     for x in trainable:
         if isinstance(dx := gradients[x], core.GradientSlice):
-            optimizers.update(b, b.pick(*optimizers.SPARSE.split()), x, str(dx.values), str(dx.indices))
+            rows = str(dx.values) if b.value(dx.values).dtype == b.dtype else b.as_float(str(dx.values))  # of a bag
+            optimizers.update(b, b.pick(*optimizers.SPARSE.split()), x, rows, str(dx.indices))
         elif b.chance(0.3 / len(trainable)):
             optimizers.update(b, b.pick(*optimizers.DENSE.split()), x, str(dx))
