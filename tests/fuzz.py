@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from collections import Counter
 from contextlib import chdir
 from importlib import import_module
@@ -17,6 +18,7 @@ import click
 
 MEMORY_CAP = 3 << 30
 CASE_SECONDS = 10
+FURTHER_TURNS = 200
 
 
 class TooSlow(BaseException):
@@ -33,20 +35,21 @@ def _interrupt(*_):
 @click.option("--first", default=0, help="The number of the first case, which is its seed.")
 @click.option("--kernels", default=0.1, help="The share of cases that also run on compiled kernels.")
 @click.option("--only", default="", help="A regular expression for the operators, or the kinds of file or of case.")
-@click.option("--reach", is_flag=True, help="Skip an operator once it has had each outcome. List those that have not.")
+@click.option("--reach", is_flag=True, help="Go on with each operator until it has had every outcome that it can have.")
 def main(subject, cases, first, kernels, only, reach):
     os.environ |= {"MINIFW_CHECKED": "1", "OPENBLAS_NUM_THREADS": "1"}
     os.environ.setdefault("MINIFW_THREADS", "1")
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     signal.signal(signal.SIGPROF, _interrupt)
     faulthandler.enable()
+    warnings.filterwarnings("ignore", "Ignoring unknown external data key")
     fuzzer, counts, faults = import_module(f"helpers.fuzz_{subject}"), Counter(), Counter()
     topics = [topic for topic in fuzzer.TOPICS if re.search(only, topic)]
     goals = {topic: fuzzer.goals(topic) if reach else set() for topic in topics}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for number in range(first, first + cases):
+        for number in range(first, first + cases + reach * FURTHER_TURNS * len(topics)):
             topic, rng = topics[number % len(topics)], Random(number)
-            if reach and not goals[topic]:
+            if number >= first + cases and not goals[topic]:
                 continue
             compiled = rng.random() < kernels or (reach and fuzzer.ON_KERNELS in goals[topic])
             signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)

@@ -170,3 +170,10 @@ def test_a_strided_gradient_for_images_of_one_pixel(stride):
 def test_saving_a_type_that_the_format_lacks(tmp_path):
     with pytest.raises(RuntimeError, match="blob 'x' cannot be saved: a tensor of uint32"):
         run([make_op("Save", ["x"], [], db=str(tmp_path / "db"))], {"x": np.ones(1, "u4")})
+
+
+def test_an_empty_result_of_a_size_that_data_chooses_has_the_limit_too(ws):
+    ws.feed("lengths", np.zeros(0, "i4"))
+    ws.feed("x", np.zeros((0, 2), "f4"))
+    with pytest.raises(RuntimeError, match=rf"would be float32 \(0, {2**63 - 1}, 2\); the limit is 256 GiB"):
+        ws.run(core.CreateOperator("PackSegments", ["lengths", "x"], "y", max_length=2**63 - 1))

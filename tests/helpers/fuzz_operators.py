@@ -83,7 +83,7 @@ def _spreads_nan(op, inputs):
     return bool(special - {op.input[2 if op.type == "ConvTransposeGradient" else 0]})
 
 
-def _within_rounding(op, inputs, results, algorithms):
+def within_rounding(op, inputs, results, algorithms):
     """For each element of each output, whether the definition could give it with its sums in another order.
 
     The allowance follows from the sizes of the terms (`whole_nets/intervals.py`). None if it cannot be told.
@@ -110,7 +110,7 @@ def _compare(op, inputs, algorithms=()):
             right |= abs(y.astype(int) - wanted) == 1
         if _spreads_nan(op, inputs):
             right |= np.isnan(y) | np.isnan(wanted)
-        if not right.all() and algorithms and (possible := _within_rounding(op, inputs, got, algorithms)):
+        if not right.all() and algorithms and (possible := within_rounding(op, inputs, got, algorithms)):
             right |= possible[name]
         elif not right.all():  # where the definition itself is lost to rounding, it is no guide
             exact = _on_definitions(op, recordings.retyped(recordings.retyped(inputs, "f8"), "f8", "f2"))

@@ -157,8 +157,8 @@ CHANGES = {
 
 def _changed(rng, model):
     """What was changed, and the new model."""
-    kinds = [*CHANGES, *["an argument", "some elements"] * 3, *["a scale"] * 4 * bool(model.scales)]
-    what = rng.choice(kinds if model.arrays else ["an argument"])
+    shares = {"an argument": 4, "some elements": 4, "a scale": 5 * bool(model.scales)}
+    [what] = rng.choices([*CHANGES], [shares.get(kind, 1) for kind in CHANGES]) if model.arrays else ["an argument"]
     other = replace(model, net=deepcopy(model.net), arrays={**model.arrays})
     other.weights = {*model.weights}
     other.scales = {**model.scales}

@@ -2,11 +2,15 @@
 
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
+from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +46,7 @@ def no_hanging():
 
 @pytest.fixture
 def short_limit(monkeypatch):
-    monkeypatch.setattr(time_limit, "MAX_LOOP_SECONDS", 0.05)
+    monkeypatch.setattr(time_limit, "MAX_LOOP_SECONDS", 0.02)
 
 
 def command(*arguments):
@@ -67,7 +71,7 @@ def database_of(tmp_path, setup):
 def test_a_loop_in_an_init_net_is_refused_in_time(name, short_limit, tmp_path, ws):
     folder = folder_of(tmp_path, init_net := net_of(W, *CAFFE2[name]()), PRODUCT)
     database = database_of(tmp_path, CAFFE2[name]())
-    rule = r"is loaded, loops must end within 0.05 s; this one goes on after \d+ rounds"
+    rule = r"is loaded, loops must end within 0.02 s; this one goes on after \d+ rounds"
     for load, *arguments in [
         (workspace.Predictor, init_net, PRODUCT),
         (minifw.load, folder),
@@ -100,8 +104,9 @@ def test_a_recurrence_that_deserves_kernels_is_refused_too(monkeypatch):
 
 
 def test_a_database_may_not_wait_for_a_queue_as_it_is_loaded(tmp_path, ws):
-    database = database_of(tmp_path, [make("CreateBlobsQueue", [], "queue"), make("DequeueBlobs", "queue", "w")])
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    database = database_of(
+        tmp_path, [make("CreateBlobsQueue", [], "queue"), make("DequeueBlobs", "queue", "w", timeout_secs=9)]
+    )
     with pytest.raises(OperatorError, match="uses 'DequeueBlobs' as it is loaded"):
         prepare_prediction_net(database, "minidb")
 
@@ -111,6 +116,8 @@ def test_a_loop_in_a_predict_net_is_not_run_by_a_load(name, short_limit, tmp_pat
     net = net_of(make("Copy", "x", "w"), *CAFFE2[name](), *PRODUCT.op, inputs=["x"], outputs=["y"])
     minifw.InferenceSession(folder := folder_of(tmp_path, NetDef(), net)).get_outputs()
     assert command("inspect", folder, "--shape", "1,1,1").exit_code == 0
+    if shutil.which("dot"):
+        assert command("draw", folder, "--shape", "1,1,1", "--output", tmp_path / "net.svg").exit_code == 0
 
 
 def test_a_conversion_does_not_wait_for_a_loop(short_limit, tmp_path):
@@ -188,20 +195,19 @@ def test_the_rounds_of_a_loop_leave_nothing_behind(body, ws):
 
 
 def test_a_failed_loop_takes_back_all_that_it_drew(ws):
+    """Its fifth round fails."""
+    draw = make("UniformFill", "w", "w", device_option=core.DeviceOption(0, random_seed=1))
+    ops = [make("Gather", ["table", "i"], "row"), draw, make("Add", ["w", "row"], "w")]
+    body = net_of(*ops, inputs=["i", "yes", "w", "table"], outputs=["yes", "w"])
+    loop = make("Loop", ["n", "yes", "w", "table"], "w", body=body, carried=1)
+
     def drawn(counts):
-        draw = make("UniformFill", "w", "w", device_option=core.DeviceOption(0, random_seed=1))
-        loop = endless_loops.counted_loop(
-            0, draw, make("Gather", ["table", "i"], "row"), make("Add", ["w", "row"], "w")
-        )
-        loop[-1].input.append("table")
-        loop[-1].arg[0].n.external_input.append("table")
         ws.reset()
-        ws.feed("table", np.zeros(4, "f"))
         ws.feed("n", np.int64(0))
-        net = ws.create_net(net_of(W, YES, loop[-1]))
+        net = ws.create_net(net_of(W, YES, fill("table", [4]), loop))
         for count in counts:
             ws.feed("n", np.int64(count))
-            with pytest.raises(OperatorError) if count > 4 else np.errstate():
+            with pytest.raises(OperatorError) if count > 4 else nullcontext():
                 net.run()
         return ws.fetch("w")
 
@@ -210,37 +216,41 @@ def test_a_failed_loop_takes_back_all_that_it_drew(ws):
 
 SCRIPT = """
 import signal, sys
+from functools import partial
 import numpy as np
 import minifw
 from helpers.endless_loops import *
 from minifw import workspace
 from minifw.proto.caffe2_pb2 import PlanDef
 
+def prepared(kind, name):
+    if kind == "ONNX":
+        return partial(minifw.load(onnx_model(ONNX[name])).run, np.ones(1, "f"))
+    if kind == "load":
+        return partial(workspace.Predictor, net_of(fill("w"), *CAFFE2[name]()), net_of(make("Mul", ["x", "w"], "y")))
+    if kind == "plan":
+        plan = PlanDef(network=[net_of(make("Abs", "w", "w"))])
+        plan.execution_step.add(num_iter=2**62).substep.add(network=["net"][: name == "nets"])
+        return partial(workspace.RunPlan, plan)
+    workspace.CreateNet(net_of(make("Scale", "w", "w", scale=2.0), *CAFFE2[name]()), overwrite=True)
+    return partial(workspace.RunNet, "net")
+
 signal.signal(signal.SIGINT, signal.default_int_handler)
-w = np.full((1, 1, 1), 7, "f")
-workspace.FeedBlob("w", w)
-kind, _, name = sys.argv[1].partition(": ")
-if kind == "ONNX":
-    predictor = minifw.load(onnx_model(ONNX[name]))
-    run = lambda: predictor.run([w[0, 0]])
-elif kind == "plan":
-    plan = PlanDef(network=[net_of(make("Abs", "w", "w"))])
-    plan.execution_step.add(num_iter=2**62).substep.add(network=["net"][: name == "nets"])
-    run = lambda: workspace.RunPlan(plan)
-elif kind == "load":
-    run = lambda: workspace.Predictor(net_of(fill("w"), *CAFFE2[name]()), net_of(make("Mul", ["x", "w"], "y")))
-else:
-    workspace.CreateNet(net_of(make("Scale", "w", "w", scale=2.0), *CAFFE2[name]()))
-    run = lambda: workspace.RunNet("net")
-while True:
+workspace.FeedBlob("w", np.full((1, 1, 1), 7, "f"))
+runs = dict.fromkeys(sys.argv[1:])
+for name in sys.argv[1:]:
+    run = runs[name] = runs[name] or prepared(*name.split(": "))
     try:
         print("running", flush=True)
         run()
     except KeyboardInterrupt:
         print("stopped with", workspace.FetchBlob("w").item(), flush=True)
+        input()
 """
 RUNS = ["net: While in Do in If", "net: While that draws", "net: short RecurrentNetworks in each other"]
-RUNS += ["ONNX: nested", "plan: nets", "plan: nothing", "load: While"]
+RUNS += ["plan: nets", "plan: nothing", "load: While", *["ONNX: nested"] * bool(find_spec("onnx"))]
+PAUSES = [0.002, 0.01, 0.15, 0.002, 0.003, 0.005, 0.007]
+"""Before each Ctrl-C. The first ones come as it plans and compiles."""
 
 
 def processor_seconds(process):
@@ -250,22 +260,23 @@ def processor_seconds(process):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("run", RUNS)
-def test_ctrl_c_stops_a_loop_and_changes_nothing(run):
-    if run.startswith("ONNX"):
-        pytest.importorskip("onnx")
-    arguments = [sys.executable, "-c", SCRIPT, run]
-    with subprocess.Popen(arguments, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as process:
-        watchdog = threading.Timer(60, process.kill)
+def test_ctrl_c_stops_a_loop_and_changes_nothing():
+    turns = list(product(RUNS, PAUSES))
+    arguments = [sys.executable, "-c", SCRIPT, *(run for run, _ in turns)]
+    with subprocess.Popen(
+        arguments, cwd=Path(__file__).parents[1], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        watchdog = threading.Timer(120, process.kill)
         watchdog.start()
         try:
-            for pause in [0.3, *np.linspace(0.001, 0.02, 10)]:
-                assert process.stdout.readline() == "running\n"
+            for run, pause in turns:
+                assert process.stdout.readline() == "running\n", run
                 time.sleep(pause)
                 before = processor_seconds(process)
                 process.send_signal(signal.SIGINT)
-                assert process.stdout.readline() == "stopped with 7.0\n"
-                assert processor_seconds(process) - before < 1
+                assert process.stdout.readline() == "stopped with 7.0\n", run
+                assert processor_seconds(process) - before < 1, run
+                print(file=process.stdin, flush=True)
         finally:
             watchdog.cancel()
             process.kill()

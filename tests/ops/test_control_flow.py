@@ -7,6 +7,7 @@ from minifw.model_helper import ModelHelper
 
 from minifw import brew, core, rnn_cell, workspace
 from minifw.compat.python.net_builder import NetBuilder, ops
+from minifw.modeling.recurrent import recurrent_net
 from minifw.ops import OperatorError
 from minifw.proto.caffe2_pb2 import NetDef
 
@@ -242,3 +243,49 @@ def test_an_incomplete_block_is_refused(block, message):
     with pytest.raises(RuntimeError, match=message), NetBuilder(), getattr(ops, block)():
         ops.Const(1)
     assert NetBuilder.current(required=False) is None
+
+
+def branch_around(ops, inputs, output):
+    """A net in which the operators are both nets of a Branch on c."""
+    inner = NetDef(op=ops, external_input=inputs, external_output=[output])
+    (net := core.Net("outer")).Branch(["c", *inputs], "result", then_net=inner, else_net=inner)
+    return net
+
+
+@pytest.mark.parametrize(("condition", "expected"), [(True, [X * W, W]), (False, [X, [1, 1]])])
+def test_an_if_within_a_branch_declares_its_blobs_and_has_a_gradient(condition, expected):
+    inner = model_of()
+    inner.net.If("d", [], then_net=model_of(("Mul", "x w", "product"), ("Copy", "product", "x")).Proto())
+    inner.net.If("d", [], then_net=model_of(("Abs", "product", "unused")).Proto())
+    net = branch_around(inner.Proto().op, ["d", "x", "w"], "x")
+    gradients = net.AddGradientOperators(["result"])
+    np.testing.assert_allclose(results(net, ["result", gradients["x"]], c=True, d=condition, x=X, w=W), expected)
+
+
+def running_sum(net, sequence, name, *more):
+    """Of the rows of a sequence, from the blob zero. `more` are further operators, which may change the row."""
+    step = core.Net(NetDef(name="step", op=more))
+    step.Add([f"{name}_old", f"{name}_row" if not more else more[-1].output[0]], f"{name}_new")
+    states = [(f"{name}_old", net.Copy("zero", f"{name}_first"))]
+    return recurrent_net(net, step, [(f"{name}_row", sequence)], states, {f"{name}_old": f"{name}_new"}, scope=name)[1]
+
+
+ROWS = np.float32([1, 2, 4]).reshape(3, 1, 1)
+ZERO = np.zeros((1, 1, 1), "f")
+
+
+def test_a_recurrence_on_a_blob_that_its_branch_overwrites_has_a_gradient():
+    inner = model_of(("Scale", "x", "x", {"scale": 2.0}))
+    total = running_sum(inner.net, "x", "sum")
+    net = branch_around(inner.Proto().op, ["x", "zero"], str(total))
+    gradients = net.AddGradientOperators(["result"])
+    assert results(net, ["result", gradients["x"]], c=True, x=ROWS, zero=ZERO) == [[[[14]]], [[[2]]] * 3]
+
+
+@every_way
+@pytest.mark.falls_back("a loop over time within another")
+def test_a_recurrence_within_a_step(way):
+    inner = core.Net("inner")
+    inner.Copy(running_sum(inner, inner.Mul(["factors", "outer_row"], "scaled"), "inner"), "term")
+    total = running_sum(net := core.Net("net"), "x", "outer", *inner.Proto().op)
+    assert results(net, [total], way, x=ROWS, factors=ROWS, zero=ZERO) == [[[[49]]]]

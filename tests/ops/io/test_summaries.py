@@ -37,3 +37,11 @@ def test_a_model_may_summarize_but_not_to_a_file():
     net.Summarize("x", [], to_file=1)
     with pytest.raises(RuntimeError, match="may not read or write files"):
         workspace.Predictor(core.Net("init"), net)
+
+
+def test_a_created_net_may_have_a_summary_that_goes_nowhere(ws):
+    ws.feed("x", [2.0])
+    net = core.Net("net")
+    net.Summarize(net.Negative("x", "y"), [])
+    ws.create_net(net).run()
+    assert ws.fetch("y") == -2

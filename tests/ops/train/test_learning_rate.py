@@ -80,3 +80,10 @@ def test_any_integer_counter(dtype):
 def test_refusals(arguments, message):
     with pytest.raises(RuntimeError, match=message):
         rate([50], **arguments)
+
+
+def test_an_iteration_that_float64_cannot_count_is_refused():
+    arguments = {"policy": "alter", "active_period": 3, "inactive_period": 7}
+    assert rate([2**53 - 1], **arguments) == -0.5  # which ends in 1
+    with pytest.raises(RuntimeError, match=f"no value at iteration {2**63 - 1}"):
+        rate([2**63 - 1], **arguments)
