@@ -47,6 +47,8 @@ def _import_if(g: NetBuilder, condition: Symbol, *, then_branch: Any, else_branc
 
 @exports("Branch")
 def _export_if(g: GraphBuilder, op: Any, condition: Symbol, *xs: Symbol) -> list[Symbol]:
+    if not op.n_outputs:  # which no node may have
+        return []
     then_branch, else_branch = (g.graph(net, {}, dict(zip(net.external_input, xs, strict=True))) for net in op.subnets)
     return g.nodes("If", [condition], op.n_outputs, then_branch=then_branch, else_branch=else_branch)
 
@@ -104,6 +106,8 @@ def _import_loop(g: NetBuilder, count: Symbol | None, condition: Any = None, *fi
 @exports("Loop")
 def _export_loop(g: GraphBuilder, op: Any, count: Symbol, condition: Symbol, *xs: Symbol) -> list[Symbol]:
     """The body may change the sizes of what it carries, so it is given only the ranks."""
+    if not op.n_outputs:
+        return []
     first = xs[: op.carried]
     own = [Symbol("", (), INT64), Symbol("", (), BOOL), *(Symbol("", (None,) * x.ndim, x.dtype) for x in first)]
     names = op.body.external_input
