@@ -176,4 +176,4 @@ def test_an_empty_result_of_a_size_that_data_chooses_has_the_limit_too(ws):
     ws.feed("lengths", np.zeros(0, "i4"))
     ws.feed("x", np.zeros((0, 2), "f4"))
     with pytest.raises(RuntimeError, match=rf"would be float32 \(0, {2**63 - 1}, 2\); the limit is 256 GiB"):
-        ws.run(core.CreateOperator("PackSegments", ["lengths", "x"], "y", max_length=2**63 - 1))
+        ws.run(make_op("PackSegments", ["lengths", "x"], ["y"], max_length=2**63 - 1))

@@ -1,5 +1,7 @@
 """A random program of nested branches and loops gives the results and the gradients that plain NumPy gives."""
 
+from functools import partial
+
 import numpy as np
 
 from helpers import recordings
@@ -13,7 +15,6 @@ from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.nets import with_nested
 from minifw.workspace import Predictor
 
-TOPICS = ("net", "net_gradient", "onnx", "onnx_gradient", "onnx_export")
 OUTPUTS = [f"{name}_out" for name in VARIABLES]
 
 
@@ -80,8 +81,22 @@ def _check_export(rng, init_net, net, arrays, expected, compiled):
     _check_results("the exported", on_onnxruntime(model.SerializeToString(), threads=1)(inputs), expected)
 
 
+def _as_nets(rng, program, *_, leaks=True):
+    return NetDef(), as_net(rng, program, leaks)
+
+
+TOPICS = {
+    "net": (_as_nets, _check_forward),
+    "net_gradient": (_as_nets, _check_gradients),
+    "onnx": (_imported, _check_forward),
+    "onnx_gradient": (_imported, _check_gradients),
+    "onnx_export": (partial(_as_nets, leaks=False), _check_export),
+}
+
+
 def check(topic, rng, compiled):
-    program = random_program(rng, recurs=topic != "onnx_export")
+    make_nets, check_nets = TOPICS[topic]
+    program = random_program(rng, recurs=check_nets is not _check_export)
     floats = random_floats(rng, dtype := rng.choice(["f4", "f4", "f8"]))
     arrays = floats | constants(dtype)
     try:
@@ -90,13 +105,10 @@ def check(topic, rng, compiled):
         yield "left undecided by rounding"
         return
     try:
-        is_onnx = topic in ("onnx", "onnx_gradient")
-        nets = _imported(rng, program, floats, arrays, expected) if is_onnx else (NetDef(), as_net(rng, program))
-        checks = {"gradient": _check_gradients, "export": _check_export}
-        checks.get(topic.partition("_")[2], _check_forward)(rng, *nets, arrays, expected, compiled)
+        check_nets(rng, *make_nets(rng, program, floats, arrays, expected), arrays, expected, compiled)
     except BaseException as fault:
         fault.add_note(str(program))
         raise
     yield f"{topic} agreed"
-    if compiled:
+    if compiled and check_nets is not _check_export:
         yield "  ran on kernels"

@@ -17,6 +17,25 @@ class _NetWriter(Writer):
     own = ()
     """Blobs that may be overwritten, because no gradient outside the innermost operator reads them."""
 
+    def __init__(self, rng, leaks):
+        super().__init__(rng)
+        self._leaks = leaks
+
+    def scoped(self, ops, inputs, inner, outputs):
+        """A Do, in which `ops` know the inputs and the outputs by the names in `inner`."""
+        bindings = {"inner_blobs": inner, "outer_blobs_idx": range(len(inner))}
+        scope = self.add("CreateScope")
+        self.emit("Do", [*inputs, scope], [*outputs, scope], net=NetDef(op=ops), **bindings)
+
+    def shared_net(self, ops, shared):
+        """For an If or a While. As `brew` builds it, a Do keeps all else that it writes local."""
+        if not ops or (self._leaks and self.chance(0.5)):
+            return NetDef(op=ops)
+        read = [name for name in _read(ops) if name not in shared]
+        with self.apart() as enclosed:
+            self.scoped(ops, [*read, *shared], [*read, *shared], shared)
+        return NetDef(op=enclosed)
+
     def emit(self, kind, inputs, outputs, **arguments):
         self.lines.append(core.CreateOperator(kind, list(inputs), list(outputs), **arguments))
 
@@ -56,7 +75,7 @@ class _NetWriter(Writer):
             with self.apart() as ops:
                 self.move(self.within(block, names | shared, shared.values()), shared)
             if ops or key == "then_net" or self.chance(0.5):
-                nets[key] = NetDef(op=ops)
+                nets[key] = self.shared_net(ops, shared.values())
         inputs = dict.fromkeys([*shared.values(), *_read(*(net.op for net in nets.values()))])
         self.emit("If", [condition, *inputs], shared.values(), **nets)
         return shared
@@ -93,10 +112,10 @@ class _NetWriter(Writer):
             self.move(after, shared)
         if self.chance(0.5):
             self.emit("Copy", ["no"], [condition])
-            nets = {"loop_net": NetDef(op=body), "cond_net": NetDef(op=test)}
+            nets = {"loop_net": self.shared_net(body, shared.values()), "cond_net": self.shared_net(test, [condition])}
         else:
             self.lines += test
-            nets = {"loop_net": NetDef(op=body + test)}
+            nets = {"loop_net": self.shared_net(body + test, [condition, *shared.values()])}
         inputs = dict.fromkeys([*shared.values(), *_read(body, test)])
         self.emit("While", [condition, *inputs], [condition, *shared.values()], **nets)
         results = {key: shared[key] for key in written([loop])}
@@ -130,11 +149,7 @@ class _NetWriter(Writer):
             leaving = [self.add("Copy", after[key]) for key in changed]
         outer = {blob: names[key] for key, blob in inner.items()}
         read = _read(ops)
-        scope = self.add("CreateScope")
-        bindings = {"inner_blobs": read + leaving, "outer_blobs_idx": range(len(read + leaving))}
-        self.emit(
-            "Do", [*(outer.get(x, x) for x in read), scope], [*results.values(), scope], net=NetDef(op=ops), **bindings
-        )
+        self.scoped(ops, [outer.get(x, x) for x in read], read + leaving, results.values())
         return results
 
     def recur(self, statement, names):
@@ -150,9 +165,9 @@ class _NetWriter(Writer):
         return {state: str(last), row: self.add("ReduceSum", str(every), axes=[0])}
 
 
-def as_net(rng, program):
-    """From `a_in` to `a_out`, and so on."""
-    writer = _NetWriter(rng)
+def as_net(rng, program, leaks=True):
+    """From `a_in` to `a_out`, and so on. If it `leaks`, a branch or a loop may make new blobs, which ONNX cannot."""
+    writer = _NetWriter(rng, leaks)
     outputs = {key: f"{key}_out" for key in VARIABLES}
     writer.move(writer.block(program, {key: f"{key}_in" for key in VARIABLES}), outputs)
     return NetDef(name="program", op=writer.lines, external_input=_read(writer.lines), external_output=outputs.values())
