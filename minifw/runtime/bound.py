@@ -63,7 +63,7 @@ class BoundSegment:
         """A digest of all that its plans depend on, but for the varying inputs."""
         segment = self.segment
         ops = [call.definition for call in segment.calls]
-        calls = [(kind_of(call.definition), call.is_evaluated, call.device) for call in segment.calls]
+        calls = [(kind_of(call.definition), call.is_evaluated, call.sees_ids, call.device) for call in segment.calls]
         roles = segment.shape_inputs, segment.net_writes, segment.constants
         inputs = [[name in role for role in roles] for name in segment.inputs]
         fixed = [

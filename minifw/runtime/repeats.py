@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minifw import tuning
+from minifw.ops.control.renaming import SHARING
 from minifw.proto.caffe2_pb2 import OperatorDef
 from minifw.tensor_types import Array
 
@@ -29,9 +30,11 @@ class Repeat(NamedTuple):
 
 
 def kind_of(op: OperatorDef) -> bytes:
-    """All of an operator but its names."""
+    """All of an operator but its names, unless its net finds its inputs by those."""
     bare = OperatorDef(type=op.type, arg=op.arg, engine=op.engine, device_option=op.device_option)
     bare.is_gradient_op = op.is_gradient_op
+    if op.type in SHARING:
+        bare.input.extend(op.input)
     return b"%d %d %b" % (len(op.input), len(op.output), bare.SerializePartialToString())
 
 

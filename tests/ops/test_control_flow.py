@@ -289,3 +289,14 @@ def test_a_recurrence_within_a_step(way):
     inner.Copy(running_sum(inner, inner.Mul(["factors", "outer_row"], "scaled"), "inner"), "term")
     total = running_sum(net := core.Net("net"), "x", "outer", *inner.Proto().op)
     assert results(net, [total], way, x=ROWS, factors=ROWS, zero=ZERO) == [[[[49]]]]
+
+
+def test_recurrences_that_list_their_shared_blobs_in_another_order_share_no_plan(tmp_path, monkeypatch):
+    """The step finds them by name."""
+    monkeypatch.setenv("MINIFW_CACHE", str(tmp_path))
+    inner = model_of(("Mul", "sum_row a", "product"), ("Sub", "product b", "term"))
+    total = running_sum(net := core.Net("net"), "x", "sum", *inner.Proto().op)
+    inputs = {"x": ROWS, "zero": ZERO, "a": ZERO + 10, "b": ZERO + 1}
+    for order in ("ab", "ba"):
+        net.Proto().op[-1].input[-2:] = list(order)
+        assert workspace.Predictor(NetDef(), net, inputs=inputs, outputs=[total]).run(inputs)[0] == 67

@@ -6,7 +6,7 @@ from minifw.ops.errors import remember_origin
 from minifw.proto.caffe2_pb2 import NetDef, OperatorDef
 from minifw.proto.nets import nets_in
 
-_SHARING = ("If", "While", "RecurrentNetwork", "RecurrentNetworkGradient")
+SHARING = ("If", "While", "RecurrentNetwork", "RecurrentNetworkGradient")
 """The operators whose nets name the blobs around them. The nets of others take them by position."""
 _NAMING_ARGUMENTS = {
     "alias_dst",
@@ -29,7 +29,7 @@ def rename_blobs(net: NetDef, new_name: Callable[[str], str]) -> None:
     for op in net.op:
         for names in (op.input, op.output, op.control_input):
             names[:] = list(map(new_name, names))
-        if op.type in _SHARING:
+        if op.type in SHARING:
             _rename_within(op, new_name)
         remember_origin(op)
 
@@ -37,7 +37,7 @@ def rename_blobs(net: NetDef, new_name: Callable[[str], str]) -> None:
 def rename_inputs(op: OperatorDef, new_names: Mapping[str, str]) -> None:
     """Let an operator read other blobs. Its nets and its links follow, if they name them."""
     op.input[:] = [new_names[name] for name in op.input]
-    if op.type in _SHARING:
+    if op.type in SHARING:
         _rename_within(op, lambda name: new_names.get(name, name))
 
 
