@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,8 @@ from helpers.damaged_messages import damage_field, damaged_bytes
 from helpers.damaged_operators import damage_argument, damage_elements, damage_shapes, damage_types, draw
 from helpers.endless_loops import make, with_short_loops
 from helpers.fuzz_operators import MAX_WORK
+from helpers.programs.as_nets import as_net
+from helpers.programs.statements import constants, random_floats, random_program
 from helpers.whole_nets.checks import require_same_bits
 from minifw.codegen import target
 from minifw.io import translations
@@ -90,6 +93,10 @@ def _whole_net(rng):
     return _served(rng, *fuzz_models.random_net(rng))
 
 
+def _program(rng):
+    return _served(rng, as_net(rng, random_program(rng), leaks=False), random_floats(rng, "f4") | constants("f4"))
+
+
 # One change
 
 
@@ -122,6 +129,15 @@ def _wiring(rng, model):
         op.input[rng.randrange(len(op.input))] = rng.choice(op.input)
 
 
+def _order(rng, model):
+    """Two inputs of an operator change places. They have one type."""
+    op = rng.choice(model.net.op)
+    types = [type_of(model.arrays[name]) if name in model.arrays else None for name in op.input]
+    if pairs := [(i, k) for i, k in combinations(range(len(types)), 2) if types[i] == types[k]]:
+        i, k = rng.choice(pairs)
+        op.input[i], op.input[k] = op.input[k], op.input[i]
+
+
 def _outputs(rng, model):
     names = written_blobs(model.net.op)
     model.net.external_output[:] = rng.sample(names, rng.randint(1, min(3, len(names))))
@@ -145,6 +161,7 @@ CHANGES = {
     "a type": lambda rng, model: model.scales or damage_types(rng, model.arrays),
     "a layout": _layout,
     "the wiring": _wiring,
+    "the order of inputs": _order,
     "the outputs": _outputs,
     "a scale": _scale,
     "the weights' roles": lambda rng, model: model.weights.symmetric_difference_update([rng.choice([*model.arrays])]),
@@ -298,6 +315,7 @@ def _damaged_cache(make_run, rng):
 TOPICS = {
     **{f"operator_{i}": partial(_variants, _one_operator) for i in range(16)},
     **{f"net_{i}": partial(_variants, _whole_net) for i in range(3)},
+    "program": partial(_variants, _program),
     "damaged_cache": partial(_damaged_cache, _whole_net),
     "onnx_files": onnx_files,
     "onnx_damaged_cache": partial(_damaged_cache, lambda rng: _onnx_file(rng)[1]),
