@@ -128,7 +128,8 @@ class PythonGradient(Python):
     def call(self, inputs: list[Tensor], outputs: list[Tensor], *workspace: Blobs) -> None:
         if (gradient := functions_of(self.token).gradient) is None:
             raise Refusal("net.Python was given no grad_f")
-        sources = [inputs[i] for i in self.grad_input_indices or range(len(outputs))]
+        sources = [inputs[i] for i in _chosen(self.grad_input_indices or (*range(len(outputs)),), len(inputs))]
+        require(len(sources) == len(outputs), f"it needs an output for each of {len(sources)} gradients")
         shapes = [x.shape for x in sources]
         for x, dx in zip(sources, outputs, strict=True):
             dx.dtype = x.data.dtype if np.asarray(x.data).dtype.kind == "f" else FLOAT32

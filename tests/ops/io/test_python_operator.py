@@ -118,3 +118,12 @@ def test_in_a_predictor_a_write_to_a_weight_or_an_input_lasts_for_one_call():
     predictor = workspace.Predictor(init_net, net, inputs=["x"])
     x = np.float32([1])
     assert [predictor.run([x])[0].item(), predictor.run([x])[0].item(), x.item()] == [22, 22, 1]
+
+
+@pytest.mark.parametrize(("indices", "message"), [([7], "must be from 0 to 2"), ([0, 1], "each of 2 gradients")])
+def test_a_gradient_operator_with_wrong_indices_is_refused(indices, message, ws):
+    (net := core.Net("net")).Python(print, print)(["x"], ["y"])
+    ws.feed("x", 1.0)
+    op = core.CreateOperator("PythonGradient", ["x"] * 3, "dx", arg=net.Proto().op[0].arg, grad_input_indices=indices)
+    with pytest.raises(RuntimeError, match=message):
+        ws.run(op)
