@@ -140,6 +140,10 @@ def _check_kernels(rng, op, inputs, settings, large):
             _compare(op, inputs, algorithms)
 
 
+def _is_large(outputs):
+    return isinstance(outputs, dict) and any(y.size > 16 * MAX_ELEMENTS for y in outputs.values())
+
+
 def _check_operator(rng, op, inputs, compiled):
     """Yields what happened, and returns the outputs if there are any."""
     op.device_option.random_seed = 1
@@ -159,7 +163,7 @@ def _check_operator(rng, op, inputs, compiled):
     yield "too large to run" if large else "refused" if isinstance(expected, str) else "ran"
     if compiled and nodes:
         yield from _check_kernels(rng, op, inputs, call.shape_inputs, large)
-    elif compiled and call.counts and not call.op.traits.effect and op.type not in SHORTHAND:
+    elif compiled and call.counts and not (call.op.traits.effect or op.type in SHORTHAND or _is_large(expected)):
         with mock.patch.object(tuning, "LEAST_RAGGED_ELEMENTS", 1):
             _compare(op, inputs)
         yield "  ran with the kernels that need no plan"

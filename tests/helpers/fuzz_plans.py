@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
+from random import Random
 from unittest import mock
 
 import numpy as np
@@ -57,6 +58,8 @@ class Served:
     """The net declares its weights, so that planning may use the small ones."""
     scales: dict = field(default_factory=dict)
     """Of the inputs that are Int8 blobs."""
+    layouts: dict = field(default_factory=dict)
+    """For the inputs that an earlier segment passes on, a seed for the order of their axes in memory."""
     precision: str | None = None
     threads: int = 1
     processor: target.Target = field(default_factory=target.current)
@@ -65,11 +68,17 @@ class Served:
         net = deepcopy(self.net)
         for op in with_nested(net.op):
             op.device_option.random_seed = 1
-        needed = [name for name in free_blobs(net.op) if name in self.arrays]
-        weights = {name: np.array(self.arrays[name]) for name in needed if name in self.weights - self.scales.keys()}
+        arrays = dict(self.arrays)
+        for name in sorted(self.layouts.keys() - self.scales.keys()):
+            order = Random(self.layouts[name]).sample(range(arrays[name].ndim), arrays[name].ndim)
+            arrays[f"{name}/stored"] = arrays[name].transpose(np.argsort(order)).copy()
+            net.op.insert(0, CUT)
+            net.op.insert(0, make("Transpose", f"{name}/stored", name, axes=order))
+        needed = [name for name in free_blobs(net.op) if name in arrays]
+        weights = {name: np.array(arrays[name]) for name in needed if name in self.weights - self.scales.keys()}
         if self.declared:
             declare_constants(net, {name: type_of(x) for name, x in weights.items()})
-        inputs = {name: np.asarray(self.arrays[name]) for name in needed if name not in weights}
+        inputs = {name: np.asarray(arrays[name]) for name in needed if name not in weights}
         for name in self.scales.keys() & inputs.keys():
             inputs[name] = Int8Tensor(inputs[name], self.scales[name], 120)
         with target.using(self.processor), mock.patch.object(cores, "available_processors", return_value=self.threads):
@@ -78,7 +87,9 @@ class Served:
 
 
 def _served(rng, net, arrays):
-    return Served(net, arrays, {name for name in arrays if rng.random() < 0.5}, rng.random() < 0.5)
+    weights = {name for name in arrays if rng.random() < 0.5}
+    layouts = {name: rng.random() for name, x in arrays.items() if x.ndim > 1 and rng.random() < 0.2}
+    return Served(net, arrays, weights, declared=rng.random() < 0.5, layouts=layouts)
 
 
 def _one_operator(rng):
@@ -115,12 +126,7 @@ def _elements(rng, model):
 
 
 def _layout(rng, model):
-    """An input comes out of an earlier segment, transposed."""
-    name = rng.choice(list(model.arrays))
-    if name not in model.scales:
-        model.arrays[f"{name}/turned"] = model.arrays[name].T.copy()
-        ops = [make("Transpose", f"{name}/turned", name), CUT, *deepcopy(model.net).op]
-        model.net = NetDef(op=ops, external_output=model.net.external_output)
+    model.layouts = {name: rng.random() for name in model.layouts}
 
 
 def _wiring(rng, model):
@@ -174,7 +180,12 @@ CHANGES = {
 
 def _changed(rng, model):
     """What was changed, and the new model."""
-    shares = {"an argument": 4, "some elements": 4, "a scale": 5 * bool(model.scales)}
+    shares = {
+        "an argument": 4,
+        "some elements": 4,
+        "a scale": 5 * bool(model.scales),
+        "a layout": 4 * bool(model.layouts),
+    }
     [what] = rng.choices([*CHANGES], [shares.get(kind, 1) for kind in CHANGES]) if model.arrays else ["an argument"]
     other = replace(model, net=deepcopy(model.net), arrays={**model.arrays})
     other.weights = {*model.weights}
@@ -190,8 +201,9 @@ def _one_after_the_other(first, second):
     both = NetDef(op=[*first.net.op, CUT, *net.op], external_output=[*first.net.external_output, *net.external_output])
     arrays = first.arrays | {f"second/{name}": x for name, x in second.arrays.items()}
     scales = first.scales | {f"second/{name}": scale for name, scale in second.scales.items()}
+    layouts = first.layouts | {f"second/{name}": seed for name, seed in second.layouts.items()}
     weights = first.weights | {f"second/{name}" for name in second.weights}
-    return replace(second, net=both, arrays=arrays, scales=scales, weights=weights)
+    return replace(second, net=both, arrays=arrays, scales=scales, layouts=layouts, weights=weights)
 
 
 # Running
