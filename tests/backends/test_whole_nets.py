@@ -17,12 +17,8 @@ from minifw.workspace.explaining import explain
 
 SEEDS = range(3 * len(KINDS))
 """Each operator is featured twice with its gradient, and once without."""
-NOT_GENERATED = dict.fromkeys(["If", "While", "Do", "CreateScope", "Declare"], "it stands for Branch or Loop")
-NOT_GENERATED |= {
-    kind: "it waits for another thread" for kind in REGISTRY if kind.endswith(("queueBlobs", "BlobsQueue"))
-}
-"""Built-in operators that the nets lack, each with the reason."""
-NOT_GENERATED["CountUp"] = "when the check runs it again, it tells the next count"
+NOT_GENERATED = {"If", "While", "Do", "CreateScope", "Declare"}
+"""They stand for Branch and Loop before anything runs. The programs of `tests/fuzz.py control` have them."""
 
 
 @pytest.mark.parametrize("seed", [seed for seed in SEEDS if place_of(seed) != "gpu"])
@@ -40,9 +36,9 @@ def test_the_nets_have_every_operator(tmp_path):
     missing = {name for name, operator in REGISTRY.items() if operator.__module__.startswith("minifw.")}
     for seed in range(4 * len(SEEDS)):
         missing.difference_update(op.type for op in build(seed, str(tmp_path)).net.Proto().op)
-        if missing <= NOT_GENERATED.keys():
+        if missing <= NOT_GENERATED:
             break
-    assert missing == NOT_GENERATED.keys()
+    assert missing == NOT_GENERATED
 
 
 def large_seeds(first):

@@ -202,11 +202,13 @@ class Trial:
         return None
 
     def check_effect(self, op, inputs, results):
-        """Alone, it gives the same. What `Load` gives is what the `Save` before it had."""
+        """Alone, it gives the same. What comes out of a file or a queue is what the `Save` before it had."""
         if op.type == "Save":
             self.saved = inputs[0]
-        elif op.type == "Load":
-            require_same_bits("definition of Load", op.output[0], results[0], self.saved)
+        elif op.type == "Load" or op.type.endswith("queueBlobs"):
+            require_same_bits(f"definition of {op.type}", op.output[0], results[0], self.saved)
+        elif op.type == "CountUp":
+            require_same_bits("definition of CountUp", op.output[0], results[0], np.zeros((), "i8"))
         elif op.output:
             ws = self.new_workspace()
             for name, x in zip(op.input, inputs, strict=True):
@@ -288,11 +290,16 @@ class Trial:
     def check(self):
         history = self.witness()
         run = self.b.pick(*history)
-        can_predict = written_by(run.ops) and not any(instantiate(op).traits.files for op in run.ops)
+        can_predict = written_by(run.ops) and all(map(_is_repeatable, run.ops))
         if can_predict and self.b.chance(0.3):
             self.check_predictor(run)
         else:
             self.check_created(history)
+
+
+def _is_repeatable(op):
+    """A `Predictor` may run it twice on the inputs that the witness had."""
+    return not (instantiate(op).traits.files or "queue" in op.type.lower() or op.type == "CountUp")
 
 
 def _ports(call, name):

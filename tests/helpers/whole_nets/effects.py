@@ -55,13 +55,22 @@ def summary(b, kind):
     return b.add("Sqr", [x])
 
 
+def _through_a_queue(b, x):
+    safe = b.pick("", "Safe")
+    queue = b.add("CreateBlobsQueue", [])
+    b.add(f"{safe}EnqueueBlobs", [queue, x], [x, b.name()][: 1 + bool(safe)], pooled=False)
+    b.add("CloseBlobsQueue", [queue], 0)
+    return b.add(f"{safe}DequeueBlobs", [queue], 1 + bool(safe))
+
+
 @adds("Save Load")
 def round_trip(b, kind):
+    """Through a file, and then through a queue."""
     x = b.x()
     db = b.name("saved")
     b.add("Save", [x], 0, db=db)
     y = b.add("Load", [], db=db, source_blob_names=[x])
-    return b.add("Add", [x, y])
+    return b.add("Add", [x, _through_a_queue(b, y)])
 
 
 @adds("CreateDB TensorProtosDBInput")

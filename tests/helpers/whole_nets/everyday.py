@@ -224,9 +224,9 @@ def check(b, kind):
 
 @adds("CreateCounter CountDown ResetCounter RetrieveCount CheckCounterDone")
 def counting(b, kind):
-    """From 0, each of these tells the same when it is run again."""
+    """From 0, each but CountUp tells the same when it is run again."""
     x = b.x()
-    told = b.add("RetrieveCount" if kind == "CreateCounter" else kind, [b.add("CreateCounter", [])])
+    told = b.add("CountUp" if kind == "CreateCounter" else kind, [b.add("CreateCounter", [])])
     return b.add("Add", [x, b.as_float(b.add("CopyFromCPUInput", [told]))])
 
 
