@@ -210,9 +210,10 @@ def movement(b, kind):
 def check(b, kind):
     x = b.x()
     other = b.add("Negative", [b.positive(*b.shape(x))], pooled=False)
-    y = b.add(
-        "Mul", [x, b.add("StopGradient", [b.add(kind, [other])]) if kind == "NanCheck" else b.add("Abs", [other])]
-    )
+    factor = b.add(kind if kind == "NanCheck" else "Abs", [other], pooled=kind != "NanCheck")
+    if kind == "NanCheck":  # which would refuse the gradients that other readers of its result may give
+        factor = b.add("StopGradient", [factor])
+    y = b.add("Mul", [x, factor])
     if kind == "Free":
         spare = b.add("Negative", [x], pooled=False)
         b.add(kind, [spare], [spare])
@@ -223,9 +224,9 @@ def check(b, kind):
 
 @adds("CreateCounter CountDown ResetCounter RetrieveCount CheckCounterDone")
 def counting(b, kind):
-    """From 0, each of these tells the same when it is run again."""
+    """From 0, each but CountUp tells the same when it is run again."""
     x = b.x()
-    told = b.add("RetrieveCount" if kind == "CreateCounter" else kind, [b.add("CreateCounter", [])])
+    told = b.add("CountUp" if kind == "CreateCounter" else kind, [b.add("CreateCounter", [])])
     return b.add("Add", [x, b.as_float(b.add("CopyFromCPUInput", [told]))])
 
 
