@@ -13,7 +13,7 @@ from minifw.ops.context import Blobs, Context, NetRunner, Opaque
 from minifw.ops.errors import OperatorError
 from minifw.ops.quantized.int8.tensors import Int8Tensor
 from minifw.proto.caffe2_pb2 import NetDef
-from minifw.refusals import Refusal, require
+from minifw.refusals import Refusal
 from minifw.runtime.bound import BoundSegment, Scope
 from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
@@ -86,21 +86,28 @@ class BoundNet:
                 del scope[name]
 
 
-_subnets = WeakKeyDictionary[Call, dict[int, BoundNet]]()
+class _Subnet(NamedTuple):
+    """With the names of its inputs and outputs, which a message is slow to give."""
+
+    net: BoundNet
+    takes: list[str]
+    gives: list[str]
 
 
-def _subnet(call: Call, number: int, counted: Collection[str], bind_effect: EffectBinder | None) -> BoundNet:
-    known = _subnets.setdefault(call, {})
-    if number not in known:
-        net = NetDef()
-        net.CopyFrom(call.op.subnets[number])
-        net.device_option.CopyFrom(call.option)
-        parts = cut_into_segments(net, at_repeats=True, counted=counted)
-        for part in parts:
-            if isinstance(part, Call) and part.op.reads_workspace:
-                raise OperatorError.of(part.definition, "within an operator, it can use only its inputs and outputs")
-        known[number] = BoundNet(parts, {}, net.external_output, bind_effect)
-    return known[number]
+_subnets = WeakKeyDictionary[Call, dict[int, _Subnet]]()
+_NOT_TENSORS = Opaque, bytes
+
+
+def _bind_subnet(call: Call, number: int, counted: Collection[str], bind_effect: EffectBinder | None) -> _Subnet:
+    net = NetDef()
+    net.CopyFrom(call.op.subnets[number])
+    net.device_option.CopyFrom(call.option)
+    parts = cut_into_segments(net, at_repeats=True, counted=counted)
+    for part in parts:
+        if isinstance(part, Call) and part.op.reads_workspace:
+            raise OperatorError.of(part.definition, "within an operator, it can use only its inputs and outputs")
+    gives = list(net.external_output)
+    return _Subnet(BoundNet(parts, {}, gives, bind_effect), list(net.external_input), gives)
 
 
 def _content(value: Value) -> Any:
@@ -112,24 +119,29 @@ def _net_runner(
 ) -> NetRunner:
     """An input goes to the net as the value that it is, on which what was prepared from a weight is kept."""
     values = {id(x.data): x for x in inputs}
-    counted = {id(x.data) for name, x in zip(call.inputs, inputs, strict=True) if name in call.counted}
+    subnets = _subnets.setdefault(call, {})
     adopt = backend_for(call.device).adopt
     logged = len(draws)
 
     def value_of(x: Array) -> Value:
         if isinstance(x, Int8Tensor):
             return values.get(id(x.data)) or marked(adopt(x.data), x.quantization)
-        return values.get(id(x)) or (Value(x, OPAQUE_FORM) if isinstance(x, Opaque | bytes) else adopt(x))
+        return Value(x, OPAQUE_FORM) if isinstance(x, _NOT_TENSORS) else adopt(x)
+
+    def is_counted(x: Array) -> bool:
+        data = x.data if isinstance(x, Int8Tensor) else x
+        return any(name in call.counted and own.data is data for name, own in zip(call.inputs, inputs, strict=True))
 
     def run_net(number: int, arrays: Sequence[Array], key: object) -> list[Array]:
-        net = call.op.subnets[number]
-        scope = {name: value_of(x) for name, x in zip(net.external_input, arrays, strict=True)}
-        randomness = (streams, draws) if key is None else (KeyedStreams(key), [])
-        varying = [name for name, x in scope.items() if id(x.data) in counted] if counted else ()
-        _subnet(call, number, varying, bind_effect).run(scope, *randomness)
+        if number not in subnets:
+            names = zip(call.op.subnets[number].external_input, arrays, strict=True)
+            subnets[number] = _bind_subnet(call, number, [name for name, x in names if is_counted(x)], bind_effect)
+        net, takes, gives = subnets[number]
+        scope = {name: values.get(id(x)) or value_of(x) for name, x in zip(takes, arrays, strict=True)}
+        net.run(scope, *((streams, draws) if key is None else (KeyedStreams(key), [])))
         if len(draws) > logged:  # the log must not grow with a loop's rounds
             draws[logged:] = merged(draws[logged:])
-        return [_content(scope[name]) for name in net.external_output]
+        return [_content(scope[name]) for name in gives]
 
     return run_net
 
@@ -144,11 +156,12 @@ def _in_private_layout(y: Array, like: Value) -> bool:
 
 
 def _values(call: Call, results: Sequence[Any], inputs: Sequence[Value]) -> Iterator[Value | None]:
-    require(len(results) >= len(call.outputs), f"it gave {len(results)} outputs; {len(call.outputs)} are named")
+    if len(results) < len(call.outputs):
+        raise Refusal(f"it gave {len(results)} outputs; {len(call.outputs)} are named")
     for i, (port, y) in enumerate(zip(call.op.output_ports, results, strict=False)):
         if y is None:  # the operator wrote this blob itself
             yield None
-        elif isinstance(y, Opaque | bytes):
+        elif isinstance(y, _NOT_TENSORS):
             yield Value(y, OPAQUE_FORM)
         elif isinstance(y, Int8Tensor):
             yield marked(backend_for(call.device_at(port)).adopt(y.data), y.quantization)

@@ -130,7 +130,7 @@ class CompiledTrace(CpuExecutable, Executable):
         bases, outputs, _prepared = self._prepare(inputs)
         seconds = [0.0] * len(self.assembled.stages)
         self._linked.run(bases, self._timed(seconds))
-        return self._checked(outputs, inputs), seconds_by_line(self.assembled.stages, seconds)
+        return self._checked(outputs, lambda: inputs), seconds_by_line(self.assembled.stages, seconds)
 
     @cached_property
     def _final_at(self) -> list[int]:
@@ -161,4 +161,4 @@ class CompiledTrace(CpuExecutable, Executable):
     def run_in_steps(self, inputs: Sequence[Value], steps: Sequence[Sequence[int]], report: Report) -> Sequence[Value]:
         bases, outputs, _prepared = self._prepare(inputs)
         self._linked.run(bases, self._reporting(outputs, steps, report))
-        return self._checked(outputs, inputs)
+        return self._checked(outputs, lambda: inputs)

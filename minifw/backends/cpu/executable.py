@@ -1,9 +1,10 @@
 """Linked code as a function from values to values."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -72,37 +73,49 @@ class CpuExecutable(Runner):
     def run(self, inputs: Sequence[Value]) -> list[Leased]:
         bases, outputs, _prepared = self._prepare(inputs)
         self._linked.run(bases)
-        return self._checked(outputs, inputs) if self._refusals else outputs
+        return self._checked(outputs, lambda: inputs) if self._refusals else outputs
 
-    def _checked(self, outputs: list[V], inputs: Sequence[Value]) -> list[V]:
+    def _checked(self, outputs: list[V], inputs: Callable[[], Sequence[Value]]) -> list[V]:
         """The outputs without the flags at their end, unless one of those is set."""
         count = len(outputs) - len(self._refusals)
         for refuse, failed in zip(self._refusals, outputs[count:], strict=True):
             if failed.view() if isinstance(failed, Leased) else failed.data:
-                refuse({i: value.frozen() for i, value in enumerate(inputs)})
+                refuse({i: value.frozen() for i, value in enumerate(inputs())})
         return outputs[:count]
 
     def bind(self, inputs: Sequence[Value], varying: Sequence[int | None]) -> Run:
-        """The addresses of the fixed inputs and of the prepared arrays are found once."""
+        """The addresses of the fixed inputs are found once, and so are the prepared arrays unless a weight varies."""
         forms = [form for _, form in self._outputs]
-        are_plain = len(forms) == len(self._blocks) and all(form.type.size for form in forms)
-        if not are_plain or not set(varying).isdisjoint(self._prepared.weights):
+        if len(forms) != len(self._blocks) or not all(form.type.size for form in forms):
             return with_fixed(self.run, inputs, varying)
-        fixed = {i: value for i, value in enumerate(inputs) if i not in varying}
-        read = self.code.reads.intersection(fixed)
-        addresses = [value.address or address_of(value) if i in read else 0 for i, value in enumerate(inputs)]
-        prepared = self._prepared.arrays(inputs)
-        known = self._linked.bases(addresses + prepared.addresses + [0] * len(forms))
+        fixed: list[Any] = [None if i in varying else value for i, value in enumerate(inputs)]
+        places = [(k, i) for k, i in enumerate(varying) if i is not None]
+        weights = [(k, i) for k, i in places if i in self._prepared.weights]
+        addresses = [x.address or address_of(x) if x and i in self.code.reads else 0 for i, x in enumerate(fixed)]
+        prepared = None if weights else self._prepared.arrays(inputs)
+        addresses += prepared.addresses if prepared else [0] * len(self.code.preparations)
+        known = self._linked.bases(addresses + [0] * len(forms))
         # Other plans find the prepared arrays only for as long as some `Prepared` that names them lives.
         alive = self._prepared, prepared, fixed
-        slots = [(k, self._linked.first_input_slot + i) for k, i in enumerate(varying) if i is not None]
+        first_slot = self._linked.first_input_slot
+        slots = [(k, first_slot + i) for k, i in places]
         makers = [(i - len(forms), array_maker(form, len(forms)), form) for i, form in enumerate(forms)]
         execute = self._linked.run
 
+        def with_given(given: Sequence[Value], places: Sequence[tuple[int, int]]) -> list[Value]:
+            values = fixed.copy()
+            for k, i in places:
+                values[i] = given[k].frozen()
+            return values
+
         def run(given: Sequence[Value], alive: object = alive) -> list[Value]:
             bases = known[:]
+            if weights:  # as in the body of a loop
+                kept = self._prepared.arrays(with_given(given, weights))
+                for slot, address in enumerate(kept.addresses, first_slot + len(fixed)):
+                    bases[slot] = address
             for k, slot in slots:
-                bases[slot] = given[k].address or array_address(given[k].data)
+                bases[slot] = given[k].address or address_of(given[k])
             outputs: list[Value] = []
             for slot, make, form in makers:
                 y = make()
@@ -112,7 +125,6 @@ class CpuExecutable(Runner):
             return outputs
 
         def run_and_check(given: Sequence[Value]) -> list[Value]:
-            values = fixed | {i: value for i, value in zip(varying, given, strict=True) if i is not None}
-            return self._checked(run(given), [values[i] for i in range(len(values))])
+            return self._checked(run(given), partial(with_given, given, places))
 
         return run_and_check if self._refusals else run

@@ -110,7 +110,7 @@ class Halves(CpuExecutable):
         arrays = {i: self._makers[i]() for i in self._first.writes}
         outputs = {i: array_address(array) for i, array in arrays.items()}
         self._run(self._first, dict(enumerate(inputs)), arena, outputs, prepared)
-        self._checked([Writable(arrays[i], self._outputs[i][1]) for i in self._flags], inputs)
+        self._checked([Writable(arrays[i], self._outputs[i][1]) for i in self._flags], lambda: inputs)
         begun = [arrays[i].reshape(-1).view(UINT8) for i in self._begun]
         return [arrays[i] for i in self._results], Paused([arena, *begun], prepared)
 

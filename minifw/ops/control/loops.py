@@ -96,8 +96,8 @@ class Loop(_Looping, inputs="trip_count condition X*", outputs="Y*"):
 
 
 def _stacked(xp: ArrayModule, rows: Sequence[Array]) -> Array:
-    kinds = dict.fromkeys(f"{row.dtype} {row.shape}" for row in rows)
-    require(len(kinds) == 1, f"what the iterations give to be stacked must agree; got {' and '.join([*kinds][:2])}")
+    kinds = [f"{dtype} {shape}" for dtype, shape in dict.fromkeys((row.dtype, row.shape) for row in rows)]
+    require(len(kinds) == 1, f"what the iterations give to be stacked must agree; got {' and '.join(kinds[:2])}")
     return xp.stack(rows)
 
 

@@ -70,5 +70,6 @@ def refuse_deep_nesting(op: OperatorDef, *arguments: str) -> None:
 
 
 def truth(port: str, x: Array) -> bool:
-    require(x.dtype == BOOL and x.size == 1, f"{port} must be one boolean; got {x.dtype} {x.shape}")
+    if x.dtype != BOOL or x.size != 1:  # `require` would write its message in each round of a loop
+        raise Refusal(f"{port} must be one boolean; got {x.dtype} {x.shape}")
     return bool(x.item())
