@@ -316,6 +316,7 @@ REDUCED_ROWS = 4  # summed in registers between two updates of the partial resul
 UNCUT_SUM_ROWS = 256  # up to which tasks divide only the columns, and need no second launch (order)
 LEAST_PART_ROWS = 16  # of a partial result, so that those are few beside the terms (order)
 LOOP_COLUMNS = 64  # a task takes a multiple of so many, so that no two write one cache line (order)
+REDUCED_ROWS_AHEAD = 16  # of those, that are prefetched
 REDUCED_TERM_CYCLES = 0.5  # for each term of a typical reduction, with the loads and arithmetic that give it
 ARRAY_CYCLES = 1 / 8  # for a loop to read or write an element
 INSTRUCTION_CYCLES = 1 / 32  # and for an operation on it
@@ -335,6 +336,7 @@ LONG_INDEXED_ROWS = 8  # that then share it
 UNFOLDED_WINDOW_CYCLES = 8  # to start one of Im2Col's windows
 HEAP_LEVEL_CYCLES = 20  # for each of TopK's results and each doubling of its row: mostly mispredicted branches
 REGION_ELEMENT_CYCLES = 2  # for an element of RoIAlign's result, at the usual four samples
+SAMPLED_ROW_CHANNELS = 8  # from which GridSample reads a pixel's channels together, although that takes two transposes
 SUPPRESSED_BLOCK = 128  # boxes that are compared all with all. Fewer take more calls of NumPy, and more waste pairs
 
 # Ragged ids
@@ -347,6 +349,7 @@ ALIGNED_TABLE_BYTES = 1 << 24  # up to which a Predictor copies a table to align
 NEAR_TABLE_BYTES = 1 << 19  # up to which a table stays in a core's cache, so that a prefetch would only cost
 PREFETCHED_LINES = 128  # of the rows ahead, which take about as long as a trip to memory
 PREFETCHED_IDS = 8  # ahead at least, however long their rows are
+TAKEN_ROWS_AHEAD = 24  # that a gather from a large table prefetches
 STREAMED_IDS = 512  # ahead, that the indices themselves are prefetched. Among the rows the processor loses their stream
 PREFETCHED_COLUMNS = 256  # of a row that is read whole. The processor finds the rest by itself
 BAG_REGISTER_SHARE = 1 / 2  # for a piece of a bag's sum

@@ -58,6 +58,9 @@ class Tracer(Recorder):
         failed = self.where(ok, np.float32(0), np.float32(1)).max()
         self.tape.checks[failed.dense().expr] = None
 
+    def ascontiguousarray(self, x: Symbolic) -> Symbolic:
+        return x.dense()
+
     def asarray(self, given: Any, dtype: Any = None) -> Symbolic:
         return as_symbolic(self.tape, given, dtype)
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from minifw import tuning
 from minifw.compiler.trace.primitives.indexing import add_at, take
 from minifw.ops.context import Context
 from minifw.ops.gradient_maker import GradientMaker
@@ -131,7 +132,10 @@ def _as_images(xp: ArrayModule, rows: Array, shape: Shape) -> Array:
 
 def _read(xp: ArrayModule, x: Array, corner: _Corner) -> Array:
     batch, channels, *_ = x.shape
-    rows = take(xp, _by_pixel(xp, x).reshape(-1, channels), corner.pixels, 0)
+    table = _by_pixel(xp, x).reshape(-1, channels)
+    if channels >= tuning.SAMPLED_ROW_CHANNELS:
+        table = xp.ascontiguousarray(table)
+    rows = take(xp, table, corner.pixels, 0)
     return corner.masked(xp, rows.reshape(batch, -1, channels))
 
 

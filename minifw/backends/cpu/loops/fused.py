@@ -62,7 +62,16 @@ def _loop(formula: Formula, column_strides: tuple[int, ...], chains: int, *, arr
         for row in loop(bottom, top, height):
             rows = [(row + k, None, k == 0 or row + k < bottom) for k in range(height)]
             for column, count in vectors(right, left, lanes):
+                if formula.reductions:
+                    _prefetch(epilogue, here, [k + tuning.REDUCED_ROWS_AHEAD for k, _, _ in rows], column)
                 epilogue.apply(here, rows, column, lanes, count)
+
+
+def _prefetch(epilogue: Epilogue, arrays: Arrays, rows: Sequence[Int], column: Int) -> None:
+    """Several short rows that are read in step lie in one page, where the processor finds no stream to follow."""
+    for start, access in zip(arrays.operands, epilogue.accesses, strict=False):
+        for row in rows if access.column_stride else ():
+            access.at(start, row, column).prefetch(level=1)
 
 
 def _offset(coordinates: Sequence[Int], strides: Sequence[Int]) -> Int:

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from minifw import tuning
+from minifw.backends.cpu.memory import LINE
 from minifw.backends.cpu.tasks import Cut, task_count
 from minifw.backends.indexing import Sizes, indexed
 from minifw.backends.operations import FUNCTIONS
@@ -57,16 +58,25 @@ class _Taps(NamedTuple):
 
 
 @kernel
-def _take(*, x: Pointer, taps: _Taps, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
+def _take(is_far: bool, *, x: Pointer, taps: _Taps, to: Pointer, sizes: Sequence[Int], cut: Cut) -> None:
     size, count, inner = sizes
     lanes = builder().target.lanes(x.dtype)
     for outer, first, stop in _ranges(cut, count):
         for k in loop(stop, first):
             sources = [x + (outer * size + _inside((row + k).load(), size)) * inner for row in taps.indices]
             weights = [(row + k).splat(lanes) for row in taps.weights]
+            if is_far:
+                later = (taps.indices[0] + at_most(k + tuning.TAKEN_ROWS_AHEAD, count - 1)).load()
+                _prefetch(x + (outer * size + later) * inner, at_most(inner, tuning.PREFETCHED_COLUMNS))
             for i, n in vectors(inner, 0, lanes):
                 terms = [(source + i).load(lanes, n) for source in sources]
                 (to + (outer * count + k) * inner + i).store(_weighted(terms, weights), n)
+
+
+def _prefetch(row: Pointer, count: Int) -> None:
+    for column in loop(count, step=LINE // row.dtype.itemsize):
+        (row + column).prefetch(level=1)
+    (row + (count - 1)).prefetch(level=1)
 
 
 def _inside(index: Register, size: Int) -> Register:
@@ -162,7 +172,9 @@ class Take(Kernel):
         starts = [tap * self.sizes.indices for tap in range(self.taps)]
         taps = _Taps([indices + start for start in starts], [at + start for at in weights for start in starts])
         cycles = _cycles(self.outer, self.sizes)
-        body, rows = (_take_elements, self.outer) if self.sizes.inner == 1 else (_take, self.outer * self.sizes.indices)
+        is_far = self.taps == 1 and self.sizes.axis * self.sizes.inner * x.dtype.itemsize > tuning.NEAR_TABLE_BYTES
+        body = _take_elements if self.sizes.inner == 1 else partial(_take, is_far)
+        rows = self.outer if self.sizes.inner == 1 else self.outer * self.sizes.indices
         cut = Cut.into(rows, task_count(cycles, per_thread=1))
         yield body(x=x, taps=taps, to=sink.target, sizes=self.sizes, cut=cut).over(cut.parts, cycles)
 
