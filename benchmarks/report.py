@@ -1,7 +1,7 @@
 """Measure everything in docs/performance.md, and rewrite its tables and its chart.
 
 Arguments choose among the parts: models, attention, inference, training, torch, precision, layers, operators, guard,
-embedding, bags, recurrent, fetching, sizes, resources, chart.
+embedding, bags, recurrent, fetching, sizes, decoding, interfaces, resources, chart.
 """
 
 import re
@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import attention
+import decoding
 import embedding
 import fetching
 import guard
 import inference
+import interfaces
 import layers
 import operators
 import recurrent
@@ -132,6 +134,8 @@ PARTS = {
     "recurrent": lambda: put("recurrent", recurrent.tables()),
     "fetching": lambda: put("fetching", fetching.table()),
     "sizes": lambda: put("sizes", sizes.table()),
+    "decoding": lambda: put("decoding", decoding.table()),
+    "interfaces": lambda: put("interfaces", interfaces.report()),
     "resources": lambda: put("resources", resources.table()),
     "chart": chart,
 }

@@ -15,6 +15,7 @@ from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.declarations import declared_constants
 from minifw.proto.nets import free_blobs
 from minifw.runtime.graph import Call
+from minifw.runtime.key_caches import find_attentions, first_layer, with_late_aliases
 from minifw.runtime.repeats import find_repeats
 from minifw.runtime.resolutions import find_coarser_stages
 from minifw.runtime.row_work import find_row_work, mark_counted
@@ -132,10 +133,15 @@ def cut_into_segments(
             f"net {net.name!r} uses operators that are not supported: {listed_missing(unknown, REGISTRY)}"
         )
     calls = [Call(op, net.device_option) for op in net.op]
+    if at_repeats:
+        calls = with_late_aliases(calls)
     constants = declared_constants(net)
     cuts = _find_settings(calls, constants)
     cuts |= _find_ragged(calls)
     blocks = list(_blocks(calls, constants)) if at_repeats else []
+    if at_repeats and (attentions := list(find_attentions(calls, set(net.external_output)))):
+        blocks += attentions
+        cuts.add(first_layer(calls))
     repeated = {calls[i] for block in blocks for i in block}
     mark_counted(calls, counted)
     row_work: list[range] = []
