@@ -187,7 +187,9 @@ def run_alone(
     """
     try:
         backend = backend_for(call.device)
-        call.check_inputs([x.form for x in inputs])
+        if (forms := [x.form for x in inputs]) != call.accepted:
+            call.check_inputs(forms)
+            call.accepted = forms
         context = Context(backend.xp, call.definition, blobs=blobs)
         if DEFINITION not in call.engines:
             context.backend_call = backend.call

@@ -43,6 +43,8 @@ class Call:
         """It sees ids, and its shape rule needs only its inputs' forms, so that a new number needs no new plan."""
         self.counted: set[str] = set()
         """Its inputs whose sizes may depend on data."""
+        self.accepted: list[Form] | None = None
+        """Of an operator that runs alone, the inputs that last passed `check_inputs`."""
         self.option = option = DeviceOption()
         for layer in (default, definition.device_option):
             if layer is not None:
