@@ -21,7 +21,7 @@ def _looked_up(numbers: Pointer | None, i: Int) -> Int:
 
 
 class Bags(NamedTuple):
-    number: Int
+    total: Int
     starts: Pointer
     """The first place of each, and then the number of ids."""
     order: Pointer | None
@@ -29,7 +29,7 @@ class Bags(NamedTuple):
 
     def own(self, threads: int) -> Iterator[tuple[Bag, Int]]:
         """The running thread's bag, and which of that bag's threads it is."""
-        for number, member in thread([self.number, threads]):
+        for number, member in thread([self.total, threads]):
             first = (self.starts + number).load()
             stop = (self.starts + number + 1).load()
             yield Bag(number, first, stop - first, lambda place: _looked_up(self.order, place)), member
