@@ -22,7 +22,8 @@ def _on_peer(path: Path, shapes: Mapping[str, Dims], inputs: Mapping[str, Any]) 
     from minifw.io.onnx.outlining import read_structure
 
     has_loops = any(node.op_type in ("Loop", "Scan") for node in every_node(read_structure(path)))
-    return on_onnxruntime(path, shapes, seconds=time_limit.MAX_LOOP_SECONDS if has_loops else None)(inputs)
+    seconds = time_limit.MAX_LOOP_SECONDS if has_loops else None
+    return on_onnxruntime(path, shapes, optimises=False, seconds=seconds)(inputs)
 
 
 def _on_minifw(source: Source, inputs: Mapping[str, Any]) -> list[Any]:

@@ -29,6 +29,7 @@ def on_onnxruntime(
     shapes: Mapping[str, Dims] | None = None,
     threads: int = 0,
     is_exact: bool = False,
+    optimises: bool = True,
     seconds: float | None = None,
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
     """A function from inputs to outputs, on the CPU. `shapes` replaces those that a file states.
@@ -49,6 +50,8 @@ def on_onnxruntime(
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
+    if not optimises:  # its folding of nested Ifs on constants can crash the process
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if is_exact:
         options.add_session_config_entry("session.x64quantprecision", "1")
     with _attempt():

@@ -11,6 +11,7 @@ from helpers.programs.evaluating import Evaluation, Undecided
 from helpers.programs.statements import SHAPE, VARIABLES, constants, random_floats, random_program
 from minifw import core
 from minifw.backends.stage_info import DEFINITION
+from minifw.cli.peer import on_onnxruntime
 from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.nets import with_nested
 from minifw.workspace import Predictor
@@ -26,6 +27,11 @@ def _require_close(what, got, expected, allowance):
 def _check_results(what, results, expected):
     for name, y in zip(VARIABLES, results, strict=True):
         _require_close(f"{what} result", y, expected.results[name], expected.allowance)
+
+
+def _check_in_onnxruntime(model, arrays, expected):
+    run = on_onnxruntime(model.SerializeToString(), threads=1, optimises=False)
+    _check_results("onnxruntime's", run({x.name: arrays[x.name] for x in model.graph.input}), expected)
 
 
 def _on_engine(net, compiled):
@@ -62,23 +68,20 @@ def _check_gradients(rng, init_net, net, arrays, expected, compiled):
 def _imported(rng, program, floats, arrays, expected):
     """onnxruntime confirms that the model means the program."""
     from helpers.programs.as_onnx import as_onnx
-    from minifw.cli.peer import on_onnxruntime
     from minifw.io.onnx import from_onnx
 
     model = as_onnx(rng, program, floats)
-    peer = on_onnxruntime(model.SerializeToString(), threads=1)
-    _check_results("onnxruntime's", peer({x.name: arrays[x.name] for x in model.graph.input}), expected)
+    _check_in_onnxruntime(model, arrays, expected)
     return from_onnx(model)
 
 
 def _check_export(rng, init_net, net, arrays, expected, compiled):
-    from minifw.cli.peer import on_onnxruntime
     from minifw.io.onnx import to_onnx
 
     inputs = {name: arrays[name] for name in net.external_input}
     shapes = {name: (*x.shape[:1], None, *x.shape[2:]) if x.ndim == 3 else x.shape for name, x in inputs.items()}
     model = to_onnx(init_net, net, shapes, {name: x.dtype for name, x in inputs.items()})
-    _check_results("the exported", on_onnxruntime(model.SerializeToString(), threads=1)(inputs), expected)
+    _check_in_onnxruntime(model, arrays, expected)
 
 
 def _as_nets(rng, program, *_, leaks=True):
