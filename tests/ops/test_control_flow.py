@@ -300,3 +300,13 @@ def test_recurrences_that_list_their_shared_blobs_in_another_order_share_no_plan
     for order in ("ab", "ba"):
         net.Proto().op[-1].input[-2:] = list(order)
         assert workspace.Predictor(NetDef(), net, inputs=inputs, outputs=[total]).run(inputs)[0] == 67
+
+
+@every_way
+def test_a_step_with_an_fc_of_what_all_steps_share_has_a_gradient(way):
+    inner = model_of(("FC", "context w b", "hint", {"axis": 2}), ("Mul", "sum_row hint", "term"))
+    total = running_sum(net := core.Net("net"), "x", "sum", *inner.Proto().op)
+    gradients = net.AddGradientOperators([total])
+    inputs = {"x": ROWS, "zero": ZERO, "context": ZERO + 3, "w": np.float32([[5]]), "b": np.float32([1])}
+    found = results(net, [total, *(gradients[name] for name in ("context", "w", "b"))], way, **inputs)
+    assert [np.sum(y) for y in found] == [7 * 16, 7 * 5, 7 * 3, 7]

@@ -29,6 +29,11 @@ class _Product(NamedTuple):
         x, _, dy = self.line.reads
         return x, dy
 
+    @property
+    def deferred(self) -> range:
+        """The gradients of the weights and the bias. That of X is needed in each step."""
+        return self.line.writes[:2]
+
     def gradients(self, xp: ArrayModule, w: Array, histories: Mapping[int, Array]) -> dict[int, Array]:
         """One product with the rows of all steps is many times faster than a thin one in each."""
         op = self.line.op
@@ -36,7 +41,7 @@ class _Product(NamedTuple):
         arrays = [x.reshape(len(x) * x.shape[1], *x.shape[2:]), w, dy.reshape(len(dy) * dy.shape[1], *dy.shape[2:])]
         types = [*map(type_of, arrays)]
         dw, db, *_ = TypedDefinition(op, types, output_types(op, types))(xp, arrays)
-        return dict(zip(self.line.writes, (dw, db), strict=False))
+        return dict(zip(self.deferred, (dw, db), strict=False))
 
 
 class RecurrentNetworkGradient(Recurrent, inputs="X+", outputs="gradient+"):
@@ -112,7 +117,7 @@ class RecurrentNetworkGradient(Recurrent, inputs="X+", outputs="gradient+"):
             else:
                 every[i] = every[i] + dy[:, None] if i in every else dy[:, None]
         products = self._products()
-        summed = [i for i in self.shared_gradients.values() if not any(i in each.line.writes for each in products)]
+        summed = [i for i in self.shared_gradients.values() if not any(i in each.deferred for each in products)]
         factors = [i for each in products for i in each.factors]
         recorded = list(dict.fromkeys([*self.row_gradients.values(), *summed, *factors]))
 
