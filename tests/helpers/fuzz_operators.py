@@ -28,11 +28,14 @@ from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
 from minifw.runtime.inferring import build_graph
 from minifw.runtime.random_keys import draw_keys
+from minifw.system import capacity
 from minifw.workspace import Int8Tensor
 from minifw.workspace.explaining import explain
 
 TOPICS = sorted(REGISTRY)
 MAX_WORK = 1 << 27
+ROOM_FOR_DATA = 1 << 26
+"""Bytes for a result whose size no shape rule tells beforehand. A larger one is refused."""
 TOLERANCES = {2: 4e-3, 4: 2e-4, 8: 1e-9}
 ON_KERNELS = "  ran on kernels"
 DIFFERENTIATED = "  ran with its gradient"
@@ -140,10 +143,6 @@ def _check_kernels(rng, op, inputs, settings, large):
             _compare(op, inputs, algorithms)
 
 
-def _is_large(outputs):
-    return isinstance(outputs, dict) and any(y.size > 16 * MAX_ELEMENTS for y in outputs.values())
-
-
 def _check_operator(rng, op, inputs, compiled):
     """Yields what happened, and returns the outputs if there are any."""
     op.device_option.random_seed = 1
@@ -159,11 +158,18 @@ def _check_operator(rng, op, inputs, compiled):
     if nodes:
         expected = None if large else _on_definitions(op, inputs)
     else:
-        expected = with_short_loops(_on_definitions, op, inputs)
+        with mock.patch.object(capacity, "usable_bytes", return_value=ROOM_FOR_DATA):
+            expected = with_short_loops(_on_definitions, op, inputs)
     yield "too large to run" if large else "refused" if isinstance(expected, str) else "ran"
     if compiled and nodes:
         yield from _check_kernels(rng, op, inputs, call.shape_inputs, large)
-    elif compiled and call.counts and not (call.op.traits.effect or op.type in SHORTHAND or _is_large(expected)):
+    elif (
+        compiled
+        and call.counts
+        and not call.op.traits.effect
+        and op.type not in SHORTHAND
+        and not isinstance(expected, str)
+    ):
         with mock.patch.object(tuning, "LEAST_RAGGED_ELEMENTS", 1):
             _compare(op, inputs)
         yield "  ran with the kernels that need no plan"
