@@ -55,6 +55,8 @@ def check_net(net: NetDef, label: str) -> NetDef:
         names += [op.type, op.name, op.engine, *op.input, *op.output, *(argument.name for argument in op.arg)]
     if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for these
         raise FormatError(f"{label} is damaged: it has names that are not UTF-8")
+    for inner in (inner for op in net.op for inner in nets_in(op)):
+        check_net(inner, label)
     return net
 
 

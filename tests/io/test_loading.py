@@ -204,3 +204,10 @@ def test_a_session_has_its_own_threads(set_threads, monkeypatch):
     monkeypatch.setattr(BoundNet, "run", lambda *arguments: seen.append(thread_count()) or run(*arguments))
     np.testing.assert_array_equal(session.run(None, {"x": np.float32([-1, 2])}), [[0, 2]])
     assert (seen, thread_count()) == ([5], 2)
+
+
+def test_a_weight_file_whose_name_is_broken_is_refused(tmp_path, cache):
+    onnx.save(transformer(1), path := tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+    path.write_bytes(path.read_bytes().replace(b"weights", b"\xffeights"))
+    with pytest.raises(FormatError, match="with its weight files"):
+        minifw.load(path)

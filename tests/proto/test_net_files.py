@@ -111,3 +111,10 @@ def test_writing_keeps_links_and_permissions_and_spares_special_files(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(FileExistsError, match="not an ordinary file"), atomic_write(pipe):
         pass
+
+
+def test_a_broken_name_in_a_net_within_an_operator_is_refused():
+    outer = NetDef()
+    outer.op.add(type="If").arg.add(name="then_net").n.op.add(type="Relu", input=["name"])
+    with pytest.raises(FormatError, match="names that are not UTF-8"):
+        read_net(outer.SerializeToString().replace(b"name", b"\xffame"))

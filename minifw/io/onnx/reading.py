@@ -63,7 +63,7 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, list[str]]:
             load_external_data_for_model(model, str(Path(source).absolute().parent))
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-    except (onnx.checker.ValidationError, ValueError, OSError, RuntimeError) as problem:
+    except (onnx.checker.ValidationError, TypeError, ValueError, OSError, RuntimeError) as problem:
         raise FormatError(f"cannot read {label} with its weight files: {problem}") from None
     if files and any(map(uses_external_data, _tensors(model))):
         raise FormatError(f"{label} keeps its weights in other files, so it must be given by its path")
