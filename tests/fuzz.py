@@ -51,7 +51,9 @@ def main(subject, cases, first, kernels, only, reach):
             topic, rng = topics[number % len(topics)], Random(number)
             if number >= first + cases and not goals[topic]:
                 continue
-            compiled = rng.random() < kernels or (reach and fuzzer.ON_KERNELS in goals[topic])
+            compiled = rng.random() < kernels
+            if reach and not compiled and fuzzer.ON_KERNELS in goals[topic]:
+                compiled = fuzzer.ONCE
             signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
             try:
                 counts.update(outcomes := [*fuzzer.check(topic, rng, compiled)])

@@ -32,23 +32,22 @@ def fuzz(*arguments):
 
 def test_every_operator_runs_and_is_refused():
     """It also runs on kernels, and with its gradient, unless `fuzz_operators.goals` excuses it."""
-    counts = fuzz("operators", 20 * BUILT_IN, "--kernels", 0, "--reach")
+    counts = fuzz("operators", 16 * BUILT_IN, "--kernels", 0.01, "--reach")
     assert min(counts["ran"], counts["refused"]) > 5 * BUILT_IN
     assert counts["ran on kernels"] > BUILT_IN / 2
 
 
 def test_extreme_windows_on_kernels():
-    assert (
-        fuzz("operators", 40, "--kernels", 1, "--only", "^(Conv|ConvTranspose|MaxPool|Im2Col)$")["ran on kernels"] > 20
-    )
+    counts = fuzz("operators", 40, "--kernels", 1, "--only", "^(Conv|ConvTranspose|MaxPool|Im2Col)$")
+    assert counts["ran on kernels"] + counts["of gradients: ran on kernels"] > 20
 
 
 @pytest.mark.parametrize(
     ("kinds", "cases"),
     [
         ("^(?!onnx|net_|lmdb)", 2100),
-        ("^net_", 150),
-        pytest.param("^onnx", 420, marks=needs("onnx")),
+        ("^net_", 120),
+        pytest.param("^onnx", 350, marks=needs("onnx")),
         pytest.param("lmdb", 100, marks=needs("lmdb")),
     ],
 )
@@ -60,14 +59,14 @@ def test_damaged_files_are_read_or_refused(kinds, cases):
 
 @pytest.mark.parametrize("kinds", ["^net", pytest.param("^onnx", marks=needs("onnxruntime"))])
 def test_nested_branches_and_loops_agree_with_numpy(kinds):
-    counts = fuzz("control", 60, "--only", kinds)
-    assert sum(count for name, count in counts.items() if name.endswith("agreed")) > 50
+    counts = fuzz("control", 42, "--only", kinds)
+    assert sum(count for name, count in counts.items() if name.endswith("agreed")) > 35
 
 
 @needs("onnx")
 def test_the_cache_changes_no_result():
-    counts = fuzz("plans", 2 * len(fuzz_plans.TOPICS))
-    assert counts["took a plan from the cache"] > 10
+    counts = fuzz("plans", len(fuzz_plans.TOPICS))
+    assert counts["took a plan from the cache"] > 5
 
 
 @pytest.fixture

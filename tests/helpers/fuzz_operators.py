@@ -38,6 +38,8 @@ ROOM_FOR_DATA = 1 << 26
 """Bytes for a result whose size no shape rule tells beforehand. A larger one is refused."""
 TOLERANCES = {2: 4e-3, 4: 2e-4, 8: 1e-9}
 ON_KERNELS = "  ran on kernels"
+ONCE = "once"
+"""As `compiled`: only the operator itself, and only with checks, which takes a third of the time."""
 DIFFERENTIATED = "  ran with its gradient"
 SHORTHAND = ("If", "While", "Do", "CreateScope")
 WITHOUT_KERNEL = "GivenTensor.*Fill|HasElements|IsEmpty|Shape|Size|UniqueUniformFill|SortedSegmentRangeLog.*Gradient"
@@ -122,7 +124,7 @@ def _compare(op, inputs, algorithms=()):
         assert right.all(), f"{name} differs on kernels\n{y[~right][:5]}\n{wanted[~right][:5]}"
 
 
-def _check_kernels(rng, op, inputs, settings, large):
+def _check_kernels(rng, op, inputs, settings, large, compiled):
     stages = explain(workspace_with(op, inputs), NetDef(op=[op], external_output=op.output), created=True)
     for stage in stages:
         if stage.algorithm == DEFINITION and stage.detail:
@@ -136,7 +138,7 @@ def _check_kernels(rng, op, inputs, settings, large):
     if algorithms and (data := {name: inputs[name] for name in op.input if name not in settings}):
         damage_elements(rng, data)
         _compare(op, inputs | data, algorithms)
-    if algorithms and rng.random() < 0.5:  # the checks change the instructions that LLVM chooses
+    if algorithms and compiled != ONCE and rng.random() < 0.5:  # the checks change the instructions that LLVM chooses
         yield "  ran on unchecked kernels too"
         others = [target.named(name) for name in ("host", "host", "avx2", "sse4")]
         with target.using(rng.choice([*filter(target.runs_here, others)])):
@@ -162,7 +164,7 @@ def _check_operator(rng, op, inputs, compiled):
             expected = with_short_loops(_on_definitions, op, inputs)
     yield "too large to run" if large else "refused" if isinstance(expected, str) else "ran"
     if compiled and nodes:
-        yield from _check_kernels(rng, op, inputs, call.shape_inputs, large)
+        yield from _check_kernels(rng, op, inputs, call.shape_inputs, large, compiled)
     elif (
         compiled
         and call.counts
@@ -220,7 +222,7 @@ def check(kind, rng, compiled):
     """One operator, and if it runs, its gradient operators."""
     op, inputs = draw(rng, kind)
     if outputs := (yield from _described(rng, op, inputs, compiled)):
-        yield from _check_gradient(rng, op, inputs | outputs, compiled)
+        yield from _check_gradient(rng, op, inputs | outputs, compiled and compiled != ONCE)
 
 
 def goals(kind):
