@@ -6,7 +6,7 @@ or in a `Predictor`, and each blob must have the witness's bits.
 """
 
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy
 from math import inf
 from tempfile import TemporaryDirectory
@@ -30,6 +30,7 @@ from minifw.runtime.graph import Call
 from minifw.system.devices import CPU
 from minifw.workspace.explaining import explain
 from minifw.workspace.model import needed_blobs
+from minifw.workspace.workspace import _one_off_parts
 
 
 class Run(NamedTuple):
@@ -306,13 +307,24 @@ def _ports(call, name):
     return [port for x, port in zip(call.inputs, call.op.input_ports, strict=True) if x == name]
 
 
+@contextmanager
+def _small_tables_up_to(size):
+    """The plans that one-off runs share hold only for the size that they were made with."""
+    _one_off_parts.cache_clear()
+    try:
+        with mock.patch.object(tuning, "SMALL_TABLE", size):
+            yield
+    finally:
+        _one_off_parts.cache_clear()
+
+
 def check(seed):
     """Raise a `Fault` if the seed's net has one. Returns counts of what was checked."""
     checked = place_of(seed) == "checked"
     with (
         TemporaryDirectory() as folder,
         target.using(target.named(checked=True) if checked else target.current()),
-        mock.patch.object(tuning, "SMALL_TABLE", -inf if seed % 3 else inf),  # these tables are all small
+        _small_tables_up_to(-inf if seed % 3 else inf),  # these tables are all small
     ):
         trial = Trial(seed, folder)
         trial.check()
