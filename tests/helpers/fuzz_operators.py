@@ -28,13 +28,18 @@ from minifw.runtime.cutting import cut_into_segments
 from minifw.runtime.graph import Call
 from minifw.runtime.inferring import build_graph
 from minifw.runtime.random_keys import draw_keys
+from minifw.system import capacity
 from minifw.workspace import Int8Tensor
 from minifw.workspace.explaining import explain
 
 TOPICS = sorted(REGISTRY)
 MAX_WORK = 1 << 27
+ROOM_FOR_DATA = 1 << 26
+"""Bytes for a result whose size no shape rule tells beforehand. A larger one is refused."""
 TOLERANCES = {2: 4e-3, 4: 2e-4, 8: 1e-9}
 ON_KERNELS = "  ran on kernels"
+ONCE = "once"
+"""As `compiled`: only the operator itself, and only with checks, which takes a third of the time."""
 DIFFERENTIATED = "  ran with its gradient"
 SHORTHAND = ("If", "While", "Do", "CreateScope")
 WITHOUT_KERNEL = "GivenTensor.*Fill|HasElements|IsEmpty|Shape|Size|UniqueUniformFill|SortedSegmentRangeLog.*Gradient"
@@ -119,7 +124,7 @@ def _compare(op, inputs, algorithms=()):
         assert right.all(), f"{name} differs on kernels\n{y[~right][:5]}\n{wanted[~right][:5]}"
 
 
-def _check_kernels(rng, op, inputs, settings, large):
+def _check_kernels(rng, op, inputs, settings, large, compiled):
     stages = explain(workspace_with(op, inputs), NetDef(op=[op], external_output=op.output), created=True)
     for stage in stages:
         if stage.algorithm == DEFINITION and stage.detail:
@@ -133,15 +138,11 @@ def _check_kernels(rng, op, inputs, settings, large):
     if algorithms and (data := {name: inputs[name] for name in op.input if name not in settings}):
         damage_elements(rng, data)
         _compare(op, inputs | data, algorithms)
-    if algorithms and rng.random() < 0.5:  # the checks change the instructions that LLVM chooses
+    if algorithms and compiled != ONCE and rng.random() < 0.5:  # the checks change the instructions that LLVM chooses
         yield "  ran on unchecked kernels too"
         others = [target.named(name) for name in ("host", "host", "avx2", "sse4")]
         with target.using(rng.choice([*filter(target.runs_here, others)])):
             _compare(op, inputs, algorithms)
-
-
-def _is_large(outputs):
-    return isinstance(outputs, dict) and any(y.size > 16 * MAX_ELEMENTS for y in outputs.values())
 
 
 def _check_operator(rng, op, inputs, compiled):
@@ -159,11 +160,18 @@ def _check_operator(rng, op, inputs, compiled):
     if nodes:
         expected = None if large else _on_definitions(op, inputs)
     else:
-        expected = with_short_loops(_on_definitions, op, inputs)
+        with mock.patch.object(capacity, "usable_bytes", return_value=ROOM_FOR_DATA):
+            expected = with_short_loops(_on_definitions, op, inputs)
     yield "too large to run" if large else "refused" if isinstance(expected, str) else "ran"
     if compiled and nodes:
-        yield from _check_kernels(rng, op, inputs, call.shape_inputs, large)
-    elif compiled and call.counts and not (call.op.traits.effect or op.type in SHORTHAND or _is_large(expected)):
+        yield from _check_kernels(rng, op, inputs, call.shape_inputs, large, compiled)
+    elif (
+        compiled
+        and call.counts
+        and not call.op.traits.effect
+        and op.type not in SHORTHAND
+        and not isinstance(expected, str)
+    ):
         with mock.patch.object(tuning, "LEAST_RAGGED_ELEMENTS", 1):
             _compare(op, inputs)
         yield "  ran with the kernels that need no plan"
@@ -214,7 +222,7 @@ def check(kind, rng, compiled):
     """One operator, and if it runs, its gradient operators."""
     op, inputs = draw(rng, kind)
     if outputs := (yield from _described(rng, op, inputs, compiled)):
-        yield from _check_gradient(rng, op, inputs | outputs, compiled)
+        yield from _check_gradient(rng, op, inputs | outputs, compiled and compiled != ONCE)
 
 
 def goals(kind):
