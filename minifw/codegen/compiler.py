@@ -2,7 +2,7 @@
 
 import ctypes
 import signal
-import struct
+import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 from minifw.codegen import disk_cache
 from minifw.codegen.kernel import Function
 from minifw.codegen.memory import FAULT
+from minifw.codegen.objects import undefined_symbols
 from minifw.codegen.target import Target, named
 from minifw.system.locks import compiling
 
@@ -23,7 +24,9 @@ fault = ctypes.c_int64()
 
 addresses: dict[str, int] = {}
 """Of the machine code under each symbol, which stays for the life of the process."""
-_ELF_SYMBOL_TABLE = 2
+
+_STACK_PROBE = "__chkstk"
+"""Windows grows a stack by a guard page, so LLVM has a frame larger than a page touched in order, by this routine."""
 
 
 @contextmanager
@@ -59,6 +62,8 @@ _machine = cache(_new_machine)
 def _engine() -> Any:
     """One engine holds all code. It owns its target machine, so it gets one of its own."""
     llvm.add_symbol(FAULT, ctypes.addressof(fault))
+    if sys.platform == "win32":
+        llvm.add_symbol(_STACK_PROBE, ctypes.cast(ctypes.windll.ntdll[_STACK_PROBE], ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(named()))
 
 
@@ -75,28 +80,14 @@ def optimised(function: Function) -> Any:
     return module
 
 
-def _undefined_symbols(code: bytes) -> set[str]:
-    """The symbols that an ELF object uses but does not define.
-
-    Other formats are not read. They come from the same instructions, which the tests check as ELF.
-    """
-    if not code.startswith(b"\x7fELF"):
-        return set()
-    (table,) = struct.unpack_from("<Q", code, 0x28)
-    (count,) = struct.unpack_from("<H", code, 0x3C)
-    sections = list(struct.iter_unpack("<4xI16xQQI20x", code[table : table + 64 * count]))
-    start, size, link = next(fields for kind, *fields in sections if kind == _ELF_SYMBOL_TABLE)
-    _, names_start, _, _ = sections[link]
-    names = code[names_start:]
-    symbols = struct.iter_unpack("<I2xH16x", code[start : start + size])
-    return {names[name : names.index(0, name)].decode() for name, section in symbols if name and not section}
-
-
 def object_code(function: Function) -> bytes:
     with compiling, _uninterrupted():
         code: bytes = _machine(function.target).emit_object(optimised(function))
+    supplied = {FAULT, *(callee.symbol for callee in function.callees)}
+    if function.target.is_windows:
+        supplied.add(_STACK_PROBE)
     # The linker would accept a call of a missing library routine, and the process would crash there.
-    if missing := _undefined_symbols(code) - {FAULT, *(callee.symbol for callee in function.callees)}:
+    if missing := undefined_symbols(code) - supplied:
         raise RuntimeError(f"kernel {function.symbol} needs {sorted(missing)}, which {function.target.cpu} lacks")
     return code
 

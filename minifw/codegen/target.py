@@ -28,6 +28,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
     @cached_property
     def has_masks(self) -> bool:
         """Loads and stores of some lanes cost no more than those of all."""
@@ -74,14 +78,21 @@ _PORTABLE = {
 }
 
 
-@cache
-def named(name: str = "host", checked: bool = False) -> Target:
-    """The host, or a processor with narrower vectors."""
+def _host(checked: bool) -> Target:
     with compiling:
         import llvmlite.binding as llvm
 
-        features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
-        host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, checked)
+        triple = llvm.get_process_triple().replace("arm64-", "aarch64-")  # Apple's name for it
+        features = {feature for feature, present in llvm.get_host_cpu_features().items() if present}
+        if triple.startswith("aarch64"):
+            features.add("neon")  # which they all have, though on macOS LLVM lists no features
+        return Target(triple, llvm.get_host_cpu_name(), frozenset(features), checked)
+
+
+@cache
+def named(name: str = "host", checked: bool = False) -> Target:
+    """The host, or a processor with narrower vectors."""
+    host = _host(checked)
     if name == "host":
         return host
     if name not in _PORTABLE:

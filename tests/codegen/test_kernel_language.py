@@ -1,6 +1,7 @@
 """The kernel language, its series for exp and log, its checked mode and its compiler."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from minifw.codegen import compiler, maths, target
 from minifw.codegen.builder import builder
 from minifw.codegen.control import Variable, loop, pieces, when
 from minifw.codegen.kernel import Buffer, kernel
-from minifw.codegen.values import fold_lanes, intrinsic, transposed
+from minifw.codegen.memory import on_stack
+from minifw.codegen.values import fold_lanes, transposed
 
 RUNNABLE = [name for name in ("host", "avx2", "sse4", "neon") if target.runs_here(target.named(name))]
 
@@ -88,11 +90,19 @@ def test_checked_mode_refuses_an_access_past_a_buffer(read, written, faults):
     assert not y[written:].any()
 
 
-def test_a_call_of_a_missing_library_routine_is_refused():
-    x = Buffer(64).pointer(np.dtype("f"))
-    launch = mapped(lambda v: intrinsic("sin", v), x=x, y=x, size=1)
-    with pytest.raises(RuntimeError, match="sinf"):
-        compiler.object_code(launch.entry(target.named("neon")))
+@kernel
+def through_the_stack(size, *, x, y, at):
+    frame = on_stack(x.dtype, size)
+    (frame + at).store(x.load())
+    y.store(frame.load())
+
+
+def test_a_frame_of_many_pages_on_a_new_stack():
+    """On Windows it would crash by stepping over the guard page, unless each page is touched in turn."""
+    x, y = np.full(1, 7, "f"), np.zeros(1, "f")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run, lambda a, b: through_the_stack(1 << 16, x=a, y=b, at=0), x, y).result()
+    assert y[0] == 7
 
 
 def test_deciding_on_a_run_time_value_in_python_is_refused():

@@ -19,6 +19,8 @@ _OTHER_PROCESSORS = {
     "avx512 without vnni": ("skylake-avx512", "avx2 fma f16c avx512f avx512bw avx512vl avx512dq"),
 }
 TARGETS = ["host", "avx2", "sse4", *_OTHER_PROCESSORS]
+_ZEN4_FEATURES = "avx2 fma f16c avx512f avx512bw avx512vl avx512dq avx512vnni avx512bf16"
+ZEN4 = target.Target("x86_64-unknown-linux-gnu", "znver4", frozenset(_ZEN4_FEATURES.split()))
 
 
 def checked(name):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers.convolution_reference import Convolution, in_order
-from helpers.narrow import checked, planned, random_layer, with_bfloat16
+from helpers.narrow import ZEN4, checked, planned, random_layer, with_bfloat16
 from helpers.random_nets import RandomNet
 from helpers.recordings import run
 from hypothesis import example, given, settings
@@ -103,10 +103,6 @@ def test_winograd_is_exact_on_small_integers_and_keeps_an_infinity_to_its_window
         ws, stages = planned(net, "bfloat16", x=x, w=w)
     assert "F(2x2, 3x3), bfloat16 pairs" in [stage.detail for stage in stages]
     np.testing.assert_array_equal(ws.fetch("y"), Convolution([1, 1], [1] * 4, [1, 1]).forward(x, w))
-
-
-ZEN4_FEATURES = "avx2 fma f16c avx512f avx512bw avx512vl avx512dq avx512vnni avx512bf16"
-ZEN4 = target.Target("x86_64-unknown-linux-gnu", "znver4", frozenset(ZEN4_FEATURES.split()))
 
 
 @pytest.mark.parametrize(

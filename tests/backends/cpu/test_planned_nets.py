@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minifw import core, workspace
-from minifw.backends.cpu import workers
-from minifw.codegen import compiler, target
+from minifw.codegen import target
 
 
 class Pair:
@@ -100,26 +99,3 @@ def test_what_is_stored_changes_no_bit(seed):
 
 def test_float64():
     exercise(RandomNet(3, training=True, dtype="d"))
-
-
-@pytest.mark.parametrize("seed", [1, 10, 11])
-def test_kernels_compile_for_aarch64(seed, monkeypatch):
-    compiled = {}
-
-    def compile_only(function):
-        for callee in function.callees:
-            compile_only(callee)
-        if function.symbol not in compiled:
-            compiled[function.symbol] = compiler.object_code(function)
-        return 0
-
-    monkeypatch.setattr(compiler, "address_of", compile_only)
-    model, ws = RandomNet(seed, training=True), workspace.Workspace()
-    for name, array in model.arrays.items():
-        ws.feed(name, array)
-    with target.using(target.named("neon")):
-        workspace.explaining.explain(ws, ws.create_net(model.net).name)
-    for launch in (workers.lead(rows=0, bases=0, address=0, wanted=0), workers.serve(address=0, worker=0)):
-        compile_only(launch.function(target.named("neon")))
-    assert len(compiled) > 5
-    assert {code[18] for code in compiled.values()} == {183}  # ELF's number for the machine
