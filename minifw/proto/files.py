@@ -59,6 +59,8 @@ def parse_message(kind: type[M], data: bytes, label: object) -> M:
         return kind.FromString(data)
     except DecodeError:
         raise FormatError(f"{label} is truncated or damaged, or is not a {kind.__name__} ({len(data)} bytes)") from None
+    except UnicodeDecodeError:  # from protobuf in pure Python
+        raise FormatError(f"{label} is damaged: it has names that are not UTF-8") from None
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,19 @@ MAX_NESTING = 100
 TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt")
 
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x19]")  # the tag of every operator is 0x12
-_OLD_DEVICE_FIELD = re.compile(r"""("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|#.*)|\bcuda_gpu_id\b""")
+_STRING_OR_COMMENT = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|#.*"""
+_OLD_DEVICE_FIELD = re.compile(rf"({_STRING_OR_COMMENT})|\bcuda_gpu_id\b")
+_BRACKET = re.compile(_STRING_OR_COMMENT + "|([{<>}])")
 
 
 def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
+
+
+def _nesting(text: str) -> int:
+    """The depth of the deepest message, where the net's own is 1. Protobuf's parser would recurse that far."""
+    steps = (1 if bracket in "{<" else -1 for bracket in _BRACKET.findall(text) if bracket)
+    return max(accumulate(steps, initial=1))
 
 
 def _parse_text(data: bytes, label: str) -> NetDef:
@@ -31,7 +40,9 @@ def _parse_text(data: bytes, label: str) -> NetDef:
     if "cuda_gpu_id" in text:
         text = _OLD_DEVICE_FIELD.sub(lambda match: match[1] or "device_id", text)
     try:
-        return text_format.Parse(text, NetDef(), max_recursion_depth=MAX_NESTING)
+        if _nesting(text) > MAX_NESTING:
+            raise ValueError(f"its messages are nested too deep; the limit is {MAX_NESTING}")
+        return text_format.Parse(text, NetDef())
     except (text_format.ParseError, ValueError) as problem:
         if re.search(r"^layers? *\{", text, re.MULTILINE):
             raise FormatError(f"{label} is a net of the original Caffe, which is not supported") from None

@@ -59,6 +59,18 @@ def test_a_bad_file_is_named_with_its_cause(data, cause, tmp_path):
         read_net(path)
 
 
+@pytest.mark.parametrize("brackets", ["{}", "<>"])
+def test_text_nests_100_deep_whatever_its_strings_and_comments_hold(brackets):
+    def nested(depth):
+        fields = (["arg", "n"] * depth)[: depth - 1]
+        opening = "".join(f'name: "}}\\"{{{{" {field} {brackets[0]} # >\n' for field in fields)
+        return (opening + brackets[1] * len(fields)).encode()
+
+    assert read_net(nested(100)).name == '}"{{'
+    with pytest.raises(FormatError, match="too deep"):
+        read_net(nested(101).replace(b'"{{', b'"'))
+
+
 @pytest.mark.parametrize("db_type", DB_TYPES)
 def test_a_database_is_replaced_and_read_from_any_record(db_type, tmp_path):
     write_records(path := tmp_path / "db", [("old", b"x")], db_type)
