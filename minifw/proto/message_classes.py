@@ -6,11 +6,20 @@ be only once, so it could not be imported beside another copy of Caffe2's messag
 
 from typing import Any
 
+from google import protobuf
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 from google.protobuf.message_factory import GetMessageClass
 
 _POOL = DescriptorPool()
+_STR_ESCAPES_BYTES = tuple(map(int, protobuf.__version__.split(".")[:2])) >= (6, 31)
+"""Before that, `str` leaves quotes and backslashes in bytes as they are, so its text reads back wrongly."""
+
+
+def _as_text(message: Any) -> str:
+    from google.protobuf import text_format
+
+    return text_format.MessageToString(message, as_utf8=True)
 
 
 def _reduce(message: Any) -> tuple[Any, ...]:
@@ -23,6 +32,8 @@ def _message_class(descriptor: Any, module: str) -> Any:
     kind.__module__ = module
     kind.__qualname__ = descriptor.full_name.removeprefix(f"{descriptor.file.package}.")
     kind.__reduce__ = _reduce
+    if not _STR_ESCAPES_BYTES:
+        kind.__str__ = _as_text
     for nested in descriptor.nested_types:
         setattr(kind, nested.name, _message_class(nested, module))
     return kind

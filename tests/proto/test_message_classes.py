@@ -46,6 +46,7 @@ def test_another_copy_may_be_imported_before_or_after(order, tmp_path):
     "message",
     [
         NET,
+        caffe2_pb2.Argument(name="très", s=bytes(range(256)), floats=[1 / 3, 1e-45]),
         TensorProto.Segment(begin=1, end=2),
         metanet_pb2.MetaNetDef(nets=[metanet_pb2.NetsMap(key="key", value=NET)]),
         caffe2_legacy_pb2.CaffeDatum(label=3),
