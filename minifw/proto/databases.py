@@ -4,15 +4,15 @@ import os
 import struct
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from minifw.proto.files import FilePath, FormatError, atomic_write, is_minidb, refuse_foreign
-from minifw.proto.lmdb_reading import lmdb_items
+from minifw.proto.lmdb_reading import lmdb_items, used_bytes
 
 DatabaseType = Literal["minidb", "MiniDB", "lmdb", "LMDB"]
 
 _LENGTHS = struct.Struct("<ii")
+_LMDB_SPARE_BYTES = 1 << 24
 _lmdb_in_use = threading.RLock()  # a process may have an LMDB folder open only once
 
 
@@ -61,21 +61,18 @@ def _put_lmdb(path: FilePath, records: Pairs, replace: bool) -> None:
     except ModuleNotFoundError:
         raise ModuleNotFoundError("writing LMDB needs the lmdb package: pip install 'minifw[lmdb]'") from None
     pairs = list(records)
-    # The old pages stay until the transaction commits, which may copy them all, and a value may fill only half a page.
-    room = sum(2 * file.stat().st_size for file in Path(path).glob("data.mdb")) + (1 << 24)
-    room += sum(3 * (len(key) + len(value) + 16) for key, value in pairs)
-    try:
-        with _lmdb_in_use, lmdb.open(os.fsencode(path), map_size=room) as database:
-            # LMDB maps the file, so touching a page past its end would kill the process.
-            needed = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
-            if (size := Path(path, "data.mdb").stat().st_size) < needed:
-                raise FormatError(f"{path} is truncated: data.mdb has {size} of its {needed} bytes")
-            with database.begin(write=True) as writing:
+    added = sum(3 * (len(key) + len(value) + 16) for key, value in pairs)  # a value may fill only half a page
+    with _lmdb_in_use:
+        # The old pages stay until the transaction commits, which may copy them all. The file's size does not tell how
+        # many there are, because on Windows it is the last map's. LMDB would crash on a page that the file lacks.
+        room = 2 * used_bytes(path) + added + _LMDB_SPARE_BYTES
+        try:
+            with lmdb.open(os.fsencode(path), map_size=room) as database, database.begin(write=True) as writing:
                 if replace:
                     writing.drop(database.open_db(txn=writing), delete=False)
                 writing.cursor().putmulti(pairs)
-    except lmdb.Error as problem:
-        raise FormatError(f"cannot use {path} as LMDB: {problem}") from None
+        except lmdb.Error as problem:
+            raise FormatError(f"cannot use {path} as LMDB: {problem}") from None
 
 
 def _read_lmdb(path: FilePath, start: bytes) -> Records:

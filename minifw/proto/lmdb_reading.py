@@ -26,7 +26,7 @@ _FORMATS = {1: _Format(16, 0, 1), 3: _Format(24, 24, 2)}
 """By the version in the file: those of LMDB 0.9 and 1.0, on a 64-bit machine."""
 
 _MAGIC = 0xBEEFC0DE
-_META = struct.Struct("<II 16x I44x 4xH34xq 8xQ")
+_META = struct.Struct("<II 16x I44x 4xH34xq QQ")
 _HEADER_END = struct.Struct("<HH2x")
 _NODE = struct.Struct("<IHH")
 _BRANCH, _LEAF = 1, 2
@@ -42,6 +42,7 @@ class _Meta(NamedTuple):
     page_size: int
     flags: int
     root: int
+    last_page: int
     commit: int
 
 
@@ -68,9 +69,12 @@ class _Tree:
             raise FormatError(f"{path} has duplicate keys or an order of its own, which is not supported")
         self.pages_left = self.size // max(self.meta.page_size, self.format.header)
 
+    def require_size(self, size: int) -> None:
+        if size > self.size:
+            raise FormatError(f"{self.path} is truncated: data.mdb has {self.size} of its {size} bytes")
+
     def _read(self, offset: int, count: int) -> bytes:
-        if offset + count > self.size:
-            raise FormatError(f"{self.path} is truncated: data.mdb has {self.size} of its {offset + count} bytes")
+        self.require_size(offset + count)
         self.file.seek(offset)
         return self.file.read(count)
 
@@ -106,6 +110,18 @@ class _Tree:
         first = bisect_right([node.key for node in nodes[1:]], start)  # a branch's first key is left out
         for node in nodes[first:]:
             yield from self.items(node.size | node.flags << 32, start, depth + 1)
+
+
+def used_bytes(path: FilePath) -> int:
+    """The size of the pages in use, all of which the file must have. It is 0 if there is no database yet."""
+    data = Path(path, "data.mdb")
+    if not data.is_file() or not data.stat().st_size:
+        return 0
+    with data.open("rb") as file:
+        tree = _Tree(file, path)
+    used = (tree.meta.last_page + 1) * tree.meta.page_size
+    tree.require_size(used)
+    return used
 
 
 def lmdb_items(path: FilePath, start: bytes) -> Iterator[tuple[bytes, bytes]]:

@@ -7,7 +7,7 @@ import pytest
 from helpers.extras import DB_TYPES, needs_lmdb
 
 from minifw.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
-from minifw.proto.databases import read_records, write_records
+from minifw.proto.databases import add_records, read_records, write_records
 from minifw.proto.files import FormatError, atomic_write
 from minifw.proto.nets import encode_net, read_net
 
@@ -98,6 +98,32 @@ def test_truncated_lmdb_is_refused(tmp_path):
         list(read_records(tmp_path, "lmdb"))
 
 
+@needs_lmdb
+def test_writing_to_a_truncated_lmdb_is_refused(tmp_path):
+    write_records(tmp_path, [(f"{i}", bytes(20_000)) for i in range(9)], "lmdb")
+    os.truncate(tmp_path / "data.mdb", 70_000)
+    with pytest.raises(FormatError, match="truncated"):
+        add_records(tmp_path, [(b"key", b"value")], "lmdb")
+
+
+@needs_lmdb
+def test_lmdb_grows_with_its_records_where_the_file_is_as_large_as_its_map(tmp_path, monkeypatch):
+    import lmdb
+
+    def open_as_on_windows(path, map_size, real=lmdb.open):
+        database = real(path, map_size=map_size)
+        if file.stat().st_size < map_size:
+            os.truncate(file, map_size)
+        return database
+
+    file = tmp_path / "data.mdb"
+    monkeypatch.setattr(lmdb, "open", open_as_on_windows)
+    for i in range(5):
+        add_records(tmp_path, [(b"%d" % i, b"x")], "lmdb")
+    assert len(list(read_records(tmp_path, "lmdb"))) == 5
+    assert file.stat().st_size < 20 << 20
+
+
 def test_a_kill_while_writing_leaves_the_old_file(tmp_path):
     write_records(path := tmp_path / "db", [("old", b"1")])
     script = (
@@ -114,6 +140,7 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 def test_writing_keeps_links_and_permissions_and_spares_special_files(tmp_path):
     (real := tmp_path / "real").touch(0o600)
     (link := tmp_path / "link").symlink_to(real)

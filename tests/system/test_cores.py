@@ -1,6 +1,10 @@
+import sys
+
 import pytest
 
 from minifw.system import cores
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="there the system counts the cores")
 
 
 @pytest.mark.parametrize(
