@@ -290,6 +290,7 @@ PLANAR_LINE_VECTORS = 0.5  # that starting a line of a copy costs
 # Sliding windows
 
 GROUP_LANES = 64  # channels in a group at most. Wider shuffles would take more registers than there are
+GROUP_REGISTERS = 8  # that a group fills at most. For 16 of NEON's, LLVM takes seconds, and in checked mode minutes
 LINE_TAPS = 32  # along the last axis, which are unrolled. More get a loop (order)
 LINE_PAD = 64  # pixels there, for which the edges have code of their own. More get a loop (order)
 LINE_TERMS = 750  # multiply-adds in one block of a line, beyond which its four kinds compile too slowly

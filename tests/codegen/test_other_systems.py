@@ -124,6 +124,15 @@ def test_random_nets_compile(seed, system, compiled, ws):
     assert {code[18] for code in compiled.values()} == {183}  # ELF's number for the machine
 
 
+@pytest.mark.parametrize("system", ["linux on arm"], indirect=True)
+def test_a_group_of_too_many_registers_is_not_depthwise(system, compiled, ws):
+    ws.feed("x", np.ones((1, 4, 4, 96), "f"))
+    ws.feed("w", np.ones((96, 1, 1, 48), "f"))
+    net = core.Net("net")
+    net.Conv(["x", "w"], "y", group=2, order="NHWC", engine="DEPTHWISE")
+    assert [stage.algorithm for stage in explain(ws, ws.create_net(net).name)] == ["DIRECT"]
+
+
 @kernel
 def far_down_the_stack(*, x, at):
     frame = on_stack(FLOAT32, 1 << 14)

@@ -83,7 +83,7 @@ def _direct(p: Problem, dot: Dot = Dot.PLAIN) -> Iterator[Option]:
 
 
 def _depthwise(p: Problem) -> Iterator[Option]:
-    if p.groups == 1 or max(p.sides) > tuning.GROUP_LANES:
+    if p.groups == 1 or max(p.sides) > min(tuning.GROUP_LANES, tuning.GROUP_REGISTERS * _lanes(p)):
         return
     groups = Groups.of(p.groups, *p.sides, p.dtype)
     per_register = tuning.NARROW_CYCLES if max(p.sides) <= tuning.NARROW_CHANNELS else tuning.SHUFFLED_CYCLES
