@@ -42,7 +42,7 @@ def _message_class(descriptor: Any, module: str) -> Any:
 def contents(module: str, serialized_file: bytes) -> dict[str, Any]:
     """The messages, enums and enums' values of a `FileDescriptorProto`, by their names in that module."""
     file = _POOL.AddSerializedFile(serialized_file)
-    names = {"DESCRIPTOR": file}
+    names: dict[str, Any] = {"DESCRIPTOR": file}
     for name, enum in file.enum_types_by_name.items():
         names[name] = EnumTypeWrapper(enum)
         names.update((value.name, value.number) for value in enum.values)
