@@ -1,5 +1,7 @@
 """Bytes and protobuf messages with a small change."""
 
+from collections.abc import MutableSequence
+
 from helpers.damaged_operators import FLOATS, INTEGERS
 from minifw.ops.schema import REGISTRY
 from minifw.proto.metanet_pb2 import MetaNetDef
@@ -29,11 +31,16 @@ def damaged_bytes(rng, data):
     return bytes(data)
 
 
+def _is_repeated(value):
+    """No way to ask the field works in both protobuf 5 and 7."""
+    return isinstance(value, MutableSequence)
+
+
 def _messages(message):
     yield message
     for field, value in message.ListFields():
         if field.message_type:
-            for child in value if field.is_repeated else [value]:
+            for child in value if _is_repeated(value) else [value]:
                 yield from _messages(child)
 
 
@@ -51,7 +58,7 @@ def _scalar(rng, field):
 def _replacement(rng, message, field):
     """Often what the field holds elsewhere, such as another blob's name, or a number next to that."""
     values = [value for part in _messages(message) for each, value in part.ListFields() if each is field]
-    values = [item for value in values for item in (value if field.is_repeated else [value])]
+    values = [item for value in values for item in (value if _is_repeated(value) else [value])]
     if not values or rng.random() < 0.6:
         return _scalar(rng, field)
     value = rng.choice(values)
@@ -63,7 +70,7 @@ def damage_field(rng, message):
     part = rng.choice(list(_messages(message)))
     field = rng.choice([field for field, _ in part.ListFields()] * 8 + list(part.DESCRIPTOR.fields))
     value = getattr(part, field.name)
-    if field.is_repeated and value and rng.random() < 0.9:
+    if _is_repeated(value) and value and rng.random() < 0.9:
         at = rng.randrange(len(value))
         if rng.random() < 0.2:
             value.extend([value[at]] * rng.choice([1, 70]))
@@ -71,7 +78,7 @@ def damage_field(rng, message):
             del value[at]
         else:
             value[at] = _replacement(rng, message, field)
-    elif field.message_type or field.is_repeated or rng.random() < 0.2:
+    elif field.message_type or _is_repeated(value) or rng.random() < 0.2:
         part.ClearField(field.name)
     elif field.name == "content" and part.name == "!!META_NET_DEF":
         part.content = damaged_message(rng, MetaNetDef, part.content)
