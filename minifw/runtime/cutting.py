@@ -15,7 +15,7 @@ from minifw.proto.caffe2_pb2 import NetDef
 from minifw.proto.declarations import declared_constants
 from minifw.proto.nets import free_blobs
 from minifw.runtime.graph import Call
-from minifw.runtime.key_caches import find_attentions, first_layer, with_late_aliases
+from minifw.runtime.key_caches import around_attentions, find_attentions, first_layer, with_late_aliases
 from minifw.runtime.repeats import find_repeats
 from minifw.runtime.resolutions import find_coarser_stages
 from minifw.runtime.row_work import find_row_work, mark_counted
@@ -140,7 +140,7 @@ def cut_into_segments(
     cuts |= _find_ragged(calls)
     blocks = list(_blocks(calls, constants)) if at_repeats else []
     if at_repeats and (attentions := list(find_attentions(calls, set(net.external_output)))):
-        blocks += attentions
+        blocks = around_attentions(blocks, attentions)
         cuts.add(first_layer(calls))
     repeated = {calls[i] for block in blocks for i in block}
     mark_counted(calls, counted)

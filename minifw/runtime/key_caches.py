@@ -7,6 +7,7 @@ do not see it. As segments of their own, they keep their plans.
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
+from itertools import pairwise
 
 from minifw.runtime.graph import Call
 
@@ -54,6 +55,12 @@ def find_attentions(calls: Sequence[Call], outputs: Collection[str]) -> Iterator
             grown = set()
         elif extends or not (_is(call, "Shape") or grown.isdisjoint(call.inputs)):
             grown.update(call.outputs)
+
+
+def around_attentions(blocks: Sequence[range], attentions: Sequence[range]) -> list[range]:
+    """Repeated blocks, where the attentions and all that lies between two take the place of the decoder's layers."""
+    others = [block for block in blocks if block.stop <= attentions[0].start or attentions[-1].stop <= block.start]
+    return [*others, *attentions, *(range(first.stop, second.start) for first, second in pairwise(attentions))]
 
 
 def first_layer(calls: Sequence[Call]) -> int:
