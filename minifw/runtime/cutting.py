@@ -133,13 +133,15 @@ def cut_into_segments(
             f"net {net.name!r} uses operators that are not supported: {listed_missing(unknown, REGISTRY)}"
         )
     calls = [Call(op, net.device_option) for op in net.op]
-    if at_repeats:
+    # A seed's numbers follow from the position of a segment.
+    may_rearrange = at_repeats and not any(call.seed is not None and call.op.draws for call in calls)
+    if may_rearrange:
         calls = with_late_aliases(calls)
     constants = declared_constants(net)
     cuts = _find_settings(calls, constants)
     cuts |= _find_ragged(calls)
     blocks = list(_blocks(calls, constants)) if at_repeats else []
-    if at_repeats and (attentions := list(find_attentions(calls, set(net.external_output)))):
+    if may_rearrange and (attentions := list(find_attentions(calls, set(net.external_output)))):
         blocks = around_attentions(blocks, attentions)
         cuts.add(first_layer(calls))
     repeated = {calls[i] for block in blocks for i in block}

@@ -21,13 +21,16 @@ def _last_readers(calls: Sequence[Call]) -> dict[str, int]:
 
 
 def with_late_aliases(calls: Sequence[Call]) -> list[Call]:
-    """An input's Alias goes just before the first reader of its elements. In an earlier segment, it would be a copy."""
+    """An input's Alias goes just before the first reader of its elements. In an earlier segment, it would be a copy.
+
+    It passes no side effect, which must not happen for an input that it refuses.
+    """
     writes = Counter(name for call in calls for name in call.writes)
     last_reader = _last_readers(calls)
     waiting: dict[str, Call] = {}
     ordered: list[Call] = []
     for i, call in enumerate(calls):
-        for name in filter(waiting.__contains__, list(waiting) if call.op.reads_workspace else call.inputs):
+        for name in filter(waiting.__contains__, list(waiting) if call.op.traits.effect else call.inputs):
             ordered.append(copy(waiting[name]) if _is(call, "Shape") else waiting.pop(name))
         is_of_input = _is(call, "Alias") and not writes[call.inputs[0]]
         if is_of_input and writes[call.outputs[0]] == 1 and last_reader.get(call.outputs[0], i) > i:

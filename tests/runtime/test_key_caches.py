@@ -75,3 +75,27 @@ def test_a_cache_is_checked_without_a_copy():
     assert ("Alias",) not in [stage.operators for stage in explain(ws, net.name)]
     with pytest.raises(RuntimeError, match=r"takes 'v2' in the shape .*; got \(1, 1, 1, 7\)"):
         model.run([*inputs[:-1], inputs[-1][..., 1:]])
+
+
+def test_an_input_is_checked_before_a_side_effect():
+    calls = []
+    net = core.Net("guarded")
+    checked = net.Alias("x", "checked", required_shape=[2])
+    net.Python(lambda *_: calls.append(1))([], [])
+    net.Negative(checked, "y")
+    with pytest.raises(RuntimeError, match="in the shape"):
+        workspace.Predictor(core.Net("init"), net).run(np.ones(3))
+    assert not calls
+
+
+def test_a_seed_gives_the_numbers_that_it_gives_in_a_workspace(ws):
+    net = core.Net("seeded")
+    checked = net.Alias("x", "checked")
+    net.Unique("ids", "distinct")
+    net.Add([checked, net.UniformFill([], "noise", shape=[2])], "y")
+    net.set_rand_seed(1)
+    inputs = {"x": np.zeros(2, "f"), "ids": np.arange(2)}
+    [y] = workspace.Predictor(core.Net("init"), net, inputs=list(inputs), outputs=["y"]).run(inputs)
+    workspace.blobs.update(inputs)
+    ws.create_net(net).run()
+    np.testing.assert_array_equal(y, ws.fetch("y"))

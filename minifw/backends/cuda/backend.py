@@ -1,66 +1,25 @@
 """A GPU's back end."""
 
-import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minifw import tuning
-from minifw.backends.cuda.gpu import ALIGNMENT, Gpu
+from minifw.backends.cuda.gpu import Gpu
 from minifw.backends.interface import Executable, RaggedKernel, Trace
-from minifw.backends.values import Value, form_of
+from minifw.backends.values import Value
 from minifw.compiler.trace.primitives.primitive import Primitive
 from minifw.compiler.trace.primitives.ragged import RaggedPrimitive, ReduceBags, Reduction, reduce_bags
 from minifw.refusals import require
-from minifw.system.devices import CPU
-from minifw.tensor_types import INT32, INT64, STRING, Array, TensorType
+from minifw.tensor_types import Array, TensorType
 
 if TYPE_CHECKING:
     from minifw.compiler.trace.tape import Lowering
 
 
-class _Copied(Value):
-    """A value in memory that was allocated for it alone."""
-
-    __slots__ = ()
-
-
-def _may_be_read_on_host(array: NDArray[Any]) -> bool:
-    """Ids, lengths and single numbers, which ragged kernels check."""
-    return array.size == 1 or (array.dtype in (INT32, INT64) and array.nbytes <= tuning.GPU_HOST_COPY_BYTES)
-
-
 class CudaBackend(Gpu):
     algorithms: Collection[str] = ("CUBLAS", "CUDNN", "DEPTHWISE", "DIRECT", "FUSED", "WINDOW")
-
-    def adopt(self, array: Array) -> Value:
-        return self._hold(array, copy=False)
-
-    def upload(self, array: Array) -> Value:
-        value = self._hold(array, copy=True)
-        if isinstance(array, np.ndarray):  # which the caller may change as soon as this returns
-            self.synchronize()
-        return value
-
-    def _hold(self, array: Array, copy: bool) -> Value:
-        require(array.dtype != STRING, "strings cannot be on a GPU")
-        foreign = isinstance(array, self.xp.ndarray) and array.device.id != self.device.number
-        if foreign:  # the streams of two GPUs do not wait for each other
-            with array.device, self.cuda.Stream.null as source:
-                array = self.xp.asarray(array, order="C")
-                source.synchronize()
-        with self.activate():
-            held = (self.xp.array if copy else self.xp.asarray)(array, order="C")
-            held = held.copy() if held.data.ptr % ALIGNMENT else held
-        if foreign:
-            self.synchronize()
-        value = (_Copied if copy else Value)(held, form_of(held.shape, held.dtype, self.device))
-        value.address = held.data.ptr
-        if isinstance(array, np.ndarray) and _may_be_read_on_host(array):
-            value.prepared = {CPU: array.copy()}
-        return value
 
     def download(self, value: Value) -> NDArray[np.generic]:
         with self.activate():
@@ -78,10 +37,6 @@ class CudaBackend(Gpu):
         attempt = reducing_kernel(self, ReduceBags(reduction, tuple(given)), y).attempt(len(given["segment_ids"]))
         require(attempt.run(list(map(self.adopt, given.values()))), "its ids were refused")
         return attempt.outputs[0].data
-
-    def is_unshared(self, value: Value) -> bool:
-        """Every view of a CuPy array holds that array, as its base."""
-        return isinstance(value, _Copied) and sys.getrefcount(value.data) == 2  # the value, and the argument
 
     def writable(self, value: Value) -> Array:
         return value.data

@@ -143,9 +143,14 @@ class GpuExecutable(Executable):
                     checking(bases)
                     verdict = _Verdict(gpu.cuda, block, len(self._checks))  # the flags come first in the block
                 others(bases)
-        finally:  # the copy must not outlive its memory, and bad data may be why a later stage failed
-            if verdict and (failed := verdict.failed_checks()):
-                self._checks[failed[0]].refuse(dict(enumerate(inputs)))
+            failed = verdict.failed_checks() if verdict else []
+        except BaseException as problem:
+            gpu.synchronize()  # so that the copy of the flags does not outlive its memory
+            failed = verdict.failed_checks() if verdict and isinstance(problem, Exception) else []
+            if not failed:  # otherwise the bad data may be why a later stage failed
+                raise
+        if failed:
+            self._checks[failed[0]].refuse(dict(enumerate(inputs)))
         return [Placed(gpu, block, start, form) for start, form in self._outputs]
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:

@@ -4,18 +4,22 @@ All work goes to the default stream, in the order in which it is asked for. So m
 again, while the work that reads it is still waiting.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
-from minifw.backends.values import Form, Value, next_serial
+from minifw import tuning
+from minifw.backends.values import Form, Value, form_of, next_serial
+from minifw.refusals import require
 from minifw.system.devices import CPU, Device
 from minifw.system.locks import cached_property
-from minifw.tensor_types import Array, ArrayModule, DType, Shape
+from minifw.tensor_types import INT32, INT64, STRING, Array, ArrayModule, DType, Shape
 
 ALIGNMENT = 64
 """Every value starts at a multiple of this, so that kernels and libraries can read whole vectors."""
@@ -48,6 +52,17 @@ class Arena:
             self._memory = self._cuda.alloc(nbytes)
             self._nbytes = nbytes
         return int(self._memory.ptr) if nbytes else 0
+
+
+class _Copied(Value):
+    """A value in memory that was allocated for it alone."""
+
+    __slots__ = ()
+
+
+def _may_be_read_on_host(array: NDArray[Any]) -> bool:
+    """Ids, lengths and single numbers, which ragged kernels check."""
+    return array.size == 1 or (array.dtype in (INT32, INT64) and array.nbytes <= tuning.GPU_HOST_COPY_BYTES)
 
 
 class Gpu:
@@ -84,6 +99,37 @@ class Gpu:
     def synchronize(self) -> None:
         with self.activate():
             self.cuda.Stream.null.synchronize()
+
+    def adopt(self, array: Array) -> Value:
+        return self._hold(array, copy=False)
+
+    def upload(self, array: Array) -> Value:
+        value = self._hold(array, copy=True)
+        if isinstance(array, np.ndarray):  # which the caller may change as soon as this returns
+            self.synchronize()
+        return value
+
+    def _hold(self, array: Array, copy: bool) -> Value:
+        require(array.dtype != STRING, "strings cannot be on a GPU")
+        foreign = isinstance(array, self.xp.ndarray) and array.device.id != self.device.number
+        if foreign:  # the streams of two GPUs do not wait for each other
+            with array.device, self.cuda.Stream.null as source:
+                array = self.xp.asarray(array, order="C")
+                source.synchronize()
+        with self.activate():
+            held = (self.xp.array if copy else self.xp.asarray)(array, order="C")
+            held = held.copy() if held.data.ptr % ALIGNMENT else held
+        if foreign:
+            self.synchronize()
+        value = (_Copied if copy else Value)(held, form_of(held.shape, held.dtype, self.device))
+        value.address = held.data.ptr
+        if isinstance(array, np.ndarray) and _may_be_read_on_host(array):
+            value.prepared = {CPU: array.copy()}
+        return value
+
+    def is_unshared(self, value: Value) -> bool:
+        """Every view of a CuPy array holds that array, as its base."""
+        return isinstance(value, _Copied) and sys.getrefcount(value.data) == 2  # the value, and the argument
 
     def on_host(self, value: Value) -> NDArray[Any]:
         """The elements of a value on this GPU, to read. Unless they came from the host, the first call waits."""

@@ -20,7 +20,6 @@ from minifw.backends.ragged import Spreading, StepCode, width_of
 from minifw.backends.values import Value, form_of
 from minifw.codegen.kernel import Address, Buffer, Launch
 from minifw.compiler.trace.primitives.ragged import RaggedPrimitive, ReduceBags, SpreadBags
-from minifw.system.devices import CPU
 from minifw.tensor_types import INT64, DType, TensorType
 
 
@@ -58,8 +57,10 @@ class _Attempt:
         return _at(there.data.ptr, array.nbytes, array.dtype)
 
     def address(self, value: Value) -> Address:
-        x = value.form.type
-        return self.uploaded(value.data) if value.form.device == CPU else _at(value.address, x.nbytes, x.dtype)
+        """An iteration counter may lie on any device."""
+        if value.form.device != self._gpu.device:
+            self._uploads.append(value := self._gpu.adopt(value.data))
+        return _at(value.address, value.form.type.nbytes, value.form.type.dtype)
 
     def elements(self, value: Value) -> NDArray[Any]:
         return self._gpu.on_host(value).ravel()

@@ -296,6 +296,30 @@ def test_bad_data_is_the_error_although_a_later_definition_fails_too(cuda):
         recordings.run(ops, {"p": np.ones((8, 2), "f"), "label": BAD + 9}, "created", device=cuda)
 
 
+def test_ctrl_c_is_not_taken_for_bad_data(cuda, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    net = create(cuda)
+    feed(cuda, 0, BAD)
+    monkeypatch.setattr(cublas.Gemm, "__call__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        workspace.RunNet(net)
+
+
+@pytest.mark.gpu_emulated
+def test_a_sparse_update_takes_its_counter_from_another_gpu(stand_in):
+    def step(device, home):
+        ws = workspace.Workspace()
+        ws.feed("iter", [3], home)
+        ones = np.ones((2, 2), "f")
+        inputs = {"param": ones, "m1": ones, "m2": ones, "indices": [1, 1], "grad": ones, "lr": [-0.1]}
+        op = core.CreateOperator("SparseAdam", [*inputs, "iter"], ["param", "m1", "m2"])
+        return recordings.run([op], inputs, "created", ws, device).fetch("param")
+
+    np.testing.assert_allclose(step(stand_in, core.DeviceOption(CUDA, 0)), step(HOST, HOST), rtol=1e-6)
+
+
 def test_profiling_times_every_step(cuda):
     net = create(cuda)
     stages = []

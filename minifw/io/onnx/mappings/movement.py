@@ -1,5 +1,6 @@
 """Operators that only move elements."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any, cast
@@ -221,12 +222,15 @@ def _export_shuffle(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
 @exports("Alias")
 def _export_alias(g: GraphBuilder, op: Any, x: Symbol) -> Symbol:
     """ONNX cannot declare bounds on a size. Beyond them, a Reshape gets a size that no runtime takes."""
-    if not (op.least_sizes or op.most_sizes):
+    if op.required_shape is None or not (op.least_sizes or op.most_sizes):
         return x
-    least = [max(size, 0) for size in op.least_sizes] or [0]
-    most = [END if size < 0 else size for size in op.most_sizes] or [END]
+
+    def bounds(sizes: Sequence[int], otherwise: int) -> Any:
+        padded = [*sizes, *[-1] * x.ndim][: x.ndim]
+        return np.array([otherwise if size < 0 else size for size in padded], INT64)
+
     shape = g.node("Shape", x)
     is_beyond = g.node(
-        "Or", g.node("Less", shape, np.array(least, INT64)), g.node("Greater", shape, np.array(most, INT64))
+        "Or", g.node("Less", shape, bounds(op.least_sizes, 0)), g.node("Greater", shape, bounds(op.most_sizes, END))
     )
     return g.node("Reshape", x, g.node("Where", is_beyond, np.array(-2, INT64), shape), allowzero=1)
