@@ -50,7 +50,9 @@ WITHOUT_GRADIENT = "If|While|Do|CreateScope|.*Gradient|Int8.*|BitwiseNot|Not|IsI
 
 def assert_clear(error):
     """An operator's error has a cause only if no rule foresaw it."""
-    if not isinstance(error.__cause__, FormatError | OSError | None) or "its definition" in str(error):
+    if not isinstance(error.__cause__, FormatError | OSError | ModuleNotFoundError | None) or "its definition" in str(
+        error
+    ):
         raise error
 
 

@@ -116,7 +116,7 @@ def test_a_loop_in_a_predict_net_is_not_run_by_a_load(name, short_limit, tmp_pat
     net = net_of(make("Copy", "x", "w"), *CAFFE2[name](), *PRODUCT.op, inputs=["x"], outputs=["y"])
     minifw.InferenceSession(folder := folder_of(tmp_path, NetDef(), net)).get_outputs()
     assert command("inspect", folder, "--shape", "1,1,1").exit_code == 0
-    if shutil.which("dot"):
+    if find_spec("pydot") and shutil.which("dot"):
         assert command("draw", folder, "--shape", "1,1,1", "--output", tmp_path / "net.svg").exit_code == 0
 
 
