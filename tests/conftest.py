@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from minifw import core, refusals, workspace
 from minifw.backends import registry
+from minifw.backends.cpu.threads import _stop_workers
 from minifw.backends.registry import gpu_count
 from minifw.ops.io import python_functions
 from minifw.proto import caffe2_pb2
@@ -51,6 +52,7 @@ def set_threads():
     with mock.patch.object(cores, "available_processors", return_value=MAX_THREADS):
         yield workspace.set_num_threads
     workspace.set_num_threads(before)
+    _stop_workers()  # later plans would have scratch memory for all of them
 
 
 @pytest.fixture(autouse=True)
