@@ -108,10 +108,11 @@ class Call:
             if x.type.dtype is OPAQUE.dtype:
                 require(port in traits.opaque_inputs.split(), f"blob {name!r} is not a tensor")
             elif x.device != (wanted := self.device_at(port)):
+                if port in f"{traits.shape_inputs} {traits.any_device}".split():
+                    continue
                 require(x.type.dtype != STRING, f"blob {name!r} holds strings, which cannot be on a GPU")
                 copy = "CopyCPUToGPU" if x.device == CPU else "CopyGPUToCPU" if wanted == CPU else "Copy"
-                anywhere = f"{traits.shape_inputs} {traits.any_device}".split()
-                require(port in anywhere, f"blob {name!r} is on {x.device} but is needed on {wanted}; use {copy}")
+                raise Refusal(f"blob {name!r} is on {x.device} but is needed on {wanted}; use {copy}")
 
     def check_int8(self, name: str, port: str, x: TensorType) -> None:
         """Refuse an Int8 blob in place of a plain tensor, and the reverse."""

@@ -180,3 +180,12 @@ def test_a_missing_gpu_is_an_error_and_nothing_runs(cupy, number, count, message
         with pytest.raises(RuntimeError, match=message):
             attempt(ws := workspace.Workspace())
         assert not any(blob.content for blob in ws.blobs.values())
+
+
+def test_strings_are_refused_only_where_they_would_have_to_be_on_the_gpu(cuda, ws, tmp_path):
+    ws.feed("words", words := np.array([b"a", b"b"], object))
+    ws.run(core.CreateOperator("Save", "words", [], db=str(tmp_path / "db"), absolute_path=1, device_option=cuda))
+    (other := workspace.Workspace()).run(core.CreateOperator("Load", [], "words", db=str(tmp_path / "db")))
+    np.testing.assert_array_equal(other.fetch("words"), words)
+    with pytest.raises(RuntimeError, match="'words' holds strings, which cannot be on a GPU"):
+        ws.run(core.CreateOperator("Alias", "words", "other", device_option=cuda))
