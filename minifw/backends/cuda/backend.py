@@ -3,9 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from minifw.backends.cuda.gpu import Gpu
 from minifw.backends.interface import Executable, RaggedKernel, Trace
 from minifw.backends.values import Value
@@ -20,10 +17,6 @@ if TYPE_CHECKING:
 
 class CudaBackend(Gpu):
     algorithms: Collection[str] = ("CUBLAS", "CUDNN", "DEPTHWISE", "DIRECT", "FUSED", "WINDOW")
-
-    def download(self, value: Value) -> NDArray[np.generic]:
-        with self.activate():
-            return np.asarray(value.data.get(order="C"))
 
     def call(self, primitive: Primitive[...], *args: Any) -> Array:
         if primitive is reduce_bags and all(x.size for x in (args[1], *args[2].values())):

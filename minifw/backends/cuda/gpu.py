@@ -131,11 +131,14 @@ class Gpu:
         """Every view of a CuPy array holds that array, as its base."""
         return isinstance(value, _Copied) and sys.getrefcount(value.data) == 2  # the value, and the argument
 
+    def download(self, value: Value) -> NDArray[np.generic]:
+        with self.activate():
+            return np.asarray(value.data.get(order="C"))
+
     def on_host(self, value: Value) -> NDArray[Any]:
         """The elements of a value on this GPU, to read. Unless they came from the host, the first call waits."""
         if value.prepared is None:
-            with self.activate():
-                value.prepared = {CPU: value.data.get(order="C")}
+            value.prepared = {CPU: self.download(value)}
         return cast(NDArray[Any], value.prepared[CPU])
 
     def arena(self) -> Arena:

@@ -143,8 +143,11 @@ def _step_launches(code: StepCode, attempt: _Attempt, inputs: Sequence[Value]) -
         raise _Declined
     size = inputs[code.tables[0]].form.type.shape[0]
     indices = attempt.integers(inputs[roles.index("indices")], -size, size) % size
-    rows, lengths = np.unique(indices, return_counts=True)
-    bags = attempt.bags(lengths, np.argsort(indices, kind="stable"))
+    order = np.argsort(indices, kind="stable")
+    ordered = indices[order]
+    firsts = np.flatnonzero(np.diff(ordered, prepend=-1))
+    rows = ordered[firsts]
+    bags = attempt.bags(np.diff(firsts, append=len(order)), order)
     yield ragged_kernels.step_rows(
         code,
         bags=bags,

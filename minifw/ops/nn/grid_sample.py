@@ -130,13 +130,15 @@ def _as_images(xp: ArrayModule, rows: Array, shape: Shape) -> Array:
     return xp.moveaxis(rows.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
 
 
-def _read(xp: ArrayModule, x: Array, corner: _Corner) -> Array:
-    batch, channels, *_ = x.shape
-    table = _by_pixel(xp, x).reshape(-1, channels)
-    if channels >= tuning.SAMPLED_ROW_CHANNELS:
-        table = xp.ascontiguousarray(table)
-    rows = take(xp, table, corner.pixels, 0)
-    return corner.masked(xp, rows.reshape(batch, -1, channels))
+def _pixels(xp: ArrayModule, x: Array) -> Array:
+    """A row for each pixel of all images, in the layout that is the quicker to read at indices."""
+    table = _by_pixel(xp, x).reshape(-1, x.shape[1])
+    return xp.ascontiguousarray(table) if x.shape[1] >= tuning.SAMPLED_ROW_CHANNELS else table
+
+
+def _read(xp: ArrayModule, pixels: Array, batch: int, corner: _Corner) -> Array:
+    rows = take(xp, pixels, corner.pixels, 0)
+    return corner.masked(xp, rows.reshape(batch, -1, pixels.shape[1]))
 
 
 class GridSample(_Sampling, inputs="X grid", outputs="Y"):
@@ -154,7 +156,8 @@ class GridSample(_Sampling, inputs="X grid", outputs="Y"):
         shape = ctx.outputs[0].shape
         if not prod(shape):
             return [xp.zeros(shape, x.dtype)]
-        terms = (_read(xp, x, corner) * corner.weight() for corner in self.corners(xp, x.shape, grid))
+        pixels = _pixels(xp, x)
+        terms = (_read(xp, pixels, len(x), corner) * corner.weight() for corner in self.corners(xp, x.shape, grid))
         return [_as_images(xp, reduce(add, terms), shape)]
 
     def gradient(self, g: GradientMaker) -> list[OperatorDef]:
@@ -178,7 +181,8 @@ class GridSampleGradient(_Sampling, inputs="X grid dY", outputs="dX dgrid"):
         corners = list(self.corners(xp, x.shape, grid))
         shares = xp.concatenate([corner.masked(xp, dy * corner.weight()).reshape(-1, channels) for corner in corners])
         dx = add_at(xp, shares, xp.concatenate([corner.pixels for corner in corners]), 0, x.size // channels)
-        pulls = [(_read(xp, x, corner) * dy).sum(axis=-1, keepdims=True) for corner in corners]
+        pixels = _pixels(xp, x)
+        pulls = [(_read(xp, pixels, len(x), corner) * dy).sum(axis=-1, keepdims=True) for corner in corners]
         dgrid = [
             reduce(add, (pull * corner.weight(axis) for pull, corner in zip(pulls, corners, strict=True)))
             for axis in reversed(range(x.ndim - 2))
